@@ -1,0 +1,1 @@
+"""From rows on disk to batches. Knows no model family: it is handed a Layout."""

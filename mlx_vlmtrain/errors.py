@@ -1,0 +1,13 @@
+"""The errors that a user can fix."""
+
+
+class InputError(ValueError):
+    """The input is wrong. The message says where, why and how to fix it; commands exit with 2."""
+
+
+class RowError(InputError):
+    """One row cannot be used. `kind` is a few fixed words that group like faults in a report."""
+
+    def __init__(self, kind: str, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}. Fix: {fix}.")
+        self.kind, self.cause, self.fix = kind, cause, fix

@@ -1,0 +1,1 @@
+"""Checkpoints, shared layers, and one folder for each model family."""
