@@ -1,0 +1,61 @@
+import mlx_vlmtrain  # noqa: F401  # isort: skip  (first, so that a tuned BLAS loads before MLX)
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+
+
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None):
+        # A BLAS reads these as it loads, so the controller sets them for its workers to inherit.
+        for library in ["OMP", "OPENBLAS", "MKL", "BLIS"]:
+            os.environ[f"{library}_NUM_THREADS"] = "1"
+        os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
+    if IS_WORKER:
+        import torch
+
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **options)` is a checkpoint's folder. All tests share it: copy it before changing it."""
+    from support.tiny import build
+
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if IS_WORKER else base) / "checkpoints"
+    root.mkdir(exist_ok=True)
+
+    def get(family, **options):
+        name = "-".join([family, *(f"{key}_{value}" for key, value in sorted(options.items()))])
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                # Built aside, so that a failure leaves no half checkpoint for the next test.
+                shutil.move(build(family, tmp_path_factory.mktemp("building"), **options), root / name)
+        return root / name
+
+    return get
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Keep every test away from the user's feature cache and from the checkout."""
+    monkeypatch.setenv("MLX_VLMTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "checkpoints"
+    if not folder.is_dir():
+        pytest.skip("needs the published models' metadata in ../shared/checkpoints, which is not ours to distribute")
+    return folder

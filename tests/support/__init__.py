@@ -1,0 +1,1 @@
+"""Tiny checkpoints, rows and reference implementations. Nothing here imports the product."""

@@ -1,0 +1,117 @@
+"""The right answers, from transformers alone, one unpadded conversation at a time."""
+
+import torch
+import transformers
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen2VLImageProcessorPil
+
+# Named classes, because importing mlx-vlm makes AutoProcessor return its own.
+_PROCESSORS = {"idefics3": "Idefics3Processor", "idefics2": "Idefics2Processor", "llava": "LlavaProcessor"}
+_END_OF_TURN = {"idefics3": "<end_of_utterance>", "idefics2": "<end_of_utterance>", "llava": "</s>"}
+
+
+class Oracle:
+    """`image_processor_kwargs` override the checkpoint's image settings. `model` may be replaced by a PEFT model."""
+
+    def __init__(self, folder, **image_processor_kwargs):
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
+        self.family = self.model.config.model_type
+        if self.family in _PROCESSORS:
+            self.processor = getattr(transformers, _PROCESSORS[self.family]).from_pretrained(folder)
+            self.tokenizer = self.processor.tokenizer
+            image_class = type(self.processor.image_processor)
+            self.processor.image_processor = image_class.from_pretrained(folder, **image_processor_kwargs)
+            self.image_processor = self.processor.image_processor
+        else:
+            # Qwen's processors cannot be built without torchvision.
+            self.processor = None
+            self.tokenizer = AutoTokenizer.from_pretrained(folder)
+            self.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder, **image_processor_kwargs)
+        self.end_of_turn = self.tokenizer.convert_tokens_to_ids(_END_OF_TURN.get(self.family, "<|im_end|>"))
+
+    def render(self, messages, add_generation_prompt=False):
+        if self.family == "llava":
+            messages = [_with_eos(turn) if turn["role"] == "assistant" else turn for turn in messages]
+        options = {"enable_thinking": False} if self.family == "qwen3_5" else {}
+        return (self.processor or self.tokenizer).apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
+        )
+
+    def encode(self, messages, images, add_generation_prompt=False):
+        """Model inputs for a batch of one. Images beyond those the messages mention are left out."""
+        images = list(images)[: sum(part["type"] == "image" for turn in messages for part in turn["content"])]
+        text = self.render(messages, add_generation_prompt)
+        if self.processor is None:
+            return self._encode_qwen(text, images)
+        return dict(self.processor(text=[text], images=[images] if images else None, return_tensors="pt"))
+
+    def _encode_qwen(self, text, images):
+        pad = "<|image_pad|>"
+        pixels = dict(self.image_processor(images=images, return_tensors="pt")) if images else {}
+        counts = [int(grid.prod()) // self.image_processor.merge_size**2 for grid in pixels.get("image_grid_thw", [])]
+        text = "".join(piece + pad * count for piece, count in zip(text.split(pad), [*counts, 0], strict=True))
+        inputs = dict(self.tokenizer([text], return_tensors="pt"))
+        is_image = inputs["input_ids"] == self.tokenizer.convert_tokens_to_ids(pad)
+        return inputs | pixels | {"mm_token_type_ids": is_image.long()}
+
+    def turns(self, row):
+        """(inputs, index of the first target) for each assistant turn, as the model sees it when generating it."""
+        messages, images = row["messages"], row.get("images", [])
+        turns = []
+        for index, turn in enumerate(messages):
+            if turn["role"] != "assistant":
+                continue
+            prompt = self.encode(messages[:index], images, add_generation_prompt=True)["input_ids"][0].tolist()
+            inputs = self.encode(messages[: index + 1], images)
+            ids = inputs["input_ids"][0].tolist()
+            assert ids[: len(prompt)] == prompt, "the generation prompt's tokens do not begin the finished turn"
+            end = len(ids) - ids[::-1].index(self.end_of_turn)
+            for key in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
+                inputs[key] = inputs[key][:, :end]
+            turns.append((inputs, len(prompt)))
+        return turns
+
+    def row_loss(self, row):
+        """The summed negative log-likelihood of a row's targets, and their number."""
+        total, count = 0, 0
+        for inputs, first in self.turns(row):
+            targets = inputs["input_ids"][0, first:]
+            logits = self._forward(inputs)[first - 1 : -1]
+            total = total + torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+            count += len(targets)
+        return total, count
+
+    def loss(self, rows):
+        totals, counts = zip(*map(self.row_loss, rows))
+        return sum(totals) / sum(counts)
+
+    @torch.no_grad()
+    def logits(self, messages, images, add_generation_prompt=False):
+        """A (tokens, vocabulary) tensor."""
+        return self._forward(self.encode(messages, images, add_generation_prompt))
+
+    def greedy(self, messages, images, n):
+        """At most `n` new tokens, without the one that ends the turn."""
+        configured = self.model.generation_config.eos_token_id
+        stops = {self.end_of_turn, self.tokenizer.eos_token_id}
+        stops |= set(configured if isinstance(configured, list) else [configured]) - {None}
+        inputs = self.encode(messages, images, add_generation_prompt=True)
+        self._forget_positions()
+        output = self.model.generate(
+            **inputs, max_new_tokens=n, do_sample=False, repetition_penalty=1.0, eos_token_id=sorted(stops)
+        )
+        return [token for token in output[0, inputs["input_ids"].shape[1] :].tolist() if token not in stops]
+
+    def _forward(self, inputs):
+        self._forget_positions()
+        return self.model(**inputs, use_cache=False).logits[0]
+
+    def _forget_positions(self):
+        # Qwen models keep the last image row's position offset, which must not reach a text-only row.
+        for module in self.model.modules():
+            if "rope_deltas" in vars(module):
+                module.rope_deltas = None
+
+
+def _with_eos(turn):
+    *parts, last = turn["content"]
+    return turn | {"content": [*parts, last | {"text": last["text"] + "</s>"}]}

@@ -1,0 +1,88 @@
+"""Complete checkpoints of every family, small enough to train in a test."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from support import configs
+from support.templates import TEMPLATES
+from support.tokenizer import make_tokenizer
+
+FAMILIES = ["qwen2_vl", "idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics2", "llava"]
+
+
+def build(family, folder, *, shard=False, original_format=True, seed=0, **options):
+    """Save a random float32 checkpoint. Other options: `tied`, `image_size` (LLaVA) and `split` (Idefics2).
+
+    With `original_format=False`, tensor names and config.json are those of a transformers 5 re-save.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = make_tokenizer(family)
+    tokenizer.chat_template = TEMPLATES[family]
+    tokenizer.model_max_length = 4096
+    tokenizer.save_pretrained(folder)
+
+    files = getattr(configs, family)(tokenizer, **options)
+    files["config"] |= {"model_type": family, "torch_dtype": "float32"}
+    _write(folder / "config.json", files["config"])
+    with torch.random.fork_rng():
+        model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
+        torch.manual_seed(seed)
+        _randomize(model, len(tokenizer))
+    model.save_pretrained(folder, max_shard_size="400KB" if shard else "1GB", save_original_format=original_format)
+
+    (folder / "generation_config.json").unlink()
+    if not original_format:
+        del files["config"]
+    elif family == "llava":
+        _restore_clip_names(folder)
+    for name, content in files.items():
+        _write(folder / f"{name}.json", content)
+    return folder
+
+
+@torch.no_grad()
+def _randomize(model, used_tokens):
+    """Keep activations near unit size. With the default initialization, images and positions barely move the loss."""
+    for name, weight in sorted(model.named_parameters()):
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            # Logits spread by about 2, and can reach 16: enough for an adapter to become sure through a frozen head.
+            weight.normal_(0, 0.25)
+            weight[used_tokens:] *= 0.01  # Greedy decoding must not pick an id that has no token.
+        elif name.endswith("A_log"):
+            weight.uniform_(-3, 0)  # Slow decay, so that a state leaking between sequences shows.
+        elif re.search(r"(position_embedding|pos_embed)\.weight$|class_embedding$|latents$", name):
+            weight.normal_(0, 0.5)
+        elif name.endswith("bias"):
+            weight.normal_(0, 0.1)
+        elif weight.ndim == 1:
+            # Qwen3.5 adds 1 to most of its norm weights at run time.
+            zero_centred = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Qwen3_5RMSNorm"
+            weight.normal_(0 if zero_centred else 1, 0.2)
+            if name.endswith("_model.norm.weight") and not zero_centred:
+                weight[::2] *= -1  # Otherwise a tied head mostly repeats the last token, whatever the context.
+        else:
+            weight.normal_(0, weight[0].numel() ** -0.5)
+
+
+def _restore_clip_names(folder):
+    """Published LLaVAs have a `vision_model` level, which transformers 5 leaves out of a model built from a config."""
+
+    def rename(tensors):
+        return {re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", k): v for k, v in tensors.items()}
+
+    for path in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        save_file(rename(tensors), path, metadata={"format": "pt"})
+    for path in folder.glob("*.index.json"):
+        index = json.loads(path.read_text())
+        _write(path, index | {"weight_map": rename(index["weight_map"])})
+
+
+def _write(path, content):
+    path.write_text(json.dumps(content, indent=2) + "\n")
