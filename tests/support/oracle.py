@@ -25,6 +25,9 @@ class Oracle:
             # Qwen's processors cannot be built without torchvision.
             self.processor = None
             self.tokenizer = AutoTokenizer.from_pretrained(folder)
+            if size := image_processor_kwargs.pop("size", None):
+                # A checkpoint's own min_pixels and max_pixels would silently win over `size`.
+                image_processor_kwargs |= {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
             self.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder, **image_processor_kwargs)
         self.end_of_turn = self.tokenizer.convert_tokens_to_ids(_END_OF_TURN.get(self.family, "<|im_end|>"))
 
