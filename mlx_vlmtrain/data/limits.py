@@ -1,0 +1,18 @@
+"""How much input is accepted. Each limit is far above real use; docs/data.md lists them."""
+
+MB = 1 << 20
+
+MAX_IMAGE_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
+MAX_IMAGE_SIDE = 200_000
+MAX_IMAGE_BYTES = 1024 * MB  # a 100-megapixel 16-bit TIFF is 600 MB
+
+MAX_DOWNLOAD_BYTES = 256 * MB
+MAX_REDIRECTS = 5
+DOWNLOAD_SILENCE_SECONDS = 15.0
+DOWNLOAD_TOTAL_SECONDS = 120.0
+
+MAX_ROW_CHARS = 64 * MB  # as saved in a text file, with its data: URLs
+MAX_PACKED_ROW_BYTES = 256 * MB  # in a Parquet file, unpacked, with its images
+MAX_ROW_VALUES = 1_000_000  # parsed JSON takes up to 25 times the memory of its text
+MAX_TEXT_CHARS = 2_000_000
+MAX_NESTING = 64

@@ -1,0 +1,115 @@
+"""From drafts to finished turns: images find their places, and the rules of every layout are checked."""
+
+import re
+
+from ...errors import RowError
+from .. import limits
+from ..conversation import Part, Turn
+from ..image_sources import ImageSource, SpooledImage
+from .messages import Draft, Slot
+from .source import ReadOptions
+from .values import check_text, too_large
+
+_TAG = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # the line break beside a tag is layout, not text
+
+
+def finish(drafts: list[Draft], images: list[ImageSource], system: str, options: ReadOptions) -> tuple[Turn, ...]:
+    texts = [part for draft in drafts for part in (*draft.parts, draft.reasoning) if isinstance(part, str)]
+    if sum(map(len, texts)) + len(system) > limits.MAX_TEXT_CHARS:
+        raise too_large(f"{limits.MAX_TEXT_CHARS:,} characters of text")
+    check_text(system + "".join(texts))
+    if all(isinstance(part, str) for draft in drafts for part in draft.parts):
+        _expand_tags(drafts)  # in a row with image parts, "<image>" is only text
+    _place_images(drafts, images)
+    turns = [Turn(draft.role, _joined(draft.parts), draft.context_only, draft.reasoning) for draft in drafts]
+    turns = [turn for turn in turns if turn.role != "system" or turn.images or turn.text.strip()]
+    if options.prompt:
+        _add_prompt(turns, options.prompt)
+    system = system if system.strip() else options.system or ""
+    if system and turns and turns[0].role != "system":
+        turns.insert(0, Turn("system", (system,)))
+    _check(turns)
+    return tuple(turns)
+
+
+def _expand_tags(drafts: list[Draft]) -> None:
+    for draft in drafts:
+        text = draft.parts[0] if draft.tagged else ""
+        if isinstance(text, str) and "<image>" in text:
+            if draft.role != "user":
+                cause = f"the {draft.role}'s message holds <image>, which could be a placeholder or text"
+                fix = 'move it to a user message, or keep it as text by writing [{"type": "text", "text": ...}]'
+                raise RowError("ambiguous placeholder", cause, fix)
+            pieces = _TAG.split(text)
+            draft.parts = [part for piece in pieces for part in (Slot.IMAGE, piece)][1:]
+
+
+def _place_images(drafts: list[Draft], images: list[ImageSource]) -> None:
+    places = [(draft, i) for draft in drafts for i, part in enumerate(draft.parts) if not isinstance(part, str)]
+    if not places:
+        if first := next((draft for draft in drafts if draft.role == "user"), None):
+            first.parts[:0] = images
+        return
+    given = [draft.parts[i] for draft, i in places]
+    slots = [place for place, part in zip(places, given) if part is Slot.IMAGE]
+    inline = [part for part in given if isinstance(part, ImageSource)]
+    spare = [image for image in images if image not in inline] if inline else images
+    if len(spare) == len(slots):  # an image that is given inline and at top level counts once
+        for (draft, i), image in zip(slots, spare):
+            draft.parts[i] = image
+    elif len(images) == len(places):
+        for (draft, i), part, image in zip(places, given, images):
+            if part != image and type(part) is type(image):
+                cause = f"a message has {image.name if not inline else inline[0].name}, but the row lists {image.name}"
+                raise RowError("placeholder mismatch", cause, "give each image in one place")
+            if part is Slot.IMAGE or isinstance(image, SpooledImage):  # a packed dataset keeps its stale paths
+                draft.parts[i] = image
+    else:
+        count = len(inline) + len(spare)
+        cause = f"the row has {count} image{'s' * (count != 1)} for {len(places)} placeholder{'s' * (len(places) != 1)}"
+        raise RowError("placeholder mismatch", cause, "give one <image> tag or image part for each image, or none")
+
+
+def _joined(parts: list[Part | Slot]) -> tuple[Part, ...]:
+    joined: list[Part] = []
+    for part in parts:
+        assert not isinstance(part, Slot)
+        if isinstance(part, str) and joined and isinstance(joined[-1], str):
+            joined[-1] += part
+        elif part:
+            joined.append(part)
+    return tuple(joined)
+
+
+def _add_prompt(turns: list[Turn], prompt: str) -> None:
+    """Asks `prompt` if nothing is asked before the first answer."""
+    end = next((i for i, turn in enumerate(turns) if turn.role == "assistant"), 0)
+    asked = [turn for turn in turns[:end] if turn.role == "user"]
+    if asked and turns[end - 1] is asked[-1] and not any(turn.text.strip() for turn in asked):
+        if not any(turn.images for turn in asked):
+            raise RowError("no question", "the row has neither a question nor an image", "add one of them")
+        turns[end - 1] = Turn("user", (*asked[-1].images, prompt))
+
+
+def _check(turns: list[Turn]) -> None:
+    asked = trained = False
+    for turn in turns:
+        has_text = any(isinstance(part, str) and not part.isspace() for part in turn.parts)
+        has_image = not all(isinstance(part, str) for part in turn.parts)
+        if turn.role == "user":
+            asked = True
+            if not has_text and not has_image:
+                raise RowError("no question", "a user message is empty", "write the question, or remove the message")
+        elif has_image:
+            raise RowError("misplaced image", f"the {turn.role}'s message holds an image", "move it to a user message")
+        elif turn.is_target:
+            trained = True
+            if not has_text:
+                raise RowError("no answer", "the answer is empty", "write the answer, or remove the row")
+            if not asked:
+                raise RowError("no question", "an answer comes before any user message", "start with the question")
+    if not trained:
+        raise RowError("no answer", "the row has no answer to train on", "add an assistant message, or remove the row")
+    if turns[-1].role != "assistant":
+        cause = f"the conversation ends with a {turns[-1].role} message that has no answer"
+        raise RowError("no answer", cause, "add the answer, or remove that message")
