@@ -1,0 +1,67 @@
+"""Time and memory of whole training runs, beside mlx-vlm and transformers + PEFT, as Markdown.
+
+Needs the `dev` extra. Finished measurements stay in --work-dir, so running the command again continues it.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+from benchmarks import comparison
+from benchmarks.sides import SIDES
+from benchmarks.workspace import Workspace
+
+
+class Section(Protocol):
+    """A module that makes one part of the report."""
+
+    NAMES: tuple[str, ...]  # what --only calls its workloads
+
+    def run(self, workspace: Workspace, args: argparse.Namespace) -> bool:
+        """Measure what is asked for and not yet saved. False if any of it failed."""
+
+    def report(self, workspace: Workspace) -> str:
+        """Markdown for what is saved, or nothing."""
+
+
+SECTIONS: tuple[Section, ...] = (comparison,)
+
+
+def parse_args() -> argparse.Namespace:
+    names = [name for section in SECTIONS for name in section.NAMES]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--work-dir",
+        type=Path,
+        default=Path(tempfile.gettempdir()) / "mlx-vlmtrain-bench",
+        help="holds checkpoints (10 GB without Metal), logs and measurements (default: %(default)s)",
+    )
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="WORKLOAD", help=", ".join(names))
+    parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES), help="the trainers to run")
+    parser.add_argument("--again", action="store_true", help="repeat measurements that are already saved")
+    parser.add_argument("--report", action="store_true", help="run nothing, and print what is saved")
+    parser.add_argument(
+        "--qwen",
+        default="Qwen/Qwen2-VL-2B-Instruct",
+        help="hub id or folder; one without weights gets random ones (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--smolvlm", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="hub id or folder (default: %(default)s)"
+    )
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_args()
+    sources = {"qwen": args.qwen, "smolvlm": args.smolvlm}
+    sources = {model: str(Path(name).resolve()) if Path(name).is_dir() else name for model, name in sources.items()}
+    workspace = Workspace(args.work_dir.resolve(), sources)
+    succeeded = [] if args.report else [section.run(workspace, args) for section in SECTIONS]
+    print("\n\n".join(filter(None, (section.report(workspace) for section in SECTIONS))))
+    return 0 if all(succeeded) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
