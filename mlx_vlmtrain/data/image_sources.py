@@ -72,6 +72,8 @@ class FileImage(ImageSource):
         except (FileNotFoundError, NotADirectoryError):
             fix = "correct the path; a relative one starts at the data file's folder, or at --image-root"
             raise RowError("missing image", f"{self.path} does not exist", fix) from None
+        except UnicodeEncodeError:
+            raise RowError("unreadable image", f"this locale cannot spell {self.path!a}", "set PYTHONUTF8=1") from None
         except OSError as error:
             raise self._unreadable(error) from error
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end

@@ -53,8 +53,8 @@ def _records(path: Path, name: str, options: ReadOptions, notes: list[str]) -> I
 
 
 def _find_header(lines: list[str], known: frozenset[str]) -> _Header | None:
-    """The first line that names the most columns: there may be a title above it."""
-    best, best_score = None, (0, False, 0)
+    """The first line that names known columns: there may be a title above it."""
+    candidates = []
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
             try:
@@ -62,15 +62,14 @@ def _find_header(lines: list[str], known: frozenset[str]) -> _Header | None:
             except csv.Error:
                 continue
             names = [cell.strip() for cell in cells]
-            width = sum(map(bool, names))
-            hits = sum(plain(column) in known for column in names)
-            score = (min(hits, 2) if width > 1 else 0, width > 1, width if best and best.line == number else 0)
-            if width and (best is None or score > best_score):
-                while not names[-1]:
-                    names.pop()
+            while names and not names[-1]:
+                names.pop()
+            if width := sum(map(bool, names)):
+                hits = sum(plain(column) in known for column in names) if width > 1 else 0
                 spaced = width > 1 and line.count(delimiter + " ") >= line.count(delimiter)
-                best, best_score = _Header(delimiter, number, names, spaced), (*score[:2], width)
-    return best
+                rank = (min(hits, 2), width > 1, -number, width)
+                candidates.append((rank, _Header(delimiter, number, names, spaced)))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
 def _rows(file: TextIO, name: str, header: _Header, notes: list[str]) -> Iterator[Record]:

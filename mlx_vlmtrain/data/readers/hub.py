@@ -1,5 +1,6 @@
 """Hub datasets. Their files are fetched and read like any folder, so cells stay text and no script is run."""
 
+import glob
 import posixpath
 import re
 from pathlib import Path
@@ -26,7 +27,8 @@ def fetch_dataset(repo: str, options: ReadOptions, validation: bool) -> Path:
     patterns = [posixpath.join(subset.folder, path) for split in splits if split for path in subset.patterns[split]]
     # The hub's filter has no "**/", but its "*" crosses folders.
     folder = _download(repo, [posixpath.normpath(pattern).replace("**/", "*") for pattern in patterns])
-    if any(folder.rglob("*.parquet")) or any(folder.rglob("*.arrow")):
+    files = (name for pattern in patterns for name in glob.glob(pattern, root_dir=folder, recursive=True))
+    if all(name.endswith((".parquet", ".arrow")) for name in files):
         return folder
     return _download(repo, None)  # text files point to images elsewhere in the repository
 

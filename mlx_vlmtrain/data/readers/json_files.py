@@ -1,5 +1,6 @@
 """JSON and JSONL, told apart by content and read a row at a time."""
 
+import io
 import itertools
 import json
 import re
@@ -67,6 +68,8 @@ class _Stream:
     def __init__(self, file: TextIO, name: str) -> None:
         self._file, self._name = file, name
         self._text, self._at, self._line = "", 0, 1
+        self._column = 0  # of self._at, from 0
+        self._ahead = io.StringIO()  # what was read past the end of a large row
         self._parser = JsonParser()
 
     def records(self) -> Iterator[Record]:
@@ -102,7 +105,7 @@ class _Stream:
                 cut_short = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if not (cut_short and self._read_more()):
                     self._advance(error.pos)
-                    raise InputError(f"{self._name}:{self._line}: {broken_json(error, error.colno)}") from None
+                    raise InputError(f"{self._name}:{self._line}: {broken_json(error, self._column + 1)}") from None
             except RowError as error:
                 raise InputError(f"{self._name}:{self._line}: {error}") from None
         try:
@@ -110,17 +113,23 @@ class _Stream:
         except RowError as error:
             value = error
         self._advance(end)
+        if len(self._text) - end > 2 * _CHUNK:  # the parser measures all the text that it is given, for each row
+            self._ahead = io.StringIO(self._text[end:] + self._ahead.read())
+            self._text, self._at = "", 0
         return value
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
+        last_break = self._text.rfind("\n", self._at, to)
+        self._column = self._column + to - self._at if last_break < 0 else to - last_break - 1
         self._at = to
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._at
         if held > limits.MAX_ROW_CHARS:
             raise InputError(f"{self._name}:{self._line}: {row_too_long()}")
-        more = self._file.read(max(_CHUNK, min(held, limits.MAX_ROW_CHARS + 1 - held)))
+        size = max(_CHUNK, min(held, limits.MAX_ROW_CHARS + 1 - held))
+        more = self._ahead.read(size) or self._file.read(size)
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
@@ -128,7 +137,7 @@ class _Stream:
 
 def _document(record: Record, name: str, options: ReadOptions, notes: list[str]) -> Iterator[Record]:
     """A file that is one object: a single row, or a wrapper around the rows."""
-    document = record[1]
+    document: Any = record[1]
     if {"images", "annotations"} <= document.keys():
         raise InputError(
             f"{name} is a COCO file, which is not supported. Fix: give rows of image, question and answer."

@@ -22,8 +22,12 @@ _UNSUPPORTED = ("video", "videos", "audio", "audios", "tools")
 
 
 def _preference_row(cause: str) -> RowError:
-    fix = "remove the row, or train on the preferred answer alone by naming its column with --columns answer=NAME"
+    fix = "remove the rejected answer, or train on a `chosen` column alone with --columns answer=chosen"
     return RowError("preference row", cause, fix)
+
+
+def _is_chosen(column: str | None) -> bool:
+    return plain(column) == "chosen"
 
 
 class RowLayout(ABC):
@@ -36,8 +40,8 @@ class RowLayout(ABC):
         self._images = columns.take_all("image")
         self._system = columns.take("system")
         self._fields = columns.unused
-        named = options.columns.get("answer", options.columns.get("messages"))
-        self._rejected = [] if named and plain(named) not in _REJECTED else columns.called(*_REJECTED)
+        only_chosen = _is_chosen(options.columns.get("answer")) or _is_chosen(options.columns.get("messages"))
+        self._rejected = [] if only_chosen else [name for name in columns.names if plain(name) in _REJECTED]
         self._verdicts = columns.called("label", "kto_tag")
         self._unsupported = columns.called(*_UNSUPPORTED)
 
@@ -77,8 +81,8 @@ class RowLayout(ABC):
     def _read_images(self, row: Row, root: Path | None) -> list[ImageSource]:
         cells = [[image_source(item, root) for item in values.image_values(row.get(name))] for name in self._images]
         cells = [cell for cell in cells if cell]
-        synonyms = "image" not in self.columns.chosen and not plain(self._images[-1])[-1].isdigit() if cells else False
-        if not synonyms:
+        # image_1, image_2 and front+back add up; `image` and `images` are two names for the same thing.
+        if len(cells) < 2 or "image" in self.columns.chosen or plain(self._images[-1])[-1].isdigit():
             return [image for cell in cells for image in cell]
         if any(cell != cells[0] for cell in cells):
             cause = f"the columns {listed(self._images)} hold different images"
@@ -141,7 +145,7 @@ class QuestionAnswer(RowLayout):
             ("prompt", "completion"): "prompt and completion",
         }.get((plain(self._question), plain(self._answer)), "columns")
         super().__init__(columns, options)
-        if self._question is None and not options.prompt and not is_conversation_column(self._answer):
+        if self._question is None and not options.prompt and not _is_chosen(self._answer):  # it may hold the prompt
             fix = 'give one for all rows, as in --prompt "Describe the image.", or name it with --columns question=NAME'
             raise RowError("no question", f"none of the columns ({listed(columns.names)}) is a question", fix)
 
@@ -170,10 +174,6 @@ class QuestionAnswer(RowLayout):
         if isinstance(question, list) and len(question) > 1 and all(isinstance(item, str) for item in question):
             raise RowError("not text", f"the row has a list of {len(question)} questions", "give each its own row")
         return [*drafts, draft("user", question, root), *replies], others
-
-
-def is_conversation_column(name: str) -> bool:
-    return plain(name) == "chosen"  # may hold the prompt too
 
 
 def _unpacked(value: Any) -> Any:

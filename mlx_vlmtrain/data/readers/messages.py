@@ -93,9 +93,13 @@ def _read_message(message: dict[str, Any], number: int, root: Path | None) -> li
         raise RowError("unknown role", cause, "use system, user or assistant")
     if not is_blank(native(message.get("tool_calls", message.get("function_call")))):
         raise RowError("unsupported content", f"message {number} calls a tool", "write the call as the answer's text")
-    result = draft(role, message.get("content", message.get("value", message.get("text"))), root)
+    content = message.get("content", message.get("value", message.get("text")))
+    result = draft(role, content, root)
     if role == "user" and not is_blank(own := native(message.get("images", message.get("image")))):  # as Ollama does
         result.parts[:0] = [image_source(image, root) for image in (own if isinstance(own, list) else [own])]
+    elif role == "user" and is_blank(native(content)):
+        fix = "write the question, or <image> to ask with the image alone"
+        raise RowError("no question", f"message {number} has no content", fix)
     if role == "assistant":
         weight = native(message.get("weight", 1))
         if not isinstance(weight, int | float | str) or weight not in (0, 1, "0", "1"):

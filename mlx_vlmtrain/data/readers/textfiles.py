@@ -32,7 +32,7 @@ def detect_encoding(path: Path) -> str:
         even, odd = start[::2].count(0), start[1::2].count(0)
         if max(even, odd) > len(start) / 8 and min(even, odd) < max(even, odd) / 4:
             return "utf-16-be" if even > odd else "utf-16-le"
-        if even or odd:
+        if even + odd > 2 + len(start) / 400:  # a stray NUL costs only its row
             raise InputError(f"{path} is not a text file. Fix: save the data as JSONL, JSON, CSV, TSV or Parquet.")
         file.seek(0)
         sample, high = b"", 0

@@ -2,6 +2,7 @@
 
 import re
 
+from ...console import counted
 from ...errors import RowError
 from .. import limits
 from ..conversation import Part, Turn
@@ -59,14 +60,13 @@ def _place_images(drafts: list[Draft], images: list[ImageSource]) -> None:
             draft.parts[i] = image
     elif len(images) == len(places):
         for (draft, i), part, image in zip(places, given, images):
-            if part != image and type(part) is type(image):
-                cause = f"a message has {image.name if not inline else inline[0].name}, but the row lists {image.name}"
+            if isinstance(part, ImageSource) and part != image and type(part) is type(image):
+                cause = f"a message has {part.name} where the row's images have {image.name}"
                 raise RowError("placeholder mismatch", cause, "give each image in one place")
             if part is Slot.IMAGE or isinstance(image, SpooledImage):  # a packed dataset keeps its stale paths
                 draft.parts[i] = image
     else:
-        count = len(inline) + len(spare)
-        cause = f"the row has {count} image{'s' * (count != 1)} for {len(places)} placeholder{'s' * (len(places) != 1)}"
+        cause = f"the row has {counted(len(inline) + len(spare), 'image')} for {counted(len(places), 'placeholder')}"
         raise RowError("placeholder mismatch", cause, "give one <image> tag or image part for each image, or none")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from ...errors import RowError
 from .. import limits
 
-_FORBIDDEN = re.compile("[\ud800-\udfff\ufdd0]")  # tokenizers reject the first, and rendering reserves U+FDD0
+_FORBIDDEN = re.compile("[\0\ud800-\udfff\ufdd0]")  # tokenizers reject surrogates; rendering reserves U+FDD0
 _FIELD_BUDGET = 2000  # characters
 
 
@@ -148,9 +148,9 @@ def _jsonable(value: Any) -> Any:
 
 
 def check_text(text: str) -> None:
-    if not text.isascii() and (found := _FORBIDDEN.search(text)):
+    if (not text.isascii() or "\0" in text) and (found := _FORBIDDEN.search(text)):
         cause = f"the text holds U+{ord(found[0]):04X}, which is not a character, after {text[: found.start()][-20:]!r}"
-        raise RowError("invalid text", cause, "remove it; an emoji cut in half is the usual source")
+        raise RowError("invalid text", cause, "remove it, or restore the character that it is a piece of")
 
 
 def as_list(value: Any, what: str) -> list[Any]:
