@@ -40,13 +40,15 @@ class ImageInfo:
 
 def image_source(value: Any, root: Path | None = None) -> ImageSource:
     """A handle on `value` that opens no file and no connection. Relative paths start at `root`."""
+    if isinstance(value, str):
+        return _from_text(value.strip(), root)
     name = _EMBEDDED
     if isinstance(value, Mapping):
         if isinstance(value.get("path"), str) and value["path"]:
             name = f"{_EMBEDDED} {value['path'][-200:]!r}"
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key) is not None), value)
-    if isinstance(value, str):
-        return _from_text(value.strip(), root)
+        if isinstance(value, str):
+            return _from_text(value.strip(), root)
     if isinstance(value, ImageSource):
         return value
     if isinstance(value, os.PathLike):

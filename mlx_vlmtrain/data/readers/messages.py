@@ -136,6 +136,8 @@ def _read_part(part: Any, root: Path | None) -> Part | Slot:
         return part
     if not isinstance(part, Mapping):
         return image_source(part, root)
+    if type(part.get("text")) is str and type(part.get("type")) is str and part["type"] == "text":
+        return part["text"]  # most parts, so worth a short cut
     part = _present(part)
     image = next((part[key] for key in _IMAGE_KEYS if key in part and not _is_unset(part[key])), None)
     if "type" not in part and image is not None and not is_blank(part.get("text")):

@@ -94,8 +94,7 @@ def _add_prompt(turns: list[Turn], prompt: str) -> None:
 def _check(turns: list[Turn]) -> None:
     asked = trained = False
     for turn in turns:
-        has_text = any(isinstance(part, str) and not part.isspace() for part in turn.parts)
-        has_image = not all(isinstance(part, str) for part in turn.parts)
+        has_text, has_image = bool(turn.text.strip()), bool(turn.images)
         if turn.role == "user":
             asked = True
             if not has_text and not has_image:

@@ -16,6 +16,7 @@ from ...errors import RowError
 from .. import limits
 
 _FORBIDDEN = re.compile("[\0\ud800-\udfff\ufdd0]")  # tokenizers reject surrogates; rendering reserves U+FDD0
+_PLAIN = frozenset((str, list, dict, int, bool, type(None)))
 _FIELD_BUDGET = 2000  # characters
 
 
@@ -105,7 +106,7 @@ def _is_too_deep(value: Any) -> bool:
 
 def native(value: Any) -> Any:
     """Undoes what pandas and NumPy do to cells: arrays for lists, NaN for null."""
-    if isinstance(value, str | list | dict):
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, np.floating) and value == value:
         return float(str(value))  # float32(0.1).item() is 0.10000000149
