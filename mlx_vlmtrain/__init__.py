@@ -1,0 +1,33 @@
+"""Padding-free LoRA training for vision-language models on Apple Silicon. What `__all__` lists is public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import blas as _blas  # noqa: F401 (it must load before MLX does)
+from .config import TrainConfig
+from .errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from .data.collate import Batch
+    from .inference.collator import Collator
+    from .inference.model import Model, load
+    from .training.callbacks import Callback
+    from .training.trainer import Trainer
+
+__all__ = ["Batch", "Callback", "Collator", "InputError", "Model", "TrainConfig", "Trainer", "TrainingError", "load"]
+
+# Imported on first use: `--help` stays quick, and settings that Metal reads as it starts can still be made.
+_HOMES = {
+    "Batch": "data.collate",
+    "Callback": "training.callbacks",
+    "Collator": "inference.collator",
+    "Model": "inference.model",
+    "Trainer": "training.trainer",
+    "load": "inference.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

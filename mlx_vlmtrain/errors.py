@@ -11,3 +11,7 @@ class RowError(InputError):
     def __init__(self, kind: str, cause: str, fix: str) -> None:
         super().__init__(f"{cause}. Fix: {fix}.")
         self.kind, self.cause, self.fix = kind, cause, fix
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on, though its input was sound. Its last checkpoint is whole; commands exit with 1."""

@@ -1,0 +1,28 @@
+"""`mlx-vlmtrain <command>`, which is `python -m mlx_vlmtrain.<command>`."""
+
+import argparse
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from .cli import run_command
+
+COMMANDS = {
+    "lora": "train",
+    "check": "do everything that lora does before its first update, then stop",
+    "generate": "answer one prompt",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("mlx-vlmtrain", description="Fine-tune vision-language models with MLX.")
+    parser.add_argument("--version", action="version", version=version("mlx-vlmtrain"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+    for name, job in COMMANDS.items():
+        commands.add_parser(name, help=job)
+    name = parser.parse_args(sys.argv[1:2]).command
+    return run_command(import_module(f"mlx_vlmtrain.{name}").command, sys.argv[2:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

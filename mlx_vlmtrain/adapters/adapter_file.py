@@ -1,0 +1,102 @@
+"""An adapter's folder: mlx-vlm's format, with our own record beside it in the same config."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from ..errors import InputError
+from ..files import read_json, replacing, require_version, write_json
+from ..models.family import Family
+from ..models.loading import linears
+from ..models.network import Network
+from ..models.tensors import from_ours
+from .tuning import Tuning, trained_tensors
+
+FORMAT_VERSION = 1
+WEIGHTS_FILE, CONFIG_FILE = "adapters.safetensors", "adapter_config.json"
+RECORD_KEY = "mlx_vlmtrain"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What an adapter says of the model that it belongs on. Other programs' adapters say little of this."""
+
+    base_model: str | None = None
+    base_revision: str | None = None
+    model_type: str | None = None
+    quantization_bits: int | None = None  # applied at load
+    max_image_tokens: int | None = None
+    max_seq_length: int | None = None
+    image_settings: dict[str, Any] = field(default_factory=dict)
+
+
+def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: Record) -> None:
+    # mlx-vlm loads a full fine-tune strictly, so that holds the frozen tensors too.
+    tensors = dict(tree_flatten(network.parameters())) if tuning.kind == "full" else trained_tensors(network)
+    if tuning.kind == "full":
+        for path, linear in linears(network).items():
+            if linear.quantization:
+                tensors[f"{path}.weight"] = linear.dense()
+                tensors.pop(f"{path}.scales")
+                tensors.pop(f"{path}.biases", None)
+    named = {family.their_name(name, "mlx"): from_ours(family, name, value, False) for name, value in tensors.items()}
+    config: dict[str, Any] = {
+        "fine_tune_type": tuning.kind,
+        "num_layers": len(network.decoder.layers),
+        "lora_parameters": {
+            "rank": tuning.rank,
+            "scale": tuning.scale,
+            "dropout": tuning.dropout,
+            "keys": [family.their_name(path, "mlx") for path in tuning.adapted],
+        },
+        RECORD_KEY: {"format_version": FORMAT_VERSION, **asdict(record)},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / WEIGHTS_FILE) as scratch:
+        save_tensors(scratch, named)
+    write_json(folder / CONFIG_FILE, config)
+
+
+def save_tensors(file: Path, tensors: dict[str, mx.array], metadata: dict[str, str] | None = None) -> None:
+    mx.eval(tensors)
+    try:
+        mx.save_safetensors(str(file), tensors, metadata or {"format": "mlx"})
+    except RuntimeError as error:  # how MLX reports a full disk
+        raise OSError(f"{file}: {error}") from None
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """Ours, mlx-vlm's or PEFT's."""
+
+    weights_file: Path
+    config_file: Path
+    config: dict[str, Any]
+    record: Record
+
+    @property
+    def is_peft(self) -> bool:
+        return "peft_type" in self.config
+
+
+def find_adapter(path: str | os.PathLike[str]) -> AdapterFiles:
+    given = Path(path).expanduser()
+    folder = given.parent if given.is_file() else given
+    config_file = folder / CONFIG_FILE
+    if not config_file.exists():
+        raise InputError(f"{config_file} does not exist. Give --adapter-path the folder that training wrote.")
+    config = read_json(config_file)
+    weights_file = folder / ("adapter_model.safetensors" if "peft_type" in config else WEIGHTS_FILE)
+    if given.suffix == ".safetensors":
+        weights_file = given
+    if RECORD_KEY in config:
+        ours = dict(config[RECORD_KEY])
+        require_version(ours.pop("format_version", None), FORMAT_VERSION, config_file)
+        record = Record(**{key: value for key, value in ours.items() if key in Record.__dataclass_fields__})
+    else:
+        record = Record(base_model=config.get("base_model_name_or_path") or None)
+    return AdapterFiles(weights_file, config_file, config, record)

@@ -1,0 +1,62 @@
+"""LoRA and DoRA layers. Their tensors are float32, and are cast for each product."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..models.layers.basic import Linear
+from .dropout import TokenDropout
+
+
+class LoRALinear(nn.Module):
+    def __init__(self, linear: Linear, rank: int, scale: float, key: mx.array) -> None:
+        super().__init__()
+        self.linear, self.scale = linear, scale
+        bound = linear.inputs**-0.5
+        self.lora_a = mx.random.uniform(-bound, bound, (linear.inputs, rank), key=key)
+        self.lora_b = mx.zeros((rank, linear.outputs))
+        self.dropout: TokenDropout | None = None
+        self.number = 0  # sets this layer's dropout apart from the others'
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.added(self.linear(x), self.dropped(x))
+
+    def dropped(self, x: mx.array) -> mx.array:
+        return self.dropout(x, self.number) if self.dropout and self.training else x
+
+    def added(self, y: mx.array, x: mx.array) -> mx.array:
+        # Scaling the narrow side, and adding within the product, spares two passes over the wide side.
+        return mx.addmm(y, (x @ self.lora_a.astype(x.dtype)) * self.scale, self.lora_b.astype(x.dtype))
+
+    def fused_weight(self) -> mx.array:
+        """In float32."""
+        return self.linear.dense().astype(mx.float32) + self.scale * (self.lora_b.T @ self.lora_a.T)
+
+
+class DoRALinear(LoRALinear):
+    """LoRA gives each output's direction; `m` is its length."""
+
+    def __init__(self, linear: Linear, rank: int, scale: float, key: mx.array) -> None:
+        super().__init__(linear, rank, scale, key)
+        self._squared_norms = linear.dense().astype(mx.float32).square().sum(axis=1)
+        self.m = self._squared_norms.sqrt()
+
+    def __call__(self, x: mx.array) -> mx.array:
+        gain = self._gain().astype(x.dtype)
+        dropped = self.dropped(x)
+        y = gain * self.added(self.linear.product(dropped), dropped)
+        if dropped is not x:  # as in PEFT, dropout touches the change alone
+            y = y + self.linear.product(x - dropped)
+        return y + self.linear.bias.astype(x.dtype) if "bias" in self.linear else y
+
+    def fused_weight(self) -> mx.array:
+        weight = super().fused_weight()
+        return weight * (self.m / mx.maximum(mx.linalg.norm(weight, axis=1), 1e-12))[:, None]
+
+    def _gain(self) -> mx.array:
+        """m over the row norms of W + s(AB)', by expanding the square, so that no matrix of W's size is formed."""
+        a, b = mx.stop_gradient(self.lora_a), mx.stop_gradient(self.lora_b) * self.scale
+        weight = self.linear.scales if self.linear.quantization else self.linear.weight
+        dtype = weight.dtype if mx.issubdtype(weight.dtype, mx.floating) else mx.float32
+        cross = self.linear.product(a.T.astype(dtype)).astype(mx.float32)
+        squared = self._squared_norms + (b * (2 * cross + (a.T @ a) @ b)).sum(axis=0)
+        return self.m * mx.rsqrt(mx.maximum(squared, 1e-24))

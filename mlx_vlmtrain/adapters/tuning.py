@@ -1,0 +1,109 @@
+"""What is trained: which layers get adapters, and which parts train whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from ..errors import InputError
+from ..models.family import Family
+from ..models.layers.basic import Embedding
+from ..models.loading import linears
+from ..models.network import Network
+from ..models.tensors import Tensors
+from .dropout import TokenDropout
+from .lora import DoRALinear, LoRALinear
+
+
+@dataclass(frozen=True)
+class Tuning:
+    kind: str  # lora, dora or full
+    rank: int
+    scale: float
+    dropout: float
+    adapted: tuple[str, ...]  # our paths of the linears that get adapters
+    whole: tuple[str, ...]  # our paths of the modules that train whole
+
+
+def choose_modules(
+    network: Network, family: Family, kind: str, targets: Sequence[str], projector: bool, vision: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The adapted linears and the parts that train whole."""
+    whole = ["projector"] if projector else []
+    if kind == "full":
+        whole += ["decoder", *(["lm_head"] if "lm_head" in network else []), *(["tower"] if vision else [])]
+        return (), tuple(whole)
+
+    candidates = {path: module for path, module in linears(network).items() if not isinstance(module, Embedding)}
+    active = {id(module) for block in network.tower.active_blocks() for module in block.modules()}
+    in_tower = [path for path, module in candidates.items() if id(module) in active] if vision else []
+    in_decoder = [path for path in candidates if path.startswith("decoder.")]
+    if not targets:
+        return (*in_decoder, *in_tower), tuple(whole)
+
+    allowed = [*in_decoder, *in_tower, *(["lm_head"] if "lm_head" in network else [])]
+    chosen: set[str] = set()
+    for target in targets:
+        matched = {path for path in allowed if _matches(family, path, target)}
+        if not matched:
+            names = ", ".join(sorted({path.rsplit(".", 1)[-1] for path in allowed}))
+            raise InputError(
+                f"--target-modules {target!r} matches no layer that can take an adapter. Use one of {names}, or a "
+                f"pattern such as 'layers.1.*'.{'' if vision else ' Layers of the tower also need --train-vision.'}"
+            )
+        chosen |= matched
+    if chosen.isdisjoint(in_tower):
+        chosen.update(in_tower)  # the targets spoke of the decoder alone
+    return tuple(path for path in allowed if path in chosen), tuple(whole)
+
+
+def _matches(family: Family, path: str, pattern: str) -> bool:
+    names = (family.their_name(path, "mlx"), family.their_name(path, "transformers"))
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for name in names)
+
+
+def apply_tuning(network: Network, tuning: Tuning, seed: int = 0) -> None:
+    """Leaves exactly the tuned tensors trainable, in float32. The network's output does not change."""
+    network.freeze()
+    plain, modules = linears(network), dict(network.named_modules())
+    for part in tuning.whole:
+        for path, linear in plain.items():
+            if f"{path}.".startswith(f"{part}.") and linear.quantization:
+                linear.dequantize()
+        modules[part].set_dtype(mx.float32)
+        modules[part].unfreeze()
+    layer = DoRALinear if tuning.kind == "dora" else LoRALinear
+    keys = mx.random.split(mx.random.key(seed), len(tuning.adapted) + 1)
+    wrapped = [(path, layer(plain[path], tuning.rank, tuning.scale, key)) for path, key in zip(tuning.adapted, keys)]
+    if wrapped:
+        network.update_modules(tree_unflatten(wrapped))
+    network.train(network.training)
+
+
+def adapters(network: Network) -> dict[str, LoRALinear]:
+    return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, LoRALinear)))
+
+
+def attach_dropout(network: Network, rate: float) -> TokenDropout:
+    """To the decoder's adapters."""
+    dropout = TokenDropout(rate)
+    for number, (path, adapter) in enumerate(adapters(network).items()):
+        if path.startswith("decoder."):
+            adapter.dropout, adapter.number = dropout, number
+    return dropout
+
+
+def trained_tensors(network: Network) -> Tensors:
+    return dict(sorted(tree_flatten(network.trainable_parameters())))
+
+
+def set_tensors(network: Network, tensors: Tensors) -> None:
+    network.update(tree_unflatten(list(tensors.items())))
+
+
+def materialize(network: Network) -> None:
+    """Evaluates a module at a time: DoRA's norms and float32 copies each pass through a whole weight."""
+    for module in network.modules():
+        mx.eval([value for value in module.values() if isinstance(value, mx.array)])

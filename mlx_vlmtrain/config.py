@@ -1,0 +1,118 @@
+"""TrainConfig: the one source of flags, YAML keys, defaults and help."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError
+from .files import default_cache_dir
+from .options import checked, option
+
+DEFAULT_MAX_SEQ_LENGTH = 4096
+DEFAULT_MAX_IMAGE_TOKENS = 1280
+DEFAULT_CACHE_SIZE_GB = 20.0
+ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
+SCHEDULES = ("cosine", "linear", "constant", "cosine_decay", "linear_schedule")  # the last two are mlx-vlm's names
+
+StrPath = str | os.PathLike[str]
+
+data = partial(option, group="data")
+tuning = partial(option, group="what is trained")
+schedule = partial(option, group="optimization")
+run = partial(option, group="the run", shapes_result=False)
+machine = partial(option, group="the machine", shapes_result=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """Each field is a flag of `lora` and a key of its YAML file. Every count is in optimizer updates."""
+
+    # fmt: off
+    val_data: StrPath | None = data(None, "validation rows, in any form that --data takes", shapes_result=False)
+    val_fraction: float | None = data(
+        None, "share to hold out, by image (the data's validation split, else a tenth, up to 200 rows)",
+        least=0, below=1)
+    columns: Mapping[str, str] = data({}, "role=column pairs, such as image=photo answer=total")
+    prompt: str | None = data(None, "the question, for rows that have none")
+    system: str | None = data(None, "the system message, for rows that have none")
+    image_root: StrPath | None = data(None, "where relative image paths start (beside the data)", shapes_result=False)
+    subset: str | None = data(None, "a hub dataset's subset", aliases=("--hf-dataset-config",))
+    split: str | None = data(None, "the split to train on (train)", aliases=("--train-split",))
+    max_seq_length: int = data(DEFAULT_MAX_SEQ_LENGTH, "most tokens in a row", least=2)
+    max_image_tokens: int = data(DEFAULT_MAX_IMAGE_TOKENS, "most tokens for an image", least=1)
+    skip_bad_rows: bool = data(False, "train on the rest instead of stopping", shapes_result=False)
+
+    train_type: str = tuning("lora", "adapters, or the whole decoder", choices=("lora", "dora", "full"))
+    lora_rank: int = tuning(8, "rank of the adapters", least=1)
+    lora_alpha: float = tuning(16.0, "the adapters' scale is alpha / rank", above=0)
+    lora_dropout: float = tuning(0.0, "dropout before the decoder's adapters", least=0, below=1)
+    target_modules: Sequence[str] = tuning((), "names or patterns of layers (every decoder linear but the head)")
+    train_projector: bool = tuning(False, "also train the projector, whole")
+    train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
+    quantization_bits: int | None = tuning(None, "quantize the decoder as it loads", choices=(4, 8))
+    adapter_path: StrPath | None = tuning(
+        None, "start from this adapter (ours, mlx-vlm's or PEFT's), keeping its type, rank, scale and layers",
+        aliases=("--resume-adapter-file",), shapes_result=False)
+
+    epochs: int = schedule(3, "passes over the data", least=1)
+    iters: int | None = schedule(None, "updates, instead of --epochs", least=1)
+    batch_size: int = schedule(4, "rows an update, over all ranks", least=1)
+    learning_rate: float | None = schedule(None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full)", least=0)
+    projector_learning_rate: float | None = schedule(None, "(a tenth of --learning-rate; all of it for full)", least=0)
+    vision_learning_rate: float | None = schedule(None, "(a fifth of --learning-rate)", least=0)
+    lr_schedule: str = schedule("cosine", "decay after the warm-up", choices=SCHEDULES)
+    min_learning_rate: float | None = schedule(None, "rate of the last update (a tenth of the peak)", least=0)
+    warmup_steps: int | None = schedule(None, "updates of linear warm-up (5%, up to 100)", least=0)
+    weight_decay: float = schedule(0.0, "AdamW's decay", least=0)
+    grad_clip: float = schedule(1.0, "largest gradient norm; 0 for no limit", least=0)
+    group_by_image: bool = schedule(True, "put rows about one image in one update, so its tokens are computed once")
+    seed: int = schedule(0, "for the order of rows, the held-out share, adapters and dropout", least=0, below=2**32)
+
+    output_path: StrPath | None = run(None, "the run's folder (under runs/, named from the model, data and settings)")
+    overwrite: bool = run(False, "start again in a folder that holds a run")
+    steps_per_eval: int | None = run(None, "updates between validations (an epoch, up to 200)", least=1)
+    steps_per_save: int = run(100, "updates between checkpoints; one is also written every 5 minutes", least=1)
+    keep_checkpoints: int = run(3, "how many of the latest checkpoints to keep", least=2)
+    early_stopping: int | None = run(None, "stop after this many validations without a new best", least=1)
+    max_minutes: float | None = run(None, "save and stop after this long; the same command continues", above=0)
+    report_to: Sequence[str] = run((), "tensorboard, wandb or both")
+
+    max_memory_gb: float | None = machine(None, "most memory for weights and training (what the device allows)", above=0)
+    cache: bool = machine(True, "keep image features and image checks on disk")
+    cache_dir: StrPath | None = machine(None, "where (~/.cache/mlx_vlmtrain)")
+    cache_size_gb: float = machine(DEFAULT_CACHE_SIZE_GB, "most disk for image features", above=0)
+    wire_memory: bool = machine(True, "on a Mac, keep the model from being paged out")
+    relax_gpu_watchdog: bool = machine(False, "on a Mac, avoid 'Impacting Interactivity' aborts; the desktop may lag")
+    rank_timeout: float = machine(600.0, "seconds to wait for another rank before giving up", above=0)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            object.__setattr__(self, spec.name, checked(spec, getattr(self, spec.name)))
+        if self.val_data and self.val_fraction:
+            raise InputError("--val-data and --val-fraction both choose validation rows. Give one of them.")
+        if self.train_type == "full" and (self.quantization_bits or self.target_modules or self.lora_dropout):
+            raise InputError(
+                "--train-type full trains the whole decoder in float32. Drop --quantization-bits, --target-modules "
+                "and --lora-dropout, or use lora."
+            )
+        if unknown := set(self.report_to) - {"tensorboard", "wandb"}:
+            raise InputError(f"--report-to takes tensorboard and wandb, not {', '.join(sorted(unknown))}.")
+
+
+def cache_folder(config: TrainConfig) -> Path | None:
+    return Path(config.cache_dir or default_cache_dir()).expanduser() if config.cache else None
+
+
+def result_settings(config: TrainConfig) -> dict[str, Any]:
+    """The settings that decide what is learned, as JSON holds them."""
+    values = {spec.name: getattr(config, spec.name) for spec in fields(config) if spec.metadata["option"].shapes_result}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def changed_settings(config: TrainConfig) -> dict[str, Any]:
+    defaults = TrainConfig()
+    return {name: value for name, value in vars(config).items() if value != getattr(defaults, name)}

@@ -1,0 +1,107 @@
+"""Lay sequences end to end. Nothing is padded, so no pad width exists to go negative."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+import mlx.core as mx
+import numpy as np
+
+from .example import Expanded, PlacedImage, TokenSequence
+from .layout import Layout
+from .prefixes import segments_of
+
+# Where the frozen part of the vision side ends: what a batch carries for each crop.
+Cut = Literal["pixels", "tower", "projector"]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The indices of a batch, in NumPy, so that it can be measured before any pixel is read."""
+
+    tokens: np.ndarray  # (rows,)
+    positions: np.ndarray  # (axes, rows)
+    offsets: tuple[int, ...]  # segment i is rows offsets[i] to offsets[i + 1]
+    parents: tuple[int | None, ...]  # the segment that each one continues
+    images: tuple[PlacedImage, ...]
+    image_rows: np.ndarray  # (features,)
+    output_rows: np.ndarray  # the rows, in order, whose hidden states are needed
+    target_outputs: np.ndarray  # (targets,) indices into output_rows
+    labels: np.ndarray  # (targets,)
+    target_offsets: tuple[int, ...]  # of each sequence, into labels
+    sequence_rows: tuple[np.ndarray, ...]  # the row of each token of each sequence
+
+
+def pack(sequences: Sequence[TokenSequence], layout: Layout, share_prefixes: bool = False) -> Packing:
+    """A sequence with no targets is a prompt: its last row is its output."""
+    expanded = [sequence.expand() for sequence in sequences]
+    # The last target is predicted, but nothing is predicted from it.
+    inputs = [
+        Expanded(*(column[:-1] for column in item)) if sequence.targets else item
+        for sequence, item in zip(sequences, expanded)
+    ]
+    segments = segments_of(sequences, inputs, share_prefixes)
+    offsets = tuple(accumulate((segment.end - segment.start for segment in segments), initial=0))
+
+    tokens, positions = np.empty(offsets[-1], np.int32), np.empty((layout.position_axes, offsets[-1]), np.int32)
+    sequence_rows = tuple(np.empty(len(item.tokens), np.int32) for item in inputs)
+    for segment, offset in zip(segments, offsets):
+        for member in segment.members:
+            sequence_rows[member][segment.start : segment.end] = offset + np.arange(segment.end - segment.start)
+    images: dict[int, tuple[PlacedImage, np.ndarray]] = {}
+    for sequence, item, rows in zip(sequences, inputs, sequence_rows):
+        tokens[rows] = item.tokens
+        positions[:, rows] = layout.positions(item.image_index >= 0, sequence.crops)
+        for index, image in enumerate(sequence.images):
+            own_rows = rows[item.image_index == index]
+            images[int(own_rows[0])] = image, own_rows  # a shared image lands on the same rows
+
+    predicting = [
+        rows[item.is_target[1:]] if sequence.targets else rows[-1:]
+        for sequence, item, rows in zip(sequences, expanded, sequence_rows)
+    ]
+    output_rows, target_outputs = np.unique(np.concatenate(predicting), return_inverse=True)
+    return Packing(
+        tokens=tokens,
+        positions=positions,
+        offsets=offsets,
+        parents=tuple(segment.parent for segment in segments),
+        images=tuple(image for image, _ in images.values()),
+        image_rows=np.concatenate([np.empty(0, np.int32), *(rows for _, rows in images.values())]),
+        output_rows=output_rows,
+        target_outputs=target_outputs,
+        labels=np.concatenate([item.tokens[item.is_target] for item in expanded]),
+        target_offsets=tuple(accumulate((sequence.targets for sequence in sequences), initial=0)),
+        sequence_rows=sequence_rows,
+    )
+
+
+class Batch:
+    """One flat stream of tokens, and one flat array of image features.
+
+    tokens            (rows,) every sequence, end to end, up to the token before its last target
+    sequence_offsets  sequence i is tokens[sequence_offsets[i] : sequence_offsets[i + 1]]; where a prefix is shared,
+                      these bound the segments, and a sequence is a chain of segments
+    positions         (axes, rows)
+    image_features    (features, width); None while the projector or tower trains, since the step computes them
+    image_offsets     image i is image_features[image_offsets[i] : image_offsets[i + 1]]
+    image_rows        (features,) the row of the stream that each feature belongs in
+    target_rows       (targets,) the rows that predict a target
+    labels            (targets,) the tokens that they should predict
+    """
+
+    def __init__(self, packing: Packing, crops: Sequence[mx.array], cut: Cut) -> None:
+        self.packing, self.cut = packing, cut
+        self.tokens = mx.array(packing.tokens)
+        self.sequence_offsets = packing.offsets
+        self.positions = mx.array(packing.positions)
+        self.image_offsets = tuple(accumulate((image.geometry.tokens for image in packing.images), initial=0))
+        self.image_rows = mx.array(packing.image_rows)
+        self.target_rows = mx.array(packing.output_rows[packing.target_outputs])
+        self.labels = mx.array(packing.labels)
+        self.image_features: mx.array | None = None
+        self.unfinished_crops = list(crops)
+        if cut == "projector":
+            self.image_features = mx.concatenate(list(crops)) if crops else mx.zeros((0, 0))
+            self.unfinished_crops = []

@@ -1,0 +1,116 @@
+"""From a conversation to an example within the budgets, never cutting through an image or an answer."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ..errors import InputError, RowError
+from .conversation import Conversation, Turn
+from .example import Example, PlacedImage, TokenSequence
+from .images import ImageInfo, ImageSource
+from .layout import Geometry
+from .render import Renderer, Transcript
+
+SHRINK_FLOOR = 64  # tokens an image
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the network can index. MLX does not bounds-check a gather, so it is checked here."""
+
+    vocabulary: int
+    context: int
+    config_file: str
+
+
+@dataclass(frozen=True)
+class Encoded:
+    example: Example
+    shrunk: bool
+    dropped_exchanges: int
+    lost_reasoning: bool
+
+
+class Encoder:
+    def __init__(self, renderer: Renderer, capacity: Capacity, max_seq_length: int, max_image_tokens: int) -> None:
+        self.renderer, self.layout, self.capacity = renderer, renderer.layout, capacity
+        self.max_seq_length, self.max_image_tokens = max_seq_length, max_image_tokens
+        if max_image_tokens < (fewest := self.layout.fewest_image_tokens):
+            raise InputError(
+                f"--max-image-tokens is {max_image_tokens}, but this model makes at least {fewest} tokens of an "
+                f"image. Use --max-image-tokens {fewest} or more."
+            )
+        self.geometry = lru_cache(maxsize=2**16)(self.layout.geometry)
+
+    def place(self, source: ImageSource, info: ImageInfo) -> PlacedImage:
+        return PlacedImage(source, info, self.geometry(info.width, info.height, self.max_image_tokens))
+
+    def prompt(self, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool = False) -> TokenSequence:
+        sequence = self.renderer.tokenize(self.renderer.prompt(turns, thinking), images)
+        self._check_capacity(sequence)
+        return sequence
+
+    def encode(self, conversation: Conversation, infos: Mapping[ImageSource, ImageInfo]) -> Encoded:
+        """Shrinks the images first, then drops whole exchanges from the end."""
+        images = [self.place(source, infos[source]) for source in conversation.images]
+        ends = [index + 1 for index, turn in enumerate(conversation.turns) if turn.is_target]
+        for dropped, end in enumerate(reversed(ends)):
+            kept = conversation
+            if end < len(kept.turns):
+                kept = replace(kept, turns=kept.turns[:end], other_answers=() if dropped else kept.other_answers)
+            transcripts = self.renderer.transcripts(kept.turns)
+            example = self._fit(kept, transcripts, images)
+            if example.length <= self.max_seq_length:
+                for sequence in example.sequences:
+                    self._check_capacity(sequence)
+                shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
+                return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
+        raise RowError(
+            "too long",
+            f"it needs {example.length} tokens at the least, and --max-seq-length is {self.max_seq_length}",
+            f"use --max-seq-length {example.length} or more, or shorten the row",
+        )
+
+    def _fit(self, conversation: Conversation, transcripts: list[Transcript], images: list[PlacedImage]) -> Example:
+        """The example with the largest images that fit, or with the smallest allowed if none do."""
+
+        def build(placed: list[PlacedImage]) -> Example:
+            return Example(conversation, tuple(self.renderer.tokenize(item, placed) for item in transcripts))
+
+        def capped(cap: int) -> Example:
+            return build([image._replace(geometry=self._shrink(image, cap)) for image in images])
+
+        example = build(images)
+        if example.length <= self.max_seq_length or not images:
+            return example
+        caps = range(max(SHRINK_FLOOR, self.layout.fewest_image_tokens), max(i.geometry.tokens for i in images))
+        if not caps:
+            return example
+        first_too_long = bisect_left(caps, True, key=lambda cap: capped(cap).length > self.max_seq_length)
+        return capped(caps[max(first_too_long - 1, 0)])
+
+    def _shrink(self, image: PlacedImage, cap: int) -> Geometry:
+        # Sizes come in steps, so a cap at the floor can give fewer tokens than the floor.
+        for budget in range(cap, image.geometry.tokens):
+            geometry = self.geometry(image.info.width, image.info.height, budget)
+            if geometry.tokens >= SHRINK_FLOOR:
+                return geometry
+        return image.geometry
+
+    def _check_capacity(self, sequence: TokenSequence) -> None:
+        capacity = self.capacity
+        if (largest := int(sequence.ids.max())) >= capacity.vocabulary:
+            raise RowError(
+                "token past the embedding",
+                f"the tokenizer (tokenizer.json) gives id {largest} for {self.renderer.vocabulary.token(largest)!r}, "
+                f"but the embedding has {capacity.vocabulary} rows (vocab_size in {capacity.config_file})",
+                "use the tokenizer files that belong to these weights",
+            )
+        if sequence.length > capacity.context:
+            raise RowError(
+                "past the context",
+                f"it has {sequence.length} tokens, but the model's context is {capacity.context} "
+                f"(max_position_embeddings in {capacity.config_file})",
+                f"use --max-seq-length {capacity.context}, or fewer or smaller images",
+            )

@@ -1,0 +1,71 @@
+"""A row as tokens."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .conversation import Conversation
+from .images import ImageInfo, ImageSource
+from .layout import Crop, Geometry
+
+
+class PlacedImage(NamedTuple):
+    source: ImageSource
+    info: ImageInfo
+    geometry: Geometry
+
+    @property
+    def key(self) -> tuple[str, Geometry]:
+        """Equal for images that give the same features."""
+        return self.info.digest, self.geometry
+
+
+class Expanded(NamedTuple):
+    tokens: np.ndarray
+    is_target: np.ndarray
+    image_index: np.ndarray  # which of the sequence's images a token stands for; -1 for text
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TokenSequence:
+    """Held short, with one token for each crop, so that a large dataset stays small in memory."""
+
+    ids: np.ndarray
+    is_target: np.ndarray
+    image_token_id: int
+    images: tuple[PlacedImage, ...]
+    length: int  # when expanded
+    targets: int
+
+    @property
+    def crops(self) -> list[Crop]:
+        return [crop for image in self.images for crop in image.geometry.crops]
+
+    def expand(self) -> Expanded:
+        """Each placeholder becomes its run of tokens, and the target mask grows with it."""
+        is_crop = self.ids == self.image_token_id
+        repeats, image_index = np.ones(len(self.ids), int), np.full(len(self.ids), -1)
+        repeats[is_crop] = [crop.tokens for crop in self.crops]
+        image_index[is_crop] = [index for index, image in enumerate(self.images) for _ in image.geometry.crops]
+        return Expanded(*(np.repeat(column, repeats) for column in (self.ids, self.is_target, image_index)))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """Usually one sequence. A template that rewrites earlier turns gives one for each version of the history."""
+
+    conversation: Conversation
+    sequences: tuple[TokenSequence, ...]
+
+    @property
+    def length(self) -> int:
+        return max(sequence.length for sequence in self.sequences)
+
+    @property
+    def targets(self) -> int:
+        return sum(sequence.targets for sequence in self.sequences)
+
+    @property
+    def images(self) -> tuple[PlacedImage, ...]:
+        return max((sequence.images for sequence in self.sequences), key=len)

@@ -1,0 +1,101 @@
+"""Which rows go in which update. Pure functions of the examples, the seed and the step."""
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from .example import Example
+
+MOST_HELD_OUT = 200  # rows; more would slow validation without changing its verdict
+
+
+def image_groups(examples: Sequence[Example]) -> list[list[int]]:
+    """Rows that open with the same image. A row without images is a group of its own."""
+    groups: dict[Hashable, list[int]] = {}
+    for index, example in enumerate(examples):
+        groups.setdefault(example.images[0].key if example.images else index, []).append(index)
+    return list(groups.values())
+
+
+class Plan:
+    """Every row is in exactly one update of each epoch; only an epoch's last update may be short."""
+
+    def __init__(self, examples: Sequence[Example], batch_size: int, seed: int, group_by_image: bool) -> None:
+        self._groups = image_groups(examples) if group_by_image else [[index] for index in range(len(examples))]
+        self._batch_size, self._seed = batch_size, seed
+        self.updates_per_epoch = math.ceil(len(examples) / batch_size)
+        self.epoch = lru_cache(maxsize=2)(self._epoch)
+
+    def update(self, step: int) -> list[int]:
+        """The rows of an update. Steps count from 1."""
+        epoch, index = divmod(step - 1, self.updates_per_epoch)
+        return self.epoch(epoch)[index]
+
+    def _epoch(self, epoch: int) -> list[list[int]]:
+        random, size = np.random.default_rng([self._seed, epoch]), self._batch_size
+        updates, leftovers = [], []
+        for position in random.permutation(len(self._groups)):
+            group = self._groups[position]
+            rows = random.permutation(group).tolist() if len(group) > 1 else group
+            whole = len(rows) - len(rows) % size
+            updates += chunks(rows[:whole], size)
+            leftovers += rows[whole:]
+        updates += chunks(leftovers, size)
+        short = [updates.pop()] if updates and len(updates[-1]) < size else []
+        return [updates[position] for position in random.permutation(len(updates))] + short
+
+
+def chunks(rows: Sequence[int], size: int) -> list[list[int]]:
+    return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
+def hold_out(examples: Sequence[Example], fraction: float | None, seed: int) -> set[int]:
+    """Rows for validation, chosen so that no image is on both sides. With no fraction, a small share."""
+    if fraction is None:
+        wanted = min(len(examples) // 10, MOST_HELD_OUT)
+    else:
+        wanted = max(round(len(examples) * fraction), 1) if fraction else 0
+    groups = _linked_by_images(examples)
+    held: set[int] = set()
+    for position in np.random.default_rng(seed).permutation(len(groups)):
+        if len(held) >= wanted:
+            break
+        total = len(held) + len(groups[position])
+        # One image that most rows share must not take the training set with it.
+        if total < len(examples) and total <= max(2 * wanted, len(examples) // 3):
+            held.update(groups[position])
+    return held
+
+
+def _linked_by_images(examples: Sequence[Example]) -> list[list[int]]:
+    """Connected components of rows that share any image."""
+    leader = list(range(len(examples)))
+
+    def find(row: int) -> int:
+        while leader[row] != row:
+            leader[row] = leader[leader[row]]
+            row = leader[row]
+        return row
+
+    first_seen: dict[str, int] = {}
+    for row, example in enumerate(examples):
+        for image in example.images:
+            leader[find(row)] = find(first_seen.setdefault(image.info.digest, row))
+    components: dict[int, list[int]] = {}
+    for row in range(len(examples)):
+        components.setdefault(find(row), []).append(row)
+    return list(components.values())
+
+
+def rank_share(examples: Sequence[Example], rows: Sequence[int], rank: int, ranks: int) -> list[int]:
+    """The longest rows first, each to the rank with the fewest tokens so far. A share may be empty."""
+    tokens = {row: sum(sequence.length for sequence in examples[row].sequences) for row in rows}
+    loads, mine = [0] * ranks, set()
+    for row in sorted(rows, key=lambda row: -tokens[row]):
+        lightest = loads.index(min(loads))
+        loads[lightest] += tokens[row]
+        if lightest == rank:
+            mine.add(row)
+    return [row for row in rows if row in mine]

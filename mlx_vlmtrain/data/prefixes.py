@@ -1,0 +1,48 @@
+"""Find the tokens that sequences have in common at their start, so that they are computed once."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .example import Expanded, TokenSequence
+
+SHORTEST_SHARED = 9  # a shorter prefix would not repay its own attention call
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Tokens `start` to `end` of all the sequences in `members`, which follow the segment `parent`."""
+
+    members: tuple[int, ...]
+    start: int
+    end: int
+    parent: int | None
+
+
+def segments_of(sequences: Sequence[TokenSequence], inputs: Sequence[Expanded], share: bool) -> list[Segment]:
+    """A tree of segments, parents first. Without sharing, each sequence is one segment."""
+    if not share:
+        return [Segment((index,), 0, len(item.tokens), None) for index, item in enumerate(inputs)]
+    numbers: dict[Hashable, int] = {}
+    keys = []
+    for sequence, item in zip(sequences, inputs):
+        # Placeholders are equal only if they stand for the same picture.
+        pictures = [-1 - numbers.setdefault(image.key, len(numbers)) for image in sequence.images]
+        keys.append(np.where(item.image_index < 0, item.tokens, np.array([*pictures, 0])[item.image_index]))
+
+    segments: list[Segment] = []
+    pending: list[tuple[Sequence[int], int, int | None]] = [(range(len(keys)), 0, None)]
+    for members, start, parent in pending:
+        branches: dict[bytes, list[int]] = {}
+        for member in members:
+            if len(keys[member]) > start:
+                branches.setdefault(keys[member][start : start + SHORTEST_SHARED].tobytes(), []).append(member)
+        for branch in branches.values():
+            shortest = min(len(keys[member]) for member in branch)
+            stacked = np.stack([keys[member][start:shortest] for member in branch])
+            differing = np.flatnonzero((stacked != stacked[0]).any(axis=0))
+            end = start + int(differing[0]) if len(differing) else shortest
+            pending.append((branch, end, len(segments)))
+            segments.append(Segment(tuple(branch), start, end, parent))
+    return segments

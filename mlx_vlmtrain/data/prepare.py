@@ -1,0 +1,82 @@
+"""Turn every row into an example, or into an entry of the one report of bad rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..console import counted, progress
+from ..errors import InputError, RowError
+from .conversation import BadRow, Conversation
+from .encode import Encoder
+from .example import Example
+from .image_index import inspect_images
+from .images import ImageInfo
+from .readers import Source
+
+SHOWN_PER_KIND = 5
+
+
+@dataclass
+class Prepared:
+    name: str
+    description: str
+    examples: list[Example] = field(default_factory=list)
+    bad: list[BadRow] = field(default_factory=list)
+    changes: Counter[str] = field(default_factory=Counter)  # rows that were altered on the way, by how
+
+
+def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepared:
+    inspected = inspect_images((image for row in source.rows for image in row.images), cache_dir)
+    infos = {image: info for image, info in inspected.items() if isinstance(info, ImageInfo)}
+    result = Prepared(source.name, source.description, bad=list(source.bad))
+
+    def add(row: Conversation) -> None:
+        encoded = encoder.encode(row, infos)
+        result.examples.append(encoded.example)
+        result.changes["rows_with_shrunk_images"] += encoded.shrunk
+        result.changes["rows_with_dropped_exchanges"] += encoded.dropped_exchanges > 0
+        result.changes["dropped_exchanges"] += encoded.dropped_exchanges
+        result.changes["rows_with_unanswered_ending"] += not row.turns[-1].is_target
+        result.changes["rows_with_dropped_reasoning"] += encoded.lost_reasoning
+
+    for row in progress(source.rows, desc="Checking rows", unit=" rows", leave=False, delay=1):
+        faults = [fault for image in dict.fromkeys(row.images) if isinstance(fault := inspected[image], RowError)]
+        if not faults:
+            try:
+                add(row)
+            except RowError as error:
+                faults.append(error)
+        result.bad.extend(BadRow(row.where, fault.kind, fault.cause, fault.fix) for fault in faults)
+    result.bad.sort(key=_file_order)
+    return result
+
+
+def prepare_all(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepared:
+    """For callers that have no use for part of the data."""
+    prepared = prepare(source, encoder, cache_dir)
+    if prepared.bad:
+        raise InputError(describe_bad_rows(prepared.bad))
+    return prepared
+
+
+def count_rows(bad: Sequence[BadRow]) -> int:
+    return len({row.where for row in bad})
+
+
+def describe_bad_rows(bad: Sequence[BadRow]) -> str:
+    """Grouped by kind of fault, and capped."""
+    by_kind: dict[str, list[BadRow]] = {}
+    for row in bad:
+        by_kind.setdefault(row.kind, []).append(row)
+    lines = [f"{counted(count_rows(bad), 'row')} cannot be used."]
+    for kind, rows in by_kind.items():
+        lines += [f"{kind} ({len(rows):,}):", *(f"  {row}" for row in rows[:SHOWN_PER_KIND])]
+        if len(rows) > SHOWN_PER_KIND:
+            lines.append(f"  and {len(rows) - SHOWN_PER_KIND:,} more")
+    return "\n".join(lines)
+
+
+def _file_order(row: BadRow) -> tuple[str, int]:
+    name = row.where.rstrip("0123456789")
+    return name, int(row.where[len(name) :][:18] or 0)

@@ -1,0 +1,144 @@
+"""From a conversation to tokens and targets, through the checkpoint's own chat template."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, RowError
+from .conversation import Turn
+from .example import PlacedImage, TokenSequence
+from .layout import Layout
+from .tokens import Vocabulary
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Rendered text, with one image token for each image."""
+
+    text: str
+    answers: tuple[Span, ...]  # characters that the model would generate
+    image_count: int
+    lost_reasoning: bool = False
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, template: str, layout: Layout, eos_ids: Iterable[int]) -> None:
+        self.layout = layout
+        self._tokenizer, self._template = tokenizer, template
+        own_tokens = [token for token in (layout.image_token, layout.end_of_turn) if token]
+        self.vocabulary = Vocabulary(tokenizer, own_tokens, layout.content_tokens)
+        image_token_id = self.vocabulary.token_id(layout.image_token)
+        if image_token_id is None:
+            raise InputError(
+                f"The tokenizer in {tokenizer.name_or_path} has no image token {layout.image_token}. "
+                "Use the tokenizer files that were published with the model."
+            )
+        self.image_token_id = image_token_id
+
+        ids = {tokenizer.eos_token_id, self.vocabulary.token_id(layout.end_of_turn or ""), *eos_ids}
+        stops = {i: token for i in ids if i is not None and (token := self.vocabulary.token(i))}
+        self.stop_ids = frozenset(stops)
+        self._stop = re.compile("|".join(map(re.escape, stops.values())))
+        template_ends_turns = self._stop.search(template) or "eos_token" in template
+        self._answer_suffix = "" if template_ends_turns else tokenizer.eos_token
+        self._never_targets = self.vocabulary.control_ids - self.stop_ids
+
+    def prompt(self, turns: Sequence[Turn], thinking: bool = False) -> Transcript:
+        """What the model is given when it is to answer these turns."""
+        text = self._apply([self._message(turn) for turn in turns], generation_prompt=True, thinking=thinking)
+        return Transcript(text, (), self._count_images(text, turns))
+
+    def transcripts(self, turns: Sequence[Turn]) -> list[Transcript]:
+        """Every trained answer, after exactly the text that the model sees when it generates that answer."""
+        messages = [self._message(turn) for turn in turns]
+        result: list[Transcript] = []
+        for index, turn in enumerate(turns):
+            if not turn.is_target:
+                continue
+            thinking = bool(turn.reasoning) or "</think>" in turn.text
+            prompt = self._apply(messages[:index], generation_prompt=True, thinking=thinking)
+            text = self._apply(messages[: index + 1], generation_prompt=False, thinking=thinking)
+            stop = self._stop.search(text, len(prompt)) if text.startswith(prompt) else None
+            if stop is None:
+                raise RowError(
+                    "chat template",
+                    f"the chat template does not write turn {index + 1} as its generation prompt, then the answer, "
+                    "then an end-of-turn token",
+                    "use the model's published template, and put a user turn before each answer",
+                )
+            text = text[: stop.end()]
+            answers: tuple[Span, ...] = ((len(prompt), len(text)),)
+            lost = messages[index].get("reasoning_content", "").strip() not in text[len(prompt) :]
+            if result and prompt.startswith(result[-1].text):
+                earlier = result.pop()
+                answers, lost = earlier.answers + answers, lost or earlier.lost_reasoning
+            result.append(Transcript(text, answers, self._count_images(text, turns[: index + 1]), lost))
+        return result
+
+    def tokenize(self, transcript: Transcript, images: Sequence[PlacedImage]) -> TokenSequence:
+        images = tuple(images[: transcript.image_count])
+        text, in_answer = self._write_markup(transcript, images)
+        encoding = self.vocabulary.encode(text)
+        ids = encoding.ids
+        is_target = [
+            bool(in_answer[end - 1]) and token not in self._never_targets
+            for token, (_, end) in zip(ids, encoding.offsets)
+        ]
+        growth = sum(crop.tokens - 1 for image in images for crop in image.geometry.crops)
+        return TokenSequence(
+            np.array(ids, np.int32), np.array(is_target), self.image_token_id, images, len(ids) + growth, sum(is_target)
+        )
+
+    def _write_markup(self, transcript: Transcript, images: Sequence[PlacedImage]) -> tuple[str, bytearray]:
+        """The text with each image's markup in place, and a flag for each character: is it part of an answer?"""
+        flags = bytearray(len(transcript.text))
+        for start, end in transcript.answers:
+            flags[start:end] = b"\1" * (end - start)
+        text, *rest = transcript.text.split(self.layout.image_token)
+        for image, after in zip(images, rest, strict=True):
+            markup = self.layout.markup(image.geometry, text, after)
+            flags[len(text) : len(text) + len(self.layout.image_token)] = bytes(len(markup))
+            text += markup + after
+        return text, flags
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        guard = self.vocabulary.guard
+        content = [{"type": "text", "text": guard(p)} if isinstance(p, str) else {"type": "image"} for p in turn.parts]
+        if turn.role == "assistant" and self._answer_suffix:
+            last = content.pop()["text"] if content and "text" in content[-1] else ""
+            content.append({"type": "text", "text": last + self._answer_suffix})
+        message = {"role": turn.role, "content": content or [{"type": "text", "text": ""}]}
+        return {**message, "reasoning_content": guard(turn.reasoning)} if turn.reasoning else message
+
+    def _apply(self, messages: list[dict[str, Any]], generation_prompt: bool, thinking: bool) -> str:
+        try:
+            # transformers renders in Jinja's immutable sandbox.
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=generation_prompt,
+                enable_thinking=thinking,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RowError(
+                "chat template",
+                f"the model's chat template refuses this row ({str(error).rstrip('.')})",
+                "order the turns as system, user, assistant, user, and so on, with the published template",
+            ) from None
+        return self.vocabulary.with_bos(text)
+
+    def _count_images(self, text: str, turns: Sequence[Turn]) -> int:
+        given, written = sum(len(turn.images) for turn in turns), text.count(self.layout.image_token)
+        if written != given:
+            raise RowError(
+                "chat template",
+                f"the model's chat template writes {written} of the row's {given} images",
+                "move the images into user turns, and use the model's published template",
+            )
+        return given

@@ -1,0 +1,57 @@
+"""The checkpoint's tokenizer, arranged so that users' text never becomes a control token."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+
+from ..errors import RowError
+
+# A Unicode noncharacter. Set inside a control token's spelling, it stops the tokenizer from matching that token, and
+# is removed before the text is split into ordinary tokens.
+GUARD = "\ufdd0"
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, also_control: Iterable[str], content_tokens: frozenset[str]) -> None:
+        self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        # Post-processors trim whitespace from offsets, so BOS is added here instead.
+        self._tokenizer.post_processor = None
+        self._bos = tokenizer.bos_token if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] else ""
+
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        control = ({token.content for token in added if token.special} | set(also_control)) - content_tokens
+        matched_late = [token.content for token in added if token.normalized and token.content in control]
+        self._tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in matched_late])
+        steps = [normalizers.Replace(GUARD, ""), self._tokenizer.normalizer]
+        self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+        self.control_ids = frozenset(self._tokenizer.token_to_id(token) for token in control)
+        # A part that ends with the start of a control token could be completed by the next part.
+        starts = {token[:size] for token in control for size in range(1, len(token))}
+        whole, unfinished = ("|".join(map(re.escape, sorted(group))) or "(?!)" for group in (control, starts))
+        first = re.escape("".join(sorted({token[0] for token in control})))
+        self._control_start = re.compile(rf"(?=[{first}])(?={whole}|(?:{unfinished})\Z)(.)", re.DOTALL)
+
+    def guard(self, text: str) -> str:
+        if GUARD in text:
+            raise RowError("unreadable text", "the text holds the noncharacter U+FDD0", "remove it")
+        return self._control_start.sub(rf"\1{GUARD}", text)
+
+    def with_bos(self, text: str) -> str:
+        return text if text.startswith(self._bos) else self._bos + text
+
+    def encode(self, text: str) -> Encoding:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def token_id(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+    def token(self, token_id: int) -> str | None:
+        return self._tokenizer.id_to_token(token_id)

@@ -1,0 +1,126 @@
+"""Everything that differs between Metal and a CPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import psutil
+
+from . import blas
+from .console import say
+
+GB = 1e9
+_HEADROOM = 0.9  # Macs have rebooted with all of the recommended working set wired
+_gradient_free = ContextVar("gradient_free", default=False)
+
+
+def on_gpu() -> bool:
+    return mx.default_device().type == mx.DeviceType.gpu
+
+
+def name() -> str:
+    return f"{mx.device_info(mx.default_device()).get('device_name', '')} ({'GPU' if on_gpu() else 'CPU'})"
+
+
+@cache
+def advise_once() -> None:
+    if blas.ADVICE and not on_gpu():
+        say(blas.ADVICE)
+
+
+def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
+    """On a CPU only float32 reaches the BLAS; 16-bit products are 30 times slower."""
+    return stored if on_gpu() else mx.float32
+
+
+def memory_budget() -> int:
+    """The bytes that a run may plan to use."""
+    if on_gpu() and mx.metal.is_available():
+        return int(_HEADROOM * int(mx.device_info()["max_recommended_working_set_size"]))
+    return int(0.8 * psutil.virtual_memory().total)
+
+
+@contextmanager
+def memory_limits(spare: int, wire: bool) -> Iterator[None]:
+    """Keeps freed buffers within `spare` bytes. Varying shapes seldom reuse them, so uncapped they pile up."""
+    cache_before = mx.set_cache_limit(min(max(spare, 0), 2**30 if on_gpu() else 2**28))
+    wired_before = mx.set_wired_limit(memory_budget()) if wire and on_gpu() and mx.metal.is_available() else None
+    try:
+        yield
+    finally:
+        mx.synchronize()
+        mx.clear_cache()
+        mx.set_cache_limit(cache_before)
+        if wired_before is not None:
+            mx.set_wired_limit(wired_before)
+
+
+@contextmanager
+def gradient_free() -> Iterator[None]:
+    """A promise that nothing inside is differentiated, which opens paths that have no gradient."""
+    token = _gradient_free.set(True)
+    try:
+        yield
+    finally:
+        _gradient_free.reset(token)
+
+
+def is_gradient_free() -> bool:
+    return _gradient_free.get()
+
+
+def prefers_dense_product(rows: int) -> bool:
+    """A CPU's quantized product bypasses the BLAS, so beyond a few rows unpacking the weight first is faster."""
+    return rows > 4 and not on_gpu()
+
+
+def cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
+    # Metal's kernel accumulates in float32; the CPU's would reduce in the logits' dtype.
+    return mx.fast.cross_entropy(logits if on_gpu() else logits.astype(mx.float32), labels)
+
+
+# MLX's exponential is scalar on a CPU, about 20 times slower than NumPy's, and takes most of a vision tower's time.
+def _uses_numpy(x: mx.array) -> bool:
+    return is_gradient_free() and not on_gpu() and x.dtype == mx.float32 and x.size > 4096
+
+
+def sigmoid(x: mx.array) -> mx.array:
+    if not _uses_numpy(x):
+        return mx.sigmoid(x)
+    result = -x
+    view = np.array(result, copy=False)
+    with np.errstate(over="ignore"):
+        np.exp(view, out=view)
+    view += 1
+    np.reciprocal(view, out=view)
+    return result
+
+
+def fused_attention(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bool) -> mx.array:
+    """q is (batch, heads, queries, dim). Causal attention is aligned bottom-right."""
+    if causal or not _uses_numpy(q) or q.shape[1] != k.shape[1] or q.shape[2] < 256:
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal" if causal else None)
+    heads = []
+    for queries, keys, values in zip(*(x.flatten(0, 1) for x in (q * scale, k, v))):
+        weights = queries @ keys.T
+        view = np.array(weights, copy=False)
+        view -= view.max(axis=-1, keepdims=True)
+        np.exp(view, out=view)
+        heads.append(weights @ values / mx.array(view.sum(axis=-1, keepdims=True)))
+        mx.eval(heads[-1])
+    return mx.stack(heads).reshape(*q.shape[:3], -1)
+
+
+def images_per_encoding() -> int:
+    """A CPU gains nothing from stacking, and alone an image's features are the same to the bit in any batch."""
+    return 8 if on_gpu() else 1
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Fused on a GPU. On a CPU, compiling runs a C++ compiler for seconds and gains little."""
+    fused = mx.compile(function, **options)
+    return lambda *arguments: (fused if on_gpu() else function)(*arguments)

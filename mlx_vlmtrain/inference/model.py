@@ -1,0 +1,148 @@
+"""A loaded model, as users hold it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..adapters.adapter_file import Record, find_adapter, save_adapter
+from ..adapters.adapter_loading import apply_adapter, read_adapter
+from ..adapters.tuning import Tuning, apply_tuning, choose_modules, materialize
+from ..config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig
+from ..console import warn
+from ..data.collate import Batch
+from ..data.conversation import Turn
+from ..data.images import image_source, inspect_image
+from ..errors import InputError
+from ..models.checkpoint import Checkpoint
+from ..models.features import Features
+from ..models.head import target_losses
+from ..models.loading import load_network
+from ..models.network import Network
+from .decoding import decode
+
+
+class Model:
+    """Made by `load` or a `Trainer`. `network` is the `mlx.nn.Module` to hand to `value_and_grad` and an optimizer."""
+
+    def __init__(self, checkpoint: Checkpoint, network: Network, record: Record, tuning: Tuning | None) -> None:
+        self.network = network
+        self._checkpoint, self._record, self._tuning = checkpoint, record, tuning
+        self._encoder = checkpoint.encoder(
+            record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH, record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
+        )
+
+    def __repr__(self) -> str:
+        return f"<Model {self._checkpoint.name}{f' with {self._tuning.kind} tuning' if self._tuning else ''}>"
+
+    def generate(self, prompt: str, images: Any = (), **options: Any) -> str:
+        """The answer to one prompt. Takes the options of `stream`."""
+        return "".join(self.stream(prompt, images, **options))
+
+    def stream(
+        self,
+        prompt: str,
+        images: Any = (),
+        *,
+        system: str | None = None,
+        max_tokens: int = 512,
+        temperature: float = 0.0,
+        seed: int = 0,
+        thinking: bool = False,
+    ) -> Iterator[str]:
+        """The answer, piece by piece. An image is a path, a URL, bytes or a PIL image. Temperature 0 is greedy."""
+        if max_tokens < 1 or temperature < 0 or seed < 0:
+            raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
+        sources = [image_source(image) for image in (images if isinstance(images, list | tuple) else [images])]
+        placed = [self._encoder.place(source, inspect_image(source)) for source in sources]
+        turns = [*([Turn("system", (system,))] if system else []), Turn("user", (*sources, prompt))]
+        sequence = self._encoder.prompt(turns, placed, thinking)
+        features = Features(self._checkpoint, self.network, "projector")
+        tokens, shown = [], ""
+        for step in decode(self.network, features, self._encoder, [sequence], max_tokens, temperature, seed):
+            tokens.append(step[0])
+            # A character can span tokens, and white space may turn out to be the end.
+            text = self._encoder.renderer.vocabulary.decode(tokens).rstrip("\ufffd").strip()
+            if len(text) > len(shown):
+                yield text[len(shown) :]
+                shown = text
+        if rest := self._encoder.renderer.vocabulary.decode(tokens).strip()[len(shown) :]:
+            yield rest
+        if len(tokens) == max_tokens:
+            warn(f"The answer stopped at the limit of {max_tokens} tokens. Raise it with --max-tokens.")
+        elif sequence.length + len(tokens) > self._encoder.capacity.context:
+            warn(f"The answer stopped at the end of the model's context, {self._encoder.capacity.context} tokens.")
+
+    def add_adapters(self, config: TrainConfig | None = None) -> None:
+        """For a loop of your own: makes trainable what `config` would train. Dropout is the Trainer's alone."""
+        config = config or TrainConfig()
+        if self._tuning or config.lora_dropout:
+            raise InputError("add_adapters needs a model without an adapter, and lora_dropout=0.")
+        self._tuning = tuning_from(config, self._checkpoint, self.network)
+        apply_tuning(self.network, self._tuning, config.seed)
+        materialize(self.network)
+
+    def target_losses(self, batch: Batch) -> mx.array:
+        """The negative log-likelihood of each of `batch.labels`. Their mean is the training loss."""
+        return target_losses(self.network.head, self.network(batch), batch)
+
+    def save_adapter(self, path: StrPath) -> None:
+        if self._tuning is None:
+            raise InputError("This model has no adapter to save. Train it, or call add_adapters first.")
+        save_adapter(Path(path), self.network, self._checkpoint.family, self._tuning, self._record)
+
+
+def tuning_from(config: TrainConfig, checkpoint: Checkpoint, network: Network) -> Tuning:
+    adapted, whole = choose_modules(
+        network,
+        checkpoint.family,
+        config.train_type,
+        config.target_modules,
+        config.train_projector,
+        config.train_vision,
+    )
+    scale = config.lora_alpha / config.lora_rank
+    return Tuning(config.train_type, config.lora_rank, scale, config.lora_dropout, adapted, whole)
+
+
+def record_of(checkpoint: Checkpoint, bits: int | None, max_image_tokens: int, max_seq_length: int) -> Record:
+    identity = checkpoint.name, checkpoint.revision, checkpoint.model_type
+    return Record(*identity, bits, max_image_tokens, max_seq_length, checkpoint.image_settings.values)
+
+
+def base_of(model: StrPath | None, record: Record) -> Checkpoint:
+    """The named model, or else the one that the adapter recorded."""
+    if model is not None:
+        return Checkpoint(model)
+    if record.base_model is None:
+        raise InputError("No model is named, and no adapter records one. Give --model, such as --model smolvlm.")
+    try:
+        return Checkpoint(record.base_model, record.base_revision)
+    except InputError as error:
+        raise InputError(f"The adapter's base model cannot be opened; say where it is with --model. {error}") from None
+
+
+def load(
+    model: StrPath | None = None,
+    adapter_path: StrPath | None = None,
+    *,
+    max_image_tokens: int | None = None,
+    quantization_bits: int | None = None,
+) -> Model:
+    """Loads a model by alias, hub id or folder. What is not given is taken from the adapter."""
+    files = None if adapter_path is None else find_adapter(adapter_path)
+    saved = files.record if files else Record()
+    checkpoint = base_of(model, saved)
+    bits = quantization_bits or saved.quantization_bits
+    budget = max_image_tokens or saved.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
+    record = record_of(checkpoint, bits, budget, saved.max_seq_length or DEFAULT_MAX_SEQ_LENGTH)
+    network, tuning = load_network(checkpoint, bits), None
+    if files:
+        adapter = read_adapter(files, checkpoint, network)
+        apply_adapter(adapter, checkpoint, network)
+        materialize(network)
+        tuning = adapter.tuning
+    if saved.image_settings and saved.image_settings != record.image_settings:
+        warn(f"{checkpoint.image_settings.file} differs from the image settings that the adapter was trained with.")
+    return Model(checkpoint, network, record, tuning)

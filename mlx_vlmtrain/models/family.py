@@ -1,0 +1,65 @@
+"""What a model family must provide."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ..data.layout import Layout
+from .network import Network
+
+Naming = Literal["hub", "transformers", "mlx"]
+
+
+class Prefix(NamedTuple):
+    """One part of a network, as each kind of file names it."""
+
+    ours: str
+    hub: str  # the published checkpoints
+    transformers: str  # transformers in memory, and so PEFT adapters
+    mlx: str  # mlx-vlm, and so our adapters
+    also: tuple[str, ...] = ()
+
+
+class ImageSettings(NamedTuple):
+    values: dict[str, Any]
+    file: str  # for messages
+    config_file: str
+
+
+@dataclass(frozen=True)
+class Family:
+    model_types: tuple[str, ...]
+    aliases: Mapping[str, str]
+    layout: Callable[[Any, ImageSettings], Layout]  # from transformers' config
+    network: Callable[[Any], Network]
+    prefixes: tuple[Prefix, ...]
+    unused_tensors: str = r"(?!)"  # in the files, but no part of the network
+    one_added_in_mlx: str = r"(?!)"  # our tensors that MLX conversions store plus one
+
+    def our_name(self, name: str) -> str | None:
+        """Our path for a tensor or module in any naming."""
+        matches = [
+            (prefix, row.ours)
+            for row in self.prefixes
+            for prefix in (row.hub, row.transformers, row.mlx, *row.also)
+            if _is_under(name, prefix)
+        ]
+        if not matches:
+            return None
+        prefix, ours = max(matches, key=lambda match: len(match[0]))
+        return ours + name[len(prefix) :]
+
+    def their_name(self, name: str, naming: Naming) -> str:
+        row = max((row for row in self.prefixes if _is_under(name, row.ours)), key=lambda row: len(row.ours))
+        return getattr(row, naming) + name[len(row.ours) :]
+
+    def is_unused(self, name: str) -> bool:
+        return bool(re.search(rf"\.position_ids$|\.inv_freq$|{self.unused_tensors}", name))
+
+    def mlx_offset(self, name: str) -> int:
+        return 1 if re.search(self.one_added_in_mlx, name) else 0
+
+
+def _is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith(prefix + ".")

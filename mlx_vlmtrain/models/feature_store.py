@@ -1,0 +1,95 @@
+"""Image features on disk: one checksummed file an image, within a size cap."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import xxhash
+
+from ..console import warn
+from ..device import GB
+from ..files import replacing
+
+FORMAT_VERSION = 1
+
+
+def digest_arrays(arrays: Iterable[mx.array]) -> str:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(f"{array.shape}{array.dtype}".encode())
+        digest.update(np.array(mx.contiguous(array.reshape(-1)).view(mx.uint8), copy=False).data)
+    return digest.hexdigest()
+
+
+class FeatureStore:
+    def __init__(self, cache_dir: Path, capacity: int) -> None:
+        self._folder, self._capacity = cache_dir / f"features-v{FORMAT_VERSION}", capacity
+        self._opened = time.time()
+        self._writable = True
+        self._used: int | None = None
+        self._evictable: list[Path] = []
+
+    def __contains__(self, key: str) -> bool:
+        return os.path.exists(self._path(key))
+
+    def get(self, key: str) -> list[mx.array] | None:
+        """None for an entry that is missing or damaged."""
+        try:
+            stored, metadata = mx.load(str(self._path(key)), return_metadata=True)
+            assert isinstance(stored, dict) and isinstance(metadata, dict)
+            crops = [stored[str(index)] for index in range(len(stored))]
+            if metadata != {"key": key, "checksum": digest_arrays(crops)}:
+                return None
+        except Exception:  # whatever the damage, the answer is to compute it again
+            return None
+        with suppress(OSError):
+            os.utime(self._path(key))
+        return crops
+
+    def put(self, key: str, crops: Sequence[mx.array]) -> None:
+        if not self._writable:
+            return
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if not self._make_room(sum(crop.nbytes for crop in crops) + 256 * (len(crops) + 1)):
+                return self._stop_writing("it is full; raise --cache-size-gb")
+            with replacing(self._path(key), durable=False) as scratch:
+                tensors = {str(index): crop for index, crop in enumerate(crops)}
+                mx.save_safetensors(str(scratch), tensors, {"key": key, "checksum": digest_arrays(crops)})
+        except (OSError, RuntimeError) as error:
+            self._stop_writing(f"{error}; free some disk or choose another --cache-dir")
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.safetensors"
+
+    def _stop_writing(self, reason: str) -> None:
+        self._writable = False
+        warn(f"The feature cache {self._folder} takes no more ({reason}). Other images are encoded each time.")
+
+    def _make_room(self, size: int) -> bool:
+        """Evicts what was used longest ago, but nothing of this run: epochs cycle, so that would miss every time."""
+        if self._used is None:
+            stats = {}
+            for file in self._folder.glob("*.safetensors"):
+                with suppress(FileNotFoundError):  # another run shares the folder
+                    stats[file] = file.stat()
+            self._used = sum(stat.st_size for stat in stats.values())
+            self._evictable = sorted(stats, key=lambda file: stats[file].st_mtime, reverse=True)
+        while self._used + size > self._capacity and self._evictable:
+            file = self._evictable.pop()
+            with suppress(FileNotFoundError):
+                if (stat := file.stat()).st_mtime < self._opened:
+                    file.unlink()
+                    self._used -= stat.st_size
+        if self._used + size > self._capacity:
+            return False
+        self._used += size
+        return True
+
+
+def open_store(cache_dir: Path | None, size_gb: float) -> FeatureStore | None:
+    return FeatureStore(cache_dir, int(size_gb * GB)) if cache_dir else None

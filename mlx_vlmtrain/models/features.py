@@ -1,0 +1,95 @@
+"""Run the frozen part of the vision side once an image, outside the gradient."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+import PIL
+import xxhash
+from mlx.utils import tree_flatten
+
+from .. import device
+from ..data.collate import Batch, Cut, Packing
+from ..data.example import PlacedImage
+from ..data.images import open_image
+from ..data.layout import Layout
+from ..errors import InputError
+from .checkpoint import Checkpoint
+from .feature_store import FeatureStore, digest_arrays
+from .network import Network
+
+DECODED_AHEAD = 16  # images
+_DECODERS = ThreadPoolExecutor(4, thread_name_prefix="decode")
+
+
+class Features:
+    """Valid for as long as the weights before `cut` stay as they are."""
+
+    def __init__(self, checkpoint: Checkpoint, network: Network, cut: Cut, store: FeatureStore | None = None) -> None:
+        self._network, self._layout, self.cut = network, checkpoint.layout, cut
+        self._store = None if cut == "pixels" else store
+        self._decoding: dict[Hashable, Future[list[np.ndarray]]] = {}
+        if self._store:
+            frozen = [network.tower, network.projector] if cut == "projector" else [network.tower]
+            weights = digest_arrays(
+                array for module in frozen for _, array in sorted(tree_flatten(module.parameters()))
+            )
+            scales = [getattr(part, "scale", None) for module in frozen for part in module.modules()]  # of adapters
+            settings = (checkpoint.raw_config, checkpoint.image_settings.values, PIL.__version__)
+            self._identity = repr((weights, scales, settings, cut, network.dtype, device.on_gpu()))
+
+    def batch(self, packing: Packing) -> Batch:
+        found = self.of(packing.images)
+        return Batch(packing, [crop for image in packing.images for crop in found[image.key]], self.cut)
+
+    def decode_ahead(self, images: Iterable[PlacedImage]) -> None:
+        """Starts worker threads on images that will be needed soon. They make NumPy arrays: MLX ops stay here."""
+        for image in images:
+            if len(self._decoding) >= DECODED_AHEAD:
+                return
+            if image.key not in self._decoding and not (self._store and self._key(image) in self._store):
+                self._decoding[image.key] = _DECODERS.submit(_pixels, image, self._layout)
+
+    def of(self, images: Sequence[PlacedImage]) -> dict[Hashable, list[mx.array]]:
+        """What each distinct image is at the cut, a crop at a time."""
+        found: dict[Hashable, list[mx.array]] = {}
+        missing = []
+        for key, image in {image.key: image for image in images}.items():
+            if self._store and (crops := self._store.get(self._key(image))):
+                found[key] = crops
+                self._decoding.pop(key, None)
+            else:
+                missing.append(image)
+        size = device.images_per_encoding()
+        for start in range(0, len(missing), size):
+            self.decode_ahead(missing[start:])
+            group = missing[start : start + size]
+            encoded = iter(self._encode(group))
+            for image in group:
+                found[image.key] = list(islice(encoded, len(image.geometry.crops)))
+                if self._store:
+                    self._store.put(self._key(image), found[image.key])
+        return found
+
+    def _encode(self, images: Sequence[PlacedImage]) -> list[mx.array]:
+        pixels = []
+        for image in images:
+            future = self._decoding.pop(image.key, None)
+            crops = future.result() if future else _pixels(image, self._layout)
+            pixels += [mx.array(crop).astype(self._network.dtype) for crop in crops]
+        with device.gradient_free():
+            encoded = self._network.encode(pixels, "pixels", self.cut)
+        mx.eval(encoded)
+        return encoded
+
+    def _key(self, image: PlacedImage) -> str:
+        return xxhash.xxh3_128_hexdigest(repr((self._identity, image.key)).encode())
+
+
+def _pixels(image: PlacedImage, layout: Layout) -> list[np.ndarray]:
+    # Features are filed under the content that was checked, so they must be made from that content.
+    if xxhash.xxh3_128_hexdigest(image.source.read()) != image.info.digest:
+        raise InputError(f"{image.source.name} changed after it was checked. Restore it, or start a new run.")
+    return layout.pixels(open_image(image.source), image.geometry)

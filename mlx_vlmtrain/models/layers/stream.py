@@ -1,0 +1,92 @@
+"""The only place that knows where one sequence ends and the next begins.
+
+Norms, projections and MLPs treat each token alone, so they run on the flat stream. Attention and recurrence do not,
+so they ask the stream to run them a sequence at a time.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .attention import attend
+
+# (state or None, *inputs of one sequence) -> (outputs, state)
+Recurrence = Callable[..., tuple[mx.array, Any]]
+
+
+class Stream:
+    def __init__(self, offsets: Sequence[int], parents: Sequence[int | None], output_rows: np.ndarray) -> None:
+        self.offsets, self.output_rows = offsets, output_rows
+        self.paths: list[list[int]] = []  # for each segment: its ancestors, then itself
+        for index, parent in enumerate(parents):
+            self.paths.append([index] if parent is None else [*self.paths[parent], index])
+
+    def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
+        """All are (rows, heads, dim). With `outputs_only`, q holds the output rows alone."""
+        keys, values = self._histories(layer, k, v)
+        runs = self._output_runs() if outputs_only else [(i, n, 0) for i, n in enumerate(np.diff(self.offsets))]
+        results = []
+        for queries, (segment, _, unseen) in zip(_split(q, [int(count) for _, count, _ in runs]), runs):
+            key, value = (x[segment][:-unseen] if unseen else x[segment] for x in (keys, values))
+            results.append(attend(queries[None], key[None], value[None], causal=True).squeeze(0))
+        return mx.concatenate(results)
+
+    def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
+        """Runs each sequence from an empty state, so that nothing crosses from one to the next."""
+        histories = zip(*(self._with_ancestors(x) for x in inputs))
+        sizes = np.diff(self.offsets).tolist()
+        return mx.concatenate([recurrence(None, *history)[0][-size:] for history, size in zip(histories, sizes)])
+
+    def _histories(self, layer: int, k: mx.array, v: mx.array) -> tuple[list[mx.array], list[mx.array]]:
+        return self._with_ancestors(k), self._with_ancestors(v)
+
+    def _segments(self, x: mx.array) -> list[mx.array]:
+        return _split(x, np.diff(self.offsets).tolist())
+
+    def _with_ancestors(self, x: mx.array) -> list[mx.array]:
+        segments = self._segments(x)
+        return [mx.concatenate([segments[index] for index in path]) for path in self.paths]
+
+    def _output_runs(self) -> list[tuple[int, int, int]]:
+        """For each unbroken run of output rows: its segment, its length, and the rows of the segment after it."""
+        rows = self.output_rows
+        segments = np.searchsorted(self.offsets, rows, side="right") - 1
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(segments) != 0)) + 1
+        return [
+            (int(segment[0]), len(run), self.offsets[segment[0] + 1] - int(run[-1]) - 1)
+            for run, segment in zip(np.split(rows, breaks), np.split(segments, breaks))
+        ]
+
+
+def _split(x: mx.array, sizes: list[int]) -> list[mx.array]:
+    # The gradient of a split is one concatenation; that of n slices is n full-size buffers.
+    return mx.split(x, list(accumulate(sizes[:-1]))) if len(sizes) > 1 else [x]
+
+
+class CachedStream(Stream):
+    """For generation: each segment continues a sequence whose past is held in its own cache."""
+
+    def __init__(self, offsets: Sequence[int], caches: Sequence[dict[int, Any]]) -> None:
+        super().__init__(offsets, [None] * len(caches), np.array(offsets[1:]) - 1)
+        self.caches = caches
+
+    def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
+        results = []
+        for cache, *own in zip(self.caches, *(self._segments(x) for x in inputs)):
+            result, cache[layer] = recurrence(cache.get(layer), *own)
+            results.append(result)
+        return mx.concatenate(results)
+
+    def _histories(self, layer: int, k: mx.array, v: mx.array) -> tuple[list[mx.array], list[mx.array]]:
+        from mlx_lm.models.cache import KVCache  # slow to import, and training has no use for it
+
+        keys, values = [], []
+        for cache, key, value in zip(self.caches, self._segments(k), self._segments(v)):
+            held = cache.setdefault(layer, KVCache())
+            key, value = held.update_and_fetch(key.swapaxes(0, 1)[None], value.swapaxes(0, 1)[None])
+            keys.append(key[0].swapaxes(0, 1))
+            values.append(value[0].swapaxes(0, 1))
+        return keys, values

@@ -1,0 +1,111 @@
+"""What the vision towers share."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ... import device
+from .attention import attend
+from .basic import MLP, LayerNorm, Linear
+from .recompute import run_layer
+
+
+class Tower(nn.Module):
+    """Maps equal-size crops (crops, height, width, 3) to patch states (crops, patches, output_width)."""
+
+    patch_size: int
+    width: int
+    output_width: int
+    heads: int
+    recompute = False
+
+    def active_blocks(self) -> list[nn.Module]:
+        """The blocks that the output depends on."""
+        raise NotImplementedError
+
+    def explain_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> str:
+        """What a tensor of the wrong shape means, where the tower can say more than the two shapes."""
+        return ""
+
+    def run(self, block: nn.Module, x: mx.array, *arguments: Any) -> mx.array:
+        if not device.is_gradient_free():
+            return run_layer(block, x, *arguments, recompute=self.recompute)
+        x = block(x, *arguments)
+        mx.async_eval(x)  # frees each block's activations before the next is laid out
+        return x
+
+
+class PatchEmbedding(nn.Module):
+    """A convolution whose stride is its size, which is one matrix product."""
+
+    def __init__(self, width: int, size: int, bias: bool, frames: int | None = None) -> None:
+        super().__init__()
+        self.size = size
+        self.weight = mx.zeros((width, size, size, 3) if frames is None else (width, frames, size, size, 3))
+        if bias:
+            self.bias = mx.zeros(width)
+
+    def __call__(self, pixels: mx.array) -> mx.array:
+        """(crops, height, width, 3) -> (crops, rows, columns, width). Pixels past the last whole patch are unused."""
+        crops, size = len(pixels), self.size
+        rows, columns = pixels.shape[1] // size, pixels.shape[2] // size
+        patches = pixels[:, : rows * size, : columns * size].reshape(crops, rows, size, columns, size * 3)
+        weight = self.weight
+        if weight.ndim == 5:  # a still image is the same in every frame
+            weight = weight.astype(mx.float32).sum(axis=1)
+        x = patches.swapaxes(2, 3).flatten(3) @ weight.flatten(1).astype(pixels.dtype).T
+        return x + self.bias.astype(x.dtype) if "bias" in self else x
+
+
+class EncoderAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (Linear(width, width, bias=True) for _ in range(4))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        q, k, v = (p(x).reshape(*x.shape[:2], self.heads, -1) for p in (self.q_proj, self.k_proj, self.v_proj))
+        return self.out_proj(attend(q, k, v, causal=False).flatten(2))
+
+
+class EncoderLayer(nn.Module):
+    """A block of CLIP or SigLIP."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.self_attn = EncoderAttention(width, config.num_attention_heads)
+        self.mlp = MLP(width, config.intermediate_size, width, config.hidden_act)
+        self.layer_norm1, self.layer_norm2 = (LayerNorm(width, config.layer_norm_eps) for _ in range(2))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        x = x + self.self_attn(self.layer_norm1(x))
+        return x + self.mlp(self.layer_norm2(x))
+
+
+class EncoderTower(Tower):
+    """A stack of EncoderLayers under a learned table of positions."""
+
+    extra_positions = 0  # rows of the table that are not patches
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.patch_size, self.heads = config.patch_size, config.num_attention_heads
+        self.width = self.output_width = config.hidden_size
+        self.side = config.image_size // config.patch_size
+        self.encoder = {"layers": [EncoderLayer(config) for _ in range(config.num_hidden_layers)]}
+
+    def active_blocks(self) -> list[nn.Module]:
+        return self.encoder["layers"]
+
+    def explain_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> str:
+        if "position_embedding" not in name or found[0] == expected[0]:
+            return ""
+        stored, implied = (
+            round((rows - self.extra_positions) ** 0.5) * self.patch_size for rows in (found[0], expected[0])
+        )
+        return (
+            f"The position table has {found[0]} rows ({stored} px images), but the config implies {expected[0]} rows "
+            f"({implied} px). Set vision_config.image_size to {stored}."
+        )

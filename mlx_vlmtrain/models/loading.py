@@ -1,0 +1,125 @@
+"""Build a network and fill it, strictly: every tensor has a parameter, and every parameter a tensor."""
+
+from pathlib import Path
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from .. import device
+from ..errors import InputError
+from .checkpoint import Checkpoint
+from .layers.basic import Linear, Quantization
+from .network import Network
+from .tensors import Tensors, is_torch_layout, read_tensors, some, to_ours
+
+GROUP_SIZE = 64
+
+
+def linears(network: Network) -> dict[str, Linear]:
+    """Embeddings included."""
+    return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, Linear)))
+
+
+def outline(checkpoint: Checkpoint, bits: int | None = None) -> Network:
+    """The network that `load_network` would give, from the config alone. Nothing in it is evaluated."""
+    network = checkpoint.family.network(checkpoint.config)
+    if checkpoint.ties_head:
+        network.tie_head()
+    network.dtype = device.compute_dtype(checkpoint.stored_dtype)
+    network.set_dtype(network.dtype)
+    if quantization := _at_load(checkpoint, bits) or checkpoint.quantization():
+        _quantize_text_side(network, quantization)
+    return network.freeze()
+
+
+def load_network(checkpoint: Checkpoint, bits: int | None = None, dtype: mx.Dtype | None = None) -> Network:
+    """Frozen, in evaluation mode. With `bits`, the decoder and head are quantized as they are read."""
+    device.advise_once()
+    quantization = _at_load(checkpoint, bits)
+    network = attach_weights(checkpoint)
+    network.dtype = dtype or device.compute_dtype(network.dtype)
+    network.set_dtype(network.dtype)
+    if quantization:
+        _quantize_text_side(network, quantization)
+    # One at a time, so that a second copy of the model never exists.
+    for _, parameter in tree_flatten(network.parameters()):
+        mx.eval(parameter)
+    mx.clear_cache()
+    return network
+
+
+def attach_weights(checkpoint: Checkpoint) -> Network:
+    """The network over the files' tensors, as they are stored and not yet read."""
+    family, network = checkpoint.family, checkpoint.family.network(checkpoint.config)
+    tensors, origins = _read(checkpoint)
+    embedding, head = tensors.get("decoder.embed_tokens.weight"), tensors.get("lm_head.weight")
+    if checkpoint.ties_head and (head is None or (embedding is not None and mx.array_equal(head, embedding))):
+        network.tie_head()
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("lm_head.")}
+    for path, module in linears(network).items():
+        if f"{path}.scales" in tensors and (stored := checkpoint.quantization(family.their_name(path, "mlx"))):
+            if module.inputs % stored.group_size:
+                raise InputError(
+                    f"{origins[f'{path}.scales']} was padded by an early converter to a width that "
+                    f"{checkpoint.config_file} does not give ({module.inputs}). Use a newer conversion."
+                )
+            module.quantize(stored)
+
+    expected = dict(tree_flatten(network.parameters()))
+    missing = {family.their_name(name, "hub") for name in expected.keys() - tensors.keys()}
+    extra = {origins[name] for name in tensors.keys() - expected.keys()}
+    if missing or extra:
+        raise InputError(
+            f"The weights do not match {checkpoint.config_file}. "
+            + (f"It calls for {some(missing)}, which the weights lack. " if missing else "")
+            + (f"It has no place for {some(extra)}. " if extra else "")
+            + "Use the config that was saved with these weights."
+        )
+    for name, parameter in expected.items():
+        if (found := tensors[name].shape) != parameter.shape:
+            advice = network.tower.explain_shape(name, found, parameter.shape)
+            raise InputError(
+                f"{origins[name]} has shape {found}, but {checkpoint.config_file} implies {parameter.shape}. "
+                + (advice or "Use the config that was saved with these weights.")
+            )
+    network.update(tree_unflatten(list(tensors.items())))
+    table = network.decoder.embed_tokens
+    network.dtype = table.weight.dtype if table.quantization is None else table.dense().dtype
+    network.freeze()
+    network.eval()
+    return network
+
+
+def _read(checkpoint: Checkpoint) -> tuple[Tensors, dict[str, str]]:
+    """The tensors under our names and in our layouts, and where each came from."""
+    family = checkpoint.family
+    tensors: Tensors = {}
+    origins: dict[str, str] = {}
+    file: Path
+    for file in checkpoint.weight_files():
+        for name, tensor in read_tensors(file).items():
+            if family.is_unused(name):
+                continue
+            ours = family.our_name(name) or name
+            if ours in tensors:
+                raise InputError(f"{name} in {file} repeats {origins[ours]}. Keep one set of weights in the folder.")
+            tensors[ours], origins[ours] = tensor, f"{name} in {file}"
+    from_torch = is_torch_layout(tensors)
+    return {name: to_ours(family, name, tensor, from_torch) for name, tensor in tensors.items()}, origins
+
+
+def _at_load(checkpoint: Checkpoint, bits: int | None) -> Quantization | None:
+    stored = checkpoint.quantization()
+    if bits and stored and stored.bits != bits:
+        raise InputError(
+            f"--quantization-bits is {bits}, but {checkpoint.config_file} says the weights are already "
+            f"{stored.bits}-bit. Drop the flag, or use the original model."
+        )
+    return Quantization(GROUP_SIZE, bits) if bits and not stored else None
+
+
+def _quantize_text_side(network: Network, quantization: Quantization) -> None:
+    for path, module in linears(network).items():
+        if path.startswith(("decoder.", "lm_head")) and module.inputs % quantization.group_size == 0:
+            module.quantize(quantization)
+            module.freeze()

@@ -1,0 +1,46 @@
+"""Read tensor files, and translate between their names and layouts and ours."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import mlx.core as mx
+from safetensors import SafetensorError, safe_open
+
+from ..errors import InputError
+from .family import Family
+
+Tensors = dict[str, mx.array]
+
+
+def read_tensors(file: Path) -> Tensors:
+    """Lazily: a tensor is read when it is first evaluated."""
+    try:
+        with safe_open(file, "numpy"):  # checks the header against the file's size
+            pass
+        tensors = mx.load(str(file), format="safetensors")
+    except (SafetensorError, OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"{file} is missing, damaged or incomplete ({error}). Download or copy it again.") from None
+    assert isinstance(tensors, dict)
+    return tensors
+
+
+def is_torch_layout(tensors: Mapping[str, mx.array]) -> bool:
+    """PyTorch has a patch convolution's colour channels second; MLX has them last."""
+    return any(tensor.ndim >= 4 and tensor.shape[1] == 3 and tensor.shape[-1] != 3 for tensor in tensors.values())
+
+
+def to_ours(family: Family, name: str, tensor: mx.array, from_torch: bool) -> mx.array:
+    if from_torch:
+        return mx.moveaxis(tensor, 1, -1) if tensor.ndim > 2 else tensor
+    return tensor.astype(mx.float32) - 1 if family.mlx_offset(name) else tensor
+
+
+def from_ours(family: Family, name: str, tensor: mx.array, to_torch: bool) -> mx.array:
+    if to_torch:
+        return mx.moveaxis(tensor, -1, 1) if tensor.ndim > 2 else tensor
+    return tensor + 1 if family.mlx_offset(name) else tensor
+
+
+def some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")

@@ -1,0 +1,85 @@
+"""Dataclass fields that describe themselves, so that one declaration gives a flag, a YAML key and its checks."""
+
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field
+from typing import Any
+
+from .errors import InputError
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    group: str
+    choices: tuple[Any, ...] = ()
+    least: float | None = None
+    above: float | None = None
+    below: float | None = None
+    aliases: tuple[str, ...] = ()  # other flags, such as mlx-vlm's
+    shapes_result: bool = True  # if so, a run cannot be continued with another value
+
+
+def option(default: Any, help: str, group: str, **rules: Any) -> Any:
+    metadata = {"option": Option(help, group, **rules)}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_type(spec: Field[Any]) -> Any:
+    """The first type that the annotation names, without its parameters."""
+    first = typing.get_args(spec.type)[0] if isinstance(spec.type, types.UnionType) else spec.type
+    return typing.get_origin(first) or first
+
+
+def checked(spec: Field[Any], value: Any) -> Any:
+    """The value in its plain form. Numbers may come as text: YAML reads 1e-4 so."""
+    rules: Option = spec.metadata["option"]
+    if value is None and spec.default is None:
+        return None
+    kind = value_type(spec)
+    try:
+        result = _convert(kind, value)
+    except (TypeError, ValueError, OverflowError):
+        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+        expected = wanted.get(kind, "role=column pairs" if kind is Mapping else "a list of names")
+        raise InputError(f"{flag(spec.name)} must be {expected}, not {value!r}.") from None
+    for broken, expected in (
+        (rules.choices and result not in rules.choices, f"one of {', '.join(map(str, rules.choices))}"),
+        (rules.least is not None and result < rules.least, f"at least {rules.least}"),
+        (rules.above is not None and result <= rules.above, f"above {rules.above}"),
+        (rules.below is not None and result >= rules.below, f"below {rules.below}"),
+    ):
+        if broken:
+            raise InputError(f"{flag(spec.name)} must be {expected}, not {value!r}.")
+    return result
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    if (kind is bool) != isinstance(value, bool):
+        raise TypeError
+    if kind is bool:
+        return value
+    if kind is str:
+        return os.fspath(value)
+    if kind in (int, float):
+        if not math.isfinite(number := float(value)) or number != kind(number):
+            raise ValueError
+        return value if type(value) is kind else kind(number)
+    if isinstance(value, Mapping):
+        if kind is not Mapping:
+            raise TypeError
+        return dict(value)
+    items = [value] if isinstance(value, str) else list(value)
+    if not all(isinstance(item, str) for item in items):
+        raise TypeError
+    words = tuple(word.strip() for item in items for word in item.split(",") if word.strip())
+    return dict(word.split("=", 1) for word in words) if kind is Mapping else words

@@ -1,0 +1,139 @@
+"""Everything that is decided before the first update. It needs no weights, and `check` is this and no more."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..adapters.adapter_file import Record, find_adapter
+from ..adapters.adapter_loading import SavedAdapter, apply_adapter, read_adapter
+from ..adapters.tuning import Tuning, apply_tuning, materialize
+from ..config import StrPath, TrainConfig, cache_folder, changed_settings, result_settings
+from ..data.example import Example
+from ..data.plan import Plan
+from ..errors import InputError
+from ..flags import command_line
+from ..inference.model import Model, base_of, record_of, tuning_from
+from ..models.loading import load_network, outline
+from ..models.network import Network
+from ..options import flag
+from .footprint import Footprint
+from .memory import MemoryPlan
+from .objectives import Objective
+from .schedule import Schedule
+from .splits import load_splits
+
+_SAMPLE_BYTES = 2**16
+
+
+class Setup:
+    def __init__(self, model: StrPath | None, data: Any, val_data: Any, config: TrainConfig) -> None:
+        self.config = config
+        files = find_adapter(config.adapter_path) if config.adapter_path else None
+        saved = files.record if files else Record()
+        self.checkpoint = base_of(model, saved)
+        # What an adapter was trained with holds, unless the user says otherwise.
+        inherited = {name: getattr(saved, name) for name in ("quantization_bits", "max_image_tokens", "max_seq_length")}
+        given = changed_settings(config)
+        self.config = config = replace(config, **{k: v for k, v in inherited.items() if v and k not in given})
+        self.encoder = self.checkpoint.encoder(config.max_seq_length, config.max_image_tokens)
+
+        network = outline(self.checkpoint, config.quantization_bits)
+        self.start = read_adapter(files, self.checkpoint, network) if files else None
+        self.tuning = self._choose_tuning(network)
+        self._tune(network)
+
+        self.splits = load_splits(data, val_data, self.encoder, config, cache_folder(config))
+        self.train, self.validation = self.splits.train, self.splits.validation
+        if config.early_stopping and not self.validation:
+            raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
+        self.objective = Objective()
+        self.plan = Plan(self.train, config.batch_size, config.seed, config.group_by_image)
+        self.total_steps = config.iters or config.epochs * self.plan.updates_per_epoch
+        self.schedule = Schedule(config, self.tuning.kind, self.total_steps)
+        self.memory = MemoryPlan(Footprint(network), self.checkpoint.layout, [*self.train, *self.validation], config)
+
+        self.identity = {
+            "model": self.checkpoint.revision or _sample_digest(sorted(self.checkpoint.folder.glob("*.safetensors"))),
+            "model settings": _digest(self.checkpoint.raw_config, self.checkpoint.image_settings.values),
+            "starting adapter": files and _sample_digest([files.weights_file]),
+            "training data": _examples_digest(self.train),
+            "validation data": _examples_digest(self.validation),
+            **result_settings(config),
+        }
+        data_name = str(data) if isinstance(data, str | Path) else None
+        self.command = command_line(str(model or self.checkpoint.name), data_name, config)
+        names = [Path(self.checkpoint.name).name, Path(data_name or "rows").stem, _digest(self.identity)[:8]]
+        default = Path("runs") / re.sub(r"[^\w.]+", "-", "-".join(names).lower())
+        self.output_path = Path(config.output_path or default).expanduser()
+
+    def load_model(self) -> Model:
+        """As it is before the first update. Fresh and resumed runs both start here, so they train the same tensors."""
+        config = self.config
+        network = load_network(self.checkpoint, config.quantization_bits)
+        self._tune(network)
+        materialize(network)
+        record = record_of(self.checkpoint, config.quantization_bits, config.max_image_tokens, config.max_seq_length)
+        return Model(self.checkpoint, network, record, self.tuning)
+
+    def _tune(self, network: Network) -> None:
+        if self.start:
+            apply_adapter(self.start, self.checkpoint, network, self.tuning, self.config.seed)
+        else:
+            apply_tuning(network, self.tuning, self.config.seed)
+
+    def _choose_tuning(self, network: Network) -> Tuning:
+        if self.start is None:
+            return tuning_from(self.config, self.checkpoint, network)
+        saved = self.start.tuning
+        _refuse_conflicts(self.config, self.start)
+        asked = tuning_from(replace(self.config, train_type=saved.kind), self.checkpoint, network)
+        added = [path for path in asked.adapted if self.config.target_modules or path.startswith("tower.")]
+        return replace(
+            saved,
+            dropout=self.config.lora_dropout,
+            adapted=tuple(sorted({*saved.adapted, *added})),
+            whole=tuple(sorted({*saved.whole, *asked.whole})),
+        )
+
+
+def _refuse_conflicts(config: TrainConfig, start: SavedAdapter) -> None:
+    saved, given = start.tuning, changed_settings(config)
+    for name, value in (
+        ("train_type", saved.kind),
+        ("lora_rank", saved.rank),
+        ("lora_alpha", saved.scale * saved.rank),
+    ):
+        if given.get(name, value) != value:
+            raise InputError(
+                f"{flag(name)} is {given[name]}, but the adapter {start.files.config_file} has {value}. Drop the flag."
+            )
+
+
+def _digest(*values: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(values).encode())
+
+
+def _sample_digest(files: Iterable[Path]) -> str:
+    """Of pieces spread over each file: enough to tell weights apart without reading gigabytes."""
+    digest = xxhash.xxh3_64()
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(size // 256, _SAMPLE_BYTES)):
+                stream.seek(offset)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _examples_digest(examples: Sequence[Example]) -> str:
+    """Of what the model would see, so that moving or re-saving the data changes nothing."""
+    digest = xxhash.xxh3_64()
+    for example in examples:
+        for sequence in example.sequences:
+            digest.update(sequence.ids.tobytes() + sequence.is_target.tobytes())
+        digest.update("".join(f"{image.info.digest}{image.geometry.tokens}" for image in example.images).encode())
+    return f"{len(examples)} rows, {digest.hexdigest()}"
