@@ -84,10 +84,11 @@ class Renderer:
         images = tuple(images[: transcript.image_count])
         text, in_answer = self._write_markup(transcript, images)
         encoding = self.vocabulary.encode(text)
-        ids = encoding.ids
-        is_target = [
+        opening = self.vocabulary.opening(text)
+        ids = opening + encoding.ids
+        is_target = [False] * len(opening) + [
             bool(in_answer[end - 1]) and token not in self._never_targets
-            for token, (_, end) in zip(ids, encoding.offsets)
+            for token, (_, end) in zip(encoding.ids, encoding.offsets)
         ]
         growth = sum(crop.tokens - 1 for image in images for crop in image.geometry.crops)
         return TokenSequence(
@@ -131,7 +132,7 @@ class Renderer:
                 f"the model's chat template refuses this row ({str(error).rstrip('.')})",
                 "order the turns as system, user, assistant, user, and so on, with the published template",
             ) from None
-        return self.vocabulary.with_bos(text)
+        return str(text)
 
     def _count_images(self, text: str, turns: Sequence[Turn]) -> int:
         given, written = sum(len(turn.images) for turn in turns), text.count(self.layout.image_token)

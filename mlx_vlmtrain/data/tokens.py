@@ -41,8 +41,9 @@ class Vocabulary:
             raise RowError("unreadable text", "the text holds the noncharacter U+FDD0", "remove it")
         return self._control_start.sub(rf"\1{GUARD}", text)
 
-    def with_bos(self, text: str) -> str:
-        return text if text.startswith(self._bos) else self._bos + text
+    def opening(self, text: str) -> list[int]:
+        """BOS, if the tokenizer adds one and the template has not. As text it would change the first word's token."""
+        return [] if text.startswith(self._bos) else [self._tokenizer.token_to_id(self._bos)]
 
     def encode(self, text: str) -> Encoding:
         return self._tokenizer.encode(text, add_special_tokens=False)

@@ -37,41 +37,51 @@ class Model:
         return f"<Model {self._checkpoint.name}{f' with {self._tuning.kind} tuning' if self._tuning else ''}>"
 
     def generate(self, prompt: str, images: Any = (), **options: Any) -> str:
-        """The answer to one prompt. Takes the options of `stream`."""
-        return "".join(self.stream(prompt, images, **options))
+        """The answer to one prompt. An image is a path, a URL, bytes or a PIL image.
 
-    def stream(
+        Options: `system`, `max_tokens` (512), `temperature` (0, which is greedy), `seed` and `thinking`.
+        """
+        return self._decode(list(self._answer_tokens(prompt, images, **options)))
+
+    def stream(self, prompt: str, images: Any = (), **options: Any) -> Iterator[str]:
+        """`generate`, piece by piece."""
+        tokens, shown = [], 0
+        for token in self._answer_tokens(prompt, images, **options):
+            tokens.append(token)
+            text = self._decode(tokens).rstrip("\ufffd")  # a character can span tokens
+            if len(text) > shown:
+                yield text[shown:]
+                shown = len(text)
+        if rest := self._decode(tokens)[shown:]:
+            yield rest
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._encoder.renderer.vocabulary.decode(tokens).strip()
+
+    def _answer_tokens(
         self,
         prompt: str,
-        images: Any = (),
+        images: Any,
         *,
         system: str | None = None,
         max_tokens: int = 512,
         temperature: float = 0.0,
         seed: int = 0,
         thinking: bool = False,
-    ) -> Iterator[str]:
-        """The answer, piece by piece. An image is a path, a URL, bytes or a PIL image. Temperature 0 is greedy."""
+    ) -> Iterator[int]:
         if max_tokens < 1 or temperature < 0 or seed < 0:
             raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
         sources = [image_source(image) for image in (images if isinstance(images, list | tuple) else [images])]
         placed = [self._encoder.place(source, inspect_image(source)) for source in sources]
         turns = [*([Turn("system", (system,))] if system else []), Turn("user", (*sources, prompt))]
         sequence = self._encoder.prompt(turns, placed, thinking)
-        features = Features(self._checkpoint, self.network, "projector")
-        tokens, shown = [], ""
+        features, count = Features(self._checkpoint, self.network, "projector"), 0
         for step in decode(self.network, features, self._encoder, [sequence], max_tokens, temperature, seed):
-            tokens.append(step[0])
-            # A character can span tokens, and white space may turn out to be the end.
-            text = self._encoder.renderer.vocabulary.decode(tokens).rstrip("\ufffd").strip()
-            if len(text) > len(shown):
-                yield text[len(shown) :]
-                shown = text
-        if rest := self._encoder.renderer.vocabulary.decode(tokens).strip()[len(shown) :]:
-            yield rest
-        if len(tokens) == max_tokens:
+            count += 1
+            yield step[0]
+        if count == max_tokens:
             warn(f"The answer stopped at the limit of {max_tokens} tokens. Raise it with --max-tokens.")
-        elif sequence.length + len(tokens) > self._encoder.capacity.context:
+        elif sequence.length + count > self._encoder.capacity.context:
             warn(f"The answer stopped at the end of the model's context, {self._encoder.capacity.context} tokens.")
 
     def add_adapters(self, config: TrainConfig | None = None) -> None:

@@ -6,7 +6,12 @@ from .family import Family
 
 _FOLDERS = (
     "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5",
     "idefics3",
+    "idefics2",
+    "llava",
 )
 
 FAMILIES: tuple[Family, ...] = tuple(import_module(f"{__package__}.{folder}").FAMILY for folder in _FOLDERS)

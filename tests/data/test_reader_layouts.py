@@ -89,7 +89,6 @@ def test_images_fill_their_placeholders_in_order():
         (chat([SLOT], "A"), "placeholder mismatch"),
         (chat([{"image": "a.png"}], "A", images=["b.png"]), "placeholder mismatch"),
         (chat("Q", "use <image>", image="a.png"), "ambiguous placeholder"),
-        (chat("Q", [SLOT, text("A")], image="a.png"), "misplaced image"),
         (chat("Q", "A", image="a.png", images=["b.png"]), "ambiguous columns"),
         (chat("Q"), "no answer"),
         (chat("Q", " "), "no answer"),

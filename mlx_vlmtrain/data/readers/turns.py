@@ -99,8 +99,6 @@ def _check(turns: list[Turn]) -> None:
             asked = True
             if not has_text and not has_image:
                 raise RowError("no question", "a user message is empty", "write the question, or remove the message")
-        elif has_image:
-            raise RowError("misplaced image", f"the {turn.role}'s message holds an image", "move it to a user message")
         elif turn.is_target:
             trained = True
             if not has_text:

@@ -21,6 +21,14 @@ class Quantization(NamedTuple):
     mode: str = "affine"
 
 
+class Parts(nn.Module):
+    """A level of names with no behaviour. Arrays in a plain dict could not be frozen."""
+
+    def __init__(self, **parts: Any) -> None:
+        super().__init__()
+        dict.update(self, parts)
+
+
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()

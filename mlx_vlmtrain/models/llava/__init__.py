@@ -1,0 +1,25 @@
+"""LLaVA 1.5: one square crop through CLIP, and a two-layer projector."""
+
+from ..family import Family, Prefix
+from .layout import SquareLayout
+from .network import build
+
+_TOWER = "vision_tower.vision_model"
+
+FAMILY = Family(
+    model_types=("llava",),
+    aliases={
+        "llava": "llava-hf/llava-1.5-7b-hf",
+        "llava-1.5": "llava-hf/llava-1.5-7b-hf",
+        "llava-1.5-7b": "llava-hf/llava-1.5-7b-hf",
+        "llava-1.5-13b": "llava-hf/llava-1.5-13b-hf",
+    },
+    layout=SquareLayout,
+    network=build,
+    prefixes=(
+        Prefix("decoder", "language_model.model", "model.language_model", "language_model.model"),
+        Prefix("lm_head", "language_model.lm_head", "lm_head", "language_model.lm_head"),
+        Prefix("tower", _TOWER, "model.vision_tower", _TOWER, also=("vision_tower", f"model.{_TOWER}")),
+        Prefix("projector", "multi_modal_projector", "model.multi_modal_projector", "multi_modal_projector"),
+    ),
+)

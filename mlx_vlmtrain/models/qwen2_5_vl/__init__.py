@@ -1,0 +1,17 @@
+"""Qwen2.5-VL: Qwen2-VL with windowed attention in the tower."""
+
+from ..family import Family
+from ..qwen2_vl import FAMILY as QWEN2_VL
+from .network import build
+
+FAMILY = Family(
+    model_types=("qwen2_5_vl",),
+    aliases={
+        "qwen2.5-vl": "Qwen/Qwen2.5-VL-3B-Instruct",
+        "qwen2.5-vl-3b": "Qwen/Qwen2.5-VL-3B-Instruct",
+        "qwen2.5-vl-7b": "Qwen/Qwen2.5-VL-7B-Instruct",
+    },
+    layout=QWEN2_VL.layout,
+    network=build,
+    prefixes=QWEN2_VL.prefixes,
+)

@@ -1,0 +1,21 @@
+"""Qwen3.5 (dense): Qwen3-VL's tower under a decoder whose layers are mostly recurrent."""
+
+from ..family import Family
+from ..qwen3_vl import FAMILY as QWEN3_VL
+from .network import build
+
+FAMILY = Family(
+    model_types=("qwen3_5",),
+    aliases={
+        "qwen3.5": "Qwen/Qwen3.5-2B",
+        "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
+        "qwen3.5-2b": "Qwen/Qwen3.5-2B",
+        "qwen3.5-4b": "Qwen/Qwen3.5-4B",
+        "qwen3.5-9b": "Qwen/Qwen3.5-9B",
+    },
+    layout=QWEN3_VL.layout,
+    network=build,
+    prefixes=QWEN3_VL.prefixes,
+    unused_tensors=r"(^|\.)mtp\.",  # a head for speculative decoding
+    one_added_in_mlx=r"^decoder\.(norm|.*\.(input_layernorm|post_attention_layernorm|q_norm|k_norm))\.weight$",
+)
