@@ -124,3 +124,21 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     """Fused on a GPU. On a CPU, compiling runs a C++ compiler for seconds and gains little."""
     fused = mx.compile(function, **options)
     return lambda *arguments: (fused if on_gpu() else function)(*arguments)
+
+
+def attention_values(heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
+    """The values that attention keeps for the backward pass, and that it needs during it, for these sequences."""
+    if on_gpu():  # fused, with scratch space for one tile of each sequence
+        return 0, 4 * heads * float(np.minimum(queries, 1024) @ np.minimum(keys, 1024))
+    scores = float(queries @ keys)
+    return (heads + 0.9) * scores, 2.3 * heads * scores
+
+
+def recurrence_values(state: int, tokens: int) -> tuple[float, float]:
+    """As `attention_values`, for the gated delta rule. A CPU keeps every token's state; Metal recomputes them."""
+    return (0, state * tokens / 2) if on_gpu() else (2 * state * tokens, state * tokens)
+
+
+def memory_margin() -> float:
+    """Metal frees an array only when its command buffer ends. This allowance is an estimate, not a measurement."""
+    return 1.3 if on_gpu() else 1.0

@@ -1,58 +1,69 @@
 """AdamW over named float32 tensors, with a rate for each part of the network."""
 
+from collections.abc import Iterator
+
 import mlx.core as mx
 from mlx.optimizers import AdamW
 
 from .. import device
 from ..models.tensors import Tensors
 
-
-def _group(name: str) -> str:
-    return next((part for part in ("tower", "projector") if name.startswith(f"network.{part}.")), "main")
+UPDATE_BYTES = 2**25  # of parameters at a time: an update passes through several copies of them
 
 
 def gradient_norm(gradients: Tensors) -> float:
-    return float(mx.stack([gradient.square().sum() for gradient in gradients.values()]).sum().sqrt())
+    flat = (gradient.reshape(-1) for gradient in gradients.values())
+    return float(mx.stack([mx.inner(values, values) for values in flat]).sum().sqrt())
+
+
+class _Bucket:
+    """Tensors that share a rate and are updated together."""
+
+    def __init__(self, group: str, parameters: Tensors, weight_decay: float) -> None:
+        self.group, self.names = group, list(parameters)
+        # MLX leaves bias correction off by default, which makes early steps up to 6 times too large.
+        self.adam = AdamW(0.0, weight_decay=weight_decay, bias_correction=True)
+        self.adam.init(parameters)
+        # Its shapes never change, so this compiles once.
+        self.update = device.compiled(self._update, inputs=[self.adam.state], outputs=[self.adam.state])
+
+    def _update(self, parameters: Tensors, gradients: Tensors, scale: mx.array, rate: mx.array) -> Tensors:
+        self.adam.learning_rate = rate
+        return self.adam.apply_gradients({name: gradient * scale for name, gradient in gradients.items()}, parameters)
 
 
 class Optimizer:
     def __init__(self, parameters: Tensors, weight_decay: float) -> None:
-        self._names: dict[str, list[str]] = {}
-        for name in parameters:
-            self._names.setdefault(_group(name), []).append(name)
-        # MLX leaves bias correction off by default, which makes early steps up to 6 times too large.
-        self._adams = {group: AdamW(0.0, weight_decay=weight_decay, bias_correction=True) for group in self._names}
-        for group, adam in self._adams.items():
-            adam.init({name: parameters[name] for name in self._names[group]})
-        self._states = [adam.state for adam in self._adams.values()]
-        # Its shapes never change, so this compiles once.
-        self._compiled = device.compiled(self._update, inputs=self._states, outputs=self._states)
+        groups: dict[str, list[Tensors]] = {}
+        size = 0
+        for name, parameter in parameters.items():
+            group = next((part for part in ("tower", "projector") if name.startswith(f"network.{part}.")), "main")
+            buckets, size = groups.setdefault(group, []), size + parameter.nbytes
+            if not buckets or size > UPDATE_BYTES:
+                buckets.append({})
+                size = parameter.nbytes
+            buckets[-1][name] = parameter
+        self._buckets = [_Bucket(group, part, weight_decay) for group, parts in groups.items() for part in parts]
 
-    def update(self, parameters: Tensors, gradients: Tensors, scale: float, rates: dict[str, float]) -> Tensors:
-        """The new parameters, evaluated. `scale` multiplies the gradients."""
-        result = self._compiled(parameters, gradients, mx.array(scale), {g: mx.array(rates[g]) for g in self._adams})
-        mx.eval(result, self._states)
-        return result
-
-    def _update(self, parameters: Tensors, gradients: Tensors, scale: mx.array, rates: Tensors) -> Tensors:
-        result: Tensors = {}
-        for group, adam in self._adams.items():
-            adam.learning_rate = rates[group]
-            result |= adam.apply_gradients({name: gradients[name] * scale for name in self._names[group]}, parameters)
-        return result
+    def update(
+        self, parameters: Tensors, gradients: Tensors, scale: float, rates: dict[str, float]
+    ) -> Iterator[Tensors]:
+        """Yields the new parameters a bucket at a time, and empties both dicts as it goes, so the old can be freed."""
+        for bucket in self._buckets:
+            own = ({name: tensors.pop(name) for name in bucket.names} for tensors in (parameters, gradients))
+            result = bucket.update(*own, mx.array(scale), mx.array(rates[bucket.group]))
+            yield result
+            mx.eval(result, bucket.adam.state)
 
     def state(self) -> Tensors:
-        tensors: Tensors = {}
-        for group, adam in self._adams.items():
-            tensors[f"adam.steps.{group}"] = adam.state["step"]
-            tensors |= {
-                f"adam.{moment}.{name}": adam.state[name][moment] for name in self._names[group] for moment in "mv"
-            }
+        tensors: Tensors = {"adam.step": self._buckets[0].adam.state["step"]}
+        for bucket in self._buckets:
+            tensors |= {f"adam.{part}.{name}": bucket.adam.state[name][part] for name in bucket.names for part in "mv"}
         return tensors
 
     def restore(self, tensors: Tensors) -> None:
-        # In place: the compiled update holds these very dicts.
-        for group, adam in self._adams.items():
-            adam.state["step"] = tensors[f"adam.steps.{group}"]
-            for name in self._names[group]:
-                adam.state[name].update({moment: tensors[f"adam.{moment}.{name}"] for moment in "mv"})
+        # In place: the compiled updates hold these very dicts.
+        for bucket in self._buckets:
+            bucket.adam.state["step"] = tensors["adam.step"]
+            for name in bucket.names:
+                bucket.adam.state[name].update({part: tensors[f"adam.{part}.{name}"] for part in "mv"})

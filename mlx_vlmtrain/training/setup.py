@@ -54,7 +54,12 @@ class Setup:
         self.plan = Plan(self.train, config.batch_size, config.seed, config.group_by_image)
         self.total_steps = config.iters or config.epochs * self.plan.updates_per_epoch
         self.schedule = Schedule(config, self.tuning.kind, self.total_steps)
-        self.memory = MemoryPlan(Footprint(network), self.checkpoint.layout, [*self.train, *self.validation], config)
+        self.memory = MemoryPlan(
+            Footprint(network, bool(config.lora_dropout)),
+            self.checkpoint.layout,
+            [*self.train, *self.validation],
+            config,
+        )
 
         self.identity = {
             "model": self.checkpoint.revision or _sample_digest(sorted(self.checkpoint.folder.glob("*.safetensors"))),

@@ -86,9 +86,8 @@ class Step:
         if applied:
             clip = setup.config.grad_clip
             scale = (clip / norm if clip and norm > clip else 1) / count
-            self._set_parameters(
-                self._optimizer.update(self._parameters(), gradients, scale, setup.schedule.rates(step))
-            )
+            for updated in self._optimizer.update(self._parameters(), gradients, scale, setup.schedule.rates(step)):
+                self._set_parameters(updated)
         return Outcome({name: total / count for name, total in zip(self._names, totals)}, norm, applied, int(tokens))
 
     def validate(self, interrupted: Callable[[], bool]) -> dict[str, float] | None:
