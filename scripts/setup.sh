@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Makes .venv and installs the project into it, with a tuned BLAS on Linux. Usage: scripts/setup.sh [extra]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if [ ! -x .venv/bin/python ]; then
+  for candidate in "${PYTHON:-python3}" python3.13 python3.12 python3.11; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      "$candidate" -m venv .venv
+      break
+    fi
+  done
+  [ -x .venv/bin/python ] || { echo "Python 3.11 or newer is needed. On a Mac: brew install python" >&2; exit 2; }
+fi
+
+if [ "$(uname)" = Linux ] && ! .venv/bin/python -c 'import ctypes; ctypes.CDLL("libopenblas.so.0")' 2>/dev/null; then
+  as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+  echo "Installing OpenBLAS, which makes MLX about 60 times faster on a CPU." >&2
+  if command -v apt-get >/dev/null; then
+    { as_root apt-get update -qq && as_root apt-get install -y -qq libopenblas0-pthread; } >&2 || true
+  elif command -v dnf >/dev/null; then
+    as_root dnf install -y openblas-serial >&2 || true
+  fi
+  .venv/bin/python -c 'import ctypes; ctypes.CDLL("libopenblas.so.0")' 2>/dev/null ||
+    echo "OpenBLAS is not installed, so training will be slow. Install a package that has libopenblas.so.0." >&2
+fi
+
+.venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}" >&2
