@@ -53,8 +53,14 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
             "dropout": tuning.dropout,
             "keys": [family.their_name(path, "mlx") for path in tuning.adapted],
         },
-        RECORD_KEY: {"format_version": FORMAT_VERSION, **asdict(record)},
+        RECORD_KEY: {"format_version": FORMAT_VERSION, **asdict(record), "trained_whole": list(tuning.whole)},
     }
+    if record.quantization_bits and tuning.kind != "full":  # so that mlx-vlm quantizes the same layers
+        config["base_quantization"] = {
+            family.their_name(path.removesuffix(".linear"), "mlx"): linear.quantization._asdict()
+            for path, linear in linears(network).items()
+            if linear.quantization
+        }
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / WEIGHTS_FILE) as scratch:
         save_tensors(scratch, named)
@@ -90,13 +96,23 @@ def find_adapter(path: str | os.PathLike[str]) -> AdapterFiles:
     if not config_file.exists():
         raise InputError(f"{config_file} does not exist. Give --adapter-path the folder that training wrote.")
     config = read_json(config_file)
-    weights_file = folder / ("adapter_model.safetensors" if "peft_type" in config else WEIGHTS_FILE)
-    if given.suffix == ".safetensors":
-        weights_file = given
+    names = ["adapter_model.safetensors"] if "peft_type" in config else [WEIGHTS_FILE, "weights.safetensors"]
+    candidates = [given] if given.suffix == ".safetensors" else [folder / name for name in names]
+    weights_file = next((file for file in candidates if file.exists()), None)
+    if weights_file is None:
+        raise InputError(
+            f"{candidates[0]} does not exist. Copy the adapter's whole folder; if it has a .bin file, save it again "
+            "as safetensors."
+        )
     if RECORD_KEY in config:
-        ours = dict(config[RECORD_KEY])
-        require_version(ours.pop("format_version", None), FORMAT_VERSION, config_file)
+        ours = config[RECORD_KEY] if isinstance(config[RECORD_KEY], dict) else {}
+        require_version(ours.get("format_version"), FORMAT_VERSION, config_file)
         record = Record(**{key: value for key, value in ours.items() if key in Record.__dataclass_fields__})
     else:
-        record = Record(base_model=config.get("base_model_name_or_path") or None)
+        bits = {layer.get("bits") for layer in (config.get("base_quantization") or {}).values()}
+        record = Record(
+            base_model=config.get("base_model_name_or_path") or None,
+            base_revision=config.get("revision"),
+            quantization_bits=bits.pop() if bits in ({4}, {8}) else None,
+        )
     return AdapterFiles(weights_file, config_file, config, record)

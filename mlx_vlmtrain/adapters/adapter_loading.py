@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from ..console import warn
 from ..errors import InputError
 from ..models.checkpoint import Checkpoint
 from ..models.layers.basic import Embedding
@@ -12,10 +14,12 @@ from ..models.network import Network
 from ..models.registry import BY_MODEL_TYPE
 from ..models.tensors import Tensors, read_tensors, some, to_ours
 from . import peft_format
-from .adapter_file import AdapterFiles
+from .adapter_file import RECORD_KEY, AdapterFiles
 from .tuning import Tuning, apply_tuning, set_tensors, trained_tensors
 
 ADAPTER_TENSORS = ("lora_a", "lora_b", "m")
+HEAD, EMBEDDING = "lm_head.weight", "decoder.embed_tokens.weight"
+_EARLY_NAMES = {"A": "lora_a", "B": "lora_b"}  # mlx-vlm's first format
 
 
 @dataclass(frozen=True)
@@ -32,29 +36,35 @@ def read_adapter(files: AdapterFiles, checkpoint: Checkpoint, network: Network) 
         raise _mismatch(
             files, checkpoint, f"it is for model type {trained_on}, and the model is {checkpoint.model_type}"
         )
-    stored = read_tensors(files.weights_file)
+    ours = files.config.get(RECORD_KEY, {})
+    if ours and (layers := files.config.get("num_layers")) != len(network.decoder.layers):
+        raise _mismatch(
+            files, checkpoint, f"it is for {layers} decoder layers, and the model has {len(network.decoder.layers)}"
+        )
+    stored = {name: tensor for name, tensor in read_tensors(files.weights_file).items() if not family.is_unused(name)}
+    listed: list[str] = []
     if files.is_peft:
         kind, rank, scale, dropout = peft_format.read_settings(files.config, files.config_file)
         stored = dict(peft_format.from_peft(name, tensor) for name, tensor in stored.items())
-        listed = []
+        for name in peft_format.frozen_copies(files.config, stored):
+            del stored[name]
     else:
         kind, rank, scale, dropout, listed = _mlx_settings(files)
 
-    ours = {name: family.our_name(name) or "" for name in stored}
-    tensors = {ours[name]: to_ours(family, ours[name], tensor, files.is_peft) for name, tensor in stored.items()}
-    if "lm_head" not in network and kind == "full":
-        tensors.pop("lm_head.weight", None)  # a copy of the tied embedding
-    adaptable = {path for path, module in linears(network).items() if not isinstance(module, Embedding)}
-    parameters = dict(tree_flatten(network.parameters()))
-    adapted, whole, unmatched = set(), set(), set()
-    for name, own in ours.items():
-        path, _, leaf = own.rpartition(".")
-        if leaf in ADAPTER_TENSORS and path in adaptable:
+    # A tied head counts: an adapter that tunes it unties it.
+    adaptable = {"lm_head", *(path for path, module in linears(network).items() if not isinstance(module, Embedding))}
+    parameters = {name for name, _ in tree_flatten(network.parameters()) if not name.endswith((".scales", ".biases"))}
+    tensors: Tensors = {}
+    adapted, unmatched = set(), set()
+    for name, tensor in stored.items():
+        path, _, leaf = (family.our_name(name) or "").rpartition(".")
+        path, leaf = path.removesuffix(".linear"), _EARLY_NAMES.get(leaf, leaf)
+        own = f"{path}.{leaf}"
+        if leaf in ADAPTER_TENSORS and path in adaptable and kind != "full":
             adapted.add(path)
-        elif own in parameters:
-            whole.add(own.split(".")[0])
-        elif own in tensors:
+        elif own not in parameters and own != HEAD:
             unmatched.add(name)
+        tensors[own] = to_ours(family, own, tensor, files.is_peft)
     if unmatched:
         raise _mismatch(files, checkpoint, f"the model has no place for {some(unmatched)}")
     endings = {family.their_name(path, "mlx") for path in adapted}
@@ -62,11 +72,35 @@ def read_adapter(files: AdapterFiles, checkpoint: Checkpoint, network: Network) 
         raise _mismatch(
             files, checkpoint, f"{files.config_file.name} lists {some(absent)}, for which it has no tensors"
         )
-    if not adapted and not whole:
+    if not tensors:
         raise _mismatch(files, checkpoint, "it holds no tensors")
+    if kind == "full" and (lacking := parameters - tensors.keys()):
+        raise _mismatch(files, checkpoint, f"it lacks {some(family.their_name(name, 'mlx') for name in lacking)}")
+
+    held = {name for name in tensors if name in parameters or name == HEAD}
+    if "lm_head" not in network and EMBEDDING in held:
+        if HEAD in held and mx.array_equal(tensors[HEAD], tensors[EMBEDDING]):
+            held.remove(HEAD)
+            del tensors[HEAD]
+        elif files.is_peft and not files.config.get("ensure_weight_tying"):
+            held.add(HEAD)  # PEFT trained a copy of the embedding, and left the head as it was
+    whole = _covering(held, parameters)
+    if kind == "full" and "trained_whole" in ours:  # the file holds the frozen parts too
+        whole = {part for part in whole if part in ours["trained_whole"] or part == "lm_head"}
     return SavedAdapter(
         files, Tuning(kind, rank, scale, dropout, tuple(sorted(adapted)), tuple(sorted(whole))), tensors
     )
+
+
+def _covering(held: set[str], parameters: set[str]) -> set[str]:
+    """The fewest paths that name these tensors and no others, so that one saved norm does not train a decoder."""
+
+    def ancestors(name: str) -> list[str]:
+        parts = name.split(".")
+        return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+    incomplete = {path for name in parameters - held for path in ancestors(name)}
+    return {next(path for path in ancestors(name) if path not in incomplete) for name in held}
 
 
 def apply_adapter(
@@ -74,6 +108,9 @@ def apply_adapter(
 ) -> None:
     """`tuning` may train more than the adapter holds."""
     files, saved = adapter.files, adapter.tuning
+    for path, linear in linears(network).items():
+        if linear.quantization and f"{path}.weight" in adapter.tensors:
+            linear.dequantize()
     apply_tuning(network, tuning or saved, seed)
     present = dict(tree_flatten(network.parameters()))
     needed = {name for name in trained_tensors(network) if name.rpartition(".")[0] in saved.adapted}
@@ -96,12 +133,21 @@ def _mlx_settings(files: AdapterFiles) -> tuple[str, int, float, float, list[str
     kind, lora = config.get("fine_tune_type", "lora"), config.get("lora_parameters")
     if kind == "full":
         return kind, 0, 0.0, 0.0, []
-    if kind not in ("lora", "dora") or not isinstance(lora, dict) or not {"rank", "scale"} <= lora.keys():
+    if lora is None and _is_positive(config.get("rank")) and _is_positive(config.get("alpha")):
+        lora = {**config, "scale": config["alpha"] / config["rank"]}
+        warn(f"{files.config_file} records no scale. Using alpha / rank = {lora['scale']:g}, as mlx-vlm 0.8 does.")
+    lora = lora if isinstance(lora, dict) else {}
+    rank, scale = lora.get("rank", 0), lora.get("scale", 0)
+    if kind not in ("lora", "dora") or not isinstance(rank, int) or not (_is_positive(rank) and _is_positive(scale)):
         raise InputError(
-            f"{files.config_file} needs fine_tune_type lora, dora or full, and lora_parameters with rank and scale. "
-            "If an early mlx-vlm wrote it, load and save it with a current one."
+            f"{files.config_file} needs fine_tune_type lora, dora or full, and lora_parameters with a rank and a scale "
+            "above zero. Restore the file that training wrote."
         )
-    return kind, lora["rank"], lora["scale"], lora.get("dropout", 0.0), lora.get("keys", [])
+    return kind, rank, scale, lora.get("dropout", 0.0), lora.get("keys") or []
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and value > 0
 
 
 def _mismatch(files: AdapterFiles, checkpoint: Checkpoint, cause: str) -> InputError:

@@ -1,5 +1,6 @@
 """How PEFT names and lays out an adapter."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,36 @@ from ..errors import InputError
 PREFIX = "base_model.model."
 _SUFFIXES = {".lora_a": ".lora_A.weight", ".lora_b": ".lora_B.weight", ".m": ".lora_magnitude_vector"}
 # Each changes what the tensors mean.
-_UNSUPPORTED = ("rank_pattern", "alpha_pattern", "layer_replication", "lora_bias", "alora_invocation_tokens")
+_UNSUPPORTED = (
+    *("rank_pattern", "alpha_pattern", "layer_replication", "lora_bias", "alora_invocation_tokens"),
+    *("use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "target_parameters"),
+)
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its kin also rewrite the base weights
 
 
 def read_settings(config: dict[str, Any], file: Path) -> tuple[str, int, float, float]:
     """Kind, rank, scale and dropout."""
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
-    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "loftq", "corda")):
-        unsupported.append("init_lora_weights")  # these also rewrite the base weights
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        unsupported.append(f"init_lora_weights {start}")
     if config["peft_type"] != "LORA" or unsupported:
         raise InputError(
             f"{file} uses {', '.join(unsupported) or config['peft_type']}, which is not supported. "
             "Merge it into its base with PEFT, and give the merged model to --model."
         )
-    rank = config["r"]
-    scale = config["lora_alpha"] / (rank**0.5 if config.get("use_rslora") else rank)
+    rank, alpha = config.get("r"), config.get("lora_alpha")
+    if not isinstance(rank, int) or rank < 1 or not isinstance(alpha, int | float):
+        raise InputError(f"{file} has r {rank} and lora_alpha {alpha}. Restore the file that PEFT wrote.")
+    scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
     return "dora" if config.get("use_dora") else "lora", rank, scale, config.get("lora_dropout") or 0.0
+
+
+def frozen_copies(config: dict[str, Any], names: Collection[str]) -> list[str]:
+    """With an adapter on the head, PEFT also saves the head and the embedding, though it trained neither."""
+    if not any(name.endswith("lm_head.lora_a") for name in names):
+        return []
+    trained = tuple(f"{module}.weight" for module in config.get("modules_to_save") or ())
+    return [n for n in names if n.endswith(("lm_head.weight", "embed_tokens.weight")) and not n.endswith(trained)]
 
 
 def from_peft(name: str, tensor: mx.array) -> tuple[str, mx.array]:

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from ..errors import InputError
 from ..models.family import Family
-from ..models.layers.basic import Embedding
+from ..models.layers.basic import Embedding, Linear
 from ..models.loading import linears
 from ..models.network import Network
 from ..models.tensors import Tensors
@@ -24,7 +24,7 @@ class Tuning:
     scale: float
     dropout: float
     adapted: tuple[str, ...]  # our paths of the linears that get adapters
-    whole: tuple[str, ...]  # our paths of the modules that train whole
+    whole: tuple[str, ...]  # our paths of the modules that train whole; from another program's adapter, also tensors
 
 
 def choose_modules(
@@ -66,20 +66,41 @@ def _matches(family: Family, path: str, pattern: str) -> bool:
 
 def apply_tuning(network: Network, tuning: Tuning, seed: int = 0) -> None:
     """Leaves exactly the tuned tensors trainable, in float32. The network's output does not change."""
+    whole = tuning.whole
+    if "lm_head" in network and tuning.kind == "full":
+        whole = (*whole, "lm_head")  # the weights may hold a head that the config, and so an outline, lacks
+    elif "lm_head" not in network and "lm_head" in (*whole, *tuning.adapted):
+        _untie_head(network)
     network.freeze()
-    plain, modules = linears(network), dict(network.named_modules())
-    for part in tuning.whole:
-        for path, linear in plain.items():
-            if f"{path}.".startswith(f"{part}.") and linear.quantization:
+    plain, prefixes = linears(network), tuple(f"{part}." for part in whole)
+    for path, linear in plain.items():
+        if f"{path}.weight.".startswith(prefixes):
+            if tuning.kind == "dora" and path in tuning.adapted:  # DoRA keeps its base weight's norms
+                raise InputError(
+                    f"{path} cannot train whole, since the adapter has DoRA on it. Drop --train-projector, or export "
+                    "the adapter with --format hf and start from that model."
+                )
+            if linear.quantization:
                 linear.dequantize()
-        modules[part].set_dtype(mx.float32)
-        modules[part].unfreeze()
+    for path, module in network.named_modules():
+        for key, value in list(module.items()):
+            if isinstance(value, mx.array) and f"{path}.{key}.".startswith(prefixes):
+                module[key] = value.astype(mx.float32)
+                module.unfreeze(recurse=False, keys=key)
     layer = DoRALinear if tuning.kind == "dora" else LoRALinear
     keys = mx.random.split(mx.random.key(seed), len(tuning.adapted) + 1)
     wrapped = [(path, layer(plain[path], tuning.rank, tuning.scale, key)) for path, key in zip(tuning.adapted, keys)]
     if wrapped:
         network.update_modules(tree_unflatten(wrapped))
     network.train(network.training)
+
+
+def _untie_head(network: Network) -> None:
+    """PEFT tunes a tied head apart from the embedding. The two share their arrays until one is replaced."""
+    table = network.decoder.embed_tokens
+    network.lm_head = head = Linear(table.inputs, table.outputs)
+    dict.update(head, table)
+    head.__dict__["quantization"] = table.quantization
 
 
 def adapters(network: Network) -> dict[str, LoRALinear]:

@@ -1,6 +1,7 @@
 """A model's files. All but the weights are small, so the data is checked before any weights are fetched."""
 
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,15 @@ class Checkpoint:
         """transformers' reading of config.json, which fills in defaults and unifies its many forms."""
         from transformers import AutoConfig
 
-        return self._from_files(AutoConfig, "config.json")
+        config = self._from_files(AutoConfig, "config.json")
+        # Gemma's or Granite's tensors would fit a Llama decoder, and give wrong numbers.
+        decoder = config.text_config.model_type
+        if decoder not in self.family.decoders and not decoder.startswith(self.model_type):
+            raise InputError(
+                f"{self.config_file} has a decoder of type {decoder!r}, which is not supported. "
+                f"Use a model whose text_config.model_type is one of {', '.join(self.family.decoders)}."
+            )
+        return config
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -77,7 +86,10 @@ class Checkpoint:
             return file.read_text(encoding="utf-8")
         # The tokenizer's copy comes last: in some checkpoints it is for text alone.
         for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-            if isinstance(template := self._optional_json(name).get("chat_template"), str):
+            template = self._optional_json(name).get("chat_template")
+            if isinstance(template, list):
+                template = next((item.get("template") for item in template if item.get("name") == "default"), None)
+            if isinstance(template, str):
                 return template
         raise InputError(
             f"{self.name} has no chat template. Use the instruction-tuned model, or add chat_template.jinja."
@@ -94,16 +106,36 @@ class Checkpoint:
 
     @cached_property
     def layout(self) -> Layout:
-        return self.family.layout(self.config, self.image_settings)
+        config, settings = self.config, self.image_settings
+        try:
+            return self.family.layout(config, settings)
+        except InputError:
+            raise
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(
+                f"{settings.file} does not hold image settings for a {self.model_type} model ({error!r}). "
+                "Copy it from the original model."
+            ) from None
 
     @cached_property
     def renderer(self) -> Renderer:
-        eos = self._optional_json("generation_config.json").get("eos_token_id")
-        return Renderer(self.tokenizer, self.template, self.layout, eos if isinstance(eos, list) else [eos])
+        eos = self._optional_json("generation_config.json").get("eos_token_id", [])
+        renderer = Renderer(self.tokenizer, self.template, self.layout, eos if isinstance(eos, list) else [eos])
+        if renderer.image_token_id != self.config.image_token_id:
+            raise InputError(
+                f"The tokenizer in {self.folder} gives {self.layout.image_token} id {renderer.image_token_id}, but "
+                f"{self.config_file} has image_token_id {self.config.image_token_id}. Use the tokenizer files that "
+                "belong to these weights, or correct the config."
+            )
+        return renderer
 
     def encoder(self, max_seq_length: int, max_image_tokens: int) -> Encoder:
         text = self.config.text_config
-        capacity = Capacity(text.vocab_size, text.max_position_embeddings, str(self.config_file))
+        # Our attention has no window, so it is exact only for sequences that fit in one.
+        slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+        window = getattr(text, "sliding_window", None) if slides else None
+        limit = "sliding_window" if window and window < text.max_position_embeddings else "max_position_embeddings"
+        capacity = Capacity(text.vocab_size, getattr(text, limit), str(self.config_file), limit)
         return Encoder(self.renderer, capacity, max_seq_length, max_image_tokens)
 
     @property
@@ -115,8 +147,9 @@ class Checkpoint:
 
     @property
     def ties_head(self) -> bool:
-        stated = self.raw_config.get("tie_word_embeddings")
-        return bool(getattr(self.config.text_config, "tie_word_embeddings", False) if stated is None else stated)
+        """What the config says. Weights that hold a head of their own overrule it."""
+        in_text = getattr(self.config.text_config, "tie_word_embeddings", False)
+        return bool(self.config.tie_word_embeddings or (in_text and "tie_word_embeddings" not in self.raw_config))
 
     def quantization(self, module: str = "") -> Quantization | None:
         """How a module (by its mlx-vlm path) is stored, if the weights hold scales for it."""
@@ -124,24 +157,44 @@ class Checkpoint:
         settings = own if isinstance(own, dict) else self._quantization
         if not settings:
             return None
-        return Quantization(settings.get("group_size", 64), settings["bits"], settings.get("mode", "affine"))
+        found = Quantization(settings.get("group_size", 64), settings.get("bits", 0), settings.get("mode", "affine"))
+        try:
+            mx.quantize(mx.zeros((1, 256)), *found)  # never evaluated: MLX checks its arguments at once
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{self.config_file} describes {found.bits}-bit {found.mode} quantization in groups of "
+                f"{found.group_size}, which MLX does not have. Use the original model with --quantization-bits 4."
+            ) from None
+        return found
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether there are weights to look at without a download."""
+        files, missing = self._shards()
+        return bool(files) and not (self.revision and missing)
 
     def weight_files(self) -> list[Path]:
-        if self.revision:
+        if self.revision and not self.has_weights:
             hub.download(self.name, self.revision, ["*.safetensors"])
-        present = sorted(
-            file for file in self.folder.glob("*.safetensors") if not file.name.startswith((".", "adapter"))
-        )
-        listed = sorted({self.folder / name for name in self._optional_json(INDEX_FILE).get("weight_map", {}).values()})
-        missing = [file.name for file in listed if not file.exists()]
-        # Some MLX conversions ship the original's index, which names none of their files.
-        if missing and (len(missing) < len(listed) or not present):
-            raise InputError(
-                f"{self.folder / INDEX_FILE} lists {missing[0]}, which is missing. Download the model again."
-            )
-        if not present:
+        files, missing = self._shards()
+        if missing:
+            raise InputError(f"{missing[0]}, a shard of the weights, is missing. Download or copy the model again.")
+        if not files:
             raise InputError(f"{self.name} has no .safetensors weights. Download them, or convert the .bin files.")
-        return present if missing or not listed else listed
+        return files
+
+    def _shards(self) -> tuple[list[Path], list[Path]]:
+        """The weight files that are here, and those that should be."""
+        present = {file for file in self.folder.glob("*.safetensors") if not file.name.startswith((".", "adapter"))}
+        wanted = {self.folder / name for name in self._optional_json(INDEX_FILE).get("weight_map", {}).values()}
+        # Some MLX conversions ship the original's index, which names none of their files.
+        if present and wanted.isdisjoint(present):
+            wanted = set(present)
+            for file in present:
+                if numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})", file.stem):
+                    stem, total = numbered.groups()
+                    wanted |= {file.with_stem(f"{stem}-{n + 1:05}-of-{total}") for n in range(int(total))}
+        return sorted(file for file in wanted if file.exists()), sorted(file for file in wanted if not file.exists())
 
     def _optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}

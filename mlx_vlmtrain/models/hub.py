@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import httpx
 from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils import httpx  # the hub's own client, whose errors are not those of the httpx package
 
 from ..errors import InputError
 
@@ -26,7 +26,7 @@ def download(repository: str, revision: str | None, patterns: list[str], hint: s
             f"`hf auth login` if it is private. {hint}"
         ) from None
     except (OSError, httpx.HTTPError) as error:
-        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        reason = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"{repository} is not in the local cache, and could not be downloaded ({reason}). If you are offline, "
             "connect and unset HF_HUB_OFFLINE; otherwise check the name and the free disk, or give --model a folder."

@@ -21,7 +21,12 @@ def linears(network: Network) -> dict[str, Linear]:
 
 
 def outline(checkpoint: Checkpoint, bits: int | None = None) -> Network:
-    """The network that `load_network` would give, from the config alone. Nothing in it is evaluated."""
+    """The network that `load_network` would give, from the config alone. Nothing in it is evaluated.
+
+    Weights that are already on disk are checked first, so that a wrong config is not blamed on the data.
+    """
+    if checkpoint.has_weights:
+        attach_weights(checkpoint)
     network = checkpoint.family.network(checkpoint.config)
     if checkpoint.ties_head:
         network.tie_head()
@@ -65,6 +70,7 @@ def attach_weights(checkpoint: Checkpoint) -> Network:
                 )
             module.quantize(stored)
 
+    _check_quantization(checkpoint, origins)
     expected = dict(tree_flatten(network.parameters()))
     missing = {family.their_name(name, "hub") for name in expected.keys() - tensors.keys()}
     extra = {origins[name] for name in tensors.keys() - expected.keys()}
@@ -82,12 +88,32 @@ def attach_weights(checkpoint: Checkpoint) -> Network:
                 f"{origins[name]} has shape {found}, but {checkpoint.config_file} implies {parameter.shape}. "
                 + (advice or "Use the config that was saved with these weights.")
             )
+        if mx.issubdtype(parameter.dtype, mx.floating) and not mx.issubdtype(tensors[name].dtype, mx.floating):
+            raise InputError(
+                f"{origins[name]} is stored as {tensors[name].dtype}, in a quantization that MLX cannot train on. "
+                "Use the original model with --quantization-bits 4, or an MLX conversion."
+            )
     network.update(tree_unflatten(list(tensors.items())))
     table = network.decoder.embed_tokens
     network.dtype = table.weight.dtype if table.quantization is None else table.dense().dtype
     network.freeze()
     network.eval()
     return network
+
+
+def _check_quantization(checkpoint: Checkpoint, origins: dict[str, str]) -> None:
+    scales = next((origin for name, origin in origins.items() if name.endswith(".scales")), None)
+    stated = checkpoint.quantization()
+    if scales and not stated:
+        raise InputError(
+            f"{scales} belongs to quantized weights, but {checkpoint.config_file} has no quantization entry. "
+            "Use the config that was saved with these weights."
+        )
+    if stated and not scales:
+        raise InputError(
+            f"{checkpoint.config_file} says the weights are {stated.bits}-bit, but those in {checkpoint.folder} have "
+            "no scales. If they are not quantized, remove quantization and quantization_config from the config."
+        )
 
 
 def _read(checkpoint: Checkpoint) -> tuple[Tensors, dict[str, str]]:
@@ -112,8 +138,8 @@ def _at_load(checkpoint: Checkpoint, bits: int | None) -> Quantization | None:
     stored = checkpoint.quantization()
     if bits and stored and stored.bits != bits:
         raise InputError(
-            f"--quantization-bits is {bits}, but {checkpoint.config_file} says the weights are already "
-            f"{stored.bits}-bit. Drop the flag, or use the original model."
+            f"--quantization-bits (or the adapter) asks for {bits} bits, but {checkpoint.config_file} says the weights "
+            f"are already {stored.bits}-bit. Use --quantization-bits {stored.bits}, or the original model."
         )
     return Quantization(GROUP_SIZE, bits) if bits and not stored else None
 

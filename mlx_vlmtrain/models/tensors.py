@@ -19,7 +19,10 @@ def read_tensors(file: Path) -> Tensors:
             pass
         tensors = mx.load(str(file), format="safetensors")
     except (SafetensorError, OSError, RuntimeError, ValueError) as error:
-        raise InputError(f"{file} is missing, damaged or incomplete ({error}). Download or copy it again.") from None
+        raise InputError(
+            f"{file} is missing, damaged or incomplete ({error}). Download or copy it again; in a Git clone, run "
+            "`git lfs pull`."
+        ) from None
     assert isinstance(tensors, dict)
     return tensors
 

@@ -12,6 +12,7 @@ from ...errors import InputError
 from .attention import Rotation, inverse_frequencies
 from .basic import Embedding, GatedMLP, Linear, RMSNorm
 from .recompute import run_layer
+from .rope_scaling import ROPE_TYPES, scaled
 from .stream import Stream
 
 
@@ -87,13 +88,13 @@ class Rotary:
 
     def __init__(self, config: Any, axis_of_frequency: np.ndarray | None = None) -> None:
         rope = config.rope_parameters
-        if rope.get("rope_type", "default") not in ("default", "mrope"):
+        if rope.get("rope_type", "default") not in ROPE_TYPES:
             raise InputError(
                 f"config.json asks for {rope['rope_type']!r} RoPE scaling, which is not supported. "
                 "If it was only added for long inputs, remove it."
             )
         dims = int(head_dim(config) * rope.get("partial_rotary_factor", 1))
-        self._frequencies = inverse_frequencies(dims, rope["rope_theta"])
+        self._frequencies = scaled(inverse_frequencies(dims, rope["rope_theta"]), rope)
         self._axes = np.zeros(dims // 2, int) if axis_of_frequency is None else axis_of_frequency
 
     def __call__(self, positions: np.ndarray, dtype: mx.Dtype) -> Rotation:

@@ -1,0 +1,147 @@
+"""However a model was saved or converted, it loads to the same numbers."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+from support.editing import copied, edit_json, edit_tensors
+from support.mlx_vlm_oracle import convert, mlx_vlm_logits
+from support.oracle import Oracle
+from support.ours import losses, train
+from support.rows import ragged_rows
+from support.tiny import FAMILIES
+
+from mlx_vlmtrain import Collator, load
+from mlx_vlmtrain.models.checkpoint import Checkpoint
+from mlx_vlmtrain.models.loading import linears, load_network, outline
+
+ROWS = ragged_rows()[:2]
+
+
+def assert_matches_transformers(folder):
+    assert losses(load(folder), ROWS).mean() == pytest.approx(Oracle(folder).loss(ROWS).item(), abs=1e-4)
+
+
+def shapes(network):
+    return {name: tensor.shape for name, tensor in tree_flatten(network.parameters())}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sharded_save_in_the_new_naming(tiny, family):
+    folder = tiny(family, shard=True, original_format=False)
+    assert len(Checkpoint(folder).weight_files()) > 1
+    np.testing.assert_array_equal(losses(load(folder), ROWS), losses(load(tiny(family)), ROWS))
+
+
+@pytest.mark.parametrize(
+    ("family", "tied"),
+    [("qwen2_vl", False), ("qwen2_5_vl", True), ("qwen3_5", False), ("idefics3", True), ("llava", True)],
+)
+def test_the_other_way_of_tying(tiny, family, tied):
+    checkpoint = Checkpoint(tiny(family, tied=tied))
+    assert ("lm_head" not in load_network(checkpoint)) == tied
+    assert shapes(outline(checkpoint)) == shapes(load_network(checkpoint))
+    assert_matches_transformers(checkpoint.folder)
+
+
+def test_a_tied_model_may_store_a_copy_of_its_head(tiny):
+    folder = copied(tiny("qwen2_vl"))
+    edit_tensors(folder / "model.safetensors", lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"]})
+    assert "lm_head" not in load(folder).network
+
+
+def test_a_stored_head_overrules_the_config_and_is_trained(tiny):
+    folder = copied(tiny("qwen2_vl", tied=False))
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    base = load(folder)
+    np.testing.assert_array_equal(losses(base, ROWS), losses(load(tiny("qwen2_vl", tied=False)), ROWS))
+    model = train(folder, ROWS, iters=1, train_type="full").model
+    assert not mx.array_equal(model.network.lm_head.weight, base.network.lm_head.weight)
+    np.testing.assert_allclose(losses(load(adapter_path="run"), ROWS), losses(model, ROWS), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["typed default", "flat and nested", "nested"])
+def test_forms_of_a_qwen_config(tiny, form):
+    folder = copied(tiny("qwen2_vl"))
+    flat = json.loads((folder / "config.json").read_text())
+    flat["rope_scaling"] |= {"type": "default", "rope_type": "default"}
+    outer = {key: value for key, value in flat.items() if key.endswith("_token_id") or key == "vision_config"}
+    text = {key: value for key, value in flat.items() if key not in outer} | {"model_type": "qwen2_vl_text"}
+    config = {
+        "typed default": flat,
+        "flat and nested": flat | {"text_config": text | {"image_token_id": None}},
+        "nested": outer | {"model_type": "qwen2_vl", "text_config": text},  # tied in the text config alone
+    }[form]
+    (folder / "config.json").write_text(json.dumps(config))
+    np.testing.assert_array_equal(losses(load(folder), ROWS), losses(load(tiny("qwen2_vl")), ROWS))
+
+
+def test_sparse_config_takes_the_defaults(tiny):
+    folder = copied(tiny("llava"))
+    config = json.loads((folder / "config.json").read_text())
+    for key in ("rope_theta", "rms_norm_eps", "hidden_act", "max_position_embeddings", "tie_word_embeddings"):
+        del config["text_config"][key]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_rope_scaling(tiny, scaling):
+    folder = copied(tiny("idefics3"))
+    edit_json(folder / "config.json", "text_config", rope_scaling=scaling | {"original_max_position_embeddings": 64})
+    assert_matches_transformers(folder)
+    assert np.abs(losses(load(folder), ROWS) - losses(load(tiny("idefics3")), ROWS)).max() > 0.01
+
+
+def test_stray_tensors_and_files_are_ignored(tiny):
+    folder = copied(tiny("qwen3_5"))
+    stray = {"mtp.fc.weight": mx.ones((4, 4)), "model.visual.rotary_pos_emb.inv_freq": mx.ones(4)}
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | stray)
+    (folder / "._model.safetensors").write_text("Finder's litter")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "model-00001-of-00002.safetensors"}}')
+    np.testing.assert_array_equal(losses(load(folder), ROWS), losses(load(tiny("qwen3_5")), ROWS))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float_conversion(tiny, family):
+    folder = convert(tiny(family), "converted")
+    np.testing.assert_allclose(losses(load(folder), ROWS), losses(load(tiny(family)), ROWS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "bits", "tower"),
+    [*((family, 4, True) for family in FAMILIES), ("qwen2_vl", 8, True), ("qwen3_5", 8, False), ("idefics3", 4, False)],
+)
+def test_quantized_conversion(tiny, family, bits, tower):
+    folder = convert(tiny(family), "converted", bits, tower)
+    model, item = load(folder), ROWS[0 if family == "idefics2" else 1]  # mlx-vlm's Idefics2 tower differs
+    quantized = {path: linear for path, linear in linears(model.network).items() if linear.quantization}
+    assert {linear.quantization.bits for linear in quantized.values()} == {bits}
+    assert any(path.startswith("tower.") for path in quantized) == tower
+
+    ((inputs, first),) = Oracle(tiny(family)).turns(item)
+    ours = np.array(model.network.head(model.network(Collator(model)([item]))))
+    np.testing.assert_allclose(ours, mlx_vlm_logits(folder, inputs)[first - 1 : -1], atol=1e-3)
+
+    packed = losses(model, ROWS)
+    for linear in quantized.values():
+        linear.dequantize()
+    np.testing.assert_allclose(packed, losses(model, ROWS), atol=1e-4)
+
+
+def test_a_module_may_have_its_own_bits(tiny):
+    folder, module = convert(tiny("qwen2_vl"), "converted", 4), "language_model.model.layers.0.mlp.up_proj"
+    weight = load(tiny("qwen2_vl")).network.decoder.layers[0].mlp.up_proj.weight
+    packed = dict(zip((f"{module}.{leaf}" for leaf in ("weight", "scales", "biases")), mx.quantize(weight, 32, 8)))
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | packed)
+    edit_json(folder / "config.json", "quantization", **{module: {"group_size": 32, "bits": 8}})
+    np.testing.assert_allclose(load(folder).network.decoder.layers[0].mlp.up_proj.dense(), weight, atol=0.005)

@@ -1,0 +1,94 @@
+"""The published configs, templates and indexes resolve, with no weights."""
+
+import json
+
+import pytest
+from mlx.utils import tree_flatten
+from support.editing import assert_refused, copied
+
+from mlx_vlmtrain.data.conversation import Turn
+from mlx_vlmtrain.data.images import image_source
+from mlx_vlmtrain.data.render import Renderer
+from mlx_vlmtrain.models.checkpoint import INDEX_FILE, Checkpoint
+from mlx_vlmtrain.models.loading import outline
+
+# Each with its billions of parameters.
+INDEXED = {
+    "qwen2-vl-2b": 2.21,
+    "qwen2-vl-7b": 8.29,
+    "qwen2.5-vl-7b": 8.29,
+    "derived-qwen2.5-vl-7b-olmocr": 8.29,
+    "qwen3-vl-4b": 4.44,
+    "qwen3-vl-8b": 8.77,
+    "llava-1.5-7b": 7.06,
+}
+SIZES = INDEXED | {"qwen2.5-vl-3b": 3.75, "derived-qwen2-vl-7b-ain": 8.29, "qwen3.5-0.8b": 0.85}
+# Tokens for a 672 x 448 picture.
+TOKENS = {
+    **dict.fromkeys(["qwen2-vl-2b", "qwen2-vl-7b", "qwen2.5-vl-3b", "qwen2.5-vl-7b"], 24 * 16),
+    **dict.fromkeys(["qwen3-vl-4b", "qwen3-vl-8b", "qwen3.5-0.8b"], 21 * 14),
+    "llava-1.5-7b": 576,
+}
+
+
+def parameters(checkpoint):
+    return dict(tree_flatten(outline(checkpoint).parameters()))
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_config_gives_the_published_size(shared, name):
+    count = sum(tensor.size for tensor in parameters(Checkpoint(shared / name)).values())
+    assert round(count / 1e9, 2) == SIZES[name]
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_index_and_network_name_the_same_tensors(shared, name):
+    checkpoint = Checkpoint(shared / name)
+    family, ours = checkpoint.family, parameters(checkpoint)
+    index = json.loads((shared / name / INDEX_FILE).read_text())
+    assert sorted(map(family.our_name, index["weight_map"])) == sorted(ours)
+    assert {family.their_name(path, "hub") for path in ours} == index["weight_map"].keys()
+    assert 2 * sum(tensor.size for tensor in ours.values()) == index["metadata"]["total_size"]
+
+
+def test_config_of_an_mlx_conversion(shared):
+    network = outline(Checkpoint(shared / "mlx-qwen3.5-9b-8bit"))
+    assert network.lm_head.quantization == (64, 8, "affine")
+    assert [layer.mixer_name for layer in network.decoder.layers] == (["linear_attn"] * 3 + ["self_attn"]) * 8
+
+
+@pytest.mark.parametrize("name", [*TOKENS, "derived-qwen2-vl-7b-ain"])
+def test_image_settings(shared, name):
+    assert Checkpoint(shared / name).layout.geometry(672, 448, None).tokens == TOKENS.get(name, 24 * 16)
+
+
+def assert_template_works(checkpoint, tiny):
+    """With a stand-in vocabulary, since most of the folders have none."""
+    renderer = Renderer(Checkpoint(tiny(checkpoint.model_type)).tokenizer, checkpoint.template, checkpoint.layout, [])
+    turns = [Turn("user", (image_source(b"never read"), "What?")), Turn("assistant", ("a cat",))]
+    (transcript,) = renderer.transcripts(turns)
+    ((start, end),) = transcript.answers
+    assert transcript.image_count == 1
+    assert transcript.text[start:end].strip() in ("a cat<|im_end|>", "a cat</s>")
+
+
+@pytest.mark.parametrize("name", TOKENS)
+def test_template(shared, tiny, name):
+    assert_template_works(Checkpoint(shared / name), tiny)
+
+
+def test_processor_saved_by_transformers_5(shared, tiny):
+    folder = copied(shared / "derived-qwen2-vl-2b-v5-processor")
+    folder.chmod(0o755)
+    (folder / "config.json").symlink_to(shared / "qwen2-vl-2b" / "config.json")
+    assert Checkpoint(folder).layout.geometry(672, 448, None).tokens == 24 * 16
+    assert_template_works(Checkpoint(folder), tiny)
+
+
+def test_published_tokenizer_agrees_with_its_config(shared):
+    assert Checkpoint(shared / "qwen2-vl-2b").encoder(4096, 1280).renderer.image_token_id == 151655
+
+
+@pytest.mark.parametrize("name", ["gemma-3-4b", "derived-medgemma-4b"])
+def test_other_families_are_refused(shared, name):
+    assert_refused(lambda: Checkpoint(shared / name), "'gemma3'", "qwen2_vl")

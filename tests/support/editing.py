@@ -1,0 +1,34 @@
+"""Changed copies of checkpoints and adapters, and the errors that they cause."""
+
+import json
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+from mlx_vlmtrain import InputError
+
+
+def copied(folder, name="model"):
+    return Path(shutil.copytree(folder, name)).resolve()
+
+
+def edit_json(file, section=None, **changes):
+    content = json.loads(Path(file).read_text())
+    (content[section] if section else content).update(changes)
+    Path(file).write_text(json.dumps(content))
+
+
+def edit_tensors(file, change):
+    """`change` maps the file's tensors to new ones."""
+    tensors = mx.load(str(file))
+    mx.eval(tensors)
+    mx.save_safetensors(str(file), change(tensors), {"format": "pt"})
+
+
+def assert_refused(action, *fragments):
+    with pytest.raises(InputError) as caught:
+        action()
+    for fragment in fragments:
+        assert str(fragment) in str(caught.value)
