@@ -11,6 +11,7 @@ COMMANDS = {
     "lora": "train",
     "check": "do everything that lora does before its first update, then stop",
     "generate": "answer one prompt",
+    "evaluate": "score the base model against the tuned one",
 }
 
 

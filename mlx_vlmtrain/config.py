@@ -15,12 +15,14 @@ DEFAULT_MAX_SEQ_LENGTH = 4096
 DEFAULT_MAX_IMAGE_TOKENS = 1280
 DEFAULT_CACHE_SIZE_GB = 20.0
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
+PREFERENCE_SHARE = 0.1  # of those rates, for DPO, which has no term that holds the chosen answer up
 SCHEDULES = ("cosine", "linear", "constant", "cosine_decay", "linear_schedule")  # the last two are mlx-vlm's names
 
 StrPath = str | os.PathLike[str]
 
 data = partial(option, group="data")
 tuning = partial(option, group="what is trained")
+objective = partial(option, group="the objective")
 schedule = partial(option, group="optimization")
 run = partial(option, group="the run", shapes_result=False)
 machine = partial(option, group="the machine", shapes_result=False)
@@ -57,10 +59,15 @@ class TrainConfig:
         None, "start from this adapter (ours, mlx-vlm's or PEFT's), keeping its type, rank, scale and layers",
         aliases=("--resume-adapter-file",), shapes_result=False)
 
+    algorithm: str = objective("sft", "supervised tuning, or preference pairs", choices=("sft", "dpo", "orpo"))
+    beta: float = objective(0.1, "DPO's temperature, or the weight of ORPO's odds term", above=0)
+    reference_model: StrPath | None = objective(
+        None, "DPO's reference (the model as it is before this run)", shapes_result=False)
+
     epochs: int = schedule(3, "passes over the data", least=1)
     iters: int | None = schedule(None, "updates, instead of --epochs", least=1)
     batch_size: int = schedule(4, "rows an update, over all ranks", least=1)
-    learning_rate: float | None = schedule(None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full)", least=0)
+    learning_rate: float | None = schedule(None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full; a tenth of these for DPO)", least=0)
     projector_learning_rate: float | None = schedule(None, "(a tenth of --learning-rate; all of it for full)", least=0)
     vision_learning_rate: float | None = schedule(None, "(a fifth of --learning-rate)", least=0)
     lr_schedule: str = schedule("cosine", "decay after the warm-up", choices=SCHEDULES)
@@ -72,6 +79,7 @@ class TrainConfig:
     seed: int = schedule(0, "for the order of rows, the held-out share, adapters and dropout", least=0, below=2**32)
 
     output_path: StrPath | None = run(None, "the run's folder (under runs/, named from the model, data and settings)")
+    report_rows: int = run(12, "held-out rows that report.html answers and scores; 0 for none", least=0)
     overwrite: bool = run(False, "start again in a folder that holds a run")
     steps_per_eval: int | None = run(None, "updates between validations (an epoch, up to 200)", least=1)
     steps_per_save: int = run(100, "updates between checkpoints; one is also written every 5 minutes", least=1)
@@ -99,6 +107,8 @@ class TrainConfig:
                 "--train-type full trains the whole decoder in float32. Drop --quantization-bits, --target-modules "
                 "and --lora-dropout, or use lora."
             )
+        if self.reference_model and self.algorithm != "dpo":
+            raise InputError("--reference-model is for DPO alone. Add --algorithm dpo, or drop it.")
         if unknown := set(self.report_to) - {"tensorboard", "wandb"}:
             raise InputError(f"--report-to takes tensorboard and wandb, not {', '.join(sorted(unknown))}.")
 

@@ -88,9 +88,14 @@ def _uses_numpy(x: mx.array) -> bool:
     return is_gradient_free() and not on_gpu() and x.dtype == mx.float32 and x.size > 4096
 
 
+# Under a gradient NumPy is out of reach, but MLX's `power` is still twice as fast as its `exp`.
+_power_sigmoid: Any = mx.custom_function(lambda x: 1 / (1 + mx.power(1 / np.e, x)))
+_power_sigmoid.vjp(lambda _, cotangent, y: cotangent * y * (1 - y))
+
+
 def sigmoid(x: mx.array) -> mx.array:
     if not _uses_numpy(x):
-        return mx.sigmoid(x)
+        return mx.sigmoid(x) if on_gpu() or x.dtype != mx.float32 else _power_sigmoid(x)
     result = -x
     view = np.array(result, copy=False)
     with np.errstate(over="ignore"):

@@ -33,7 +33,9 @@ class Packing:
     sequence_rows: tuple[np.ndarray, ...]  # the row of each token of each sequence
 
 
-def pack(sequences: Sequence[TokenSequence], layout: Layout, share_prefixes: bool = False) -> Packing:
+def pack(
+    sequences: Sequence[TokenSequence], layout: Layout, share_prefixes: bool = False, all_rows: bool = False
+) -> Packing:
     """A sequence with no targets is a prompt: its last row is its output."""
     expanded = [sequence.expand() for sequence in sequences]
     # The last target is predicted, but nothing is predicted from it.
@@ -62,6 +64,8 @@ def pack(sequences: Sequence[TokenSequence], layout: Layout, share_prefixes: boo
         for sequence, item, rows in zip(sequences, expanded, sequence_rows)
     ]
     output_rows, target_outputs = np.unique(np.concatenate(predicting), return_inverse=True)
+    if all_rows:
+        output_rows, target_outputs = np.arange(len(tokens)), np.concatenate(predicting)
     return Packing(
         tokens=tokens,
         positions=positions,

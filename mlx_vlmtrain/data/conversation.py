@@ -26,6 +26,10 @@ class Turn:
         return [part for part in self.parts if not isinstance(part, str)]
 
     @property
+    def thinks(self) -> bool:
+        return bool(self.reasoning.strip()) or "</think>" in self.text
+
+    @property
     def is_target(self) -> bool:
         return self.role == "assistant" and not self.context_only
 
@@ -36,6 +40,7 @@ class Conversation:
     turns: tuple[Turn, ...]
     other_answers: tuple[str, ...] = ()  # also right for the last turn: scored, never trained
     fields: Mapping[str, Any] = field(default_factory=dict)  # columns that the layout did not use
+    rejected: Turn | None = None  # of a preference pair: a worse last turn. Earlier answers are then context only
 
     @property
     def images(self) -> list[ImageSource]:

@@ -22,6 +22,7 @@ class Capacity:
     vocabulary: int
     context: int
     config_file: str
+    context_key: str = "max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Encoder:
             if end < len(kept.turns):
                 kept = replace(kept, turns=kept.turns[:end], other_answers=() if dropped else kept.other_answers)
             transcripts = self.renderer.transcripts(kept.turns)
+            if kept.rejected:
+                transcripts += self.renderer.transcripts((*kept.turns[:-1], kept.rejected))
             example = self._fit(kept, transcripts, images)
             if example.length <= self.max_seq_length:
                 for sequence in example.sequences:
@@ -111,6 +114,6 @@ class Encoder:
             raise RowError(
                 "past the context",
                 f"it has {sequence.length} tokens, but the model's context is {capacity.context} "
-                f"(max_position_embeddings in {capacity.config_file})",
+                f"({capacity.context_key} in {capacity.config_file})",
                 f"use --max-seq-length {capacity.context}, or fewer or smaller images",
             )

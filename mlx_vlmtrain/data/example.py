@@ -53,7 +53,10 @@ class TokenSequence:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
-    """Usually one sequence. A template that rewrites earlier turns gives one for each version of the history."""
+    """Usually one sequence. A template that rewrites earlier turns gives one for each version of the history.
+
+    A preference pair has two: the chosen, then the rejected.
+    """
 
     conversation: Conversation
     sequences: tuple[TokenSequence, ...]

@@ -1,33 +1,51 @@
 """A loaded model, as users hold it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
 
-from ..adapters.adapter_file import Record, find_adapter, save_adapter
+from ..adapters.adapter_file import Record, find_adapter, save_adapter, save_tensors
 from ..adapters.adapter_loading import apply_adapter, read_adapter
 from ..adapters.tuning import Tuning, apply_tuning, choose_modules, materialize
-from ..config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig
+from ..config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig, cache_folder
 from ..console import warn
 from ..data.collate import Batch
 from ..data.conversation import Turn
+from ..data.example import Example
 from ..data.images import image_source, inspect_image
 from ..errors import InputError
+from ..files import replacing
 from ..models.checkpoint import Checkpoint
+from ..models.feature_store import open_store
 from ..models.features import Features
 from ..models.head import target_losses
 from ..models.loading import load_network
 from ..models.network import Network
+from ..training.splits import load_held_out
 from .decoding import decode
+from .evaluation import Evaluation
+from .metrics import Metric
+from .scoring import Scorer
+
+TERMS_FILE = "terms.safetensors"  # the parameters of loss terms, beside the adapter
 
 
 class Model:
     """Made by `load` or a `Trainer`. `network` is the `mlx.nn.Module` to hand to `value_and_grad` and an optimizer."""
 
-    def __init__(self, checkpoint: Checkpoint, network: Network, record: Record, tuning: Tuning | None) -> None:
-        self.network = network
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        network: Network,
+        record: Record,
+        tuning: Tuning | None,
+        terms: nn.Module | None = None,
+    ) -> None:
+        self.network, self._terms = network, terms
         self._checkpoint, self._record, self._tuning = checkpoint, record, tuning
         self._encoder = checkpoint.encoder(
             record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH, record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
@@ -84,6 +102,38 @@ class Model:
         elif sequence.length + count > self._encoder.capacity.context:
             warn(f"The answer stopped at the end of the model's context, {self._encoder.capacity.context} tokens.")
 
+    def evaluate(
+        self,
+        data: Any,
+        config: TrainConfig | None = None,
+        *,
+        max_rows: int | None = None,
+        max_tokens: int | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> Evaluation:
+        """Scores the base model, this one, and this one with swapped images, on data in any form that trains.
+
+        `config` says how to read and cache it. A metric of your own maps (answer, references) to a number.
+        """
+        config = config or TrainConfig()
+        return self._evaluate(load_held_out(data, self._encoder, config), config, max_rows, max_tokens, metrics)
+
+    def _evaluate(
+        self,
+        examples: Sequence[Example],
+        config: TrainConfig,
+        max_rows: int | None = None,
+        max_tokens: int | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> Evaluation:
+        if not examples:
+            raise InputError("This run held out no rows, so there is nothing to score. Give held-out data.")
+        if any(limit is not None and limit < 1 for limit in (max_rows, max_tokens)):
+            raise InputError("--max-rows and --max-tokens must be at least 1.")
+        store = open_store(cache_folder(config), config.cache_size_gb)
+        scorer = Scorer(self._checkpoint, self.network, self._tuning, self._encoder, store)
+        return scorer.evaluate(examples, max_rows, max_tokens, metrics or {})
+
     def add_adapters(self, config: TrainConfig | None = None) -> None:
         """For a loop of your own: makes trainable what `config` would train. Dropout is the Trainer's alone."""
         config = config or TrainConfig()
@@ -101,6 +151,9 @@ class Model:
         if self._tuning is None:
             raise InputError("This model has no adapter to save. Train it, or call add_adapters first.")
         save_adapter(Path(path), self.network, self._checkpoint.family, self._tuning, self._record)
+        if self._terms and (tensors := dict(tree_flatten(self._terms.parameters()))):
+            with replacing(Path(path) / TERMS_FILE) as scratch:
+                save_tensors(scratch, tensors, {"format_version": "1"})
 
 
 def tuning_from(config: TrainConfig, checkpoint: Checkpoint, network: Network) -> Tuning:

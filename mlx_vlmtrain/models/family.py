@@ -27,6 +27,15 @@ class ImageSettings(NamedTuple):
     config_file: str
 
 
+class DebugSize(NamedTuple):
+    """Config values for a tiny model under a decoder of width 128, which `check --self-test` runs."""
+
+    vision: Mapping[str, Any]
+    images: Mapping[str, Any]
+    text: Mapping[str, Any] = {}
+    other: Mapping[str, Any] = {}
+
+
 @dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]
@@ -34,6 +43,8 @@ class Family:
     layout: Callable[[Any, ImageSettings], Layout]  # from transformers' config
     network: Callable[[Any], Network]
     prefixes: tuple[Prefix, ...]
+    debug_size: DebugSize
+    decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
     unused_tensors: str = r"(?!)"  # in the files, but no part of the network
     one_added_in_mlx: str = r"(?!)"  # our tensors that MLX conversions store plus one
 

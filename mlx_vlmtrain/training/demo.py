@@ -7,17 +7,17 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from ..adapters.adapter_file import Record, find_adapter
-from ..config import TrainConfig, cache_folder
+from ..config import TrainConfig
 from ..console import say
-from ..inference.decoding import answers
-from ..inference.model import Model, base_of, load
-from ..models.feature_store import open_store
-from ..models.features import Features
+from ..inference.model import base_of
 from .trainer import Trainer
 
 TRAINING_TAGS, HELD_OUT_TAGS, IMAGE_TOKENS = 40, 12, 64
 PROMPT = "Read this shelf tag."
-ITEMS = ["apples", "bread", "butter", "carrots", "cheese", "coffee", "cream", "eggs", "flour", "garlic", "grapes", "honey", "jam", "lemons", "milk", "oats", "olives", "onions", "pasta", "peas", "pepper", "rice", "salt", "soap", "soup", "sugar", "tea", "tuna"]  # fmt: skip
+ITEMS = (
+    *("apples", "bread", "butter", "carrots", "cheese", "coffee", "cream", "eggs", "flour", "garlic", "grapes"),
+    *("honey", "jam", "lemons", "milk", "oats", "olives", "onions", "pasta", "rice", "salt", "soap", "sugar", "tea"),
+)
 COLOURS = ("#fff3b0", "#d8f3dc", "#ffe5ec", "#e0f2fe", "#ffffff")
 
 
@@ -45,20 +45,13 @@ def trainer(model: str | None, given: dict[str, Any]) -> Trainer:
 
 
 def before_and_after(trained: Trainer) -> str:
-    setup, config = trained._setup, trained.config
-    if not setup.validation:
+    if not trained._setup.validation:
         return "No tags were held out, so there are no answers to compare."
-
-    def answer(model: Model) -> list[str]:
-        store = open_store(cache_folder(config), config.cache_size_gb)
-        features = Features(setup.checkpoint, model.network, "projector", store)
-        prompts = [setup.encoder.prompt(e.conversation.turns[:-1], e.images) for e in setup.validation]
-        return answers(model.network, features, setup.encoder, prompts, max_tokens=32)
-
-    after, before = answer(trained.model), answer(load(setup.checkpoint.name))
-    wanted = [example.conversation.turns[-1].text for example in setup.validation]
-    lines = [f"Held-out tag: {w}\n      before: {b!r}\n       after: {a}" for w, b, a in zip(wanted, before, after)]
-    scores = [sum(map(str.__eq__, given, wanted)) / len(wanted) for given in (before, after)]
-    return "\n".join(
-        [*lines, f"Held-out exact match: {scores[0]:.0%} before, {scores[1]:.0%} after ({len(wanted)} tags)."]
-    )
+    scores = trained.model._evaluate(trained._setup.validation, trained.config)
+    lines = [
+        f"Held-out tag: {row.references[0]}\n      before: {row.answers['base']!r}\n"
+        f"       after: {row.answers['tuned']}"
+        for row in scores.predictions
+    ]
+    before, after = scores.base["exact_match"], scores.tuned["exact_match"]
+    return "\n".join([*lines, f"Held-out exact match: {before:.0%} before, {after:.0%} after. {scores.verdict}"])

@@ -58,7 +58,7 @@ class Footprint:
         trained = _sizes(network.trainable_parameters())
         self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
         self.resident = self.weights + 2 * self.trained  # AdamW's two moments
-        self._updating = self.trained + 4 * min(self.trained, max(UPDATE_BYTES, *trained))
+        self._updating = self.trained + 4 * min(self.trained, max([UPDATE_BYTES, *trained]))
         packed = [linear.inputs * linear.outputs for linear in _linears(network) if linear.quantization]
         self.quantized = bool(packed)
         self._unpacking = 4 * max(packed, default=0) if device.prefers_dense_product(CHUNK_ROWS) else 0

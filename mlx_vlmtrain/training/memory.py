@@ -28,8 +28,15 @@ class MicroBatch:
 class MemoryPlan:
     """Layers are recomputed only if some row would not otherwise fit."""
 
-    def __init__(self, footprint: Footprint, layout: Layout, examples: Sequence[Example], config: TrainConfig) -> None:
-        self.footprint, self._layout = footprint, layout
+    def __init__(
+        self,
+        footprint: Footprint,
+        layout: Layout,
+        examples: Sequence[Example],
+        config: TrainConfig,
+        all_rows: bool = False,
+    ) -> None:
+        self.footprint, self._layout, self._all_rows = footprint, layout, all_rows
         # Rows would share the dropout mask of a prefix that they shared.
         self.share_prefixes = not config.lora_dropout
         self.budget = int(config.max_memory_gb * device.GB) if config.max_memory_gb else device.memory_budget()
@@ -68,7 +75,7 @@ class MemoryPlan:
     def _lay_out(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
         chosen = [examples[row] for row in rows]
         sequences = [sequence for example in chosen for sequence in example.sequences]
-        return MicroBatch(rows, chosen, pack(sequences, self._layout, self.share_prefixes))
+        return MicroBatch(rows, chosen, pack(sequences, self._layout, self.share_prefixes, self._all_rows))
 
     def _fits(self, part: MicroBatch) -> bool:
         within_tokens = len(part.packing.tokens) <= self._token_limit

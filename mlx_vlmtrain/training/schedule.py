@@ -2,14 +2,15 @@
 
 import math
 
-from ..config import ADAPTER_RATE, FULL_RATE, TrainConfig
+from ..config import ADAPTER_RATE, FULL_RATE, PREFERENCE_SHARE, TrainConfig
 from ..errors import InputError
 
 
 class Schedule:
     def __init__(self, config: TrainConfig, kind: str, total: int) -> None:
         full = kind == "full"
-        peak = _given_or(config.learning_rate, FULL_RATE if full else ADAPTER_RATE)
+        usual = FULL_RATE if full else ADAPTER_RATE
+        peak = _given_or(config.learning_rate, usual * (PREFERENCE_SHARE if config.algorithm == "dpo" else 1))
         self._peaks = {
             "main": peak,
             "projector": _given_or(config.projector_learning_rate, peak if full else peak / 10),

@@ -12,26 +12,31 @@ from ..adapters.adapter_file import Record, find_adapter
 from ..adapters.adapter_loading import SavedAdapter, apply_adapter, read_adapter
 from ..adapters.tuning import Tuning, apply_tuning, materialize
 from ..config import StrPath, TrainConfig, cache_folder, changed_settings, result_settings
+from ..console import warn
 from ..data.example import Example
 from ..data.plan import Plan
 from ..errors import InputError
 from ..flags import command_line
 from ..inference.model import Model, base_of, record_of, tuning_from
+from ..models.checkpoint import Checkpoint
 from ..models.loading import load_network, outline
 from ..models.network import Network
 from ..options import flag
 from .footprint import Footprint
 from .memory import MemoryPlan
-from .objectives import Objective
+from .objectives import OBJECTIVES
+from .reference import OtherReference
 from .schedule import Schedule
 from .splits import load_splits
+from .terms import LossTerm, Terms
 
 _SAMPLE_BYTES = 2**16
 
 
 class Setup:
-    def __init__(self, model: StrPath | None, data: Any, val_data: Any, config: TrainConfig) -> None:
-        self.config = config
+    def __init__(
+        self, model: StrPath | None, data: Any, val_data: Any, config: TrainConfig, terms: Sequence[LossTerm] = ()
+    ) -> None:
         files = find_adapter(config.adapter_path) if config.adapter_path else None
         saved = files.record if files else Record()
         self.checkpoint = base_of(model, saved)
@@ -50,19 +55,25 @@ class Setup:
         self.train, self.validation = self.splits.train, self.splits.validation
         if config.early_stopping and not self.validation:
             raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
-        self.objective = Objective()
+        self.objective = OBJECTIVES[config.algorithm](config.beta)
+        self.terms = Terms(terms)
+        self.terms.build(self.checkpoint.config.text_config.hidden_size, config.seed)
+        for term, count in zip(terms, self.terms.counts(self.train)):
+            if not count:
+                warn(f"{type(term).__name__} applies to no training row. It reads the columns {list(term.fields)}.")
         self.plan = Plan(self.train, config.batch_size, config.seed, config.group_by_image)
         self.total_steps = config.iters or config.epochs * self.plan.updates_per_epoch
         self.schedule = Schedule(config, self.tuning.kind, self.total_steps)
-        self.memory = MemoryPlan(
-            Footprint(network, bool(config.lora_dropout)),
-            self.checkpoint.layout,
-            [*self.train, *self.validation],
-            config,
-        )
+        everything, footprint = [*self.train, *self.validation], Footprint(network, bool(config.lora_dropout))
+        self.memory = MemoryPlan(footprint, self.checkpoint.layout, everything, config, all_rows=bool(terms))
+        self.other_reference = None
+        if config.reference_model:
+            self.other_reference = OtherReference.prepare(config, self.checkpoint, everything, footprint.resident)
 
         self.identity = {
-            "model": self.checkpoint.revision or _sample_digest(sorted(self.checkpoint.folder.glob("*.safetensors"))),
+            "model": _weights_digest(self.checkpoint),
+            "reference model": self.other_reference and _weights_digest(self.other_reference.checkpoint),
+            "loss terms": _digest(self.terms.describe(everything)) if terms else None,
             "model settings": _digest(self.checkpoint.raw_config, self.checkpoint.image_settings.values),
             "starting adapter": files and _sample_digest([files.weights_file]),
             "training data": _examples_digest(self.train),
@@ -82,7 +93,8 @@ class Setup:
         self._tune(network)
         materialize(network)
         record = record_of(self.checkpoint, config.quantization_bits, config.max_image_tokens, config.max_seq_length)
-        return Model(self.checkpoint, network, record, self.tuning)
+        self.terms.build(self.checkpoint.config.text_config.hidden_size, config.seed)
+        return Model(self.checkpoint, network, record, self.tuning, self.terms)
 
     def _tune(self, network: Network) -> None:
         if self.start:
@@ -120,6 +132,10 @@ def _refuse_conflicts(config: TrainConfig, start: SavedAdapter) -> None:
 
 def _digest(*values: Any) -> str:
     return xxhash.xxh3_64_hexdigest(repr(values).encode())
+
+
+def _weights_digest(checkpoint: Checkpoint) -> str:
+    return checkpoint.revision or _sample_digest(sorted(checkpoint.folder.glob("*.safetensors")))
 
 
 def _sample_digest(files: Iterable[Path]) -> str:

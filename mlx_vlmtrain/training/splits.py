@@ -8,14 +8,14 @@ from typing import Any
 
 import xxhash
 
-from ..config import TrainConfig
+from ..config import TrainConfig, cache_folder
 from ..console import counted, warn
 from ..data.conversation import BadRow
 from ..data.encode import Encoder
 from ..data.example import Example
 from ..data.plan import hold_out
-from ..data.prepare import count_rows, describe_bad_rows, prepare
-from ..data.readers import ReadOptions, read
+from ..data.prepare import Prepared, count_rows, describe_bad_rows, prepare, tell_apart
+from ..data.readers import ReadOptions, Source, read
 from ..errors import InputError
 from ..files import replacing
 
@@ -32,27 +32,20 @@ class Splits:
 
 
 def load_splits(data: Any, val_data: Any, encoder: Encoder, config: TrainConfig, cache_dir: Path | None) -> Splits:
-    shared: dict[str, Any] = {
-        name: getattr(config, name) for name in ("columns", "prompt", "system", "image_root", "subset")
-    }
-    source = read(data, ReadOptions(**shared, split=config.split))
+    if val_data is not None and config.val_fraction:
+        raise InputError("val_data and val_fraction both choose validation rows. Give one of them.")
+    source = read(data, _read_options(config, config.split))
     val_data = config.val_data if val_data is None else val_data
+    val_source: Source | None
     if val_data is not None:
-        val_source = read(val_data, ReadOptions(**shared), validation=True)
+        val_source = read(val_data, _read_options(config), validation=True)
     else:
         val_source = source.validation if config.val_fraction is None else None
     parts = [prepare(item, encoder, cache_dir) for item in (source, val_source) if item is not None]
 
-    bad = [row for part in parts for row in part.bad]
-    if bad:
-        report = f"{describe_bad_rows(bad)}\nThe whole list is in {_write_report(bad, cache_dir)}"
-        if not config.skip_bad_rows or not all(part.examples for part in parts):
-            rest = "Correct them, or train on the rest with --skip-bad-rows."
-            raise InputError(f"{report}\n{rest if all(part.examples for part in parts) else 'No row is left to use.'}")
-        warn(f"{report}\nLeft out {counted(count_rows(bad), 'bad row')}.")
-    for part in parts:
-        if not part.examples:
-            raise InputError(f"{part.name} has no rows. Give at least one row with an answer.")
+    if val_source is not None:
+        tell_apart(*parts)
+    _report(parts, config.skip_bad_rows, cache_dir)
 
     train = parts[0].examples
     if val_source is not None:
@@ -71,11 +64,41 @@ def load_splits(data: Any, val_data: Any, encoder: Encoder, config: TrainConfig,
     return Splits(source.name, source.description, train, validation, origin, skipped, changes)
 
 
-def _write_report(bad: list[BadRow], cache_dir: Path | None) -> Path:
-    """Not in the run's folder, which a failed check should not create."""
+def load_held_out(data: Any, encoder: Encoder, config: TrainConfig) -> list[Example]:
+    """Rows that are only to be scored. Of data with splits, the validation split, else the test split."""
+    source = read(data, _read_options(config, config.split), validation=True)
+    prepared = prepare(source, encoder, cache_folder(config))
+    _report([prepared], config.skip_bad_rows, cache_folder(config))
+    if dropped := prepared.changes["dropped_exchanges"]:
+        warn(f"Dropped {counted(dropped, 'exchange')} to fit {encoder.max_seq_length} tokens.")
+    return prepared.examples
+
+
+def _read_options(config: TrainConfig, split: str | None = None) -> ReadOptions:
+    return ReadOptions(config.columns, config.prompt, config.system, config.image_root, config.subset, split)
+
+
+def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) -> None:
+    """Stops, or warns if bad rows may be skipped and others remain."""
+    bad = [row for part in parts for row in part.bad]
+    report = f"{describe_bad_rows(bad)}\n{_save_list(bad, cache_dir)}\n" if bad else ""
+    for part in parts:
+        if not part.examples:
+            raise InputError(f"{report}No row of {part.name} is left to use. Give at least one sound row.")
+    if bad and not skip_bad_rows:
+        raise InputError(f"{report}Correct them, or train on the rest with --skip-bad-rows.")
+    if bad:
+        warn(f"{report}Left out {counted(count_rows(bad), 'bad row')}.")
+
+
+def _save_list(bad: list[BadRow], cache_dir: Path | None) -> str:
+    """Says where the list is: not in the run's folder, which a failed check should not create."""
     text = "".join(f"{row}\n" for row in bad).encode(errors="backslashreplace")
     file = (cache_dir or Path(tempfile.gettempdir())) / f"bad-rows-{xxhash.xxh3_64_hexdigest(text)[:8]}.txt"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(file) as scratch:
-        scratch.write_bytes(text)
-    return file
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as scratch:
+            scratch.write_bytes(text)
+    except OSError as error:  # which must not hide the report
+        return f"The whole list cannot be written to {file} ({error.strerror}). Give another --cache-dir."
+    return f"The whole list is in {file}"

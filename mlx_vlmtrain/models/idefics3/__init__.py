@@ -1,6 +1,6 @@
 """SmolVLM and Idefics3: square tiles, and a pixel shuffle that trades patches for width."""
 
-from ..family import Family
+from ..family import DebugSize, Family
 from .layout import TiledLayout
 from .network import PREFIXES, build
 
@@ -16,4 +16,15 @@ FAMILY = Family(
     layout=TiledLayout,
     network=build,
     prefixes=PREFIXES,
+    debug_size=DebugSize(
+        vision={
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "num_attention_heads": 1,
+            "num_hidden_layers": 2,
+            "patch_size": 14,
+            "image_size": 56,
+        },
+        images={"max_image_size": {"longest_edge": 56}, "size": {"longest_edge": 112}},
+    ),
 )

@@ -1,6 +1,6 @@
 """Qwen2.5-VL: Qwen2-VL with windowed attention in the tower."""
 
-from ..family import Family
+from ..family import DebugSize, Family
 from ..qwen2_vl import FAMILY as QWEN2_VL
 from .network import build
 
@@ -14,4 +14,17 @@ FAMILY = Family(
     layout=QWEN2_VL.layout,
     network=build,
     prefixes=QWEN2_VL.prefixes,
+    debug_size=DebugSize(
+        vision={
+            "depth": 2,
+            "hidden_size": 80,
+            "intermediate_size": 64,
+            "num_heads": 1,
+            "out_hidden_size": 128,
+            "window_size": 56,
+            "fullatt_block_indexes": [1],
+        },
+        images={},
+        text=QWEN2_VL.debug_size.text,
+    ),
 )

@@ -1,6 +1,6 @@
 """Qwen2-VL: a native-resolution tower and M-RoPE."""
 
-from ..family import Family
+from ..family import DebugSize, Family
 from .layout import QwenLayout
 from .network import build, prefixes
 
@@ -14,4 +14,9 @@ FAMILY = Family(
     layout=QwenLayout,
     network=build,
     prefixes=prefixes({"projector": "merger"}, hub_decoder="model", hub_tower="visual"),
+    debug_size=DebugSize(
+        vision={"depth": 2, "embed_dim": 80, "num_heads": 1, "mlp_ratio": 1, "hidden_size": 128},
+        images={},
+        text={"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 12, 12]}},
+    ),
 )

@@ -1,6 +1,6 @@
 """Qwen3-VL: interleaved M-RoPE, and features from inside the tower added to the first decoder layers (DeepStack)."""
 
-from ..family import Family
+from ..family import DebugSize, Family
 from ..qwen2_vl.layout import QwenLayout
 from ..qwen2_vl.network import prefixes
 from .network import build
@@ -19,5 +19,18 @@ FAMILY = Family(
         {"projector.merger": "merger", "projector.deepstack": "deepstack_merger_list"},
         hub_decoder="model.language_model",
         hub_tower="model.visual",
+    ),
+    debug_size=DebugSize(
+        vision={
+            "depth": 2,
+            "hidden_size": 64,
+            "intermediate_size": 64,
+            "num_heads": 1,
+            "out_hidden_size": 128,
+            "num_position_embeddings": 16,
+            "deepstack_visual_indexes": [0],
+        },
+        images={"patch_size": 16},
+        text={"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]}},
     ),
 )

@@ -1,0 +1,76 @@
+"""Score the base model, the tuned model, and the tuned model with each row given another row's image."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from .cli import Arguments, parser_for, run_command
+from .config import TrainConfig, cache_folder
+from .console import say
+from .errors import InputError
+from .files import read_json
+from .flags import add_config_flags
+
+_FROM_THE_RUN = ("columns", "prompt", "system", "subset", "algorithm")
+_FLAGS = (*_FROM_THE_RUN, "image_root", "split", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb")
+
+
+def command(argv: Arguments) -> None:
+    parser = parser_for("evaluate", __doc__)
+    parser.add_argument("--adapter-path", required=True, help="a run's folder, a checkpoint, or another adapter")
+    parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
+    parser.add_argument("--data", "--dataset", help="held-out rows, in any form that lora reads (the run's own)")
+    parser.add_argument("--max-rows", type=int, help="score a random sample of this many rows (all)")
+    parser.add_argument("--max-tokens", type=int, help="most tokens in an answer (twice the longest reference)")
+    parser.add_argument("--predictions", metavar="FILE", help="every answer, as JSONL (predictions.jsonl in the run)")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    add_config_flags(parser, only=_FLAGS)
+    arguments = parser.parse_args(argv)
+    given = {name: value for name, value in vars(arguments).items() if name in _FLAGS}
+
+    from .adapters.adapter_file import find_adapter
+    from .inference.model import load
+
+    folder = find_adapter(arguments.adapter_path).config_file.parent
+    predictions = Path(arguments.predictions or folder / "predictions.jsonl")
+    if not predictions.parent.is_dir():
+        raise InputError(f"The folder for --predictions, {predictions.parent}, does not exist. Create it.")
+    run = _run_record(folder)
+    data = arguments.data
+    config = TrainConfig(
+        **{**{k: v for k, v in run.get("config", {}).items() if k in _FROM_THE_RUN or not data}, **given}
+    )
+    model = load(arguments.model, arguments.adapter_path)
+    limits = {"max_rows": arguments.max_rows, "max_tokens": arguments.max_tokens}
+    if data:
+        evaluation = model.evaluate(data, config, **limits)
+    else:
+        from .training.splits import load_splits
+
+        held_out = load_splits(_run_data(run, folder), None, model._encoder, config, cache_folder(config)).validation
+        evaluation = model._evaluate(held_out, config, **limits)
+    evaluation.save_predictions(predictions)
+    say(f"{evaluation.verdict + ' ' if arguments.json else ''}Every answer is in {predictions}")
+    print(json.dumps(evaluation.to_dict(), indent=2) if arguments.json else evaluation)
+
+
+def _run_record(folder: Path) -> dict[str, Any]:
+    """Of the run that this adapter, its best/ or one of its checkpoints belongs to."""
+    folder = folder.resolve()
+    run = (
+        folder.parent if folder.name == "best" else folder.parents[1] if folder.parent.name == "checkpoints" else folder
+    )
+    return read_json(run / "run.json") if (run / "run.json").exists() else {}
+
+
+def _run_data(run: dict[str, Any], folder: Path) -> str:
+    words = shlex.split(run.get("command", ""))
+    if "--data" not in words:
+        raise InputError(f"{folder} does not record a data file to take held-out rows from. Give --data.")
+    return words[words.index("--data") + 1]
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(command))

@@ -1,0 +1,87 @@
+"""Score one answer, and add scores up. A score is a part and a whole, so totals are ratios of sums."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+Ratio = tuple[float, float]
+Metric = Callable[[str, Sequence[str]], float]  # (answer, references) -> score
+
+FIELD = "field:"
+ANLS_THRESHOLD = 0.5
+RESAMPLES = 1000
+_SHARES_OF_ROWS = ("exact_match", "json_valid")
+_FENCED = re.compile(r"\A```\w*\s*(.*?)\s*```\Z", re.DOTALL)
+
+
+def score_answer(answer: str, references: Sequence[str], own: Mapping[str, Metric]) -> dict[str, Ratio]:
+    """Each measure takes the reference that suits it best."""
+    answer, references = answer.strip(), [reference.strip() for reference in references]
+    edits = min(((Levenshtein.distance(answer, r), max(len(r), 1)) for r in references), key=lambda e: e[0] / e[1])
+    similarity = max(Levenshtein.normalized_similarity(_folded(answer), _folded(r)) for r in references)
+    scores: dict[str, Ratio] = {
+        "exact_match": (answer in references, 1),
+        "anls": (similarity if similarity > ANLS_THRESHOLD else 0, 1),
+        "cer": edits,
+    }
+    if wanted := [fields for reference in references if (fields := _json_fields(reference)) is not None]:
+        given = _json_fields(answer)
+        verdicts = [{name: (given or {}).get(name) == value for name, value in fields.items()} for fields in wanted]
+        best = max(verdicts, key=lambda verdict: sum(verdict.values()) / len(verdict))
+        scores["exact_match"] = (given in wanted, 1)
+        scores["json_valid"] = (given is not None, 1)
+        scores["field_accuracy"] = (sum(best.values()), len(best))
+        scores |= {FIELD + name: (right, 1) for name, right in best.items()}
+    return scores | {name: (float(metric(answer, references)), 1) for name, metric in own.items()}
+
+
+def total(rows: Sequence[Mapping[str, Ratio]]) -> dict[str, Any]:
+    """Each measure over the rows that have it, with 95% intervals under `intervals`."""
+    result: dict[str, Any] = {}
+    fields, intervals = {}, {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        parts, wholes = np.array([row[name] for row in rows if name in row], float).T
+        value = float(parts.sum() / wholes.sum()) if wholes.sum() else 0.0
+        if name.startswith(FIELD):
+            fields[name.removeprefix(FIELD)] = value
+        else:
+            result[name] = value
+            intervals[name] = _wilson(value, len(parts)) if name in _SHARES_OF_ROWS else _bootstrap(parts, wholes)
+    return result | ({"fields": fields} if fields else {}) | {"intervals": intervals, "rows": len(rows)}
+
+
+def _wilson(share: float, count: int, z: float = 1.96) -> list[float]:
+    """Unlike a bootstrap, it keeps a width at 0% and 100%."""
+    spread = z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5
+    return [min(max((share + z**2 / (2 * count) + s) / (1 + z**2 / count), 0.0), 1.0) for s in (-spread, spread)]
+
+
+def _bootstrap(parts: np.ndarray, wholes: np.ndarray) -> list[float]:
+    random = np.random.default_rng(0)
+    draws = (random.integers(len(parts), size=len(parts)) for _ in range(RESAMPLES))
+    return np.percentile([parts[rows].sum() / (wholes[rows].sum() or 1) for rows in draws], [2.5, 97.5]).tolist()
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _json_fields(text: str) -> dict[str, str] | None:
+    """The leaves of a JSON object or array, by path. None for anything else."""
+    try:
+        value = json.loads(_FENCED.sub(r"\1", text))
+        return dict(_leaves(value, "")) if isinstance(value, dict | list) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict | list) and value:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{path}.{key}" if path else str(key))
+    else:  # as text, or Python would take true for 1
+        yield path, json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
