@@ -67,7 +67,8 @@ class TrainConfig:
     epochs: int = schedule(3, "passes over the data", least=1)
     iters: int | None = schedule(None, "updates, instead of --epochs", least=1)
     batch_size: int = schedule(4, "rows an update, over all ranks", least=1)
-    learning_rate: float | None = schedule(None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full; a tenth of these for DPO)", least=0)
+    learning_rate: float | None = schedule(
+        None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full; a tenth of these for DPO)", least=0)
     projector_learning_rate: float | None = schedule(None, "(a tenth of --learning-rate; all of it for full)", least=0)
     vision_learning_rate: float | None = schedule(None, "(a fifth of --learning-rate)", least=0)
     lr_schedule: str = schedule("cosine", "decay after the warm-up", choices=SCHEDULES)
@@ -88,7 +89,8 @@ class TrainConfig:
     max_minutes: float | None = run(None, "save and stop after this long; the same command continues", above=0)
     report_to: Sequence[str] = run((), "tensorboard, wandb or both")
 
-    max_memory_gb: float | None = machine(None, "most memory for weights and training (what the device allows)", above=0)
+    max_memory_gb: float | None = machine(
+        None, "most memory for weights and training (what the device allows)", above=0)
     cache: bool = machine(True, "keep image features and image checks on disk")
     cache_dir: StrPath | None = machine(None, "where (~/.cache/mlx_vlmtrain)")
     cache_size_gb: float = machine(DEFAULT_CACHE_SIZE_GB, "most disk for image features", above=0)
