@@ -1,4 +1,4 @@
-"""Time and memory of whole training runs, beside mlx-vlm and transformers + PEFT, as Markdown.
+"""Time and memory of whole training runs, beside mlx-vlm and transformers + PEFT, and of `check`, as Markdown.
 
 Needs the `dev` extra. Finished measurements stay in --work-dir, so running the command again continues it.
 """
@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks import comparison
+from benchmarks import checking, comparison, efficiency, memory
 from benchmarks.sides import SIDES
 from benchmarks.workspace import Workspace
 
@@ -26,7 +26,7 @@ class Section(Protocol):
         """Markdown for what is saved, or nothing."""
 
 
-SECTIONS: tuple[Section, ...] = (comparison,)
+SECTIONS: tuple[Section, ...] = (comparison, efficiency, memory, checking)
 
 
 def parse_args() -> argparse.Namespace:

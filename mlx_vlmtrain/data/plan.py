@@ -5,10 +5,17 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
 import numpy as np
+import xxhash
 
 from .example import Example
 
 MOST_HELD_OUT = 200  # rows; more would slow validation without changing its verdict
+
+
+def content_key(example: Example) -> str:
+    """Equal for rows with the same tokens and the same images."""
+    tokens = b"".join(sequence.ids.tobytes() for sequence in example.sequences)
+    return xxhash.xxh3_128_hexdigest(tokens + "".join(image.info.digest for image in example.images).encode())
 
 
 def image_groups(examples: Sequence[Example]) -> list[list[int]]:
@@ -35,7 +42,8 @@ class Plan:
 
     def _epoch(self, epoch: int) -> list[list[int]]:
         random, size = np.random.default_rng([self._seed, epoch]), self._batch_size
-        updates, leftovers = [], []
+        updates: list[list[int]] = []
+        leftovers: list[int] = []
         for position in random.permutation(len(self._groups)):
             group = self._groups[position]
             rows = random.permutation(group).tolist() if len(group) > 1 else group
@@ -70,7 +78,7 @@ def hold_out(examples: Sequence[Example], fraction: float | None, seed: int) -> 
 
 
 def _linked_by_images(examples: Sequence[Example]) -> list[list[int]]:
-    """Connected components of rows that share any image."""
+    """Connected components of rows that share any image. Rows without images are linked to their duplicates."""
     leader = list(range(len(examples)))
 
     def find(row: int) -> int:
@@ -79,10 +87,10 @@ def _linked_by_images(examples: Sequence[Example]) -> list[list[int]]:
             row = leader[row]
         return row
 
-    first_seen: dict[str, int] = {}
+    first_seen: dict[Hashable, int] = {}
     for row, example in enumerate(examples):
-        for image in example.images:
-            leader[find(row)] = find(first_seen.setdefault(image.info.digest, row))
+        for link in [image.info.digest for image in example.images] or [content_key(example)]:
+            leader[find(row)] = find(first_seen.setdefault(link, row))
     components: dict[int, list[int]] = {}
     for row in range(len(examples)):
         components.setdefault(find(row), []).append(row)

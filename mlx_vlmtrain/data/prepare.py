@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..console import counted, progress
@@ -60,6 +60,17 @@ def prepare_all(source: Source, encoder: Encoder, cache_dir: Path | None) -> Pre
     return prepared
 
 
+def tell_apart(training: Prepared, validation: Prepared) -> None:
+    """Marks the validation's bad rows where their place, such as `row 3`, could be read as a training row's."""
+    if validation.bad:
+        places = [*(example.conversation.where for example in training.examples), *(row.where for row in training.bad)]
+        files = {_file_of(place) for place in places}
+        validation.bad = [
+            replace(row, where=f"validation {row.where}") if _file_of(row.where) in files else row
+            for row in validation.bad
+        ]
+
+
 def count_rows(bad: Sequence[BadRow]) -> int:
     return len({row.where for row in bad})
 
@@ -77,6 +88,10 @@ def describe_bad_rows(bad: Sequence[BadRow]) -> str:
     return "\n".join(lines)
 
 
+def _file_of(place: str) -> str:
+    return place.rstrip("0123456789")
+
+
 def _file_order(row: BadRow) -> tuple[str, int]:
-    name = row.where.rstrip("0123456789")
+    name = _file_of(row.where)
     return name, int(row.where[len(name) :][:18] or 0)

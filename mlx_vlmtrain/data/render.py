@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from jinja2.exceptions import SecurityError, TemplateSyntaxError
 
 from ..errors import InputError, RowError
 from .conversation import Turn
@@ -14,6 +16,7 @@ from .layout import Layout
 from .tokens import Vocabulary
 
 Span = tuple[int, int]
+THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Renderer:
         self.layout = layout
         self._tokenizer, self._template = tokenizer, template
         own_tokens = [token for token in (layout.image_token, layout.end_of_turn) if token]
-        self.vocabulary = Vocabulary(tokenizer, own_tokens, layout.content_tokens)
+        self.vocabulary = Vocabulary(tokenizer, own_tokens, layout.content_tokens | {THINK, END_THINK})
         image_token_id = self.vocabulary.token_id(layout.image_token)
         if image_token_id is None:
             raise InputError(
@@ -60,7 +63,8 @@ class Renderer:
         for index, turn in enumerate(turns):
             if not turn.is_target:
                 continue
-            thinking = bool(turn.reasoning) or "</think>" in turn.text
+            thoughts, reply = _split_thoughts(messages[index])
+            thinking = bool(thoughts)
             prompt = self._apply(messages[:index], generation_prompt=True, thinking=thinking)
             text = self._apply(messages[: index + 1], generation_prompt=False, thinking=thinking)
             stop = self._stop.search(text, len(prompt)) if text.startswith(prompt) else None
@@ -73,7 +77,14 @@ class Renderer:
                 )
             text = text[: stop.end()]
             answers: tuple[Span, ...] = ((len(prompt), len(text)),)
-            lost = messages[index].get("reasoning_content", "").strip() not in text[len(prompt) :]
+            written = text[len(prompt) :]
+            if reply not in written:
+                raise RowError(
+                    "chat template",
+                    f"the chat template leaves out or alters the answer in turn {index + 1}",
+                    "use the model's published template",
+                )
+            lost = any(thought not in written[: written.rindex(reply)] for thought in thoughts)
             if result and prompt.startswith(result[-1].text):
                 earlier = result.pop()
                 answers, lost = earlier.answers + answers, lost or earlier.lost_reasoning
@@ -83,17 +94,31 @@ class Renderer:
     def tokenize(self, transcript: Transcript, images: Sequence[PlacedImage]) -> TokenSequence:
         images = tuple(images[: transcript.image_count])
         text, in_answer = self._write_markup(transcript, images)
-        encoding = self.vocabulary.encode(text)
+        written, ends = self._encode(text, in_answer)
         opening = self.vocabulary.opening(text)
-        ids = opening + encoding.ids
+        ids = opening + written
         is_target = [False] * len(opening) + [
-            bool(in_answer[end - 1]) and token not in self._never_targets
-            for token, (_, end) in zip(encoding.ids, encoding.offsets)
+            bool(in_answer[end - 1]) and token not in self._never_targets for token, end in zip(written, ends)
         ]
         growth = sum(crop.tokens - 1 for image in images for crop in image.geometry.crops)
         return TokenSequence(
             np.array(ids, np.int32), np.array(is_target), self.image_token_id, images, len(ids) + growth, sum(is_target)
         )
+
+    def _encode(self, text: str, in_answer: bytearray) -> tuple[list[int], list[int]]:
+        """Token ids, and where in the text each ends."""
+        encoding = self.vocabulary.encode(text)
+        ends = [end for _, end in encoding.offsets]
+        # In generation a prompt is tokenized alone, so its last line break must not merge with an answer's first.
+        merged = sorted({match.end() - 1 for match in re.finditer(b"\0\1", in_answer)}.difference(ends))
+        if not merged:
+            return encoding.ids, ends
+        ids, ends = [], []
+        for start, stop in pairwise([0, *merged, len(text)]):
+            encoding = self.vocabulary.encode(text[start:stop])
+            ids += encoding.ids
+            ends += [start + end for _, end in encoding.offsets]
+        return ids, ends
 
     def _write_markup(self, transcript: Transcript, images: Sequence[PlacedImage]) -> tuple[str, bytearray]:
         """The text with each image's markup in place, and a flag for each character: is it part of an answer?"""
@@ -126,6 +151,12 @@ class Renderer:
                 add_generation_prompt=generation_prompt,
                 enable_thinking=thinking,
             )
+        except (TemplateSyntaxError, SecurityError) as error:  # no row is to blame
+            cause = "reaches outside its sandbox" if isinstance(error, SecurityError) else "is not valid Jinja"
+            raise InputError(
+                f"The chat template in {self._tokenizer.name_or_path} {cause} ({str(error).rstrip('.')}). "
+                "Restore the template that was published with the model."
+            ) from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(
                 "chat template",
@@ -143,3 +174,10 @@ class Renderer:
                 "move the images into user turns, and use the model's published template",
             )
         return given
+
+
+def _split_thoughts(message: dict[str, Any]) -> tuple[list[str], str]:
+    """An answer's reasoning, given beside it or in a block that opens it, and the reply that follows."""
+    block, _, reply = "".join(part.get("text", "") for part in message["content"]).rpartition(END_THINK)
+    thoughts = (message.get("reasoning_content", "").strip(), block.strip().removeprefix(THINK).strip())
+    return [thought for thought in thoughts if thought], reply.strip()

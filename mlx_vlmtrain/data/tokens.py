@@ -21,6 +21,7 @@ class Vocabulary:
         # Post-processors trim whitespace from offsets, so BOS is added here instead.
         self._tokenizer.post_processor = None
         self._bos = tokenizer.bos_token if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] else ""
+        self._bos_id: int = tokenizer.bos_token_id
 
         added = self._tokenizer.get_added_tokens_decoder().values()
         control = ({token.content for token in added if token.special} | set(also_control)) - content_tokens
@@ -34,16 +35,19 @@ class Vocabulary:
         starts = {token[:size] for token in control for size in range(1, len(token))}
         whole, unfinished = ("|".join(map(re.escape, sorted(group))) or "(?!)" for group in (control, starts))
         first = re.escape("".join(sorted({token[0] for token in control})))
+        self._first_character = re.compile(f"[{first}]")
         self._control_start = re.compile(rf"(?=[{first}])(?={whole}|(?:{unfinished})\Z)(.)", re.DOTALL)
 
     def guard(self, text: str) -> str:
         if GUARD in text:
             raise RowError("unreadable text", "the text holds the noncharacter U+FDD0", "remove it")
+        if not self._first_character.search(text):  # most text, and far quicker to tell
+            return text
         return self._control_start.sub(rf"\1{GUARD}", text)
 
     def opening(self, text: str) -> list[int]:
         """BOS, if the tokenizer adds one and the template has not. As text it would change the first word's token."""
-        return [] if text.startswith(self._bos) else [self._tokenizer.token_to_id(self._bos)]
+        return [] if text.startswith(self._bos) else [self._bos_id]
 
     def encode(self, text: str) -> Encoding:
         return self._tokenizer.encode(text, add_special_tokens=False)

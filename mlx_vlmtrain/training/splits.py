@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def load_splits(data: Any, val_data: Any, encoder: Encoder, config: TrainConfig,
 
 def load_held_out(data: Any, encoder: Encoder, config: TrainConfig) -> list[Example]:
     """Rows that are only to be scored. Of data with splits, the validation split, else the test split."""
-    source = read(data, _read_options(config, config.split), validation=True)
+    source = read(data, replace(_read_options(config, config.split), only_scored=True), validation=True)
     prepared = prepare(source, encoder, cache_folder(config))
     _report([prepared], config.skip_bad_rows, cache_folder(config))
     if dropped := prepared.changes["dropped_exchanges"]:
@@ -75,7 +75,9 @@ def load_held_out(data: Any, encoder: Encoder, config: TrainConfig) -> list[Exam
 
 
 def _read_options(config: TrainConfig, split: str | None = None) -> ReadOptions:
-    return ReadOptions(config.columns, config.prompt, config.system, config.image_root, config.subset, split)
+    root = Path(config.image_root) if config.image_root else None
+    options = ReadOptions(config.columns, config.prompt, config.system, root, config.subset, split)
+    return replace(options, preferences=config.algorithm != "sft")
 
 
 def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) -> None:

@@ -1,8 +1,9 @@
 """What a run will do, for the user to read before it starts."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -10,16 +11,21 @@ import numpy as np
 
 from .. import device
 from ..console import counted
-from ..data.example import Example, TokenSequence
+from ..data.example import Example, PlacedImage, TokenSequence
+from ..data.layout import Layout
+from ..data.plan import content_key
 from ..data.tokens import Vocabulary
+from ..inference.display import fragment
 from .setup import Setup
 
 SAMPLE_CHARACTERS = 600  # of each stretch of the sample row
+SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 _CHANGES = {
-    "rows_with_shrunk_images": "had their images shrunk to fit --max-seq-length",
-    "rows_with_dropped_exchanges": "lost exchanges at the end to fit --max-seq-length",
-    "rows_with_unanswered_ending": "end with turns that no answer follows; those turns are unused",
-    "rows_with_dropped_reasoning": "have reasoning that the model's chat template leaves out",
+    "rows_with_shrunk_images": "with images shrunk to fit --max-seq-length",
+    "rows_with_dropped_exchanges": "with exchanges dropped from the end to fit --max-seq-length",
+    "rows_with_unanswered_ending": "with turns after the last trained answer, which are unused",
+    "rows_with_dropped_reasoning": "with reasoning that the model's chat template leaves out",
 }
 
 
@@ -51,16 +57,18 @@ class Summary:
     feature_cache_gb: float
     warnings: list[str]
     sample: list[tuple[str, bool]]  # stretches of the first row, and whether each is trained
+    _preview: tuple[Sequence[PlacedImage], Layout | None] = field(default=((), None), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in vars(self).items() if name != "_preview"}
 
     def facts(self) -> list[tuple[str, str]]:
         validation = f"{self.validation_rows:,} for validation ({self.validation_origin})"
         rows = f"{self.rows:,} to train on, {validation if self.validation_rows else 'none for validation'}"
         images = f"{self.images:,} distinct"
         if self.images:
-            images += f", {self.image_tokens['min']} to {self.image_tokens['max']} tokens each; "
+            least, most = self.image_tokens["min"], self.image_tokens["max"]
+            images += f", {most if least == most else f'{least} to {most}'} tokens each; "
             images += f"{self.images_over_budget:,} resized to fit --max-image-tokens"
         lengths = ", ".join(f"{name} {value:,}" for name, value in self.length.items())
         fitting = "up to " + counted(self.micro_batches, "part") + " an update"
@@ -82,13 +90,14 @@ class Summary:
                 f"about {self.peak_memory_gb:.3g} GB at the peak ({self.weights_gb:.3g} GB of weights), within "
                 f"{self.memory_limit_gb:.3g} GB; {fitting}{', layers recomputed' if self.recompute_layers else ''}",
             ),
-            ("Disk", f"{self.feature_cache_gb:.3g} GB of cached image features"),
+            ("Disk", f"{_size(self.feature_cache_gb)} of cached image features"),
             *(("Warning", warning) for warning in self.warnings),
         ]
 
     def text(self, color: bool = False) -> str:
         start, end = ("\033[1;30;42m", "\033[0m") if color else ("[[", "]]")
-        sample = "".join(f"{start}{text}{end}" if trained else text for text, trained in self.sample)
+        shown = [(_UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text), trained) for text, trained in self.sample]
+        sample = "".join(f"{start}{text}{end}" if trained else text for text, trained in shown)
         lines = [f"{label:<9}{value}" for label, value in self.facts()]
         return "\n".join(
             [
@@ -101,6 +110,9 @@ class Summary:
     def __str__(self) -> str:
         return self.text()
 
+    def _repr_html_(self) -> str:
+        return fragment("training/report/parts.jinja", "summary_cell", self, *self._preview)
+
 
 def summarize(setup: Setup) -> Summary:
     config, footprint, tuning = setup.config, setup.memory.footprint, setup.tuning
@@ -112,7 +124,8 @@ def summarize(setup: Setup) -> Summary:
         for size, count in Counter(sizes.values()).items()
         if setup.encoder.geometry(*size, None).tokens > config.max_image_tokens
     )
-    peak, micro_batches = setup.memory.peak(setup.train, setup.plan, setup.total_steps)
+    surveyed = min(setup.total_steps, max(SURVEYED_UPDATES, 3 * setup.plan.updates_per_epoch))
+    peak, micro_batches = setup.memory.peak(setup.train, setup.plan, surveyed)
     cached = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
     cache_gb = cached / device.GB if config.cache else 0
     warnings = _overlaps(setup.train, setup.validation)
@@ -151,6 +164,7 @@ def summarize(setup: Setup) -> Summary:
         feature_cache_gb=min(cache_gb, config.cache_size_gb),
         warnings=warnings,
         sample=marked_text(setup.train[0].sequences[0], setup.encoder.renderer.vocabulary),
+        _preview=(list(images.values())[:: len(images) // 6 + 1], setup.checkpoint.layout),
     )
 
 
@@ -174,6 +188,10 @@ def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[s
     return stretches
 
 
+def _size(gigabytes: float) -> str:
+    return f"{gigabytes:,.1f} GB" if gigabytes >= 1 else f"{gigabytes * 1000:.1f} MB"
+
+
 def _spread(values: Sequence[int]) -> dict[str, int]:
     points = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
     return {name: round(np.percentile(values, point)) for name, point in points.items()} if values else {}
@@ -181,13 +199,17 @@ def _spread(values: Sequence[int]) -> dict[str, int]:
 
 def _overlaps(train: Sequence[Example], validation: Sequence[Example]) -> list[str]:
     warnings, repeats = [], []
-    seen: dict[int, Example] = {}
+    seen: dict[str, Example] = {}
     for example in train:
-        content = (*(s.ids.tobytes() for s in example.sequences), *(image.info.digest for image in example.images))
-        if (first := seen.setdefault(hash(content), example)) is not example:
+        if (first := seen.setdefault(content_key(example), example)) is not example:
             repeats.append(f"{example.conversation.where} repeats {first.conversation.where}")
     if repeats:
         warnings.append(f"{counted(len(repeats), 'duplicate row')}, kept: {repeats[0]}.")
+    if leaked := [example for example in validation if content_key(example) in seen]:
+        warnings.append(
+            f"{counted(len(leaked), 'row')} in both training and validation, kept: validation "
+            f"{leaked[0].conversation.where} repeats {seen[content_key(leaked[0])].conversation.where}."
+        )
     trained_on = {image.info.digest for example in train for image in example.images}
     shared = {
         i.info.digest: i.source.name for example in validation for i in example.images if i.info.digest in trained_on

@@ -9,6 +9,7 @@ from ...errors import InputError
 from ..family import ImageSettings
 
 LONGEST_STRIP = 100  # times its width; scaling all of a longer one up would take gigabytes
+LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a square
 
 
 class SquareLayout(Layout):
@@ -32,13 +33,16 @@ class SquareLayout(Layout):
             raise InputError(
                 f"{self._settings.file} makes {self._width}x{self._height} px images, which need {needed} positions, "
                 f"but the tower in {self._settings.config_file} is for {allowed} px and its table has "
-                f"{(allowed // patch) ** 2 + 1}. Set size and crop_size to {allowed}, the largest and only size allowed."
+                f"{(allowed // patch) ** 2 + 1}. "
+                f"Set size and crop_size to {allowed}, the largest and only size allowed."
             )
         return Geometry((Crop(self._width, self._height, self.fewest_image_tokens),))
 
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         settings = self.processor
         if getattr(settings, "do_pad", False):  # the original LLaVA's way: pad to a square, with the mean colour
+            if (longest := max(image.size)) > LARGEST_SQUARE:
+                image = self.resize(image, *(max(side * LARGEST_SQUARE // longest, 1) for side in image.size))
             square = Image.new("RGB", (max(image.size),) * 2, tuple(int(255 * mean) for mean in settings.image_mean))
             square.paste(image, ((square.width - image.width) // 2, (square.height - image.height) // 2))
             image = square
