@@ -15,7 +15,8 @@ from ...console import counted, progress
 from ...errors import InputError, RowError
 from ..conversation import BadRow, Conversation
 from .columns import Columns, listed
-from .layouts import RowLayout, choose_layout
+from .layouts import choose_layout
+from .row_layout import RowLayout
 from .source import ReadOptions, Record, Source, Table
 from .values import native
 

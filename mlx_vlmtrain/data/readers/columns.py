@@ -25,11 +25,14 @@ NAMES: dict[str, tuple[str, ...]] = {
         "label labels text caption captions transcription",
         "description class category",
     ),
+    "chosen": ("chosen chosen_response",),
+    "rejected": ("rejected rejected_response rejected_messages",),
     "system": ("system system_prompt",),
     "history": ("history",),
     "reasoning": ("reasoning_content",),
 }
 KNOWN = frozenset(name for ranks in NAMES.values() for rank in ranks for name in rank.split())
+PAIR_NAMES = (*NAMES["chosen"][0].split(), *NAMES["rejected"][0].split())
 _NUMBERED_IMAGE = re.compile(r"(?:image|img)_?(\d{1,4})")
 
 

@@ -46,5 +46,6 @@ def _download(repo: str, patterns: list[str] | None) -> Path:
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise InputError(
             f"{repo} is not a file or folder, and could not be fetched as a hub dataset ({reason}). "
-            "Fix: check the name and the connection; for a private or gated dataset, run `hf auth login`."
+            "Fix: check the name, the connection and HF_HUB_OFFLINE; for a private or gated dataset, run "
+            "`hf auth login`."
         ) from error

@@ -1,6 +1,7 @@
 """Chat messages in every dialect, read into drafts: turns whose images are not yet settled."""
 
 import enum
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from typing import Any
 from ...errors import RowError
 from ..conversation import Part, Role
 from ..images import image_source
-from .columns import listed, plain
-from .values import as_list, as_text, is_blank, native
+from .columns import PAIR_NAMES, listed, plain
+from .values import answers, as_list, as_text, is_blank, looks_like_list, native
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -19,6 +20,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt"), "assistant"),
 }
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
+_MESSAGE_KEY = re.compile(r"""["'](role|from)["']""")
 _PAIRS = (("user", "assistant"), ("human", "assistant"), ("question", "answer"))
 
 
@@ -71,6 +73,33 @@ def read_history(value: Any, root: Path | None) -> list[Draft]:
             cause = f"the history holds {reprlib.repr(item)}"
             raise RowError("malformed message", cause, "write it as a list of [question, answer] pairs")
     return drafts
+
+
+def unpacked(value: Any) -> Any:
+    """Messages, or one message, that were saved into a text cell; any other text stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and _MESSAGE_KEY.search(value):
+        try:
+            parsed = as_list(value if looks_like_list(value) else f"[{value}]", "the cell")
+        except RowError:
+            return value
+        return parsed if is_messages(parsed) else value
+    return value
+
+
+def read_answer(value: Any, column: str, root: Path | None) -> tuple[list[Draft], list[str]]:
+    """The turns in an answer's cell, and the other right answers."""
+    if plain(column) in ("completion", *PAIR_NAMES):
+        value = unpacked(value)
+    elif plain(column) in ("answers", "captions") and looks_like_list(value):
+        value = as_list(value, "the list of answers")
+    if is_messages(value) and (drafts := read_messages(value, root)):
+        return drafts, []
+    if isinstance(value, list) and value and isinstance(value[0], Mapping) and "type" in value[0] and is_parts(value):
+        return [draft("assistant", value, root)], []
+    texts = [] if is_messages(value) else answers(value)
+    if not texts:
+        raise RowError("no answer", f"the answer ({column!r}) is empty", "write the answer, or remove the row")
+    return [Draft("assistant", [texts[0]])], texts[1:]
 
 
 def _present(mapping: Mapping[Any, Any]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ class ReadOptions:
     image_root: str | Path | None = None
     subset: str | None = None
     split: str | None = None
+    preferences: bool = False  # rows must be pairs; otherwise they must not be
+    only_scored: bool = False  # either kind will do, and a pair gives its chosen side
 
     def __post_init__(self) -> None:
         for role, column in self.columns.items():
