@@ -18,6 +18,7 @@ from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE, CONFIG_FILE = "adapters.safetensors", "adapter_config.json"
+TERMS_FILE = "terms.safetensors"  # the parameters of users' loss terms, if there are any
 RECORD_KEY = "mlx_vlmtrain"
 
 

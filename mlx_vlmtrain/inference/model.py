@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from ..adapters.adapter_file import Record, find_adapter, save_adapter, save_tensors
+from ..adapters.adapter_file import TERMS_FILE, Record, find_adapter, save_adapter, save_tensors
 from ..adapters.adapter_loading import apply_adapter, read_adapter
 from ..adapters.tuning import Tuning, apply_tuning, choose_modules, materialize
 from ..config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig, cache_folder
@@ -30,8 +30,6 @@ from .decoding import decode
 from .evaluation import Evaluation
 from .metrics import Metric
 from .scoring import Scorer
-
-TERMS_FILE = "terms.safetensors"  # the parameters of loss terms, beside the adapter
 
 
 class Model:
@@ -131,7 +129,9 @@ class Model:
         if any(limit is not None and limit < 1 for limit in (max_rows, max_tokens)):
             raise InputError("--max-rows and --max-tokens must be at least 1.")
         store = open_store(cache_folder(config), config.cache_size_gb)
-        scorer = Scorer(self._checkpoint, self.network, self._tuning, self._encoder, store)
+        scorer = Scorer(
+            self._checkpoint, self.network, self._tuning, self._encoder, store, self._record.quantization_bits
+        )
         return scorer.evaluate(examples, max_rows, max_tokens, metrics or {})
 
     def add_adapters(self, config: TrainConfig | None = None) -> None:

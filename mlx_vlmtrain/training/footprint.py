@@ -151,7 +151,7 @@ class Footprint:
         tower, sizes = self._network.tower, np.array([self._patches(crop) for crop in crops])
         patches, tokens = int(sizes.sum()), sum(crop.tokens for crop in crops)
         # A projector's linears that read the tower's width see every patch; the others see tokens.
-        values = 2 * patches * tower.output_width + sum(
+        values: float = 2 * patches * tower.output_width + sum(
             3 * linear.outputs * (patches if linear.inputs == tower.width else tokens)
             for linear in _linears(self._network.projector)
         )

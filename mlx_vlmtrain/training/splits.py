@@ -77,7 +77,9 @@ def load_held_out(data: Any, encoder: Encoder, config: TrainConfig) -> list[Exam
 def _read_options(config: TrainConfig, split: str | None = None) -> ReadOptions:
     root = Path(config.image_root) if config.image_root else None
     options = ReadOptions(config.columns, config.prompt, config.system, root, config.subset, split)
-    return replace(options, preferences=config.algorithm != "sft")
+    return replace(
+        options, preferences=config.algorithm != "sft", box_format=config.box_format, box_frame=config.box_frame
+    )
 
 
 def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) -> None:

@@ -117,7 +117,7 @@ class Step:
         losses = target_losses(network.head, hidden, batch)
         loss, *others = self._setup.objective.sums(losses, batch.packing.target_offsets, reference)
         term_sums = terms.sums(part.examples, batch, hidden, features)
-        for term, total, count in zip(dict.values(terms), term_sums, counts[1 + len(others) :]):
+        for term, total, count in zip(terms.values(), term_sums, counts[1 + len(others) :]):
             loss += total * (term.loss_weight * counts[0] / max(count, 1))  # the step divides by counts[0]
         return loss, mx.stack([loss, *others, *term_sums])
 

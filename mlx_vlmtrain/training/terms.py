@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -11,9 +12,11 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from ..adapters.adapter_file import TERMS_FILE
 from ..data.collate import Batch
 from ..data.example import Example
 from ..errors import InputError
+from ..models.tensors import read_tensors
 
 
 @dataclass(frozen=True)
@@ -63,19 +66,24 @@ class Terms(nn.Module):
             self[name] = term
 
     def build(self, width: int, seed: int) -> None:
-        mx.random.seed(seed)
-        for term in dict.values(self):
+        for index, term in enumerate(self.values()):
+            mx.random.seed(seed + index)
             term.build(width)
         self.set_dtype(mx.float32)
 
+    def load(self, folder: Path) -> None:
+        """From a run that has finished."""
+        if tree_flatten(self.parameters()):
+            self.load_weights(list(read_tensors(folder / TERMS_FILE).items()))
+
     def counts(self, examples: Sequence[Example]) -> list[int]:
-        return [sum(term.applies_to(e.conversation.fields) for e in examples) for term in dict.values(self)]
+        return [sum(term.applies_to(e.conversation.fields) for e in examples) for term in self.values()]
 
     def describe(self, examples: Sequence[Example]) -> list[Any]:
         """What a continued run must have unchanged."""
         shapes = [(name, array.shape) for name, array in tree_flatten(self.parameters())]
-        weights = [(name, term.loss_weight) for name, term in dict.items(self)]
-        read = [name for term in dict.values(self) for name in term.fields]
+        weights = [(name, term.loss_weight) for name, term in self.items()]
+        read = [name for term in self.values() for name in term.fields]
         return [shapes, weights, [[example.conversation.fields.get(name) for name in read] for example in examples]]
 
     def sums(self, examples: Sequence[Example], batch: Batch, hidden: mx.array, features: mx.array) -> list[mx.array]:
@@ -85,7 +93,7 @@ class Terms(nn.Module):
         for example, end in zip(examples, ends):
             sequence = end - (2 if example.conversation.rejected else 1)
             fields, row = example.conversation.fields, None
-            for index, term in enumerate(dict.values(self)):
+            for index, term in enumerate(self.values()):
                 if term.applies_to(fields):
                     row = row or _states(example, sequence, batch, hidden, features)
                     if not isinstance(value := term(row), mx.array) or value.size != 1:

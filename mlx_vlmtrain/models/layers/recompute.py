@@ -23,7 +23,7 @@ def recomputed(module: nn.Module, function: Callable[[mx.array], mx.array], x: m
         module.update(tree_unflatten(list(trained.items())) if trained else {})
         return result
 
-    def backward(arrays: list[mx.array], cotangent: mx.array, _: mx.array) -> list[mx.array]:
+    def backward(arrays: list[mx.array], cotangent: mx.array, output: mx.array) -> list[mx.array]:
         _, gradients = mx.vjp(pure, [mx.depends(arrays[0], cotangent), *arrays[1:]], [cotangent])
         return [mx.depends(gradients[0], gradients), *gradients[1:]]
 

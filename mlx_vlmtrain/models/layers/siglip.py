@@ -12,7 +12,7 @@ from .vision import EncoderTower, PatchEmbedding
 class SiglipTower(EncoderTower):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.embeddings = {
+        self.embeddings: dict[str, Any] = {
             "patch_embedding": PatchEmbedding(self.width, self.patch_size, bias=True),
             "position_embedding": Embedding(self.side**2, self.width),
         }

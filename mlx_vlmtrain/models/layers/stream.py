@@ -63,7 +63,7 @@ class Stream:
 
 def _split(x: mx.array, sizes: list[int]) -> list[mx.array]:
     # The gradient of a split is one concatenation; that of n slices is n full-size buffers.
-    return mx.split(x, list(accumulate(sizes[:-1]))) if len(sizes) > 1 else [x]
+    return list(mx.split(x, list(accumulate(sizes[:-1])))) if len(sizes) > 1 else [x]
 
 
 class CachedStream(Stream):

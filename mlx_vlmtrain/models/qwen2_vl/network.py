@@ -19,7 +19,7 @@ class Merger(nn.Module):
         super().__init__()
         self.joined = width * merge**2
         self.ln_q = norm(width, NORM_EPS)
-        self.mlp = [
+        self.mlp: list[Any] = [
             Linear(self.joined, self.joined, bias=True),
             activation("gelu"),
             Linear(self.joined, outputs, bias=True),

@@ -1,0 +1,18 @@
+from mlx_vlmtrain import check
+from mlx_vlmtrain.cli import run_command
+from mlx_vlmtrain.models.layers import recompute
+from mlx_vlmtrain.models.registry import FAMILIES
+from mlx_vlmtrain.training import self_test
+
+
+def test_it_passes_for_every_family(capsys):
+    assert run_command(check.command, ["--self-test"]) == 0
+    lines = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert all(["ok", family.model_types[0]] in lines for family in FAMILIES)
+
+
+def test_it_notices_a_wrong_gradient(monkeypatch, capsys):
+    monkeypatch.setattr(self_test, "FAMILIES", FAMILIES[:1])
+    monkeypatch.setattr(recompute, "recomputed", lambda module, function, x: function(recompute.mx.stop_gradient(x)))
+    assert run_command(check.command, ["--self-test"]) == 1
+    assert capsys.readouterr().out.startswith("FAILED qwen2_vl")
