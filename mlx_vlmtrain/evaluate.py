@@ -13,7 +13,7 @@ from .errors import InputError
 from .files import read_json
 from .flags import add_config_flags
 
-_FROM_THE_RUN = ("columns", "prompt", "system", "subset", "algorithm")
+_FROM_THE_RUN = ("columns", "prompt", "system", "subset", "algorithm", "box_format", "box_frame")
 _FLAGS = (*_FROM_THE_RUN, "image_root", "split", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb")
 
 
@@ -23,7 +23,7 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
     parser.add_argument("--data", "--dataset", help="held-out rows, in any form that lora reads (the run's own)")
     parser.add_argument("--max-rows", type=int, help="score a random sample of this many rows (all)")
-    parser.add_argument("--max-tokens", type=int, help="most tokens in an answer (twice the longest reference)")
+    parser.add_argument("--max-tokens", type=int, help="most tokens in an answer (twice the longest reference + 16)")
     parser.add_argument("--predictions", metavar="FILE", help="every answer, as JSONL (predictions.jsonl in the run)")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     add_config_flags(parser, only=_FLAGS)
@@ -39,17 +39,23 @@ def command(argv: Arguments) -> None:
         raise InputError(f"The folder for --predictions, {predictions.parent}, does not exist. Create it.")
     run = _run_record(folder)
     data = arguments.data
-    config = TrainConfig(
-        **{**{k: v for k, v in run.get("config", {}).items() if k in _FROM_THE_RUN or not data}, **given}
-    )
+    inherited = {name: value for name, value in run.get("config", {}).items() if name in _FROM_THE_RUN or not data}
+    config = TrainConfig(**inherited | given)
+    source = data or _run_data(run, folder)  # before the weights are loaded
     model = load(arguments.model, arguments.adapter_path)
     limits = {"max_rows": arguments.max_rows, "max_tokens": arguments.max_tokens}
     if data:
         evaluation = model.evaluate(data, config, **limits)
     else:
+        from .training.setup import _examples_digest
         from .training.splits import load_splits
 
-        held_out = load_splits(_run_data(run, folder), None, model._encoder, config, cache_folder(config)).validation
+        held_out = load_splits(source, None, model._encoder, config, cache_folder(config)).validation
+        if _examples_digest(held_out) != run["identity"]["validation data"]:  # else trained rows could be scored
+            raise InputError(
+                f"{source} does not give the rows that the run in {folder} held out: the data has changed, or the "
+                "validation rows were passed in Python. Give the held-out rows with --data."
+            )
         evaluation = model._evaluate(held_out, config, **limits)
     evaluation.save_predictions(predictions)
     say(f"{evaluation.verdict + ' ' if arguments.json else ''}Every answer is in {predictions}")
@@ -59,10 +65,9 @@ def command(argv: Arguments) -> None:
 def _run_record(folder: Path) -> dict[str, Any]:
     """Of the run that this adapter, its best/ or one of its checkpoints belongs to."""
     folder = folder.resolve()
-    run = (
-        folder.parent if folder.name == "best" else folder.parents[1] if folder.parent.name == "checkpoints" else folder
-    )
-    return read_json(run / "run.json") if (run / "run.json").exists() else {}
+    levels = 2 if folder.parent.name == "checkpoints" else 1 if folder.name == "best" else 0
+    files = (place / "run.json" for place in (folder, *folder.parents[:levels]))
+    return next((read_json(file) for file in files if file.exists()), {})
 
 
 def _run_data(run: dict[str, Any], folder: Path) -> str:

@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ..config import StrPath
+from ..console import counted
 from ..data.example import PlacedImage
+from ..data.layout import Layout
 from ..files import replacing
+from .display import fragment
 from .metrics import Ratio
 
 VARIANTS = ("base", "tuned", "swapped")
 # A swap hurts if it costs this much exact match, or adds this much loss, absolutely and as a share.
 HURTFUL_MATCH, HURTFUL_LOSS, HURTFUL_SHARE = 0.1, 0.02, 0.1
+FIELDS_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Evaluation:
     tuned: dict[str, Any]
     swapped: dict[str, Any] | None
     predictions: list[Prediction]
+    _layout: Layout  # to show the images as the model saw them
 
     @property
     def uses_images(self) -> bool | None:
@@ -55,7 +60,7 @@ class Evaluation:
             return sum(row.score(variant, name) for row in rows) / len(rows)
 
         added_loss = mean("swapped", "loss") - mean("tuned", "loss")
-        lost_match = mean("tuned", "exact_match") - mean("swapped", "exact_match")
+        lost_match = round(mean("tuned", "exact_match") - mean("swapped", "exact_match"), 9)  # 0.3 - 0.2 < 0.1
         return lost_match >= HURTFUL_MATCH or added_loss > max(HURTFUL_LOSS, HURTFUL_SHARE * mean("tuned", "loss"))
 
     @property
@@ -66,18 +71,31 @@ class Evaluation:
             return "Swapping the images hurts, so the model is using the picture."
         return "Swapping the images barely hurts: the model is not using the picture."
 
-    def table(self) -> list[tuple[str, list[str]]]:
-        """For each measure, a cell for each variant."""
+    def table(self) -> list[tuple[str, list[tuple[str, str]]]]:
+        """For each measure, then the worst fields, each variant's value and interval as text."""
         variants = [getattr(self, variant) or {} for variant in VARIANTS]
 
-        def cell(scores: dict[str, Any], name: str) -> str:
-            return "{:.3f} ({:.3f} to {:.3f})".format(scores[name], *scores["intervals"][name]) if scores else "-"
+        def cell(value: float | None, interval: list[float] | None = None) -> tuple[str, str]:
+            return "-" if value is None else f"{value:.3f}", "{:.3f} to {:.3f}".format(*interval) if interval else ""
 
-        rows = [(name, [cell(scores, name) for scores in variants]) for name in self.tuned["intervals"]]
-        fields = sorted(self.tuned.get("fields", {}), key=lambda name: self.tuned["fields"][name])[:12]
-        return rows + [
-            (f"field {name}", [f"{s['fields'][name]:.3f}" if s else "-" for s in variants]) for name in fields
+        rows = [
+            (name, [cell(scores.get(name), scores.get("intervals", {}).get(name)) for scores in variants])
+            for name in self.tuned["intervals"]
         ]
+        # Each variant is scored against the reference that suits it, so their fields can differ.
+        fields = self.tuned.get("fields", {})
+        for name in sorted(fields, key=fields.get)[:FIELDS_SHOWN]:
+            rows.append((f"field {name}", [cell(scores.get("fields", {}).get(name)) for scores in variants]))
+        return rows
+
+    def worst_first(self) -> list[Prediction]:
+        """Wrong answers, the furthest from their reference first. Ties go by loss."""
+
+        def badness(row: Prediction) -> tuple[float, ...]:
+            wrong = 1 - row.score("tuned", "exact_match")
+            return wrong, wrong * row.score("tuned", "cer"), row.score("tuned", "loss")
+
+        return sorted(self.predictions, key=badness, reverse=True)
 
     def to_dict(self) -> dict[str, Any]:
         return _finite({variant: getattr(self, variant) for variant in VARIANTS})
@@ -89,10 +107,15 @@ class Evaluation:
                 print(json.dumps(prediction.to_dict(), ensure_ascii=False), file=file)
 
     def __repr__(self) -> str:
-        rows = [(f"{len(self.predictions)} rows, 95% intervals", list(VARIANTS)), *self.table()]
+        rows = [(f"{counted(len(self.predictions), 'row')}, 95% intervals", list(VARIANTS))]
+        for name, cells in self.table():
+            rows.append((name, [f"{value} ({interval})" if interval else value for value, interval in cells]))
         width = max(len(name) for name, _ in rows)
         lines = [f"{name:<{width}}  {'  '.join(f'{cell:<25}' for cell in cells)}".rstrip() for name, cells in rows]
         return "\n".join([*lines, self.verdict])
+
+    def _repr_html_(self) -> str:
+        return fragment("inference/display/parts.jinja", "evaluation_cell", self, self._layout)
 
 
 def _finite(value: Any) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from ..errors import InputError
+
 Ratio = tuple[float, float]
 Metric = Callable[[str, Sequence[str]], float]  # (answer, references) -> score
 
@@ -15,7 +17,8 @@ FIELD = "field:"
 ANLS_THRESHOLD = 0.5
 RESAMPLES = 1000
 _SHARES_OF_ROWS = ("exact_match", "json_valid")
-_FENCED = re.compile(r"\A```\w*\s*(.*?)\s*```\Z", re.DOTALL)
+RESERVED = (*_SHARES_OF_ROWS, "loss", "anls", "cer", "field_accuracy", "fields", "intervals", "rows")
+_FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
 
 
 def score_answer(answer: str, references: Sequence[str], own: Mapping[str, Metric]) -> dict[str, Ratio]:
@@ -32,11 +35,25 @@ def score_answer(answer: str, references: Sequence[str], own: Mapping[str, Metri
         given = _json_fields(answer)
         verdicts = [{name: (given or {}).get(name) == value for name, value in fields.items()} for fields in wanted]
         best = max(verdicts, key=lambda verdict: sum(verdict.values()) / len(verdict))
-        scores["exact_match"] = (given in wanted, 1)
+        scores["exact_match"] = (given in wanted or answer in references, 1)
         scores["json_valid"] = (given is not None, 1)
         scores["field_accuracy"] = (sum(best.values()), len(best))
         scores |= {FIELD + name: (right, 1) for name, right in best.items()}
-    return scores | {name: (float(metric(answer, references)), 1) for name, metric in own.items()}
+    return scores | {name: (_number(name, metric(answer, references)), 1) for name, metric in own.items()}
+
+
+def check_names(own: Mapping[str, Metric]) -> None:
+    if not isinstance(own, Mapping) or not all(isinstance(name, str) and callable(own[name]) for name in own):
+        raise InputError("metrics must map names to functions, such as {'short': lambda answer, references: ...}.")
+    if taken := [name for name in own if name in RESERVED or name.startswith(FIELD)]:
+        raise InputError(f"The name {taken[0]!r} in metrics belongs to a built-in score. Choose another.")
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"The metric {name!r} returned {value!r}. Make it return a number for every row.") from None
 
 
 def total(rows: Sequence[Mapping[str, Ratio]]) -> dict[str, Any]:
@@ -73,7 +90,7 @@ def _folded(text: str) -> str:
 def _json_fields(text: str) -> dict[str, str] | None:
     """The leaves of a JSON object or array, by path. None for anything else."""
     try:
-        value = json.loads(_FENCED.sub(r"\1", text))
+        value = json.loads(_FENCED.sub(r"\1", text), parse_constant=int)  # int refuses NaN, as JSON does
         return dict(_leaves(value, "")) if isinstance(value, dict | list) else None
     except (ValueError, RecursionError):
         return None

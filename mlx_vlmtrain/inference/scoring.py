@@ -19,11 +19,11 @@ from ..models.checkpoint import Checkpoint
 from ..models.feature_store import FeatureStore
 from ..models.features import Features
 from ..models.head import target_losses
-from ..models.loading import attach_weights
+from ..models.loading import attach_weights, load_network
 from ..models.network import Network
 from .decoding import answers
 from .evaluation import Evaluation, Prediction
-from .metrics import Metric, score_answer, total
+from .metrics import Metric, check_names, score_answer, total
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096
 
@@ -35,38 +35,52 @@ class Scorer:
     tuning: Tuning | None
     encoder: Encoder
     store: FeatureStore | None
+    bits: int | None  # that the base was quantized to as it loaded
 
     def evaluate(
         self, examples: Sequence[Example], max_rows: int | None, max_tokens: int | None, metrics: Mapping[str, Metric]
     ) -> Evaluation:
         """The loss covers every answer of a row. The last answer is also generated, given the true history."""
+        check_names(metrics)
         if max_rows and max_rows < len(examples):
             examples = [examples[row] for row in sorted(np.random.default_rng(0).permutation(len(examples))[:max_rows])]
         # Room for a wordier answer, but not for a base model's essay.
-        limit = max_tokens or 2 * max(example.sequences[-1].targets for example in examples) + 16
+        limit = max_tokens or 2 * max(item.targets for example in examples for item in example.sequences) + 16
         predictions = [_blank(example) for example in examples]
         own, swapped = [example.images for example in examples], _swapped(examples)
         with progress(total=len(examples) * (3 if swapped else 2), desc="Evaluating", unit="row", leave=False) as bar:
 
-            def run(variant: str, images: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
-                for prediction, (answer, loss) in zip(predictions, self._answers(examples, images, limit)):
+            def run(variant: str, network: Network, images: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
+                for prediction, (answer, loss) in zip(predictions, self._answers(network, examples, images, limit)):
                     prediction.answers[variant] = answer
                     prediction.scores[variant] = {"loss": loss, **score_answer(answer, prediction.references, metrics)}
                     bar.update()
                 return total([prediction.scores[variant] for prediction in predictions])
 
-            with self._untuned():
-                base = run("base", own)
-            return Evaluation(base, run("tuned", own), run("swapped", swapped) if swapped else None, predictions)
+            training = self.network.training
+            try:
+                with self._untuned() as untuned:
+                    base = run("base", untuned, own)
+                del untuned  # it may be a second copy of the weights
+                mx.clear_cache()
+                tuned = run("tuned", self.network, own)
+                misled = run("swapped", self.network, swapped) if swapped else None
+            finally:
+                self.network.train(training)
+        return Evaluation(base, tuned, misled, predictions, self.encoder.layout)
 
     def _answers(
-        self, examples: Sequence[Example], images: Sequence[Sequence[PlacedImage]], limit: int
+        self, network: Network, examples: Sequence[Example], images: Sequence[Sequence[PlacedImage]], limit: int
     ) -> Iterator[tuple[str, tuple[float, int]]]:
-        network, renderer = self.network.eval(), self.encoder.renderer
+        network.eval()
+        renderer = self.encoder.renderer
         features = Features(self.checkpoint, network, "projector", self.store)
         size = min(max(TOKENS_AT_ONCE // max(example.length for example in examples), 1), ROWS_AT_ONCE)
         for start in range(0, len(examples), size):
-            group = [(e.conversation.turns, own) for e, own in zip(examples[start:][:size], images[start:][:size])]
+            group = [
+                (e.conversation.turns, own)
+                for e, own in zip(examples[start : start + size], images[start : start + size])
+            ]
             features.decode_ahead(image for own in images[start : start + 2 * size] for image in own)
             rows = [[renderer.tokenize(item, own) for item in renderer.transcripts(turns)] for turns, own in group]
             batch = features.batch(pack([sequence for row in rows for sequence in row], renderer.layout, True))
@@ -79,23 +93,25 @@ class Scorer:
                 yield _without_reasoning(answer), (float(own_losses.sum()), len(own_losses))
 
     @contextmanager
-    def _untuned(self) -> Iterator[None]:
-        """The base model in the tuned one's place. Only parts that trained whole are read again."""
+    def _untuned(self) -> Iterator[Network]:
+        """The base model. It shares the tuned one's weights, unless more than the projector trained whole."""
         network, wrapped = self.network, adapters(self.network)
-        trained = {part: network[part] for part in (self.tuning.whole if self.tuning else ())}
+        whole = {path.split(".")[0] for path in self.tuning.whole} if self.tuning else set()
+        if whole - {"projector"}:
+            yield load_network(self.checkpoint, self.bits, network.dtype)
+            return
+        projector = network.projector
         try:
             if wrapped:
                 network.update_modules(tree_unflatten([(path, adapter.linear) for path, adapter in wrapped.items()]))
-            if trained:
-                stored = attach_weights(self.checkpoint)
-                stored.set_dtype(network.dtype)
-                dict.update(network, {part: stored[part] for part in trained})
-            yield
+            if whole:
+                network.projector = attach_weights(self.checkpoint).projector
+                network.projector.set_dtype(network.dtype)
+            yield network
         finally:
-            dict.update(network, trained)
+            network.projector = projector
             if wrapped:
                 network.update_modules(tree_unflatten(list(wrapped.items())))
-            mx.clear_cache()
 
 
 def _blank(example: Example) -> Prediction:
