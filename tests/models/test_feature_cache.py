@@ -9,7 +9,7 @@ import pytest
 from support.ours import train, write_rows
 from support.rows import picture, row
 
-from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, load
+from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, device, load
 from mlx_vlmtrain.models import features
 from mlx_vlmtrain.models.feature_store import FeatureStore
 from mlx_vlmtrain.models.loading import load_network
@@ -91,3 +91,13 @@ def test_an_image_that_changes_after_the_check_is_refused(tiny):
     picture(90, 60, 9).save("rows-0-0.png")
     with pytest.raises(InputError, match=r"rows-0-0\.png changed"):
         trainer.train()
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3", "idefics2", "llava"])
+def test_images_that_are_stacked_as_on_a_gpu_give_the_features_they_give_alone(tiny, family, monkeypatch):
+    collate = Collator(load(tiny(family)), cache=False)
+    rows = [*ROWS, row([picture(40, 130, 7), picture(90, 60, 8), "What?"], "this")]
+    monkeypatch.setattr(device, "images_per_encoding", lambda: 1)
+    alone = collate(rows).image_features
+    monkeypatch.setattr(device, "images_per_encoding", lambda: 8)
+    np.testing.assert_allclose(collate(rows).image_features, alone, atol=1e-4)
