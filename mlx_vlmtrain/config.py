@@ -17,6 +17,7 @@ DEFAULT_CACHE_SIZE_GB = 20.0
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
 PREFERENCE_SHARE = 0.1  # of those rates, for DPO, which has no term that holds the chosen answer up
 SCHEDULES = ("cosine", "linear", "constant", "cosine_decay", "linear_schedule")  # the last two are mlx-vlm's names
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxy-normalized", "xywh-normalized", "cxcywh-normalized", "xyxy-1000")
 
 StrPath = str | os.PathLike[str]
 
@@ -40,6 +41,10 @@ class TrainConfig:
     columns: Mapping[str, str] = data({}, "role=column pairs, such as image=photo answer=total")
     prompt: str | None = data(None, "the question, for rows that have none")
     system: str | None = data(None, "the system message, for rows that have none")
+    box_format: str | None = data(None, "how rows give boxes: in pixels, or as the suffix says", choices=BOX_FORMATS)
+    box_frame: str | None = data(
+        None, "which picture boxes refer to if EXIF turns it (what a declared width and height show)",
+        choices=("stored", "upright"))
     image_root: StrPath | None = data(None, "where relative image paths start (beside the data)", shapes_result=False)
     subset: str | None = data(None, "a hub dataset's subset", aliases=("--hf-dataset-config",))
     split: str | None = data(None, "the split to train on (train)", aliases=("--train-split",))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .boxes import Annotation
 from .images import ImageSource
 
 Role = Literal["system", "user", "assistant"]
@@ -41,6 +42,7 @@ class Conversation:
     other_answers: tuple[str, ...] = ()  # also right for the last turn: scored, never trained
     fields: Mapping[str, Any] = field(default_factory=dict)  # columns that the layout did not use
     rejected: Turn | None = None  # of a preference pair: a worse last turn. Earlier answers are then context only
+    annotation: Annotation | None = None  # structured boxes, which the Encoder writes into the turns
 
     @property
     def images(self) -> list[ImageSource]:

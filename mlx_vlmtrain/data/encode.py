@@ -8,6 +8,7 @@ from functools import lru_cache
 from ..errors import InputError, RowError
 from .conversation import Conversation, Turn
 from .example import Example, PlacedImage, TokenSequence
+from .grounding import with_boxes
 from .images import ImageInfo, ImageSource
 from .layout import Geometry
 from .render import Renderer, Transcript
@@ -60,9 +61,7 @@ class Encoder:
             kept = conversation
             if end < len(kept.turns):
                 kept = replace(kept, turns=kept.turns[:end], other_answers=() if dropped else kept.other_answers)
-            transcripts = self.renderer.transcripts(kept.turns)
-            if kept.rejected:
-                transcripts += self.renderer.transcripts((*kept.turns[:-1], kept.rejected))
+            transcripts = self._transcripts(kept)
             example = self._fit(kept, transcripts, images)
             if example.length <= self.max_seq_length:
                 for sequence in example.sequences:
@@ -75,11 +74,19 @@ class Encoder:
             f"use --max-seq-length {example.length} or more, or shorten the row",
         )
 
+    def _transcripts(self, conversation: Conversation) -> list[Transcript]:
+        transcripts = self.renderer.transcripts(conversation.turns)
+        if conversation.rejected:
+            transcripts += self.renderer.transcripts((*conversation.turns[:-1], conversation.rejected))
+        return transcripts
+
     def _fit(self, conversation: Conversation, transcripts: list[Transcript], images: list[PlacedImage]) -> Example:
         """The example with the largest images that fit, or with the smallest allowed if none do."""
 
         def build(placed: list[PlacedImage]) -> Example:
-            return Example(conversation, tuple(self.renderer.tokenize(item, placed) for item in transcripts))
+            written = with_boxes(conversation, placed, self.layout)  # their numbers can depend on the image's size
+            texts = transcripts if written is conversation else self._transcripts(written)
+            return Example(written, tuple(self.renderer.tokenize(item, placed) for item in texts))
 
         def capped(cap: int) -> Example:
             return build([image._replace(geometry=self._shrink(image, cap)) for image in images])

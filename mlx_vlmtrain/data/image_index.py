@@ -18,7 +18,7 @@ from ..errors import RowError
 from .downloads import RemoteImage
 from .images import ImageInfo, ImageSource, inspect_image
 
-_INDEX_FILE = "images-v1.sqlite"  # a new name whenever inspect_image would answer differently
+_INDEX_FILE = "images-v2.sqlite"  # a new name whenever inspect_image would answer differently
 _MAX_THREADS = 8
 _MAX_QUEUED = 256
 _COMMIT_EVERY = 200
@@ -79,12 +79,12 @@ class _Index:
             rows = self._run("SELECT CAST(info AS BLOB), CAST(seal AS BLOB) FROM images WHERE key = ?", (key,))
         for info, seal in rows:
             if info and seal == _seal(key, info).encode():  # SQLite does not notice a changed byte
-                digest, width, height = info.decode().split()
-                return ImageInfo(digest, int(width), int(height))
+                digest, *numbers = info.decode().split()
+                return ImageInfo(digest, *map(int, numbers))
         return None
 
     def put(self, key: str, info: ImageInfo) -> None:
-        text = f"{info.digest} {info.width} {info.height}"
+        text = f"{info.digest} {info.width} {info.height} {info.orientation}"
         with self._lock:
             self._pending.append((key, text, _seal(key, text.encode())))
             if len(self._pending) >= _COMMIT_EVERY:

@@ -36,6 +36,7 @@ class ImageInfo:
     digest: str  # xxh3_128 of the encoded bytes
     width: int  # upright
     height: int
+    orientation: int = 1  # the EXIF turn that makes the stored picture upright
 
 
 def image_source(value: Any, root: Path | None = None) -> ImageSource:
@@ -135,14 +136,14 @@ def inspect_image(source: ImageSource) -> ImageInfo:
             else:
                 image.load()
                 width, height = image.size  # some decoders turn the image themselves
-            if pixels.orientation(image) >= 5:
+            if (orientation := pixels.orientation(image)) >= 5:
                 width, height = height, width
             pixels.to_rgb(image.crop((0, 0, 1, 1)))  # a mode that cannot be converted must fail now
             digest = xxhash.xxh3_128()
             with source.open() as again:  # Pillow may have closed the first
                 while chunk := again.read(1 << 20):
                     digest.update(chunk)
-    return ImageInfo(digest.hexdigest(), width, height)
+    return ImageInfo(digest.hexdigest(), width, height, orientation)
 
 
 class _PixelBudget:

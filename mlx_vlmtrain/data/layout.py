@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from .box_style import BoxStyle
+from .boxes import WHOLE_IMAGE, Corners
+
 
 class Crop(NamedTuple):
     """One picture that the tower sees, and the run of tokens that it becomes."""
@@ -35,6 +38,7 @@ class Layout(ABC):
     content_tokens: frozenset[str] = frozenset()  # special tokens that users may write, such as box markers
     fewest_image_tokens = 1
     position_axes = 1
+    box_style = BoxStyle()
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor  # transformers' image processor: the checkpoint's settings, with its defaults
@@ -46,6 +50,10 @@ class Layout(ABC):
     @abstractmethod
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         """Resizes and cuts the image into `geometry.crops`."""
+
+    def window(self, width: int, height: int) -> Corners:
+        """The part of an image that `crop` shows the model, as fractions of it."""
+        return WHOLE_IMAGE
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         """What replaces the template's image token, with one image token for each crop."""

@@ -13,6 +13,7 @@ DOWNLOAD_TOTAL_SECONDS = 120.0
 
 MAX_ROW_CHARS = 64 * MB  # as saved in a text file, with its data: URLs
 MAX_PACKED_ROW_BYTES = 256 * MB  # in a Parquet file, unpacked, with its images
+MAX_COCO_BYTES = 1024 * MB  # parsed whole; COCO 2017's training file is 450 MB
 MAX_ROW_VALUES = 1_000_000  # parsed JSON takes up to 25 times the memory of its text
 MAX_TEXT_CHARS = 2_000_000
 MAX_NESTING = 64

@@ -10,6 +10,7 @@ from ..errors import InputError, RowError
 from .conversation import BadRow, Conversation
 from .encode import Encoder
 from .example import Example
+from .grounding import box_notes
 from .image_index import inspect_images
 from .images import ImageInfo
 from .readers import Source
@@ -39,6 +40,7 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
         result.changes["dropped_exchanges"] += encoded.dropped_exchanges
         result.changes["rows_with_unanswered_ending"] += not row.turns[-1].is_target
         result.changes["rows_with_dropped_reasoning"] += encoded.lost_reasoning
+        result.changes.update(box_notes(encoded.example, encoder.layout))
 
     for row in progress(source.rows, desc="Checking rows", unit=" rows", leave=False, delay=1):
         faults = [fault for image in dict.fromkeys(row.images) if isinstance(fault := inspected[image], RowError)]

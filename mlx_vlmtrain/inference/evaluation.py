@@ -2,12 +2,13 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..config import StrPath
 from ..console import counted
+from ..data.boxes import Box
 from ..data.example import PlacedImage
 from ..data.layout import Layout
 from ..files import replacing
@@ -28,14 +29,25 @@ class Prediction:
     images: tuple[PlacedImage, ...]
     answers: dict[str, str]  # by variant
     scores: dict[str, dict[str, Ratio]]
+    # Of a detection row, under "reference" and each variant, as fractions of the upright image.
+    boxes: dict[str, list[Box]] = field(default_factory=dict)
+
+    @property
+    def rightness(self) -> float:
+        """The tuned answer's exact match, or the F1 of its boxes, which is 1 for rightly finding none."""
+        part, whole = self.scores["tuned"]["f1" if self.boxes else "exact_match"]
+        return part / whole if whole else 1.0
 
     def score(self, variant: str, name: str) -> float:
         part, whole = self.scores[variant][name]
         return part / whole if whole else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        row = {"where": self.where, "images": [image.source.name for image in self.images], "question": self.question}
+        names = [image.source.name for image in self.images]
+        row: dict[str, Any] = {"where": self.where, "images": names, "question": self.question}
         scores = {variant: {name: self.score(variant, name) for name in own} for variant, own in self.scores.items()}
+        boxes = {kind: [box._asdict() for box in own] for kind, own in self.boxes.items()}
+        row |= {"boxes": boxes} if boxes else {}
         return _finite({**row, "references": list(self.references), **self.answers, "scores": scores})
 
 
@@ -92,7 +104,7 @@ class Evaluation:
         """Wrong answers, the furthest from their reference first. Ties go by loss."""
 
         def badness(row: Prediction) -> tuple[float, ...]:
-            wrong = 1 - row.score("tuned", "exact_match")
+            wrong = 1 - row.rightness
             return wrong, wrong * row.score("tuned", "cer"), row.score("tuned", "loss")
 
         return sorted(self.predictions, key=badness, reverse=True)

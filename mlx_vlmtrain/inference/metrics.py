@@ -16,12 +16,14 @@ Metric = Callable[[str, Sequence[str]], float]  # (answer, references) -> score
 FIELD = "field:"
 ANLS_THRESHOLD = 0.5
 RESAMPLES = 1000
-_SHARES_OF_ROWS = ("exact_match", "json_valid")
+_SHARES_OF_ROWS = ("exact_match", "json_valid", "empty_accuracy")
 RESERVED = (*_SHARES_OF_ROWS, "loss", "anls", "cer", "field_accuracy", "fields", "intervals", "rows")
 _FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
 
 
-def score_answer(answer: str, references: Sequence[str], own: Mapping[str, Metric]) -> dict[str, Ratio]:
+def score_answer(
+    answer: str, references: Sequence[str], own: Mapping[str, Metric], by_field: bool = True
+) -> dict[str, Ratio]:
     """Each measure takes the reference that suits it best."""
     answer, references = answer.strip(), [reference.strip() for reference in references]
     edits = min(((Levenshtein.distance(answer, r), max(len(r), 1)) for r in references), key=lambda e: e[0] / e[1])
@@ -31,7 +33,7 @@ def score_answer(answer: str, references: Sequence[str], own: Mapping[str, Metri
         "anls": (similarity if similarity > ANLS_THRESHOLD else 0, 1),
         "cer": edits,
     }
-    if wanted := [fields for reference in references if (fields := _json_fields(reference)) is not None]:
+    if by_field and (wanted := [fields for text in references if (fields := _json_fields(text)) is not None]):
         given = _json_fields(answer)
         verdicts = [{name: (given or {}).get(name) == value for name, value in fields.items()} for fields in wanted]
         best = max(verdicts, key=lambda verdict: sum(verdict.values()) / len(verdict))

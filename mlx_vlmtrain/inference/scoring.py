@@ -21,9 +21,10 @@ from ..models.features import Features
 from ..models.head import target_losses
 from ..models.loading import attach_weights, load_network
 from ..models.network import Network
+from .box_scores import score_prediction
 from .decoding import answers
 from .evaluation import Evaluation, Prediction
-from .metrics import Metric, check_names, score_answer, total
+from .metrics import Metric, check_names, total
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096
 
@@ -51,9 +52,11 @@ class Scorer:
         with progress(total=len(examples) * (3 if swapped else 2), desc="Evaluating", unit="row", leave=False) as bar:
 
             def run(variant: str, network: Network, images: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
-                for prediction, (answer, loss) in zip(predictions, self._answers(network, examples, images, limit)):
+                answered = self._answers(network, examples, images, limit)
+                for prediction, example, shown, (answer, loss) in zip(predictions, examples, images, answered):
                     prediction.answers[variant] = answer
-                    prediction.scores[variant] = {"loss": loss, **score_answer(answer, prediction.references, metrics)}
+                    scores = score_prediction(prediction, variant, example, shown, self.encoder.layout, metrics)
+                    prediction.scores[variant] = {"loss": loss, **scores}
                     bar.update()
                 return total([prediction.scores[variant] for prediction in predictions])
 

@@ -12,6 +12,7 @@ import numpy as np
 from .. import device
 from ..console import counted
 from ..data.example import Example, PlacedImage, TokenSequence
+from ..data.grounding import box_warnings
 from ..data.layout import Layout
 from ..data.plan import content_key
 from ..data.tokens import Vocabulary
@@ -128,7 +129,7 @@ def summarize(setup: Setup) -> Summary:
     peak, micro_batches = setup.memory.peak(setup.train, setup.plan, surveyed)
     cached = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
     cache_gb = cached / device.GB if config.cache else 0
-    warnings = _overlaps(setup.train, setup.validation)
+    warnings = _overlaps(setup.train, setup.validation) + box_warnings(setup.splits.changes)
     if cache_gb > config.cache_size_gb:
         warnings.append(f"The features need {cache_gb:.3g} GB. Raise --cache-size-gb, or some are computed each epoch.")
     if not setup.memory.share_prefixes:

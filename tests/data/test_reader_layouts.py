@@ -7,7 +7,11 @@ from reader_samples import PNG, QA, answers, chat, jsonl, outline, write
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError
 
-EXAMPLES = re.findall(r"```(\w+)\n(.*?)```", (Path(__file__).parents[2] / "docs/data.md").read_text(), re.DOTALL)
+MANUAL = (Path(__file__).parents[2] / "docs/data.md").read_text()
+EXAMPLES, PAIRS, DETECTION = (
+    re.findall(r"```(\w+)\n(.*?)```", MANUAL.split(f"\n## {title}\n")[1].split("\n## ")[0], re.DOTALL)
+    for title in ("Layouts", "Preference pairs", "Detection")
+)
 ONE = [("user", "<a.png>", "Q"), ("assistant", "A")]
 SLOT = {"type": "image"}
 
@@ -35,6 +39,22 @@ def test_every_documented_example_is_the_same_conversation(tmp_path, kind, body)
     assert not source.bad
     assert outline(source.rows[0]) == [("user", "<cat.jpg>", "What is this?"), ("assistant", "A cat.")]
     assert source.rows[0].images[0].read() == PNG
+
+
+@pytest.mark.parametrize(("kind", "body"), PAIRS, ids=range(len(PAIRS)))
+def test_every_documented_pair(tmp_path, kind, body):
+    source = read(write(tmp_path / f"data.{kind}", body), ReadOptions(preferences=True))
+    assert set(answers(source)) == {"A cat."}
+    for row in source.rows:
+        assert (outline(row)[0], row.rejected.text) == (("user", "<cat.jpg>", "What is this?"), "A dog.")
+
+
+@pytest.mark.parametrize(("kind", "body"), DETECTION, ids=range(len(DETECTION)))
+def test_every_documented_box(tmp_path, kind, body):
+    needs_format = '"ref"' not in body and '"annotations"' not in body
+    source = read(write(tmp_path / f"data.{kind}", body), ReadOptions(box_format="xywh" if needs_format else None))
+    assert not source.bad
+    assert {row.annotation.boxes for row in source.rows} == {(("cat", (10, 20, 40, 60)),)}
 
 
 @pytest.mark.parametrize("key", ["image", "images", "Image Path", "scan"])

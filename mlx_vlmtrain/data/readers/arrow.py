@@ -122,4 +122,6 @@ def _class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
         feature = feature.get("feature", feature) if isinstance(feature, dict) else None
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names"):
             found[column] = feature["names"]
+        elif isinstance(feature, dict) and "_type" not in feature:  # a struct, such as `objects`
+            found |= {f"{column}.{key}": names for key, names in _class_names(feature).items()}
     return found

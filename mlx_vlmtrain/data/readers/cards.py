@@ -62,13 +62,23 @@ def _patterns(files: Any) -> dict[str, list[str]]:
 
 def _classes(card: dict[str, Any], subset: str) -> dict[str, list[str]]:
     infos = card.get("dataset_info") or []
-    found = {}
+    found: dict[str, list[str]] = {}
     for info in infos if isinstance(infos, list) else [infos]:
-        for feature in info.get("features", []) if info.get("config_name", subset) == subset else []:
-            if isinstance(feature.get("dtype"), dict) and "class_label" in feature["dtype"]:
-                names = feature["dtype"]["class_label"]["names"]
-                names = (
-                    [names.get(str(i), names.get(i)) for i in range(len(names))] if isinstance(names, dict) else names
-                )
-                found[feature["name"]] = [str(name) for name in names]
+        if info.get("config_name", subset) == subset:
+            found |= _class_labels(info.get("features", []), "")
     return found
+
+
+def _class_labels(feature: Any, column: str) -> dict[str, list[str]]:
+    """By column, or by `column.key` inside one."""
+    if isinstance(feature, list):
+        inner = (_class_labels(item, f"{column}.{item['name']}" if column else item["name"]) for item in feature)
+        return {key: names for found in inner for key, names in found.items()}
+    if not isinstance(feature, dict):
+        return {}
+    if "class_label" in feature:
+        names = feature["class_label"]["names"]
+        names = [names.get(str(i), names.get(i)) for i in range(len(names))] if isinstance(names, dict) else names
+        return {column: [str(name) for name in names]}
+    kind = next((key for key in ("dtype", "sequence", "list", "struct") if key in feature), None)
+    return _class_labels(feature[kind], column) if kind else {}

@@ -15,7 +15,9 @@ from ...console import counted, progress
 from ...errors import InputError, RowError
 from ..conversation import BadRow, Conversation
 from .columns import Columns, listed
+from .detection import with_tagged_boxes
 from .layouts import choose_layout
+from .objects import with_names
 from .row_layout import RowLayout
 from .source import ReadOptions, Record, Source, Table
 from .values import native
@@ -33,6 +35,7 @@ class _Shape:
 
     columns: Columns
     layout: RowLayout | RowError
+    objects: str | None = None  # a column that may fill tags in the text
     positions: list[int] = field(default_factory=list)
 
 
@@ -92,14 +95,20 @@ class _Collector:
             for column in shape.columns.taken.get("answer", ()):
                 if column in table.class_names:
                     cells[column] = _class_name(cells.get(column), table.class_names[column])
-            self.results.append(shape.layout.read(where, cells, self.image_root or table.root))
+            for column in (*shape.columns.taken.get("boxes", ()), *shape.columns.taken.get("labels", ())):
+                cells[column] = with_names(cells.get(column), column, table.class_names)
+            conversation = shape.layout.read(where, cells, self.image_root or table.root)
+            if shape.objects and (tagged := with_tagged_boxes(conversation, cells[shape.objects], self.options)):
+                conversation, shape.columns.taken["objects"] = tagged, [shape.objects]
+            self.results.append(conversation)
         except RowError as error:
             self.results.append(BadRow(where, error.kind, error.cause, error.fix))
 
     def _new_shape(self, names: tuple[str, ...], uniform: bool) -> _Shape:
         columns = Columns(names, self.chosen)
         try:
-            shape = _Shape(columns, choose_layout(columns, self.options))
+            layout = choose_layout(columns, self.options)
+            shape = _Shape(columns, layout, next(iter(columns.called("objects")), None))
         except RowError as error:
             shape = _Shape(columns, error)
         self.shapes[names] = shape

@@ -27,6 +27,8 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
     "chosen": ("chosen chosen_response",),
     "rejected": ("rejected rejected_response rejected_messages",),
+    "boxes": ("objects", "boxes bboxes", "bbox box"),
+    "labels": ("label_names class_names category_names", "labels categories classes", "label category class"),
     "system": ("system system_prompt",),
     "history": ("history",),
     "reasoning": ("reasoning_content",),

@@ -6,10 +6,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from ...errors import InputError, RowError
 from .. import limits
+from .coco import coco_records, is_coco, load_large
 from .columns import KNOWN, listed, plain
 from .source import ReadOptions, Record, Table
 from .textfiles import bounded_lines, check_decoded, open_text, row_too_long
@@ -26,11 +27,17 @@ def json_table(path: Path, name: str, options: ReadOptions) -> Table:
 
 def _records(path: Path, name: str, options: ReadOptions, notes: list[str]) -> Iterator[Record]:
     with open_text(path, notes) as file:
-        by_line = _has_a_row_a_line(file.read(_CHUNK), path)
+        start = file.read(_CHUNK)
+        if coco := load_large(file, start, path):
+            yield from coco_records(coco, path, name, options, notes)
+            return
+        by_line = _has_a_row_a_line(start, path)
         file.seek(0)
         records = _lines(file, name) if by_line else _Stream(file, name).records()
         first = list(itertools.islice(records, 2))
-        if len(first) == 1 and isinstance(first[0][1], dict):
+        if len(first) == 1 and is_coco(first[0][1]):
+            yield from coco_records(cast(Any, first[0][1]), path, name, options, notes)
+        elif len(first) == 1 and isinstance(first[0][1], dict):
             yield from _document(first[0], name, options, notes)
         else:
             yield from itertools.chain(first, records)
@@ -138,10 +145,6 @@ class _Stream:
 def _document(record: Record, name: str, options: ReadOptions, notes: list[str]) -> Iterator[Record]:
     """A file that is one object: a single row, or a wrapper around the rows."""
     document: Any = record[1]
-    if {"images", "annotations"} <= document.keys():
-        raise InputError(
-            f"{name} is a COCO file, which is not supported. Fix: give rows of image, question and answer."
-        )
     known = KNOWN | {plain(column) for column in options.columns.values()}
     columns = [key for key in document if plain(key) in known]
     lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]

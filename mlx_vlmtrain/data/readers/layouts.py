@@ -5,6 +5,7 @@ from pathlib import Path
 from ...errors import RowError
 from . import pairs, values
 from .columns import Columns, listed, plain
+from .detection import Detection
 from .messages import Draft, draft, is_messages, read_answer, read_history, read_messages, unpacked
 from .row_layout import Row, RowLayout
 from .source import ReadOptions
@@ -90,7 +91,7 @@ class QuestionAnswer(RowLayout):
         return [*drafts, draft("user", question, root), *replies], others
 
 
-LAYOUTS: tuple[type[RowLayout], ...] = (Chat, QuestionAnswer)  # the first that fits is used
+LAYOUTS: tuple[type[RowLayout], ...] = (Detection, Chat, QuestionAnswer)  # the first that fits is used
 
 
 def choose_layout(columns: Columns, options: ReadOptions) -> RowLayout:

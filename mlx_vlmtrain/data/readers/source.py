@@ -20,6 +20,8 @@ class ReadOptions:
     split: str | None = None
     preferences: bool = False  # rows must be pairs; otherwise they must not be
     only_scored: bool = False  # either kind will do, and a pair gives its chosen side
+    box_format: str | None = None
+    box_frame: str | None = None
 
     def __post_init__(self) -> None:
         for role, column in self.columns.items():

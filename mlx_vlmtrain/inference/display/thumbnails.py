@@ -2,14 +2,17 @@
 
 import base64
 import io
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from PIL import Image
 
+from ...data.boxes import Box
 from ...data.example import PlacedImage
 from ...data.images import open_image
 from ...data.layout import Layout
 from ...errors import InputError
+from .outlines import LEGEND, outlined
 
 LONGEST_SIDE = 384
 
@@ -19,13 +22,16 @@ class Thumbnail(NamedTuple):
     caption: str
 
 
-def thumbnail(image: PlacedImage, layout: Layout) -> Thumbnail:
+def thumbnail(image: PlacedImage, layout: Layout, boxes: Mapping[str, Sequence[Box]] | None = None) -> Thumbnail:
     try:
         seen = _as_seen(image, layout)
     except (InputError, OSError) as error:
         return Thumbnail(None, f"{image.source.name} can no longer be read: {error}")
     caption = f"{seen.width} × {seen.height} px, {image.geometry.tokens:,} tokens"
     seen.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
+    if boxes:
+        seen = outlined(seen, boxes, layout.window(image.info.width, image.info.height), LONGEST_SIDE)
+        caption += f"; {LEGEND}"
     buffer = io.BytesIO()
     seen.save(buffer, "JPEG", quality=80)
     return Thumbnail(f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}", caption)

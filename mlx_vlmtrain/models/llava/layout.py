@@ -4,9 +4,11 @@ from typing import Any
 
 from PIL import Image
 
+from ...data.boxes import Corners
 from ...data.layout import Crop, Geometry, Layout
 from ...errors import InputError
 from ..family import ImageSettings
+from .boxes import FractionBoxes, centre_window
 
 LONGEST_STRIP = 100  # times its width; scaling all of a longer one up would take gigabytes
 LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a square
@@ -14,6 +16,7 @@ LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a squ
 
 class SquareLayout(Layout):
     image_token = "<image>"
+    box_style = FractionBoxes()
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
         from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
@@ -37,6 +40,9 @@ class SquareLayout(Layout):
                 f"Set size and crop_size to {allowed}, the largest and only size allowed."
             )
         return Geometry((Crop(self._width, self._height, self.fewest_image_tokens),))
+
+    def window(self, width: int, height: int) -> Corners:
+        return centre_window(self.processor, (width, height), (self._width, self._height))
 
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         settings = self.processor

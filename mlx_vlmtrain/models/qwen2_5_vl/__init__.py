@@ -2,6 +2,7 @@
 
 from ..family import DebugSize, Family
 from ..qwen2_vl import FAMILY as QWEN2_VL
+from .layout import Qwen25Layout
 from .network import build
 
 FAMILY = Family(
@@ -11,7 +12,7 @@ FAMILY = Family(
         "qwen2.5-vl-3b": "Qwen/Qwen2.5-VL-3B-Instruct",
         "qwen2.5-vl-7b": "Qwen/Qwen2.5-VL-7B-Instruct",
     },
-    layout=QWEN2_VL.layout,
+    layout=Qwen25Layout,
     network=build,
     prefixes=QWEN2_VL.prefixes,
     debug_size=DebugSize(

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ...data.box_style import BoxStyle
 from ...data.layout import Crop, Geometry, Layout
 from ...errors import InputError
 from ..family import ImageSettings
+from .boxes import TokenBoxes
 
 WIDEST_ASPECT = 200  # transformers refuses a thinner strip; we squeeze it to this
 
@@ -20,6 +22,7 @@ class QwenLayout(Layout):
         f"<|{name}_{end}|>" for name in ("box", "quad", "object_ref") for end in ("start", "end")
     )
     position_axes = 3
+    box_style: BoxStyle = TokenBoxes()
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize

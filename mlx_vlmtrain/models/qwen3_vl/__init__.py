@@ -1,8 +1,8 @@
 """Qwen3-VL: interleaved M-RoPE, and features from inside the tower added to the first decoder layers (DeepStack)."""
 
 from ..family import DebugSize, Family
-from ..qwen2_vl.layout import QwenLayout
 from ..qwen2_vl.network import prefixes
+from .layout import Qwen3Layout
 from .network import build
 
 FAMILY = Family(
@@ -13,7 +13,7 @@ FAMILY = Family(
         "qwen3-vl-4b": "Qwen/Qwen3-VL-4B-Instruct",
         "qwen3-vl-8b": "Qwen/Qwen3-VL-8B-Instruct",
     },
-    layout=QwenLayout,
+    layout=Qwen3Layout,
     network=build,
     prefixes=prefixes(
         {"projector.merger": "merger", "projector.deepstack": "deepstack_merger_list"},

@@ -1,0 +1,124 @@
+"""COCO annotation files: one JSON object of images, annotations and categories, read as a row for each image."""
+
+import json
+import os
+import re
+import reprlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from ...errors import InputError, RowError
+from .. import limits
+from . import objects
+from .source import ReadOptions, Record
+from .values import broken_json
+
+_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_KEY = re.compile(r'"(file_name|category_id)"\s*:')
+
+
+def is_coco(document: Any) -> bool:
+    if not isinstance(document, dict) or not isinstance(images := document.get("images"), list):
+        return False
+    return "annotations" in document and all(isinstance(image, dict) for image in images[:1])
+
+
+def load_large(file: TextIO, start: str, path: Path) -> dict[str, Any] | None:
+    """A COCO file that goes on past `start`, its opening. As one JSON value, it would break the limits of a row."""
+    if not (start.lstrip().startswith("{") and _LIST.search(start) and _KEY.search(start)) or _ends_within(start):
+        return None
+    if path.stat().st_size > limits.MAX_COCO_BYTES:
+        raise InputError(f"{path} is over the limit of {limits.MAX_COCO_BYTES // limits.MB:,} MB. Fix: split it.")
+    file.seek(0)
+    try:
+        document = json.load(file, object_hook=_without_masks)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":  # rows after all, with a long first one
+            return None
+        raise InputError(f"{path}:{error.lineno}: {broken_json(error, error.colno)}") from None
+    except (ValueError, RecursionError):
+        return None  # the ordinary reader names the fault
+    return document if is_coco(document) else None
+
+
+def _ends_within(start: str) -> bool:
+    """Whether the first value is whole, or is one broken line among others."""
+    try:
+        json.JSONDecoder().raw_decode(start.lstrip())
+    except (ValueError, RecursionError):
+        return re.match(r'\s*\{.*\n\{"', start) is not None and not start.partition("\n")[0].rstrip().endswith("[")
+    return True
+
+
+def _without_masks(item: dict[str, Any]) -> dict[str, Any]:
+    item.pop("segmentation", None)  # most of the file, and of the memory
+    return item
+
+
+def coco_records(
+    document: dict[str, Any], path: Path, name: str, options: ReadOptions, notes: list[str]
+) -> Iterator[Record]:
+    images, annotations, categories = (_section(document, key, name) for key in ("images", "annotations", "categories"))
+    if not images:
+        raise InputError(f"{name} is a COCO file with no images. Fix: export the annotations again.")
+    if annotations and not any("bbox" in item for item in annotations):
+        raise InputError(f"{name} is a COCO file with no boxes. Fix: give the file of instances, which has `bbox`.")
+    names: dict[str, Any] = {}
+    for category in categories:
+        if names.setdefault(key := str(category.get("id")), category.get("name")) != category.get("name"):
+            raise InputError(f"{name}: two COCO categories have the id {key[:40]}. Fix: give each its own.")
+    by_image: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for item in annotations:
+        by_image[str(item.get("image_id"))].append(item)
+    ids = Counter(str(image.get("id")) for image in images)
+    folder = "" if options.image_root else _image_folder(path, images)
+    notes.append("COCO, whose boxes are xywh in pixels" + (f", with images in {folder}" if folder else ""))
+    for image in images:
+        key = str(image.get("id"))
+        try:
+            if ids[key] > 1 or "id" not in image:
+                raise RowError("ambiguous image", "the image has no id of its own", "give each image a different id")
+            row = _row(image, by_image.get(key, []), names, folder, options)
+        except RowError as error:
+            yield f"{name} image {key[:40]}", error
+        else:
+            yield f"{name} image {key[:40]}", row
+    for key in (key for key in by_image if key not in ids):
+        cause = "annotations refer to this id, which is not among the images"
+        yield f"{name} image {key[:40]}", RowError("missing image", cause, "add the image, or remove its annotations")
+
+
+def _section(document: dict[str, Any], key: str, name: str) -> list[dict[str, Any]]:
+    section = document.get(key, [])
+    if not isinstance(section, list) or not all(isinstance(item, dict) for item in section):
+        raise InputError(f"{name}: COCO's {key!r} is not a list of objects. Fix: export the annotations again.")
+    return section
+
+
+def _row(
+    image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, Any], folder: str, options: ReadOptions
+) -> dict[str, Any]:
+    if not isinstance(file := image.get("file_name"), str) or not file:
+        raise RowError("missing image", "the image has no file_name", "add it")
+    for item in own:
+        if str(item.get("category_id")) not in names:
+            cause = f"the category_id {reprlib.repr(item.get('category_id'))} is not among the categories"
+            raise objects.invalid(cause, "add it there, with a name")
+    labels = [names[str(item.get("category_id"))] for item in own]
+    boxes, crowds = ([item.get(key) for item in own] for key in ("bbox", "iscrowd"))
+    size = objects.declared_size(image.get("width"), image.get("height"))
+    annotation = replace(objects.annotation(boxes, labels, crowds, "xywh", options), size=size)
+    return {"image": file if "://" in file else os.path.join(folder, file), "objects": annotation}
+
+
+def _image_folder(path: Path, images: list[dict[str, Any]]) -> str:
+    """The usual place that holds the first images. COCO's own annotations/instances_val2017.json has ../val2017."""
+    split = path.stem.rpartition("_")[2]
+    files = [file for image in images[:20] if isinstance(file := image.get("file_name"), str)]
+    for folder in ("", split, f"images/{split}", "images", "data", f"../{split}", f"../images/{split}", "../images"):
+        if any(os.path.isfile(os.path.join(path.parent, folder, file)) for file in files):
+            return folder
+    return ""

@@ -1,0 +1,149 @@
+"""Cells that hold boxes and labels, in each of the shapes that datasets use."""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from ...errors import InputError, RowError
+from ..boxes import Annotation, Box, Corners
+from . import values
+from .columns import listed, plain
+from .source import ReadOptions
+
+BOX_KEYS = ("bbox", "bboxes", "box", "boxes")
+LABEL_KEYS = ("ref", "category_name", "name", "category", "categories", "label", "labels", "class", "category_id")
+_SCALES = {"": None, "normalized": 1, "1000": 1000}
+_SWIFT_TYPES = {"real": "xyxy", "norm1": "xyxy-normalized", "norm1000": "xyxy-1000"}
+
+
+def invalid(cause: str, fix: str = "correct it, or remove the row") -> RowError:
+    return RowError("invalid box", cause, fix)
+
+
+def items(cell: Any, what: str) -> list[Any]:
+    cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
+    return [values.native(item) for item in values.as_list(cell, what)]
+
+
+def box_list(cell: Any) -> list[Any]:
+    boxes = items(cell, "the list of boxes")
+    return [boxes] if boxes and isinstance(boxes[0], int | float) else boxes  # a single box
+
+
+def label_list(cell: Any) -> list[Any]:
+    is_single = isinstance(cell, int) or (isinstance(cell, str) and cell.strip()[:1] not in ("", "["))
+    return [cell] if is_single else items(cell, "the list of labels")
+
+
+def object_columns(cell: Any) -> dict[str, Any] | None:
+    """`objects` as a dict of lists, whether it came so or as a list of dicts. None if it is neither."""
+    if isinstance(cell, str) and cell.lstrip().startswith("{"):
+        (cell,) = items(f"[{cell}]", "the objects")
+    if isinstance(cell, Mapping):
+        return {plain(key): value for key, value in cell.items() if value is not None}
+    objects = items(cell, "the list of boxes")
+    if not all(isinstance(item, Mapping) for item in objects):
+        return None
+    keys = dict.fromkeys(key for item in objects for key, value in item.items() if value is not None)
+    return {plain(key): [item.get(key) for item in objects] for key in keys}
+
+
+def from_objects(objects: dict[str, Any], where: str, options: ReadOptions, labels: Any = None) -> Annotation:
+    """Hugging Face's `{bbox, category}` or ms-swift's `{ref, bbox}`."""
+    boxes = next((box_list(objects[key]) for key in BOX_KEYS if key in objects), None)
+    if boxes is None and not all(values.is_blank(values.native(value)) for value in objects.values()):
+        raise invalid(f"the objects have no `bbox` (their keys are {listed(objects)})", "give each a bbox and a label")
+    labels = label_list(
+        next((objects[key] for key in LABEL_KEYS if key in objects), None) if labels is None else labels
+    )
+    form = options.box_format
+    if "bbox_type" in objects:
+        if (form := _SWIFT_TYPES.get(str(objects["bbox_type"]))) is None:
+            raise invalid(
+                f"the bbox_type is {reprlib.repr(objects['bbox_type'])}", f"use one of {listed(_SWIFT_TYPES)}"
+            )
+    elif "ref" in objects:
+        form = form or _SWIFT_TYPES["real"]  # ms-swift's default
+        labels = labels * len(boxes or ()) if len(labels) == 1 else labels
+    if boxes and form is None:
+        # Not a bad row: skipping those would leave only the images that have no objects.
+        raise InputError(
+            f"{where}: the box {reprlib.repr(boxes[0])} could be read in several ways. Fix: give --box-format xyxy "
+            "(corners), xywh (top left and size, as in COCO) or cxcywh (centre and size), in pixels; add -normalized "
+            "for fractions of the image, as in cxcywh-normalized (YOLO), or use xyxy-1000. If the boxes are not what "
+            "the model should answer, name the column that is with --columns answer=NAME."
+        )
+    crowds = items(objects.get("iscrowd", objects.get("is_crowd")), "iscrowd")
+    return annotation(boxes or [], labels, crowds, form or "xyxy", options)
+
+
+def annotation(
+    boxes: Sequence[Any], labels: Sequence[Any], is_crowd: Sequence[Any], form: str, options: ReadOptions
+) -> Annotation:
+    if len(labels) != len(boxes) or len(is_crowd) not in (0, len(boxes)):
+        name, count = ("labels", len(labels)) if len(labels) != len(boxes) else ("iscrowd", len(is_crowd))
+        raise invalid(f"the boxes number {len(boxes)} and the {name} {count}", "give one for each box")
+    order, _, unit = form.partition("-")
+    objects: list[Box] = []
+    crowds: list[Box] = []
+    for box, label, crowd in zip(boxes, labels, is_crowd or [0] * len(boxes)):
+        (crowds if crowd in (1, "1") else objects).append(Box(label_text(label), _corners(box, order, unit)))
+    return Annotation(tuple(objects), tuple(crowds), _SCALES[unit], options.box_frame)
+
+
+def label_text(label: Any) -> str:
+    text = " ".join(str(label).split()) if isinstance(label, str | int | float) else ""
+    if not text:
+        raise invalid(f"a box has the label {reprlib.repr(label)}", "give each box a name")
+    values.check_text(text)
+    return text
+
+
+def _number(value: Any) -> float | None:
+    try:
+        number = float(value) if isinstance(value, int | float | str | Decimal | np.number) else math.nan
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) and not isinstance(value, bool) else None
+
+
+def declared_size(width: Any, height: Any) -> tuple[float, float] | None:
+    across, down = _number(width), _number(height)
+    return (across, down) if across and down else None
+
+
+def _corners(box: Any, order: str, unit: str) -> Corners:
+    given = box if isinstance(box := values.native(box), list) else []
+    numbers = [number for value in given if (number := _number(value)) is not None]
+    if not len(given) == len(numbers) == 4:
+        raise invalid(f"the box {reprlib.repr(box)} is not four finite numbers")
+    if not unit and max(numbers) <= 1 and max(numbers[2:]) > 0:
+        fix = f"give boxes in pixels, or (outside a COCO file) use --box-format {order}-normalized"
+        raise invalid(f"the box {reprlib.repr(box)} is read as pixels, but looks like fractions of the image", fix)
+    x, y, a, b = numbers
+    if order == "cxcywh":
+        x, y = x - a / 2, y - b / 2
+    corners = (x, y, a, b) if order == "xyxy" else (x, y, x + a, y + b)
+    if corners[2] <= x or corners[3] <= y:
+        raise invalid(f"the box {reprlib.repr(box)} has no area as {order}", "correct it, or check --box-format")
+    return corners
+
+
+def with_names(cell: Any, column: str, class_names: Mapping[str, Sequence[str]]) -> Any:
+    """The cell with its ClassLabel ids as names. Those inside a column are listed as `column.key`."""
+    if not any(name.partition(".")[0] == column for name in class_names) or isinstance(cell, str):
+        return cell
+    if isinstance(cell := values.native(cell), list):
+        return [with_names(item, column, class_names) for item in cell]
+    if isinstance(cell, Mapping):
+        inner = {name.partition(".")[2]: names for name, names in class_names.items() if name.startswith(f"{column}.")}
+        return {key: with_names(item, key, inner) if plain(key) in LABEL_KEYS else item for key, item in cell.items()}
+    if isinstance(cell, int) and (names := class_names.get(column)):
+        if not 0 <= cell < len(names):
+            raise invalid(f"the class id {cell} has no name", "label the box, or use a split with labels")
+        return names[cell]
+    return cell
