@@ -9,20 +9,36 @@ from .errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from .data.collate import Batch
+    from .exporting import export_adapter
     from .inference.collator import Collator
     from .inference.model import Model, load
     from .training.callbacks import Callback
+    from .training.terms import LossTerm
     from .training.trainer import Trainer
 
-__all__ = ["Batch", "Callback", "Collator", "InputError", "Model", "TrainConfig", "Trainer", "TrainingError", "load"]
+__all__ = [
+    "Batch",
+    "Callback",
+    "Collator",
+    "InputError",
+    "LossTerm",
+    "Model",
+    "TrainConfig",
+    "Trainer",
+    "TrainingError",
+    "export_adapter",
+    "load",
+]
 
 # Imported on first use: `--help` stays quick, and settings that Metal reads as it starts can still be made.
 _HOMES = {
     "Batch": "data.collate",
     "Callback": "training.callbacks",
     "Collator": "inference.collator",
+    "LossTerm": "training.terms",
     "Model": "inference.model",
     "Trainer": "training.trainer",
+    "export_adapter": "exporting",
     "load": "inference.model",
 }
 

@@ -12,6 +12,7 @@ COMMANDS = {
     "check": "do everything that lora does before its first update, then stop",
     "generate": "answer one prompt",
     "evaluate": "score the base model against the tuned one",
+    "export": "write the result for PEFT, transformers or mlx-vlm",
 }
 
 

@@ -1,0 +1,63 @@
+"""config.json, as transformers and as mlx-vlm need it."""
+
+import copy
+import json
+from typing import Any
+
+from ..models.checkpoint import Checkpoint
+from ..models.family import Family
+from ..models.layers.basic import Quantization
+
+Config = dict[str, Any]
+_OF_THE_SOURCE = ("quantization", "quantization_config", "skip_vision", "_name_or_path")
+
+
+def transformers_config(checkpoint: Checkpoint, dtype: str, tied: bool) -> Config:
+    """In the base's own form, so that whatever read the base reads this."""
+    return _describing(copy.deepcopy(checkpoint.raw_config), dtype, tied)
+
+
+def mlx_vlm_config(checkpoint: Checkpoint, dtype: str, tied: bool, quantization: Quantization | None) -> Config:
+    """With every value spelled out, in the older form too.
+
+    mlx-vlm has other defaults than transformers, and takes them without a word for what it does not find.
+    """
+    config = json.loads(checkpoint.config.to_json_string(use_diff=False))
+    text, vision = config["text_config"], config["vision_config"]
+    rope = text["rope_parameters"]
+    is_plain = rope["rope_type"] == "default" and "mrope_section" not in rope
+    text["rope_theta"] = rope["rope_theta"]
+    text["rope_scaling"] = None if is_plain else rope | {"type": rope["rope_type"]}
+    if _has_flat_config(checkpoint.family):
+        config = config.pop("text_config") | config
+    if vision["model_type"] == f"{checkpoint.family.model_types[0]}_vision":  # transformers renames it as it reads
+        vision["model_type"] = checkpoint.family.model_types[0]
+    config = _describing(config, dtype, tied)
+    if quantization:
+        config["quantization"] = config["quantization_config"] = quantization._asdict()
+    return config
+
+
+def mlx_vlm_can_tie(family: Family) -> bool:
+    """Where mlx-vlm keeps the head inside the decoder, it always builds one."""
+    return not family.their_name("lm_head", "mlx").startswith(family.their_name("decoder", "mlx") + ".")
+
+
+def _has_flat_config(family: Family) -> bool:
+    """A family that was published as a decoder with a tower added has the decoder's settings at the top level."""
+    return family.their_name("decoder", "hub") == "model"
+
+
+def _describing(config: Config, dtype: str, tied: bool) -> Config:
+    """Makes `config` say what the exported weights are."""
+    sections = [value for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)]
+    for section in (config, *sections):
+        for key in _OF_THE_SOURCE:
+            section.pop(key, None)
+        section.update({key: dtype for key in ("dtype", "torch_dtype") if section.get(key)})
+    if not config.get("torch_dtype"):
+        config["dtype"] = dtype
+    # Readers differ in which of the two places they trust.
+    for section in filter(None, (config, config.get("text_config"))):
+        section["tie_word_embeddings"] = tied
+    return config

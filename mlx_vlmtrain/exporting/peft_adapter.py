@@ -1,0 +1,89 @@
+"""Write an adapter as PEFT saves one. What trained whole goes under `modules_to_save`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..adapters.adapter_file import CONFIG_FILE, save_tensors
+from ..adapters.adapter_loading import ADAPTER_TENSORS
+from ..adapters.peft_format import to_peft
+from ..adapters.tuning import Tuning, adapters
+from ..errors import InputError
+from ..files import write_json
+from ..models.checkpoint import Checkpoint
+from ..models.family import Family
+from ..models.network import Network
+from ..models.tensors import from_ours
+from .weights import fused_tensors
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+
+def no_adapter_error(file: Path) -> InputError:
+    return InputError(
+        f"{file} holds fully tuned weights and no low-rank adapter, so PEFT has no form for it. "
+        "Use --format hf or --format mlx."
+    )
+
+
+def write_peft(folder: Path, checkpoint: Checkpoint, network: Network, tuning: Tuning, source: Path) -> None:
+    """In float32, as trained."""
+    family = checkpoint.family
+    modules = {family.their_name(path, "transformers") for path in _whole_modules(network, family, tuning)}
+    whole = sorted(name for name in modules if not name.startswith(tuple(f"{other}." for other in modules)))
+    inside = tuple(f"{name}." for name in whole)
+
+    # PEFT cannot put an adapter inside a module that it saves whole, so such an adapter is fused into it.
+    tensors = {
+        theirs: from_ours(family, name, tensor, to_torch=True)
+        for name, tensor in fused_tensors(network).items()
+        if (theirs := family.their_name(name, "transformers")).startswith(inside)
+    }
+    embedding = family.their_name("decoder.embed_tokens.weight", "transformers")
+    if ties_head := "lm_head" not in network and embedding in tensors:
+        tensors[family.their_name("lm_head.weight", "transformers")] = tensors[embedding]
+    targets = []
+    for path, adapter in adapters(network).items():
+        if not f"{(theirs := family.their_name(path, 'transformers'))}.".startswith(inside):
+            targets.append(theirs)
+            tensors |= {f"{theirs}.{leaf}": adapter[leaf] for leaf in ADAPTER_TENSORS if leaf in adapter}
+    if not targets:
+        raise no_adapter_error(source)
+    save_tensors(
+        folder / WEIGHTS_FILE,
+        dict(to_peft(name, tensor.astype(mx.float32)) for name, tensor in tensors.items()),
+        {"format": "pt"},
+    )
+
+    alpha = tuning.scale * tuning.rank
+    config = {
+        "peft_type": "LORA",
+        "task_type": None,
+        "base_model_name_or_path": checkpoint.name,
+        "revision": checkpoint.revision,
+        "r": tuning.rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": tuning.dropout,
+        "use_dora": tuning.kind == "dora",
+        "bias": "none",
+        "target_modules": targets,  # whole paths: a bare q_proj would match the tower's too
+        "modules_to_save": whole or None,
+        "inference_mode": True,
+    }
+    if ties_head:
+        config["ensure_weight_tying"] = True
+    write_json(folder / CONFIG_FILE, config)
+
+
+def _whole_modules(network: Network, family: Family, tuning: Tuning) -> Iterator[str]:
+    """Our paths of modules that transformers has and calls, covering all that trained whole.
+
+    PEFT replaces each with a wrapper, which cannot stand in for a tensor or a list.
+    """
+    modules = dict(network.named_modules())
+    named = tuple(f"{row.ours}." for row in family.prefixes)
+    callable_paths = {path for path in modules if f"{path}.".startswith(named)}
+    for part in tuning.whole:
+        below = {path for path in callable_paths if f"{path}.".startswith(f"{part}.")}
+        yield from below or [part.rpartition(".")[0]]

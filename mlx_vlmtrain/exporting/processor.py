@@ -1,0 +1,46 @@
+"""What turns a question into tokens and pixels, and ends an answer: tokenizer, template, image budget, stop tokens."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..files import read_json, write_json
+from ..models.checkpoint import Checkpoint
+
+# Named, since a model's folder may also hold a run's files, code or other weights.
+_COPIED = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+    *("special_tokens_map.json", "chat_template.json", "video_preprocessor_config.json", "LICENSE*", "NOTICE*"),
+)
+
+
+def write_processor(folder: Path, checkpoint: Checkpoint, budget: int | None) -> None:
+    """Without a `budget`, the image settings stay the base's."""
+    for pattern in _COPIED:
+        for file in filter(Path.is_file, checkpoint.folder.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+    (folder / "chat_template.jinja").write_text(checkpoint.template, encoding="utf-8")
+
+    images = checkpoint.image_settings.values | (checkpoint.layout.budget_settings(budget) if budget else {})
+    write_json(folder / "preprocessor_config.json", images)
+    if processor := _optional_json(checkpoint, "processor_config.json"):
+        nested = {"image_processor": images} if "image_processor" in processor else {}  # transformers 5 prefers it
+        write_json(folder / "processor_config.json", processor | nested)
+
+    generation = _optional_json(checkpoint, "generation_config.json")
+    generation.pop("_from_model_config", None)  # or transformers may rebuild it from config.json
+    if generation.get("pad_token_id") is None:
+        generation["pad_token_id"] = checkpoint.tokenizer.pad_token_id
+    write_json(folder / "generation_config.json", generation | {"eos_token_id": stop_tokens(checkpoint)})
+
+
+def stop_tokens(checkpoint: Checkpoint) -> list[int]:
+    """The end of a turn comes first, for programs that take only one."""
+    renderer = checkpoint.renderer
+    end = renderer.vocabulary.token_id(checkpoint.layout.end_of_turn or checkpoint.tokenizer.eos_token)
+    return sorted(renderer.stop_ids, key=lambda token: (token != end, token))
+
+
+def _optional_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    file = checkpoint.folder / name
+    return read_json(file) if file.exists() else {}
