@@ -79,8 +79,15 @@ def prefers_dense_product(rows: int) -> bool:
 
 
 def cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
-    # Metal's kernel accumulates in float32; the CPU's would reduce in the logits' dtype.
-    return mx.fast.cross_entropy(logits if on_gpu() else logits.astype(mx.float32), labels)
+    """In float32."""
+    if on_gpu():
+        return mx.fast.cross_entropy(logits, labels)
+    # The CPU's version adds the terms one by one, and over a real vocabulary drops 1e-4 of the loss.
+    logits = logits.astype(mx.float32)
+    logits = logits - mx.stop_gradient(logits).max(axis=-1, keepdims=True)
+    terms = mx.pad(mx.exp(logits), [(0, 0), (0, -logits.shape[-1] % 256)])
+    total = terms.reshape(len(logits), -1, 256).sum(axis=-1).sum(axis=-1)
+    return mx.log(total) - mx.take_along_axis(logits, labels[:, None], axis=-1).squeeze(-1)
 
 
 # MLX's exponential is scalar on a CPU, about 20 times slower than NumPy's, and takes most of a vision tower's time.

@@ -47,8 +47,8 @@ def command(argv: Arguments) -> None:
     if data:
         evaluation = model.evaluate(data, config, **limits)
     else:
+        from .data.splits import load_splits
         from .training.setup import _examples_digest
-        from .training.splits import load_splits
 
         held_out = load_splits(source, None, model._encoder, config, cache_folder(config)).validation
         if _examples_digest(held_out) != run["identity"]["validation data"]:  # else trained rows could be scored

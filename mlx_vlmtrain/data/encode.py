@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from ..errors import InputError, RowError
 from .conversation import Conversation, Turn
@@ -57,22 +57,31 @@ class Encoder:
         """Shrinks the images first, then drops whole exchanges from the end."""
         images = [self.place(source, infos[source]) for source in conversation.images]
         ends = [index + 1 for index, turn in enumerate(conversation.turns) if turn.is_target]
-        for dropped, end in enumerate(reversed(ends)):
-            kept = conversation
+
+        @cache
+        def without(dropped: int) -> Encoded:
+            kept, end = conversation, ends[-1 - dropped]
             if end < len(kept.turns):
                 kept = replace(kept, turns=kept.turns[:end], other_answers=() if dropped else kept.other_answers)
             transcripts = self._transcripts(kept)
             example = self._fit(kept, transcripts, images)
-            if example.length <= self.max_seq_length:
-                for sequence in example.sequences:
-                    self._check_capacity(sequence)
-                shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
-                return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
-        raise RowError(
-            "too long",
-            f"it needs {example.length} tokens at the least, and --max-seq-length is {self.max_seq_length}",
-            f"use --max-seq-length {example.length} or more, or shorten the row",
-        )
+            shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
+            return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
+
+        def fits(dropped: int) -> bool:
+            return without(dropped).example.length <= self.max_seq_length
+
+        # A search, since each try renders every exchange that it keeps.
+        encoded = without(0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits))
+        if (length := encoded.example.length) > self.max_seq_length:
+            raise RowError(
+                "too long",
+                f"it needs {length} tokens at the least, and --max-seq-length is {self.max_seq_length}",
+                f"use --max-seq-length {length} or more, or shorten the row",
+            )
+        for sequence in encoded.example.sequences:
+            self._check_capacity(sequence)
+        return encoded
 
     def _transcripts(self, conversation: Conversation) -> list[Transcript]:
         transcripts = self.renderer.transcripts(conversation.turns)

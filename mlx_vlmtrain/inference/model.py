@@ -17,6 +17,7 @@ from ..data.collate import Batch
 from ..data.conversation import Turn
 from ..data.example import Example
 from ..data.images import image_source, inspect_image
+from ..data.splits import load_held_out
 from ..errors import InputError
 from ..files import replacing
 from ..models.checkpoint import Checkpoint
@@ -25,7 +26,6 @@ from ..models.features import Features
 from ..models.head import target_losses
 from ..models.loading import load_network
 from ..models.network import Network
-from ..training.splits import load_held_out
 from .decoding import decode
 from .evaluation import Evaluation
 from .metrics import Metric

@@ -16,7 +16,7 @@ from ..adapters.lora import DoRALinear, LoRALinear
 from ..data.collate import Packing
 from ..data.layout import Crop
 from ..models.head import CHUNK_ROWS
-from ..models.layers.basic import Linear
+from ..models.layers.basic import UNPACKED_VALUES, Linear
 from ..models.layers.decoder import DecoderLayer
 from ..models.network import PATCHES_PER_CALL, Network
 from .optimizer import UPDATE_BYTES
@@ -61,7 +61,9 @@ class Footprint:
         self._updating = self.trained + 4 * min(self.trained, max([UPDATE_BYTES, *trained]))
         packed = [linear.inputs * linear.outputs for linear in _linears(network) if linear.quantization]
         self.quantized = bool(packed)
-        self._unpacking = 4 * max(packed, default=0) if device.prefers_dense_product(CHUNK_ROWS) else 0
+        self._unpacking = (
+            16 * min(max(packed, default=0), UNPACKED_VALUES) if device.prefers_dense_product(CHUNK_ROWS) else 0
+        )
 
         layers = network.decoder.layers
         from_the_start = self._cut != "projector" or _trains(network.decoder.embed_tokens)
@@ -128,7 +130,7 @@ class Footprint:
                     rows * share * passing + extra[1],
                 )
             )
-        logits = min(len(packing.labels), CHUNK_ROWS) * self._network.decoder.embed_tokens.outputs * 3
+        logits = min(len(packing.labels), CHUNK_ROWS) * self._network.decoder.embed_tokens.outputs * 3.6
         at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + logits
         return max(_stack(costs, recompute), at_the_head) * self._size
 

@@ -15,6 +15,7 @@ from ..config import StrPath, TrainConfig, cache_folder, changed_settings, resul
 from ..console import warn
 from ..data.example import Example
 from ..data.plan import Plan
+from ..data.splits import load_splits
 from ..errors import InputError
 from ..flags import command_line
 from ..inference.model import Model, base_of, record_of, tuning_from
@@ -27,7 +28,6 @@ from .memory import MemoryPlan
 from .objectives import OBJECTIVES
 from .reference import OtherReference
 from .schedule import Schedule
-from .splits import load_splits
 from .terms import LossTerm, Terms
 
 _SAMPLE_BYTES = 2**16

@@ -15,7 +15,7 @@ from mlx_vlmtrain.data.prepare import prepare_all
 from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.models import head
 from mlx_vlmtrain.models.features import Features
-from mlx_vlmtrain.models.layers import decoder, vision
+from mlx_vlmtrain.models.layers import basic, decoder, vision
 from mlx_vlmtrain.models.layers.basic import Linear
 from mlx_vlmtrain.models.loading import load_network
 
@@ -90,9 +90,9 @@ def test_the_head_sees_only_target_rows_in_chunks(tiny, monkeypatch, train_type)
     model = tuned(tiny("idefics3"), train_type=train_type)
     batch = Collator(model)(ragged_rows())
     expected_loss, expected = loss_and_gradients(model, batch)
-    seen, cross_entropy = [], mx.fast.cross_entropy
+    seen, cross_entropy = [], device.cross_entropy
     monkeypatch.setattr(head, "CHUNK_ROWS", 4)
-    monkeypatch.setattr(mx.fast, "cross_entropy", lambda x, y: seen.append(len(x)) or cross_entropy(x, y))
+    monkeypatch.setattr(device, "cross_entropy", lambda x, y: seen.append(len(x)) or cross_entropy(x, y))
     loss, gradients = loss_and_gradients(model, batch)
     assert max(seen) == 4 and sum(seen) == len(batch.labels) * (2 if train_type == "full" else 1)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
@@ -180,8 +180,16 @@ def test_the_cpu_shortcuts_equal_mlx():
 def test_the_unpacked_quantized_product_equals_the_packed(tiny, monkeypatch, bits):
     model = tuned(tiny("qwen2_vl"), quantization_bits=bits)
     batch = Collator(model)(ragged_rows()[:3])
+    monkeypatch.setattr(basic, "UNPACKED_VALUES", 3000)
     loss, gradients = loss_and_gradients(model, batch)
     monkeypatch.setattr(device, "prefers_dense_product", lambda rows: False)
     expected_loss, expected = loss_and_gradients(model, batch)
     assert loss == pytest.approx(expected_loss, abs=1e-4)
     assert_close(gradients, expected)
+
+
+def test_the_loss_keeps_the_small_terms_of_a_large_vocabulary():
+    logits = np.full((1, 151_936), -17.0, np.float32)
+    logits[0, 0] = 0
+    expected = np.log1p(151_935 * np.exp(-17.0))
+    assert device.cross_entropy(mx.array(logits), mx.array([0])).item() == pytest.approx(expected, abs=2e-5)

@@ -6,6 +6,7 @@ Parameters start as unevaluated zeros: building a network costs no memory.
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,6 +14,8 @@ import mlx.nn as nn
 
 from ... import device
 from ...errors import InputError
+
+UNPACKED_VALUES = 2**22  # of a quantized weight at a time
 
 
 class Quantization(NamedTuple):
@@ -50,20 +53,25 @@ class Linear(nn.Module):
         if not device.prefers_dense_product(x.size // x.shape[-1]):
             return mx.quantized_matmul(x, *self._packed(), transpose, *self.quantization)
 
-        def unpacked_product(x: mx.array, transpose: bool) -> mx.array:
-            # Waiting for x keeps one unpacked weight alive at a time.
-            weight, scales, biases = self._packed()
-            dense = mx.dequantize(mx.depends(weight, x), scales, biases, *self.quantization).astype(x.dtype)
-            return x @ (dense.T if transpose else dense)
-
-        forward: Any = mx.custom_function(lambda x: unpacked_product(x, transpose))
-        forward.vjp(lambda _, cotangent, __: unpacked_product(cotangent, not transpose))
+        forward: Any = mx.custom_function(lambda x: self._unpacked_product(x, transpose))
+        forward.vjp(lambda _, cotangent, __: self._unpacked_product(cotangent, not transpose))
         return forward(x)
 
-    def rows(self, indices: mx.array) -> mx.array:
+    def _unpacked_product(self, x: mx.array, transpose: bool) -> mx.array:
+        size = max(UNPACKED_VALUES // self.inputs, 1)
+        results: list[mx.array] = []
+        for start in range(0, self.outputs, size):
+            rows = slice(start, start + size)
+            # Waiting for the last product keeps one unpacked piece alive at a time.
+            piece = self.rows(rows, after=results[-1] if results else x).astype(x.dtype)
+            results.append(x @ piece.T if transpose else x[..., rows] @ piece)
+        return mx.concatenate(results, axis=-1) if transpose else reduce(mx.add, results)
+
+    def rows(self, indices: mx.array | slice, after: mx.array | None = None) -> mx.array:
         if self.quantization is None:
             return self.weight[indices]
         weight, scales, biases = self._packed()
+        weight = weight if after is None else mx.depends(weight, after)
         return mx.dequantize(
             weight[indices], scales[indices], None if biases is None else biases[indices], *self.quantization
         )
