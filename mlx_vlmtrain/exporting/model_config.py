@@ -5,7 +5,6 @@ import json
 from typing import Any
 
 from ..models.checkpoint import Checkpoint
-from ..models.family import Family
 from ..models.layers.basic import Quantization
 
 Config = dict[str, Any]
@@ -28,7 +27,7 @@ def mlx_vlm_config(checkpoint: Checkpoint, dtype: str, tied: bool, quantization:
     is_plain = rope["rope_type"] == "default" and "mrope_section" not in rope
     text["rope_theta"] = rope["rope_theta"]
     text["rope_scaling"] = None if is_plain else rope | {"type": rope["rope_type"]}
-    if _has_flat_config(checkpoint.family):
+    if checkpoint.family.mlx_config_is_flat:
         config = config.pop("text_config") | config
     if vision["model_type"] == f"{checkpoint.family.model_types[0]}_vision":  # transformers renames it as it reads
         vision["model_type"] = checkpoint.family.model_types[0]
@@ -36,16 +35,6 @@ def mlx_vlm_config(checkpoint: Checkpoint, dtype: str, tied: bool, quantization:
     if quantization:
         config["quantization"] = config["quantization_config"] = quantization._asdict()
     return config
-
-
-def mlx_vlm_can_tie(family: Family) -> bool:
-    """Where mlx-vlm keeps the head inside the decoder, it always builds one."""
-    return not family.their_name("lm_head", "mlx").startswith(family.their_name("decoder", "mlx") + ".")
-
-
-def _has_flat_config(family: Family) -> bool:
-    """A family that was published as a decoder with a tower added has the decoder's settings at the top level."""
-    return family.their_name("decoder", "hub") == "model"
 
 
 def _describing(config: Config, dtype: str, tied: bool) -> Config:

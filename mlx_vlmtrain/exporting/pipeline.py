@@ -20,7 +20,7 @@ from ..models.loading import GROUP_SIZE, load_network
 from ..models.network import Network
 from .card import write_card
 from .destination import new_folder
-from .model_config import mlx_vlm_can_tie, mlx_vlm_config, transformers_config
+from .model_config import mlx_vlm_config, transformers_config
 from .peft_adapter import no_adapter_error, write_peft
 from .probe import Comparison, Probe, compare
 from .processor import stop_tokens, write_processor
@@ -126,7 +126,7 @@ def _write_weights(
     tied = "lm_head" not in network
     if job.format == "mlx":
         quantization = Quantization(GROUP_SIZE, job.bits) if job.bits else None
-        copy_head = tied and not mlx_vlm_can_tie(family)
+        copy_head = tied and not family.mlx_ties_head
         tensors = model_tensors(network, family, "mlx", precision, quantization, copy_head)
         if quantization and not any(name.endswith(".scales") for name in tensors):
             raise InputError(

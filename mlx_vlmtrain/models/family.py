@@ -47,6 +47,8 @@ class Family:
     decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
     unused_tensors: str = r"(?!)"  # in the files, but no part of the network
     one_added_in_mlx: str = r"(?!)"  # our tensors that MLX conversions store plus one
+    mlx_config_is_flat: bool = False  # mlx-vlm reads the decoder's settings from the top level of config.json
+    mlx_ties_head: bool = True  # if not, mlx-vlm needs a head in the files even where it equals the embedding
 
     def our_name(self, name: str) -> str | None:
         """Our path for a tensor or module in any naming."""

@@ -12,8 +12,9 @@ UPDATE_BYTES = 2**25  # of parameters at a time: an update passes through severa
 
 
 def gradient_norm(gradients: Tensors) -> float:
-    flat = (gradient.reshape(-1) for gradient in gradients.values())
-    return float(mx.stack([mx.inner(values, values) for values in flat]).sum().sqrt())
+    # By rows first: a CPU adds one term at a time, and in a long sum the small ones vanish.
+    rows = (mx.atleast_1d(gradient).square().sum(axis=-1) for gradient in gradients.values())
+    return float(mx.stack([sums.sum() for sums in rows]).sum().sqrt())
 
 
 class _Bucket:

@@ -11,6 +11,7 @@ FAMILY = Family(
     layout=ResampledLayout,
     network=build,
     prefixes=PREFIXES,
+    mlx_ties_head=False,
     debug_size=DebugSize(
         vision={
             "hidden_size": 64,

@@ -16,6 +16,7 @@ FAMILY = Family(
     layout=TiledLayout,
     network=build,
     prefixes=PREFIXES,
+    mlx_ties_head=False,
     debug_size=DebugSize(
         vision={
             "hidden_size": 64,

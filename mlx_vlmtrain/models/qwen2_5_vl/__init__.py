@@ -15,6 +15,7 @@ FAMILY = Family(
     layout=Qwen25Layout,
     network=build,
     prefixes=QWEN2_VL.prefixes,
+    mlx_config_is_flat=True,
     debug_size=DebugSize(
         vision={
             "depth": 2,

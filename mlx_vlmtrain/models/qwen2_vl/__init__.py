@@ -14,6 +14,7 @@ FAMILY = Family(
     layout=QwenLayout,
     network=build,
     prefixes=prefixes({"projector": "merger"}, hub_decoder="model", hub_tower="visual"),
+    mlx_config_is_flat=True,
     debug_size=DebugSize(
         vision={"depth": 2, "embed_dim": 80, "num_heads": 1, "mlp_ratio": 1, "hidden_size": 128},
         images={},
