@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
+from . import signals
 from .console import say
 from .errors import InputError, TrainingError
 
@@ -22,7 +24,8 @@ def run_command(command: Callable[[Arguments], None], argv: Arguments = None) ->
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is absent, which is as intended
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        command(argv)
+        with signals.handled_by(signal.default_int_handler):  # each is then as Ctrl-C
+            command(argv)
     except InputError as error:
         say(f"Error: {error}")
         return 2

@@ -3,12 +3,14 @@
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from .errors import InputError
+
+SCRATCH_PATTERN = ".partial-" + "[0-9a-f]" * 8
 
 
 def default_cache_dir() -> Path:
@@ -17,10 +19,14 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx_vlmtrain"
 
 
+def scratch_name() -> str:
+    return f".partial-{uuid.uuid4().hex[:8]}"
+
+
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` at the end, so no reader sees half a file."""
-    scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    scratch = path.with_name(f"{scratch_name()}-{path.name}")
     try:
         yield scratch
         if durable:
@@ -53,11 +59,18 @@ def require_version(found: object, supported: int, path: Path) -> None:
         )
 
 
-def remove_ours(folder: Path, names: Iterable[str], and_folder: bool = True) -> None:
+def remove_scratch(folder: Path, names: Iterable[str]) -> None:
+    """Removes the scratch copies of the named files that a killed process left."""
+    for name in names:
+        for file in folder.glob(f"{SCRATCH_PATTERN}-{name}"):
+            file.unlink(missing_ok=True)
+
+
+def remove_ours(folder: Path, names: Sequence[str], and_folder: bool = True) -> None:
     """Removes the named files and their leftover scratch copies, then the folder if nothing else is in it."""
     for name in names:
-        for file in (folder / name, *folder.glob(f".partial-????????-{name}")):
-            file.unlink(missing_ok=True)
+        (folder / name).unlink(missing_ok=True)
+    remove_scratch(folder, names)
     if and_folder:
         with suppress(OSError):
             folder.rmdir()

@@ -1,5 +1,6 @@
 """Watch a run from outside."""
 
+import time
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -24,7 +25,7 @@ class Callback:
         """The checkpoint is whole."""
 
     def on_end(self, status: str) -> None:
-        """Called however the run ends, with the status that run.json records."""
+        """With the status that run.json records. Only a kill or a stalled rank ends a run without this."""
 
 
 def _extra(module: str, name: str) -> Any:
@@ -41,21 +42,32 @@ def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 class TensorBoard(Callback):
+    """Writes each event as it happens: SummaryWriter queues them, and a kill would leave a gap in the curves."""
+
     def __init__(self) -> None:
-        self._library = _extra("tensorboardX", "tensorboard")
+        self._events = _extra("tensorboardX.proto.event_pb2", "tensorboard")
+        self._records = _extra("tensorboardX.record_writer", "tensorboard")
 
     def on_start(self, run: Mapping[str, Any]) -> None:
-        # Purging hides what a killed run logged after its last checkpoint.
-        self._writer = self._library.SummaryWriter(f"{run['output_path']}/tensorboard", purge_step=run["step"] + 1)
+        folder = Path(run["output_path"], "tensorboard").absolute()
+        folder.mkdir(exist_ok=True)
+        self._file = self._records.RecordWriter(f"{folder}/events.out.tfevents.{time.time_ns()}")
+        self._write(file_version="brain.Event:2")
+        # A start hides what an earlier process logged from this step on.
+        self._write(step=run["step"] + 1, session_log={"status": self._events.SessionLog.START})
 
     def on_update(self, metrics: Mapping[str, Any]) -> None:
-        for name, value in _scalars(metrics).items():
-            self._writer.add_scalar(name, value, metrics["step"])
+        values = [{"tag": name, "simple_value": value} for name, value in _scalars(metrics).items()]
+        self._write(step=metrics["step"], summary={"value": values})
 
     on_validation = on_update
 
     def on_end(self, status: str) -> None:
-        self._writer.close()
+        self._file.close()
+
+    def _write(self, **fields: Any) -> None:
+        self._file.write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
+        self._file.flush()
 
 
 class WeightsAndBiases(Callback):

@@ -1,11 +1,9 @@
 """The loop: update, validate, save, until done or told to stop."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +16,7 @@ from ..errors import TrainingError
 from ..inference.model import Model
 from .callbacks import Callback
 from .checkpoints import Progress
-from .ranks import Ranks
+from .ranks import RankLost, Ranks
 from .run_folder import BEST_FOLDER, RunFolder
 from .setup import Setup
 from .step import Outcome, Step
@@ -43,47 +41,52 @@ class Loop:
         self._setup, self._model, self._step = setup, model, step
         self._ranks, self._folder, self._callbacks = ranks, folder, callbacks
         self.progress = Progress()
-        self.stop_requested = self._interrupted = False
-        self._saved_at = time.monotonic()
+        self.stop_requested = False
+        self._saved, self._saved_at = Progress(), time.monotonic()
 
-    def run(self) -> str:
+    def run(self, interrupted: Callable[[], bool]) -> str:
         """Returns the run's status, with the last update saved."""
-        with (
-            self._deferred_signals(),
-            progress_bar(
-                total=self._setup.total_steps, initial=self.progress.step, unit="update", disable=not self._folder
-            ) as bar,
-        ):
-            status = self._advance(bar)
+        total, progress = self._setup.total_steps, self.progress
+        if progress.best_step == progress.step:
+            self._save_adapter(BEST_FOLDER)  # a kill may have come between the checkpoint and this
+        with progress_bar(total=total, initial=progress.step, unit="update", disable=not self._folder) as bar:
+            try:
+                status = self._advance(bar, interrupted)
+            except RankLost:
+                self._save()
+                raise
             self._save()
-            if self._folder and self.progress.step:
-                self._model.save_adapter(self._folder.path)
+            if progress.step:
+                self._save_adapter(".")
         return status
 
-    def _advance(self, bar: Any) -> str:
+    def _advance(self, bar: Any, interrupted: Callable[[], bool]) -> str:
         config, progress, total = self._setup.config, self.progress, self._setup.total_steps
         steps_per_eval = config.steps_per_eval or min(self._setup.plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
         deadline = time.monotonic() + (config.max_minutes or math.inf) * 60
-        stopping, first = False, progress.step
+        first, self._saved_at = progress.step, time.monotonic()
         while True:
             due = progress.step % steps_per_eval == 0 or progress.step == total
-            if self._setup.validation and due and progress.validated_step < progress.step and not self._validate():
-                return "interrupted"
+            if self._setup.validation and due and progress.validated_step < progress.step:
+                means = self._step.validate(interrupted)
+                if means is None:
+                    return "interrupted"
+                self._record_validation(means)
             if progress.step == total:
                 return "finished"
             if config.early_stopping and progress.validations_since_best >= config.early_stopping:
                 return "stopped early"
             if progress.step > first:
                 # Clocks and callbacks differ between ranks, so the ranks decide together.
-                stopping = self._ranks.sum_values([self.stop_requested or time.monotonic() > deadline])[0] > 0
-            if stopping:
-                return "paused"
-            if progress.step > first and (
-                progress.step % config.steps_per_save == 0 or time.monotonic() - self._saved_at > SAVE_SECONDS
-            ):
-                self._save()
+                if self._ranks.sum_values([self.stop_requested or time.monotonic() > deadline])[0]:
+                    return "paused"
+                every = config.steps_per_save
+                passed_mark = progress.step // every > max(first, self._saved.step) // every
+                # While updates are being skipped a save waits, or copies of bad weights would push out the good.
+                if (passed_mark or time.monotonic() - self._saved_at > SAVE_SECONDS) and not progress.skipped_in_a_row:
+                    self._save()
             started = time.monotonic()
-            outcome = self._step.update(progress.step + 1, lambda: self._interrupted)
+            outcome = self._step.update(progress.step + 1, interrupted)
             if outcome is None:
                 return "interrupted"
             progress.step += 1
@@ -116,9 +119,9 @@ class Loop:
             progress.loss = metrics["loss"]
         else:
             metrics["skipped_rows"] = places
-            warn(
-                f"Update {progress.step} was skipped: its loss or gradient is not finite. Its rows: {', '.join(places)}"
-            )
+            if self._folder:
+                rows = ", ".join(places)
+                warn(f"Update {progress.step} was skipped: its loss or gradient is not finite. Its rows: {rows}")
         bar.set_postfix_str(
             f"loss {metrics['loss']:.4f}, {input_tokens / seconds:,.0f} tokens/s, {metrics['peak_memory_gb']:.2f} GB",
             False,
@@ -128,25 +131,23 @@ class Loop:
         if progress.skipped_in_a_row >= min(MOST_SKIPS, setup.total_steps):
             raise TrainingError(
                 f"The last {progress.skipped_in_a_row} updates had a loss or gradient that is not finite, and none was "
-                "applied. Lower --learning-rate; if the model is float16, use its bfloat16 or float32 version; and look "
-                "at the rows named above."
+                "applied. Lower --learning-rate; if the model is float16, use its bfloat16 or float32 version; and "
+                "look at the rows named above. With other settings or data, give another --output-path or --overwrite."
             )
 
-    def _validate(self) -> bool:
-        progress, means = self.progress, self._step.validate(lambda: self._interrupted)
-        if means is None:
-            return False
+    def _record_validation(self, means: dict[str, float]) -> None:
+        progress = self.progress
         loss = means["loss"]
         progress.validated_step, progress.val_loss = progress.step, loss if math.isfinite(loss) else None
         progress.validations_since_best += 1
         if loss < (math.inf if progress.best_val_loss is None else progress.best_val_loss):
             progress.best_val_loss, progress.best_step, progress.validations_since_best = loss, progress.step, 0
-            if self._folder:
-                self._model.save_adapter(self._folder.path / BEST_FOLDER)
         if self._folder:
             say(f"Update {progress.step}: validation loss {loss:.4f}")
         self._log({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}}, "on_validation")
-        return True
+        if progress.best_step == progress.step:
+            self._save()  # first, so that best/ is never ahead of the state that a rerun continues from
+            self._save_adapter(BEST_FOLDER)
 
     def _log(self, metrics: dict[str, Any], event: str) -> None:
         if self._folder:
@@ -155,27 +156,16 @@ class Loop:
             getattr(callback, event)(dict(metrics))
 
     def _save(self) -> None:
-        self._saved_at = time.monotonic()
-        if self._folder and self.progress.step:
-            self.progress.metrics_bytes = self._folder.sync_metrics()
+        if self._folder and self.progress != self._saved:
             keep = self._setup.config.keep_checkpoints
-            saved = self._folder.checkpoints.save(self.progress, self._step.state(), self._model.save_adapter, keep)
+            with self._folder.writing():
+                self._folder.sync_metrics()
+                saved = self._folder.checkpoints.save(self.progress, self._step.state(), self._model.save_adapter, keep)
+            self._saved, self._saved_at = replace(self.progress), time.monotonic()
             for callback in self._callbacks:
                 callback.on_save(saved)
 
-    @contextmanager
-    def _deferred_signals(self) -> Iterator[None]:
-        """The first signal stops the run where it can be saved. A second Ctrl-C stops it at once."""
-
-        def handle(number: int, _: Any) -> None:
-            if self._interrupted and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self._interrupted = True
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def _save_adapter(self, place: str) -> None:
+        if self._folder:
+            with self._folder.writing():
+                self._model.save_adapter(self._folder.path / place)

@@ -1,11 +1,14 @@
 """The processes of a data-parallel run. Alone, every collective is the identity."""
 
+import faulthandler
 import json
 import os
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -17,13 +20,21 @@ from ..models.tensors import Tensors
 
 MESSAGE_FLOATS = 8 * 2**20
 START_PATIENCE = 6  # times the usual wait: at the start, a rank may be downloading a model
+JOIN_GRACE_SECONDS = 60
 _LAUNCHER_VARIABLES = {
     "MLX_JACCL_COORDINATOR": "jaccl",
     "MLX_HOSTFILE": "ring",
     "OMPI_COMM_WORLD_SIZE": "mpi",
     "NCCL_HOST_IP": "nccl",
 }
-_RESUME = "Run the same command again to continue from the last checkpoint."
+_ADVICE = (
+    "Look at the other ranks' messages and at the link between the machines. The same command, without --overwrite, "
+    "continues from the last checkpoint."
+)
+
+
+class RankLost(TrainingError):
+    """A collective failed. Nothing was applied, so this rank's state is still that of its last update."""
 
 
 def _backend() -> str | None:
@@ -36,14 +47,40 @@ def _backend() -> str | None:
     return next((backend for variable, backend in _LAUNCHER_VARIABLES.items() if variable in os.environ), None)
 
 
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """`mx.distributed.init` holds the GIL, so no Python timer can end its wait. A signal makes it raise."""
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, lambda *_: None))
+            undo.callback(signal.setitimer, signal.ITIMER_REAL, *signal.setitimer(signal.ITIMER_REAL, seconds, 1))
+        # For a back end that waits on through signals. This timer needs no GIL.
+        faulthandler.dump_traceback_later(seconds + JOIN_GRACE_SECONDS, exit=True, file=2)
+        undo.callback(faulthandler.cancel_dump_traceback_later)
+        yield
+
+
 class Ranks:
     def __init__(self, timeout: float) -> None:
-        self.rank, self.size, self._timeout = 0, 1, timeout
+        self._backend, self._timeout = _backend(), timeout
+        self.launched = self._backend is not None
+        # The launcher's word, until `join`: rank 0 has to know itself even if the others never come.
+        self.rank = int(os.getenv("OMPI_COMM_WORLD_RANK", os.getenv("MLX_RANK", "0"))) if self.launched else 0
+        self.size = 1
         self.on_stall: Callable[[str], None] = lambda message: None  # runs just before the process ends
-        if backend := _backend():
-            with self._deadline(1):
-                # Without `strict`, a failure would leave each process training alone.
-                self._group = mx.distributed.init(strict=True, backend=backend)
+
+    def join(self) -> None:
+        """Call this before any slow work: a ring's rank gives up on a neighbour that is not listening within 31 s."""
+        if self._backend:
+            started = time.monotonic()
+            try:
+                with _alarm(self._timeout):
+                    # Without `strict`, a failure would leave each process training alone.
+                    self._group = mx.distributed.init(strict=True, backend=self._backend)
+            except RuntimeError as error:
+                late = time.monotonic() - started >= self._timeout
+                cause = f"waited {self._timeout:g} s; see --rank-timeout" if late else error
+                raise RankLost(f"Rank {self.rank} could not reach the other ranks ({cause}). {_ADVICE}") from None
             self.rank, self.size = self._group.rank(), self._group.size()
 
     @property
@@ -55,14 +92,21 @@ class Ranks:
             return list(values)
         return np.array(self._sum(mx.array([float(value) for value in values]), patience)).tolist()
 
+    def wait(self, patience: int = 1) -> None:
+        """Returns when every rank has come this far."""
+        self.sum_values([0], patience)
+
     def sum_tensors(self, tensors: Tensors) -> Tensors:
         """Float32 tensors, joined into few messages."""
         if self.size == 1:
             return tensors
         groups: list[list[str]] = [[]]
+        floats = 0
         for name in sorted(tensors):
-            if groups[-1] and sum(tensors[other].size for other in [*groups[-1], name]) > MESSAGE_FLOATS:
+            floats += tensors[name].size
+            if groups[-1] and floats > MESSAGE_FLOATS:
                 groups.append([])
+                floats = tensors[name].size
             groups[-1].append(name)
         for names in groups:
             total = self._sum(mx.concatenate([tensors[name].reshape(-1) for name in names]))
@@ -100,12 +144,11 @@ class Ranks:
         seconds = self._timeout * patience
 
         def give_up() -> None:
-            message = f"Rank {self.rank} waited {seconds:g} s for another rank (see --rank-timeout). {_RESUME}"
-            print(f"Error: {message}", file=sys.stderr, flush=True)
-            try:
+            message = f"Rank {self.rank} waited {seconds:g} s for another rank (see --rank-timeout). {_ADVICE}"
+            with ExitStack() as steps:  # last to first, and each even if the one before it fails
+                steps.callback(os._exit, 1)
+                steps.callback(print, f"\nError: {message}", file=sys.stderr, flush=True)
                 self.on_stall(message)
-            finally:
-                os._exit(1)
 
         timer = threading.Timer(seconds, give_up)
         timer.daemon = True
@@ -113,6 +156,6 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            raise TrainingError(f"Rank {self.rank} lost contact with another rank ({error}). {_RESUME}") from None
+            raise RankLost(f"Rank {self.rank} lost contact with another rank ({error}). {_ADVICE}") from None
         finally:
             timer.cancel()

@@ -2,8 +2,8 @@
 
 import sys
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -12,8 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import device, macos
-from ..adapters.adapter_file import WEIGHTS_FILE
+from .. import device, macos, signals
 from ..config import StrPath, TrainConfig, cache_folder
 from ..console import say
 from ..errors import InputError, TrainingError
@@ -23,13 +22,15 @@ from ..models.features import Features
 from .callbacks import REPORTERS, Callback
 from .checkpoints import Progress
 from .loop import Loop
-from .ranks import Ranks
+from .ranks import START_PATIENCE, Ranks
 from .run_folder import RunFolder, differences
 from .setup import Setup
 from .step import Step
 from .summary import Summary, summarize
+from .terms import LossTerm
 
 _FINAL = ("finished", "stopped early")
+_CONTINUE = "The same command, without --overwrite, continues the run."
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class TrainResult:
     def __str__(self) -> str:
         losses = (("loss", self.loss), ("validation loss", self.val_loss))
         figures = "".join(f", {name} {value:.4f}" for name, value in losses if value is not None)
-        ending = "" if self.finished else " Run the same command to continue."
+        ending = "" if self.finished else f" {_CONTINUE}"
         return (
             f"{self.status.capitalize()} at update {self.step}{figures}. The adapter is in {self.output_path}.{ending}"
         )
@@ -67,15 +68,20 @@ class Trainer:
         *,
         val_data: Any = None,
         callbacks: Sequence[Callback] = (),
+        loss_terms: Sequence[LossTerm] = (),
     ) -> None:
         config = config or TrainConfig()
         if config.relax_gpu_watchdog:
             macos.relax_gpu_watchdog()
         self._ranks = Ranks(config.rank_timeout)
-        self._callbacks = [*callbacks, *(REPORTERS[name]() for name in config.report_to)] if self.is_leader else []
-        self._setup = Setup(model, data, val_data, config)
+        with self._failure_noted(RunFolder(Path(config.output_path).expanduser()) if config.output_path else None):
+            self._ranks.join()
+            reporters = (REPORTERS[name]() for name in dict.fromkeys(config.report_to))
+            self._callbacks = [*callbacks, *reporters] if self.is_leader else []
+            self._setup = Setup(model, data, val_data, config, loss_terms)
         self.config, self.output_path = self._setup.config, self._setup.output_path
         self._folder = RunFolder(self.output_path)
+        self._overwrite = config.overwrite  # once: a second `train` continues what the first began
         self._model: Model | None = None
         self._loop: Loop | None = None
         self._found_finished = False
@@ -88,13 +94,17 @@ class Trainer:
     @property
     def model(self) -> Model:
         if self._model is None:
-            finished = self._found_finished and self.is_leader
-            self._model = load(adapter_path=self.output_path) if finished else self._setup.load_model()
+            if self._found_finished and not self.is_leader:
+                raise InputError(
+                    "The run was finished already, so only rank 0 has its adapter. "
+                    "Use trainer.model under `if trainer.is_leader`."
+                )
+            self._model = load(adapter_path=self.output_path) if self._found_finished else self._setup.load_model()
         return self._model
 
     def check(self) -> Summary:
         """What `train` would do. Fetches no weights and writes nothing to the run's folder."""
-        self._folder.inspect(self._setup.identity, self.config.overwrite)
+        self._inspect()
         return self._summary
 
     def stop(self) -> None:
@@ -105,17 +115,22 @@ class Trainer:
     def train(self) -> TrainResult:
         """Continues the run in the output folder, if there is one. An interrupt saves, and is then raised."""
         folder = self._folder
-        with ExitStack() as stack:
-            record = None
+        folder.record = {}
+        with self._failure_noted(folder), ExitStack() as stack:
+            record, refusal = None, None
             if self.is_leader:
-                stack.enter_context(folder.locked())
-                record = folder.inspect(self._setup.identity, self.config.overwrite)
-            done = record and record["status"] in _FINAL and (folder.path / WEIGHTS_FILE).exists()
-            if finished := self._agree(
-                {key: record[key] for key in ("status", "progress")} if record and done else None
-            ):
-                if self._loop is None:
-                    self._model, self._found_finished = None, True
+                try:
+                    stack.enter_context(folder.locked())
+                    record = self._inspect()
+                except InputError as error:
+                    refusal = str(error)
+            if finished := self._agree(self._finished(record), refusal):
+                if self._loop is None or asdict(self._loop.progress) != finished["progress"]:
+                    self._model, self._loop, self._found_finished = None, None, True
+                    if self.is_leader:
+                        self._setup.terms.load(folder.path)
+                if record and record.get("error"):  # of a launch that failed before its start
+                    folder.note(**record | {"error": None})
                 if self.is_leader:
                     say(f"The run in {folder.path} is already finished. To train it again, use --overwrite.")
                 return self._result(finished["status"], Progress(**finished["progress"]))
@@ -128,18 +143,40 @@ class Trainer:
             stack.enter_context(device.memory_limits(spare, self.config.wire_memory))
             return self._run(record)
 
-    def _agree(self, finished: dict[str, Any] | None) -> dict[str, Any] | None:
-        """Confirms that all ranks hold the same run, and returns the leader's word on whether it is finished."""
+    def _inspect(self) -> dict[str, Any] | None:
+        start = self.config.adapter_path
+        if start and self._folder.would_replace(Path(start).expanduser()):
+            raise InputError(
+                f"--adapter-path {start} is part of the run in {self.output_path}, and would be replaced. To start "
+                "from it, choose another --output-path. To continue that run, drop --adapter-path."
+            )
+        return self._folder.inspect(self._setup.identity, self._overwrite)
+
+    def _finished(self, record: dict[str, Any] | None) -> dict[str, Any] | None:
+        if not record or record["status"] not in _FINAL or not self._folder.has_adapter():
+            return None
+        waited, patience = record["progress"]["validations_since_best"], self.config.early_stopping
+        if record["status"] == "stopped early" and not (patience and waited >= patience):
+            return None  # the user now allows it longer
+        return {key: record[key] for key in ("status", "progress")}
+
+    def _agree(self, finished: dict[str, Any] | None, refusal: str | None) -> dict[str, Any] | None:
+        """Confirms that all ranks hold the same run. Only the leader sees the folder, so its word on that is final."""
         ours = {
             **self._setup.identity,
+            # These leave the updates alone, but decide which collectives a rank calls.
             "steps_per_eval": self.config.steps_per_eval,
-            "patience": self.config.early_stopping,
+            "early_stopping": self.config.early_stopping,
+            "mlx-vlmtrain version": version("mlx-vlmtrain"),
         }
-        (leaders, finished), *others = self._ranks.gather([ours, finished])
-        for rank, (theirs, _) in enumerate(others, 1):
+        (leaders, finished, refusal), *others = self._ranks.gather([ours, finished, refusal])
+        if refusal:
+            raise InputError(refusal if self.is_leader else f"On rank 0: {refusal}")
+        for rank, (theirs, *_) in enumerate(others, 1):
             if changed := differences(leaders, theirs):
                 raise InputError(
-                    f"Ranks 0 and {rank} differ in {', '.join(changed)}. Give every machine the same model, data and flags."
+                    f"Ranks 0 and {rank} differ in {', '.join(changed)}. "
+                    "Give every machine the same model, data and flags."
                 )
         return finished
 
@@ -150,56 +187,71 @@ class Trainer:
             setup, model.network, Features(setup.checkpoint, model.network, model.network.frozen_cut(), store), ranks
         )
         loop = self._loop = Loop(setup, model, step, ranks, self._folder if self.is_leader else None, self._callbacks)
-        status, message, started = "failed", None, []
-        try:
-            if self.is_leader:
-                loop.progress = self._open(record, step)
-                ranks.on_stall = lambda message: self._folder.note(status="failed", error=message)
-            loop.progress = Progress(**ranks.gather(asdict(loop.progress))[0])
-            step.restore(ranks.leaders_tensors(step.state()))
-            for callback in self._callbacks:
-                callback.on_start(
-                    {**self._folder.record, "output_path": str(self.output_path), "step": loop.progress.step}
-                )
-                started.append(callback)
-            mx.reset_peak_memory()
-            status = loop.run()
-        except KeyboardInterrupt:
-            status = "interrupted"
-            raise
-        except OSError as error:
-            message = (
-                f"The run in {self.output_path} cannot be written ({error}). If the disk is full, free some of it. "
-                "The last checkpoint is whole, and the same command continues from it."
-            )
-            raise TrainingError(message) from None
-        except Exception as error:
-            message = str(error)
-            raise
-        finally:
-            if self._folder.record:
-                with suppress(OSError):  # a full disk has been reported already
-                    self._folder.note(status=status, error=message, progress=asdict(loop.progress))
-            for callback in started:
-                callback.on_end(status)
+        ranks.wait(START_PATIENCE)  # the folder is touched only when every rank has its weights
+        # Signals wait until the outcome is recorded: a launcher sends SIGTERM as soon as any one rank has ended.
+        with signals.deferred() as interrupted, ExitStack() as endings:
+            status = "failed"
+            try:
+                if self.is_leader:
+                    with self._folder.writing():
+                        loop.progress = self._open(record, step)
+                self._overwrite = False
+                loop.progress = Progress(**ranks.gather(asdict(loop.progress))[0])
+                step.restore(ranks.leaders_tensors(step.state()))
+                for callback in self._callbacks:
+                    callback.on_start(
+                        {**self._folder.record, "output_path": str(self.output_path), "step": loop.progress.step}
+                    )
+                    endings.callback(lambda ending: ending(status), callback.on_end)
+                mx.reset_peak_memory()
+                status = loop.run(interrupted)
+                if status == "paused" and interrupted():
+                    status = "interrupted"
+                if self.is_leader:
+                    self._folder.note(status=status, progress=asdict(loop.progress))
+            except BaseException as error:
+                status, message = _outcome(error)
+                if self._folder.record:
+                    with suppress(TrainingError):  # a full disk must not hide the first error
+                        self._folder.note(status=status, error=message, progress=asdict(loop.progress))
+                if advice := macos.watchdog_advice(error):
+                    raise TrainingError(advice) from None
+                raise
+            ranks.wait()  # no rank reports success before the leader has saved
         if status == "interrupted":
-            say(f"Stopped after update {loop.progress.step}. The same command continues from there.")
+            if self.is_leader:
+                say(f"Stopped after update {loop.progress.step}. {_CONTINUE}")
             raise KeyboardInterrupt
         return self._result(status, loop.progress)
+
+    @contextmanager
+    def _failure_noted(self, folder: RunFolder | None) -> Iterator[None]:
+        """mlx.launch exits 0 whatever its ranks do, so under it even a failure to start goes into run.json."""
+        if not (folder and self._ranks.launched and self.is_leader):
+            yield
+            return
+        self._ranks.on_stall = lambda message: folder.note_failure("failed", message)
+        try:
+            yield
+        except BaseException as error:
+            with signals.deferred():
+                folder.note_failure(*_outcome(error))
+            raise
 
     def _open(self, record: dict[str, Any] | None, step: Step) -> Progress:
         """Readies the folder, and restores the last checkpoint."""
         folder, progress = self._folder, Progress()
+        folder.sweep()
         if record is None:
             folder.clear()
         elif latest := folder.checkpoints.latest():
             progress, tensors = latest
             step.restore(tensors)
             say(f"Continuing the run in {folder.path} after update {progress.step}.")
-        folder.record = {}
         folder.note(
             id=record["id"] if record else uuid.uuid4().hex[:12],
             status="running",
+            error=None,
             command=self._setup.command,
             ranks=self._ranks.size,
             config=asdict(self.config),
@@ -207,7 +259,7 @@ class Trainer:
             summary=self._summary.to_dict(),
             versions={name: version(name) for name in ("mlx-vlmtrain", "mlx", "transformers", "pillow")},
         )
-        folder.rewind_metrics(progress.metrics_bytes)
+        folder.rewind_metrics(progress)
         return progress
 
     def _result(self, status: str, progress: Progress) -> TrainResult:
@@ -216,3 +268,10 @@ class Trainer:
     @cached_property
     def _summary(self) -> Summary:
         return summarize(self._setup)
+
+
+def _outcome(error: BaseException) -> tuple[str, str]:
+    """The `status` and `error` that run.json gets."""
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted", "A signal ended the run at once, with nothing more saved."
+    return "failed", str(error) if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: {error}"
