@@ -21,7 +21,7 @@ def command(argv: Arguments) -> None:
     result = trainer.train()
     if trainer.is_leader:
         if data is None and result.finished:
-            print(demo.before_and_after(trainer))
+            print(demo.before_and_after(trainer, result))
         print(result)
 
 

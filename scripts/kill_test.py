@@ -92,6 +92,7 @@ def result(folder: Path) -> dict[str, Any]:
     lines = map(json.loads, found["metrics.jsonl"].splitlines())
     found["metrics.jsonl"] = [[line.get(key) for key in ("step", "loss", "grad_norm", "val_loss")] for line in lines]
     found["run.json"] = [json.loads(found["run.json"])[key] for key in ("status", "error", "progress")]
+    found["report.html"] = found["report.html"].partition(b"<h2>Scores")[2].partition(b"<h2>Training")[0]
     return found
 
 

@@ -10,7 +10,7 @@ from ..adapters.adapter_file import Record, find_adapter
 from ..config import TrainConfig
 from ..console import say
 from ..inference.model import base_of
-from .trainer import Trainer
+from .trainer import Trainer, TrainResult
 
 TRAINING_TAGS, HELD_OUT_TAGS, IMAGE_TOKENS = 40, 12, 64
 PROMPT = "Read this shelf tag."
@@ -44,10 +44,10 @@ def trainer(model: str | None, given: dict[str, Any]) -> Trainer:
     return Trainer(model, tags[:TRAINING_TAGS], config, val_data=None if own_validation else tags[TRAINING_TAGS:])
 
 
-def before_and_after(trained: Trainer) -> str:
+def before_and_after(trained: Trainer, result: TrainResult) -> str:
     if not trained._setup.validation:
         return "No tags were held out, so there are no answers to compare."
-    scores = trained.model._evaluate(trained._setup.validation, trained.config)
+    scores = result.evaluation or trained.evaluate()
     lines = [
         f"Held-out tag: {row.references[0]}\n      before: {row.answers['base']!r}\n"
         f"       after: {row.answers['tuned']}"

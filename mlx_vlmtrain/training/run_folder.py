@@ -20,7 +20,8 @@ from .checkpoints import Checkpoints, Progress
 FORMAT_VERSION = 1
 RECORD_FILE, METRICS_FILE, BEST_FOLDER = "run.json", "metrics.jsonl", "best"
 _ADAPTER_FILES = (WEIGHTS_FILE, CONFIG_FILE, TERMS_FILE)
-_RESULT_FILES = (*_ADAPTER_FILES, METRICS_FILE)
+REPORT_FILE, PREDICTIONS_FILE = "report.html", "predictions.jsonl"
+_RESULT_FILES = (*_ADAPTER_FILES, METRICS_FILE, REPORT_FILE, PREDICTIONS_FILE)
 _CLEARING = "clearing"
 
 
@@ -131,7 +132,7 @@ class RunFolder:
         """Removes what a killed run left half written."""
         self.checkpoints.sweep()
         remove_scratch(self.path / BEST_FOLDER, _ADAPTER_FILES)
-        remove_scratch(self.path, (RECORD_FILE, *_ADAPTER_FILES))
+        remove_scratch(self.path, (RECORD_FILE, *_RESULT_FILES))
 
     def note(self, **entries: Any) -> None:
         self._write(self.record | entries)

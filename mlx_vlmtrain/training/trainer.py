@@ -2,9 +2,9 @@
 
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -16,14 +16,18 @@ from .. import device, macos, signals
 from ..config import StrPath, TrainConfig, cache_folder
 from ..console import say
 from ..errors import InputError, TrainingError
+from ..inference.evaluation import Evaluation
+from ..inference.metrics import Metric
 from ..inference.model import Model, load
 from ..models.feature_store import open_store
 from ..models.features import Features
 from .callbacks import REPORTERS, Callback
 from .checkpoints import Progress
 from .loop import Loop
+from .notebook import RenderedRow, notebook_callbacks, result_html
 from .ranks import START_PATIENCE, Ranks
-from .run_folder import RunFolder, differences
+from .report.closing import add_scores, lacks_report, leave_report
+from .run_folder import REPORT_FILE, RunFolder, differences
 from .setup import Setup
 from .step import Step
 from .summary import Summary, summarize
@@ -40,6 +44,8 @@ class TrainResult:
     step: int
     loss: float | None
     val_loss: float | None
+    report: Path | None = None
+    evaluation: Evaluation | None = field(default=None, repr=False, compare=False)  # if this call scored the report
 
     @property
     def finished(self) -> bool:
@@ -48,10 +54,14 @@ class TrainResult:
     def __str__(self) -> str:
         losses = (("loss", self.loss), ("validation loss", self.val_loss))
         figures = "".join(f", {name} {value:.4f}" for name, value in losses if value is not None)
-        ending = "" if self.finished else f" {_CONTINUE}"
+        ending = f" The report is {self.report}." if self.report else ""
+        ending += "" if self.finished else f" {_CONTINUE}"
         return (
             f"{self.status.capitalize()} at update {self.step}{figures}. The adapter is in {self.output_path}.{ending}"
         )
+
+    def _repr_html_(self) -> str:
+        return result_html(self)
 
 
 class Trainer:
@@ -77,7 +87,7 @@ class Trainer:
         with self._failure_noted(RunFolder(Path(config.output_path).expanduser()) if config.output_path else None):
             self._ranks.join()
             reporters = (REPORTERS[name]() for name in dict.fromkeys(config.report_to))
-            self._callbacks = [*callbacks, *reporters] if self.is_leader else []
+            self._callbacks = [*callbacks, *reporters, *notebook_callbacks()] if self.is_leader else []
             self._setup = Setup(model, data, val_data, config, loss_terms)
         self.config, self.output_path = self._setup.config, self._setup.output_path
         self._folder = RunFolder(self.output_path)
@@ -107,6 +117,26 @@ class Trainer:
         self._inspect()
         return self._summary
 
+    def row(self, index: int) -> RenderedRow:
+        """A training row after the chat template, with its targets marked."""
+        return RenderedRow(self._setup, index)
+
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        max_rows: int | None = None,
+        max_tokens: int | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+    ) -> Evaluation:
+        """`Model.evaluate`, on the run's validation rows unless `data` is given."""
+        if not (self._loop or self._found_finished):
+            raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
+        if data is None:
+            return self.model._evaluate(self._setup.validation, self.config, max_rows, max_tokens, metrics)
+        config = replace(self.config, split=None)  # that names the split to train on
+        return self.model.evaluate(data, config, max_rows=max_rows, max_tokens=max_tokens, metrics=metrics)
+
     def stop(self) -> None:
         """For callbacks: save and pause after the current update."""
         if self._loop:
@@ -133,7 +163,10 @@ class Trainer:
                     folder.note(**record | {"error": None})
                 if self.is_leader:
                     say(f"The run in {folder.path} is already finished. To train it again, use --overwrite.")
-                return self._result(finished["status"], Progress(**finished["progress"]))
+                if unreported := self.is_leader and lacks_report(self._setup):
+                    folder.sweep()
+                    leave_report(self._setup)
+                return self._result(finished["status"], Progress(**finished["progress"]), score=unreported)
             if self.is_leader:
                 say(self._summary.text(color=sys.stderr.isatty()))
             if self._loop or self._found_finished:  # the model in hand has moved from the run's starting point
@@ -195,6 +228,7 @@ class Trainer:
                 if self.is_leader:
                     with self._folder.writing():
                         loop.progress = self._open(record, step)
+                    endings.callback(leave_report, setup)  # however the run ends, once that is recorded
                 self._overwrite = False
                 loop.progress = Progress(**ranks.gather(asdict(loop.progress))[0])
                 step.restore(ranks.leaders_tensors(step.state()))
@@ -222,7 +256,7 @@ class Trainer:
             if self.is_leader:
                 say(f"Stopped after update {loop.progress.step}. {_CONTINUE}")
             raise KeyboardInterrupt
-        return self._result(status, loop.progress)
+        return self._result(status, loop.progress, score=self.is_leader and status in _FINAL)
 
     @contextmanager
     def _failure_noted(self, folder: RunFolder | None) -> Iterator[None]:
@@ -260,10 +294,16 @@ class Trainer:
             versions={name: version(name) for name in ("mlx-vlmtrain", "mlx", "transformers", "pillow")},
         )
         folder.rewind_metrics(progress)
+        (folder.path / REPORT_FILE).unlink(missing_ok=True)  # that of a pause is now out of date
         return progress
 
-    def _result(self, status: str, progress: Progress) -> TrainResult:
-        return TrainResult(self.output_path, status, progress.step, progress.loss, progress.val_loss)
+    def _result(self, status: str, progress: Progress, score: bool) -> TrainResult:
+        evaluation = add_scores(self._setup, lambda: self.model) if score else None
+        file = self.output_path / REPORT_FILE
+        report = file if self.is_leader and file.exists() else None
+        return TrainResult(
+            self.output_path, status, progress.step, progress.loss, progress.val_loss, report, evaluation
+        )
 
     @cached_property
     def _summary(self) -> Summary:

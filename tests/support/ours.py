@@ -36,6 +36,7 @@ def loss_and_gradients(model, batch):
 
 def train(folder, rows, callbacks=(), **settings):
     settings = {"val_fraction": None if "val_data" in settings else 0, "output_path": "run", **settings}
+    settings.setdefault("report_rows", 0)
     val_data = settings.pop("val_data", None)
     trainer = Trainer(folder, rows, TrainConfig(**settings), val_data=val_data, callbacks=callbacks)
     trainer.train()
