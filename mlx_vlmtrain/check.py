@@ -1,6 +1,7 @@
 """Do everything that lora does before its first update, then stop. No weights are fetched."""
 
 import json
+import os
 import sys
 
 from .cli import Arguments, parser_for, run_command
@@ -28,6 +29,7 @@ def command(argv: Arguments) -> None:
 
 
 def _self_test(as_json: bool) -> None:
+    os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products, by about the tolerance
     from . import device
     from .training.self_test import self_test
 

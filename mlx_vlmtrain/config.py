@@ -9,7 +9,7 @@ from typing import Any
 
 from .errors import InputError
 from .files import default_cache_dir
-from .options import checked, option
+from .options import Unset, UnsetFloat, UnsetInt, UnsetStr, checked, option
 
 DEFAULT_MAX_SEQ_LENGTH = 4096
 DEFAULT_MAX_IMAGE_TOKENS = 1280
@@ -48,18 +48,20 @@ class TrainConfig:
     image_root: StrPath | None = data(None, "where relative image paths start (beside the data)", shapes_result=False)
     subset: str | None = data(None, "a hub dataset's subset", aliases=("--hf-dataset-config",))
     split: str | None = data(None, "the split to train on (train)", aliases=("--train-split",))
-    max_seq_length: int = data(DEFAULT_MAX_SEQ_LENGTH, "most tokens in a row", least=2)
-    max_image_tokens: int = data(DEFAULT_MAX_IMAGE_TOKENS, "most tokens for an image", least=1)
+    max_seq_length: int = data(UnsetInt(DEFAULT_MAX_SEQ_LENGTH), "most tokens in a row", least=2)
+    max_image_tokens: int = data(UnsetInt(DEFAULT_MAX_IMAGE_TOKENS), "most tokens for an image", least=1)
     skip_bad_rows: bool = data(False, "train on the rest instead of stopping", shapes_result=False)
 
-    train_type: str = tuning("lora", "adapters, or the whole decoder", choices=("lora", "dora", "full"))
-    lora_rank: int = tuning(8, "rank of the adapters", least=1)
-    lora_alpha: float = tuning(16.0, "the adapters' scale is alpha / rank", above=0)
+    train_type: str = tuning(UnsetStr("lora"), "adapters, or the whole decoder", choices=("lora", "dora", "full"))
+    lora_rank: int = tuning(UnsetInt(8), "rank of the adapters", least=1)
+    lora_alpha: float = tuning(UnsetFloat(16), "the adapters' scale is alpha / rank", above=0)
     lora_dropout: float = tuning(0.0, "dropout before the decoder's adapters", least=0, below=1)
     target_modules: Sequence[str] = tuning((), "names or patterns of layers (every decoder linear but the head)")
     train_projector: bool = tuning(False, "also train the projector, whole")
     train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
     quantization_bits: int | None = tuning(None, "quantize the decoder as it loads", choices=(4, 8))
+    dtype: str | None = tuning(
+        None, "what a GPU computes in (the checkpoint's own)", choices=("bfloat16", "float16", "float32"))
     adapter_path: StrPath | None = tuning(
         None, "start from this adapter (ours, mlx-vlm's or PEFT's), keeping its type, rank, scale and layers",
         aliases=("--resume-adapter-file",), shapes_result=False)
@@ -132,4 +134,8 @@ def result_settings(config: TrainConfig) -> dict[str, Any]:
 
 def changed_settings(config: TrainConfig) -> dict[str, Any]:
     defaults = TrainConfig()
-    return {name: value for name, value in vars(config).items() if value != getattr(defaults, name)}
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if value != (default := getattr(defaults, name)) or isinstance(default, Unset) != isinstance(value, Unset)
+    }

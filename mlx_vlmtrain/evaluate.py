@@ -47,11 +47,11 @@ def command(argv: Arguments) -> None:
     if data:
         evaluation = model.evaluate(data, config, **limits)
     else:
+        from .data.example import examples_digest
         from .data.splits import load_splits
-        from .training.setup import _examples_digest
 
         held_out = load_splits(source, None, model._encoder, config, cache_folder(config)).validation
-        if _examples_digest(held_out) != run["identity"]["validation data"]:  # else trained rows could be scored
+        if examples_digest(held_out) != run["identity"]["validation data"]:  # else trained rows could be scored
             raise InputError(
                 f"{source} does not give the rows that the run in {folder} held out: the data has changed, or the "
                 "validation rows were passed in Python. Give the held-out rows with --data."

@@ -49,8 +49,9 @@ def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) 
     given = vars(parser.parse_args(argv))
     file = given.pop("config")
     from_file = read_yaml(Path(file)) if file else {}
-    if "epochs" in given and "iters" not in given:
-        from_file.pop("iters", None)
+    for name, rival in (("epochs", "iters"), ("val_data", "val_fraction"), ("val_fraction", "val_data")):
+        if name in given:
+            from_file.pop(rival, None)
     return {**from_file, **given}
 
 

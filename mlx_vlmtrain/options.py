@@ -23,6 +23,19 @@ class Option:
     shapes_result: bool = True  # if so, a run cannot be continued with another value
 
 
+class Unset:
+    """Marks a default that a starting adapter may overrule. The same value, given by the user, is not marked."""
+
+
+class UnsetInt(int, Unset): ...
+
+
+class UnsetFloat(float, Unset): ...
+
+
+class UnsetStr(str, Unset): ...
+
+
 def option(default: Any, help: str, group: str, **rules: Any) -> Any:
     metadata = {"option": Option(help, group, **rules)}
     if isinstance(default, dict):
@@ -43,8 +56,8 @@ def value_type(spec: Field[Any]) -> Any:
 def checked(spec: Field[Any], value: Any) -> Any:
     """The value in its plain form. Numbers may come as text: YAML reads 1e-4 so."""
     rules: Option = spec.metadata["option"]
-    if value is None and spec.default is None:
-        return None
+    if (value is None and spec.default is None) or isinstance(value, Unset):
+        return value
     kind = value_type(spec)
     try:
         result = _convert(kind, value)

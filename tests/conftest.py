@@ -11,6 +11,8 @@ from hypothesis import settings
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
+os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products to about 1e-3
+
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
 

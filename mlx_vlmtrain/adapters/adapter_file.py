@@ -18,7 +18,7 @@ from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE, CONFIG_FILE = "adapters.safetensors", "adapter_config.json"
-TERMS_FILE = "terms.safetensors"  # the parameters of users' loss terms, if there are any
+TERMS_FILE, TERMS_VERSION = "terms.safetensors", 1  # the parameters of users' loss terms, if there are any
 RECORD_KEY = "mlx_vlmtrain"
 
 
@@ -33,6 +33,8 @@ class Record:
     max_image_tokens: int | None = None
     max_seq_length: int | None = None
     image_settings: dict[str, Any] = field(default_factory=dict)
+    dtype: str | None = None  # that a GPU computed in, if not the checkpoint's own
+    system: str | None = None  # the message that training gave to rows without one
 
 
 def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: Record) -> None:

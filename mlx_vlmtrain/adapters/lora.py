@@ -41,9 +41,9 @@ class DoRALinear(LoRALinear):
         self.m = self._squared_norms.sqrt()
 
     def __call__(self, x: mx.array) -> mx.array:
-        gain = self._gain().astype(x.dtype)
         dropped = self.dropped(x)
-        y = gain * self.added(self.linear.product(dropped), dropped)
+        y = self.added(self.linear.product(dropped), dropped)
+        y = y + (self._gain() - 1).astype(x.dtype) * y  # the gain is near 1, where 16 bits would round it to 1
         if dropped is not x:  # as in PEFT, dropout touches the change alone
             y = y + self.linear.product(x - dropped)
         return y + self.linear.bias.astype(x.dtype) if "bias" in self.linear else y

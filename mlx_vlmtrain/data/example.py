@@ -1,9 +1,11 @@
 """A row as tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from .conversation import Conversation
 from .images import ImageInfo, ImageSource
@@ -72,3 +74,13 @@ class Example:
     @property
     def images(self) -> tuple[PlacedImage, ...]:
         return max((sequence.images for sequence in self.sequences), key=len)
+
+
+def examples_digest(examples: Sequence[Example]) -> str:
+    """Of what the model would see, so that moving or re-saving the data changes nothing."""
+    digest = xxhash.xxh3_64()
+    for example in examples:
+        for sequence in example.sequences:
+            digest.update(sequence.ids.tobytes() + sequence.is_target.tobytes())
+        digest.update("".join(f"{image.info.digest}{image.geometry.tokens}" for image in example.images).encode())
+    return f"{len(examples)} rows, {digest.hexdigest()}"

@@ -22,8 +22,8 @@ class Collator:
         self, model: Model, *, image_root: StrPath | None = None, cache: bool = True, cache_dir: StrPath | None = None
     ) -> None:
         self._model = model
-        self._options = ReadOptions(image_root=Path(image_root) if image_root else None)
-        self._cache_dir = Path(cache_dir or default_cache_dir()) if cache else None
+        self._options = ReadOptions(system=model._record.system, image_root=Path(image_root) if image_root else None)
+        self._cache_dir = Path(cache_dir or default_cache_dir()).expanduser() if cache else None
         self._features: Features | None = None
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> Batch:

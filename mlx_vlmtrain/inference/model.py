@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from ..adapters.adapter_file import TERMS_FILE, Record, find_adapter, save_adapter, save_tensors
+from ..adapters.adapter_file import TERMS_FILE, TERMS_VERSION, Record, find_adapter, save_adapter, save_tensors
 from ..adapters.adapter_loading import apply_adapter, read_adapter
 from ..adapters.tuning import Tuning, apply_tuning, choose_modules, materialize
 from ..config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig, cache_folder
 from ..console import warn
-from ..data.collate import Batch
+from ..data.collate import Batch, Cut
 from ..data.conversation import Turn
 from ..data.example import Example
 from ..data.images import image_source, inspect_image
@@ -55,7 +55,8 @@ class Model:
     def generate(self, prompt: str, images: Any = (), **options: Any) -> str:
         """The answer to one prompt. An image is a path, a URL, bytes or a PIL image.
 
-        Options: `system`, `max_tokens` (512), `temperature` (0, which is greedy), `seed` and `thinking`.
+        Options: `system` (the one that was trained with), `max_tokens` (512), `temperature` (0, which is greedy),
+        `seed` and `thinking`.
         """
         return self._decode(list(self._answer_tokens(prompt, images, **options)))
 
@@ -89,6 +90,7 @@ class Model:
             raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
         sources = [image_source(image) for image in (images if isinstance(images, list | tuple) else [images])]
         placed = [self._encoder.place(source, inspect_image(source)) for source in sources]
+        system = self._record.system if system is None else system
         turns = [*([Turn("system", (system,))] if system else []), Turn("user", (*sources, prompt))]
         sequence = self._encoder.prompt(turns, placed, thinking)
         features, count = Features(self._checkpoint, self.network, "projector"), 0
@@ -113,7 +115,7 @@ class Model:
 
         `config` says how to read and cache it. A metric of your own maps (answer, references) to a number.
         """
-        config = config or TrainConfig()
+        config = config or TrainConfig(system=self._record.system)
         return self._evaluate(load_held_out(data, self._encoder, config), config, max_rows, max_tokens, metrics)
 
     def _evaluate(
@@ -145,6 +147,9 @@ class Model:
 
     def target_losses(self, batch: Batch) -> mx.array:
         """The negative log-likelihood of each of `batch.labels`. Their mean is the training loss."""
+        cuts = get_args(Cut)
+        if batch.packing.images and cuts.index(batch.cut) > cuts.index(self.network.frozen_cut()):
+            raise InputError("This batch was made before the vision side was set to train. Collate the rows again.")
         return target_losses(self.network.head, self.network(batch), batch)
 
     def save_adapter(self, path: StrPath) -> None:
@@ -153,7 +158,7 @@ class Model:
         save_adapter(Path(path), self.network, self._checkpoint.family, self._tuning, self._record)
         if self._terms and (tensors := dict(tree_flatten(self._terms.parameters()))):
             with replacing(Path(path) / TERMS_FILE) as scratch:
-                save_tensors(scratch, tensors, {"format_version": "1"})
+                save_tensors(scratch, tensors, {"format_version": str(TERMS_VERSION)})
 
 
 def tuning_from(config: TrainConfig, checkpoint: Checkpoint, network: Network) -> Tuning:
@@ -169,9 +174,12 @@ def tuning_from(config: TrainConfig, checkpoint: Checkpoint, network: Network) -
     return Tuning(config.train_type, config.lora_rank, scale, config.lora_dropout, adapted, whole)
 
 
-def record_of(checkpoint: Checkpoint, bits: int | None, max_image_tokens: int, max_seq_length: int) -> Record:
+def record_of(
+    checkpoint: Checkpoint, bits: int | None, max_image_tokens: int, max_seq_length: int, system: str | None
+) -> Record:
     identity = checkpoint.name, checkpoint.revision, checkpoint.model_type
-    return Record(*identity, bits, max_image_tokens, max_seq_length, checkpoint.image_settings.values)
+    images = checkpoint.image_settings.values
+    return Record(*identity, bits, max_image_tokens, max_seq_length, images, checkpoint.gpu_dtype, system)
 
 
 def base_of(model: StrPath | None, record: Record) -> Checkpoint:
@@ -192,14 +200,16 @@ def load(
     *,
     max_image_tokens: int | None = None,
     quantization_bits: int | None = None,
+    dtype: str | None = None,
 ) -> Model:
     """Loads a model by alias, hub id or folder. What is not given is taken from the adapter."""
     files = None if adapter_path is None else find_adapter(adapter_path)
     saved = files.record if files else Record()
     checkpoint = base_of(model, saved)
+    checkpoint.gpu_dtype = TrainConfig(dtype=dtype or saved.dtype).dtype
     bits = quantization_bits or saved.quantization_bits
     budget = max_image_tokens or saved.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
-    record = record_of(checkpoint, bits, budget, saved.max_seq_length or DEFAULT_MAX_SEQ_LENGTH)
+    record = record_of(checkpoint, bits, budget, saved.max_seq_length or DEFAULT_MAX_SEQ_LENGTH, saved.system)
     network, tuning = load_network(checkpoint, bits), None
     if files:
         adapter = read_adapter(files, checkpoint, network)

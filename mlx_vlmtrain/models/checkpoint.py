@@ -26,6 +26,7 @@ class Checkpoint:
         folder = Path(model).expanduser()
         alias = ALIASES.get(model.lower()) if isinstance(model, str) else None
         self.revision: str | None = None
+        self.gpu_dtype: str | None = None  # in place of the weights' own
         if folder.is_dir() and (not alias or (folder / "config.json").exists()):
             self.folder = folder.resolve()
             self.name = str(self.folder)

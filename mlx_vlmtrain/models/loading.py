@@ -30,7 +30,7 @@ def outline(checkpoint: Checkpoint, bits: int | None = None) -> Network:
     network = checkpoint.family.network(checkpoint.config)
     if checkpoint.ties_head:
         network.tie_head()
-    network.dtype = device.compute_dtype(checkpoint.stored_dtype)
+    network.dtype = _compute_dtype(checkpoint, checkpoint.stored_dtype)
     network.set_dtype(network.dtype)
     if quantization := _at_load(checkpoint, bits) or checkpoint.quantization():
         _quantize_text_side(network, quantization)
@@ -42,7 +42,7 @@ def load_network(checkpoint: Checkpoint, bits: int | None = None, dtype: mx.Dtyp
     device.advise_once()
     quantization = _at_load(checkpoint, bits)
     network = attach_weights(checkpoint)
-    network.dtype = dtype or device.compute_dtype(network.dtype)
+    network.dtype = dtype or _compute_dtype(checkpoint, network.dtype)
     network.set_dtype(network.dtype)
     if quantization:
         _quantize_text_side(network, quantization)
@@ -132,6 +132,10 @@ def _read(checkpoint: Checkpoint) -> tuple[Tensors, dict[str, str]]:
             tensors[ours], origins[ours] = tensor, f"{name} in {file}"
     from_torch = is_torch_layout(tensors)
     return {name: to_ours(family, name, tensor, from_torch) for name, tensor in tensors.items()}, origins
+
+
+def _compute_dtype(checkpoint: Checkpoint, stored: mx.Dtype) -> mx.Dtype:
+    return device.compute_dtype(getattr(mx, checkpoint.gpu_dtype) if checkpoint.gpu_dtype else stored)
 
 
 def _at_load(checkpoint: Checkpoint, bits: int | None) -> Quantization | None:

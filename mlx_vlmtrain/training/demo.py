@@ -10,7 +10,8 @@ from ..adapters.adapter_file import Record, find_adapter
 from ..config import TrainConfig
 from ..console import say
 from ..inference.model import base_of
-from .trainer import Trainer, TrainResult
+from .result import TrainResult
+from .trainer import Trainer
 
 TRAINING_TAGS, HELD_OUT_TAGS, IMAGE_TOKENS = 40, 12, 64
 PROMPT = "Read this shelf tag."

@@ -53,7 +53,7 @@ def _stack(costs: Sequence[Cost], recompute: bool) -> float:
 class Footprint:
     def __init__(self, network: Network, dropout: bool = False) -> None:
         """`network` has its tuning applied, and need not be evaluated."""
-        self._network, self._size, self._cut = network, network.dtype.size, network.frozen_cut()
+        self._network, self.value_bytes, self._cut = network, network.dtype.size, network.frozen_cut()
         self._dropout = dropout
         trained = _sizes(network.trainable_parameters())
         self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
@@ -86,7 +86,7 @@ class Footprint:
         step = (
             self.trained + self._unpacking + max(activations + self.trained * (1 if recompute else 0.3), self.trained)
         )
-        if self._size < 4 and not recompute:
+        if self.value_bytes < 4 and not recompute:
             step += self.trained / 2  # the 16-bit copies that the products read
         peak = max(step + 2 * features, self.trained + encoding + features, self._updating)
         return int(peak * device.memory_margin())
@@ -94,8 +94,8 @@ class Footprint:
     def feature_bytes(self, crop: Crop) -> int:
         """Of the crop's entry in the feature cache."""
         if self._cut == "tower":
-            return self._patches(crop) * self._network.tower.output_width * self._size
-        return crop.tokens * self._feature_width * self._size if self._cut == "projector" else 0
+            return self._patches(crop) * self._network.tower.output_width * self.value_bytes
+        return crop.tokens * self._feature_width * self.value_bytes if self._cut == "projector" else 0
 
     def _token_costs(self, layer: DecoderLayer) -> tuple[float, float]:
         """Values a token, kept and passing, without attention's scores or a recurrent state."""
@@ -132,7 +132,7 @@ class Footprint:
             )
         logits = min(len(packing.labels), CHUNK_ROWS) * self._network.decoder.embed_tokens.outputs * 3.6
         at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + logits
-        return max(_stack(costs, recompute), at_the_head) * self._size
+        return max(_stack(costs, recompute), at_the_head) * self.value_bytes
 
     def _patches(self, crop: Crop) -> int:
         size = self._network.tower.patch_size
@@ -145,7 +145,7 @@ class Footprint:
         patches = largest * min(together, max(PATCHES_PER_CALL // largest, 1))
         pixels = together * largest * 3 * tower.patch_size**2
         scores = 0 if device.on_gpu() else largest**2
-        return (pixels + patches * (4 * self._tower_hidden + 4 * tower.width) + scores) * self._size
+        return (pixels + patches * (4 * self._tower_hidden + 4 * tower.width) + scores) * self.value_bytes
 
     def _trained_vision(self, crops: Sequence[Crop], recompute: bool) -> float:
         if self._cut == "projector" or not crops:
@@ -162,4 +162,4 @@ class Footprint:
             kept = patches * (5 * self._tower_hidden + 9 * tower.width + self._block_extras) + held
             block = Cost(patches * tower.width, kept, patches * 4.4 * (self._tower_hidden + tower.width) + brief)
             values += _stack([block] * self._blocks, recompute)
-        return values * self._size
+        return values * self.value_bytes

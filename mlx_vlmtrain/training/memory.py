@@ -89,6 +89,8 @@ class MemoryPlan:
             fixes.append("--train-type lora")
         elif not self.footprint.quantized:
             fixes.append("--quantization-bits 4")
+        if device.on_gpu() and self.footprint.value_bytes == 4:
+            fixes.append("--dtype bfloat16")
         if config.train_vision:
             fixes.append("leaving out --train-vision")
         if self._room > 0:

@@ -13,7 +13,7 @@ UPDATE_BYTES = 2**25  # of parameters at a time: an update passes through severa
 
 def gradient_norm(gradients: Tensors) -> float:
     # By rows first: a CPU adds one term at a time, and in a long sum the small ones vanish.
-    rows = (mx.atleast_1d(gradient).square().sum(axis=-1) for gradient in gradients.values())
+    rows = (gradient[None].square().sum(axis=-1) for gradient in gradients.values())
     return float(mx.stack([sums.sum() for sums in rows]).sum().sqrt())
 
 

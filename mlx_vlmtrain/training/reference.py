@@ -64,6 +64,7 @@ class OtherReference:
     ) -> "OtherReference":
         """`in_use` is the memory that the model in training holds meanwhile."""
         checkpoint = Checkpoint(str(config.reference_model))
+        checkpoint.gpu_dtype = config.dtype
         encoder = checkpoint.encoder(
             config.max_seq_length, max(config.max_image_tokens, checkpoint.layout.fewest_image_tokens)
         )

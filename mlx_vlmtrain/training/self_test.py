@@ -1,7 +1,7 @@
 """Compare the default device with the CPU on a tiny random model of each family."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,59 +10,73 @@ from mlx.utils import tree_flatten, tree_map
 from PIL import Image
 
 from .. import device
-from ..adapters.tuning import Tuning, apply_tuning, choose_modules
+from ..adapters.tuning import Tuning, apply_tuning, choose_modules, trained_tensors
 from ..data.collate import Batch, pack
 from ..data.example import PlacedImage, TokenSequence
 from ..data.images import ImageInfo, image_source
 from ..data.layout import Layout
 from ..models.family import Family, ImageSettings
 from ..models.head import target_losses
+from ..models.layers.basic import Quantization
+from ..models.loading import GROUP_SIZE, linears
 from ..models.registry import FAMILIES
+from .optimizer import Optimizer
 
 VOCABULARY, IMAGE_TOKEN = 128, 127
 # Metal picks kernels by head size, so the heads have a real one.
 TEXT = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # relative to the CPU's float32 result
+TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}  # relative to the CPU's float32 result
+
+
+class Case(NamedTuple):
+    dtype: str
+    recompute: bool = False
+    bits: int | None = None
+
+    def __str__(self) -> str:
+        return self.dtype + (", recomputed" if self.recompute else "") + (f", {self.bits}-bit" if self.bits else "")
+
+
+CASES = (Case("float32", recompute=True), Case("bfloat16"), Case("float16", bits=4))
 
 
 @dataclass(frozen=True)
 class Comparison:
     family: str
-    dtype: str
-    loss_error: float
-    gradient_error: float
+    case: Case
+    errors: dict[str, float]
     failure: str = ""
 
     @property
     def passed(self) -> bool:
-        return all(error <= TOLERANCES[self.dtype] for error in (self.loss_error, self.gradient_error))
+        return not self.failure and all(error <= TOLERANCES[self.case.dtype] for error in self.errors.values())
 
     def __str__(self) -> str:
-        errors = self.failure or f"loss differs by {self.loss_error:.1e}, gradients by {self.gradient_error:.1e}"
-        return f"{'ok    ' if self.passed else 'FAILED'} {self.family:<11}{self.dtype:<9}{errors}"
+        errors = self.failure or "off by " + ", ".join(f"{error:.0e} ({name})" for name, error in self.errors.items())
+        return f"{'ok    ' if self.passed else 'FAILED'} {self.family:<11}{self.case!s:<21}{errors}"
 
 
 def self_test() -> list[Comparison]:
-    results, default = [], mx.default_device()
-    for family in FAMILIES:
-        try:
-            mx.set_default_device(mx.Device(mx.cpu))
-            loss, gradient = _loss_and_gradient(family, mx.float32, recompute=False)
-        finally:
-            mx.set_default_device(default)
-        for dtype in TOLERANCES if device.on_gpu() else ["float32"]:
-            try:
-                own_loss, own = _loss_and_gradient(family, getattr(mx, dtype), recompute=True)
-            except (RuntimeError, ValueError) as error:  # a kernel that refuses is a finding, not a crash
-                results.append(Comparison(family.model_types[0], dtype, np.inf, np.inf, str(error)))
-                continue
-            errors = abs(own_loss / loss - 1), float(np.linalg.norm(own - gradient) / np.linalg.norm(gradient))
-            results.append(Comparison(family.model_types[0], dtype, *errors))
-    return results
+    return [_compare(family, case) for family in FAMILIES for case in (CASES if device.on_gpu() else CASES[:1])]
 
 
-def _loss_and_gradient(family: Family, dtype: mx.Dtype, recompute: bool) -> tuple[float, np.ndarray]:
+def _compare(family: Family, case: Case) -> Comparison:
+    default = mx.default_device()
+    try:
+        mx.set_default_device(mx.Device(mx.cpu))
+        expected = _results(family, Case("float32", bits=case.bits))
+    finally:
+        mx.set_default_device(default)
+    try:
+        found = _results(family, case)
+    except (RuntimeError, ValueError) as error:  # a kernel that refuses is a finding, not a crash
+        return Comparison(family.model_types[0], case, {}, str(error))
+    errors = {name: float(np.linalg.norm(found[name] - x) / np.linalg.norm(x)) for name, x in expected.items()}
+    return Comparison(family.model_types[0], case, errors)
+
+
+def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     from transformers import AutoConfig
 
     sizes = family.debug_size
@@ -78,15 +92,32 @@ def _loss_and_gradient(family: Family, dtype: mx.Dtype, recompute: bool) -> tupl
         return mx.array(random.normal(0, spread, like.shape).astype(np.float32))
 
     network.update(tree_map(drawn, network.parameters()))
-    network.dtype = dtype
-    network.set_dtype(dtype)
+    for path, linear in linears(network).items():
+        if case.bits and path.startswith(("decoder.", "lm_head")):
+            linear.quantize(Quantization(GROUP_SIZE, case.bits))  # before the cast, so that both sides round alike
+    network.dtype = getattr(mx, case.dtype)
+    network.set_dtype(network.dtype)
     apply_tuning(network, Tuning("lora", 8, 0.1, 0, *choose_modules(network, family, "lora", (), True, True)))
     network.update(tree_map(drawn, network.trainable_parameters()))
-    network.train().set_recompute(recompute)
-    batch = _batch(layout, dtype, random)
-    loss, gradients = nn.value_and_grad(network, lambda: target_losses(network.head, network(batch), batch).mean())()
-    mx.eval(loss, gradients)
-    return float(loss), np.concatenate([np.array(gradient).ravel() for _, gradient in tree_flatten(gradients)])
+    network.train().set_recompute(case.recompute)
+    batch = _batch(layout, network.dtype, random)
+
+    def losses() -> mx.array:
+        return target_losses(network.head, network(batch), batch)
+
+    loss, tree = nn.value_and_grad(network, lambda: losses().sum())()
+    mx.eval(loss, tree)
+    with device.gradient_free():
+        validation = np.array(losses())
+    gradients, parameters = dict(tree_flatten(tree)), trained_tensors(network)
+    results = {"loss": np.array(loss), "gradients": _joined(gradients), "validation": validation}
+    optimizer = Optimizer(parameters, weight_decay=0.1)
+    updates = optimizer.update(parameters, gradients, 1.0, {"main": 1e-3})
+    return results | {"update": _joined({name: x for updated in updates for name, x in updated.items()})}
+
+
+def _joined(tensors: dict[str, mx.array]) -> np.ndarray:
+    return np.concatenate([np.array(tensors[name]).ravel() for name in sorted(tensors)])
 
 
 def _batch(layout: Layout, dtype: mx.Dtype, random: Any) -> Batch:

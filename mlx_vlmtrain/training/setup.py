@@ -1,5 +1,6 @@
 """Everything that is decided before the first update. It needs no weights, and `check` is this and no more."""
 
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ..adapters.adapter_loading import SavedAdapter, apply_adapter, read_adapter
 from ..adapters.tuning import Tuning, apply_tuning, materialize
 from ..config import StrPath, TrainConfig, cache_folder, changed_settings, result_settings
 from ..console import warn
-from ..data.example import Example
+from ..data.example import examples_digest
 from ..data.plan import Plan
 from ..data.splits import load_splits
 from ..errors import InputError
@@ -30,6 +31,7 @@ from .reference import OtherReference
 from .schedule import Schedule
 from .terms import LossTerm, Terms
 
+_INHERITED = ("quantization_bits", "dtype", "max_image_tokens", "max_seq_length", "system")
 _SAMPLE_BYTES = 2**16
 
 
@@ -41,9 +43,10 @@ class Setup:
         saved = files.record if files else Record()
         self.checkpoint = base_of(model, saved)
         # What an adapter was trained with holds, unless the user says otherwise.
-        inherited = {name: getattr(saved, name) for name in ("quantization_bits", "max_image_tokens", "max_seq_length")}
+        inherited = {name: getattr(saved, name) for name in _INHERITED}
         given = changed_settings(config)
         self.config = config = replace(config, **{k: v for k, v in inherited.items() if v and k not in given})
+        self.checkpoint.gpu_dtype = config.dtype
         self.encoder = self.checkpoint.encoder(config.max_seq_length, config.max_image_tokens)
 
         network = outline(self.checkpoint, config.quantization_bits)
@@ -57,8 +60,10 @@ class Setup:
             raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
         self.objective = OBJECTIVES[config.algorithm](config.beta)
         self.terms = Terms(terms)
-        self.terms.build(self.checkpoint.config.text_config.hidden_size, config.seed)
-        for term, count in zip(terms, self.terms.counts(self.train)):
+        # On copies, since the terms themselves may hold another run's training until this one starts.
+        trial_terms = Terms(copy.deepcopy(terms))
+        trial_terms.build(self.checkpoint.config.text_config.hidden_size, config.seed)
+        for term, count in zip(terms, trial_terms.counts(self.train)):
             if not count:
                 warn(f"{type(term).__name__} applies to no training row. It reads the columns {list(term.fields)}.")
         self.plan = Plan(self.train, config.batch_size, config.seed, config.group_by_image)
@@ -73,11 +78,11 @@ class Setup:
         self.identity = {
             "model": _weights_digest(self.checkpoint),
             "reference model": self.other_reference and _weights_digest(self.other_reference.checkpoint),
-            "loss terms": _digest(self.terms.describe(everything)) if terms else None,
+            "loss terms": _digest(trial_terms.describe(everything)) if terms else None,
             "model settings": _digest(self.checkpoint.raw_config, self.checkpoint.image_settings.values),
             "starting adapter": files and _sample_digest([files.weights_file]),
-            "training data": _examples_digest(self.train),
-            "validation data": _examples_digest(self.validation),
+            "training data": examples_digest(self.train),
+            "validation data": examples_digest(self.validation),
             **result_settings(config),
         }
         data_name = str(data) if isinstance(data, str | Path) else None
@@ -92,9 +97,16 @@ class Setup:
         network = load_network(self.checkpoint, config.quantization_bits)
         self._tune(network)
         materialize(network)
-        record = record_of(self.checkpoint, config.quantization_bits, config.max_image_tokens, config.max_seq_length)
-        self.terms.build(self.checkpoint.config.text_config.hidden_size, config.seed)
+        record = record_of(
+            self.checkpoint, config.quantization_bits, config.max_image_tokens, config.max_seq_length, config.system
+        )
+        self.start_terms(self.start.files.config_file.parent if self.start else None)
         return Model(self.checkpoint, network, record, self.tuning, self.terms)
+
+    def start_terms(self, adapter_folder: Path | None) -> None:
+        self.terms.build(self.checkpoint.config.text_config.hidden_size, self.config.seed)
+        if adapter_folder:
+            self.terms.load(adapter_folder)
 
     def _tune(self, network: Network) -> None:
         if self.start:
@@ -148,13 +160,3 @@ def _sample_digest(files: Iterable[Path]) -> str:
                 stream.seek(offset)
                 digest.update(stream.read(_SAMPLE_BYTES))
     return digest.hexdigest()
-
-
-def _examples_digest(examples: Sequence[Example]) -> str:
-    """Of what the model would see, so that moving or re-saving the data changes nothing."""
-    digest = xxhash.xxh3_64()
-    for example in examples:
-        for sequence in example.sequences:
-            digest.update(sequence.ids.tobytes() + sequence.is_target.tobytes())
-        digest.update("".join(f"{image.info.digest}{image.geometry.tokens}" for image in example.images).encode())
-    return f"{len(examples)} rows, {digest.hexdigest()}"

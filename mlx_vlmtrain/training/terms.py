@@ -11,11 +11,14 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
+from safetensors import safe_open
 
-from ..adapters.adapter_file import TERMS_FILE
+from ..adapters.adapter_file import TERMS_FILE, TERMS_VERSION
+from ..console import warn
 from ..data.collate import Batch
 from ..data.example import Example
 from ..errors import InputError
+from ..files import require_version
 from ..models.tensors import read_tensors
 
 
@@ -72,9 +75,21 @@ class Terms(nn.Module):
         self.set_dtype(mx.float32)
 
     def load(self, folder: Path) -> None:
-        """From a run that has finished."""
-        if tree_flatten(self.parameters()):
-            self.load_weights(list(read_tensors(folder / TERMS_FILE).items()))
+        """What an adapter's folder holds of these terms."""
+        file = folder / TERMS_FILE
+        stored = read_tensors(file) if self and file.exists() else {}
+        if stored:
+            with safe_open(file, "numpy") as opened:
+                require_version(int((opened.metadata() or {}).get("format_version", 1)), TERMS_VERSION, file)
+        for name, term in self.items():
+            own = [(key.removeprefix(f"{name}."), value) for key, value in stored.items() if key.startswith(f"{name}.")]
+            if own:
+                try:
+                    term.load_weights(own)
+                except ValueError as error:
+                    raise InputError(f"{file} does not fit {type(term).__name__}: {error} Rename the class.") from None
+            elif tree_flatten(term.parameters()):
+                warn(f"{folder} holds no parameters for {type(term).__name__}, so they start afresh.")
 
     def counts(self, examples: Sequence[Example]) -> list[int]:
         return [sum(term.applies_to(e.conversation.fields) for e in examples) for term in self.values()]

@@ -4,7 +4,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -24,44 +24,15 @@ from ..models.features import Features
 from .callbacks import REPORTERS, Callback
 from .checkpoints import Progress
 from .loop import Loop
-from .notebook import RenderedRow, notebook_callbacks, result_html
+from .notebook import RenderedRow, notebook_callbacks
 from .ranks import START_PATIENCE, Ranks
 from .report.closing import add_scores, lacks_report, leave_report
+from .result import CONTINUE, FINAL, TrainResult
 from .run_folder import REPORT_FILE, RunFolder, differences
 from .setup import Setup
 from .step import Step
 from .summary import Summary, summarize
 from .terms import LossTerm
-
-_FINAL = ("finished", "stopped early")
-_CONTINUE = "The same command, without --overwrite, continues the run."
-
-
-@dataclass(frozen=True)
-class TrainResult:
-    output_path: Path
-    status: str  # finished, stopped early, or paused
-    step: int
-    loss: float | None
-    val_loss: float | None
-    report: Path | None = None
-    evaluation: Evaluation | None = field(default=None, repr=False, compare=False)  # if this call scored the report
-
-    @property
-    def finished(self) -> bool:
-        return self.status in _FINAL
-
-    def __str__(self) -> str:
-        losses = (("loss", self.loss), ("validation loss", self.val_loss))
-        figures = "".join(f", {name} {value:.4f}" for name, value in losses if value is not None)
-        ending = f" The report is {self.report}." if self.report else ""
-        ending += "" if self.finished else f" {_CONTINUE}"
-        return (
-            f"{self.status.capitalize()} at update {self.step}{figures}. The adapter is in {self.output_path}.{ending}"
-        )
-
-    def _repr_html_(self) -> str:
-        return result_html(self)
 
 
 class Trainer:
@@ -158,7 +129,7 @@ class Trainer:
                 if self._loop is None or asdict(self._loop.progress) != finished["progress"]:
                     self._model, self._loop, self._found_finished = None, None, True
                     if self.is_leader:
-                        self._setup.terms.load(folder.path)
+                        self._setup.start_terms(folder.path)
                 if record and record.get("error"):  # of a launch that failed before its start
                     folder.note(**record | {"error": None})
                 if self.is_leader:
@@ -186,7 +157,7 @@ class Trainer:
         return self._folder.inspect(self._setup.identity, self._overwrite)
 
     def _finished(self, record: dict[str, Any] | None) -> dict[str, Any] | None:
-        if not record or record["status"] not in _FINAL or not self._folder.has_adapter():
+        if not record or record["status"] not in FINAL or not self._folder.has_adapter():
             return None
         waited, patience = record["progress"]["validations_since_best"], self.config.early_stopping
         if record["status"] == "stopped early" and not (patience and waited >= patience):
@@ -254,9 +225,9 @@ class Trainer:
             ranks.wait()  # no rank reports success before the leader has saved
         if status == "interrupted":
             if self.is_leader:
-                say(f"Stopped after update {loop.progress.step}. {_CONTINUE}")
+                say(f"Stopped after update {loop.progress.step}. {CONTINUE}")
             raise KeyboardInterrupt
-        return self._result(status, loop.progress, score=self.is_leader and status in _FINAL)
+        return self._result(status, loop.progress, score=self.is_leader and status in FINAL)
 
     @contextmanager
     def _failure_noted(self, folder: RunFolder | None) -> Iterator[None]:

@@ -33,6 +33,8 @@ def version_1(base):
             "max_image_tokens": 1280,
             "max_seq_length": 4096,
             "image_settings": json.loads((base / "preprocessor_config.json").read_text()),
+            "dtype": None,
+            "system": None,
             "trained_whole": [],
         },
     }

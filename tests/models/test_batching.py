@@ -9,13 +9,14 @@ from support.ours import assert_close, loss_and_gradients, losses, tuned
 from support.rows import picture, ragged_rows, row
 from support.tiny import FAMILIES
 
-from mlx_vlmtrain import Collator, TrainConfig, device, load
+from mlx_vlmtrain import Collator, InputError, TrainConfig, device, load
 from mlx_vlmtrain.data.collate import pack
 from mlx_vlmtrain.data.prepare import prepare_all
 from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.models import head
 from mlx_vlmtrain.models.features import Features
 from mlx_vlmtrain.models.layers import basic, decoder, vision
+from mlx_vlmtrain.models.layers.attention import attend
 from mlx_vlmtrain.models.layers.basic import Linear
 from mlx_vlmtrain.models.loading import load_network
 
@@ -193,3 +194,20 @@ def test_the_loss_keeps_the_small_terms_of_a_large_vocabulary():
     logits[0, 0] = 0
     expected = np.log1p(151_935 * np.exp(-17.0))
     assert device.cross_entropy(mx.array(logits), mx.array([0])).item() == pytest.approx(expected, abs=2e-5)
+
+
+def test_short_attention_keeps_large_scores_in_bfloat16():
+    q, k, v = (mx.random.normal((1, tokens, 2, 64), key=mx.random.key(n)) for n, tokens in enumerate((4, 30, 30)))
+    q[..., 0] = k[..., 0] = 50  # as Qwen2's biases make them
+    q, k, v = (x.astype(mx.bfloat16) for x in (q, k, v))
+    with device.gradient_free():
+        expected = attend(*(x.astype(mx.float32) for x in (q, k, v)), causal=True)
+    assert mx.allclose(attend(q, k, v, causal=True), expected, atol=0.01)
+
+
+def test_a_batch_from_before_the_projector_trained_is_refused(tiny):
+    model = load(tiny("qwen2_vl"))
+    batch = Collator(model)(ragged_rows())
+    model.add_adapters(TrainConfig(train_projector=True))
+    with pytest.raises(InputError, match="Collate the rows again"):
+        model.target_losses(batch)

@@ -104,3 +104,11 @@ def test_two_ranks_end_with_the_weights_of_one(tiny):
     assert [rank.wait(200) for rank in ranks] == [0, 0]
     assert json.loads(Path("two/run.json").read_text())["ranks"] == 2
     assert_close(saved("two"), saved("one"), 1e-3)
+
+
+def test_a_new_trainer_leaves_a_trained_head_alone_and_starts_from_a_saved_one(tiny):
+    head = train_with_boxes(tiny("qwen2_vl"), box_rows(), iters=2, output_path="run", **SETTINGS)
+    trained, fresh = weights(head), BoxHead()
+    Trainer(tiny("qwen2_vl"), box_rows(), loss_terms=[head])
+    assert Trainer(None, box_rows(), TrainConfig(adapter_path="run"), loss_terms=[fresh]).model
+    np.testing.assert_equal([weights(head), weights(fresh)], [trained, trained])

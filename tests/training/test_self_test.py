@@ -1,3 +1,5 @@
+import pytest
+
 from mlx_vlmtrain import check
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.models.layers import recompute
@@ -16,3 +18,9 @@ def test_it_notices_a_wrong_gradient(monkeypatch, capsys):
     monkeypatch.setattr(recompute, "recomputed", lambda module, function, x: function(recompute.mx.stop_gradient(x)))
     assert run_command(check.command, ["--self-test"]) == 1
     assert capsys.readouterr().out.startswith("FAILED qwen2_vl")
+
+
+@pytest.mark.parametrize("case", self_test.CASES[1:], ids=str)
+def test_the_16_bit_cases_are_within_their_tolerance(case):
+    comparison = self_test._compare(FAMILIES[0], case)
+    assert comparison.passed and comparison.errors["gradients"] > 0, comparison

@@ -146,6 +146,30 @@ def test_a_loop_of_your_own(tiny):
     assert all(name.endswith(("lora_a", "lora_b")) for name in trained_tensors(model.network))
 
 
+def test_a_value_that_equals_the_default_still_overrules_a_starting_adapter(tiny):
+    rows = ragged_rows()[:2]
+    train(tiny("qwen2_vl"), rows, iters=1, max_image_tokens=4, lora_rank=2)
+    assert Trainer(None, rows, TrainConfig(adapter_path="run")).config.max_image_tokens == 4
+    assert Trainer(None, rows, TrainConfig(adapter_path="run", max_image_tokens=1280)).config.max_image_tokens == 1280
+    with pytest.raises(InputError, match="--lora-rank is 8"):
+        Trainer(None, rows, TrainConfig(adapter_path="run", lora_rank=8))
+
+
+def test_generation_uses_the_system_message_of_training(tiny):
+    train(tiny("qwen2_vl"), ragged_rows()[:1], iters=1, system="Answer in one word.")
+    model = load(adapter_path="run")
+    implied, given, none = (model.generate("Hi", max_tokens=8, system=s) for s in (None, "Answer in one word.", ""))
+    assert implied == given != none
+
+
+def test_dtype_sets_what_a_gpu_computes_in_and_is_recorded(tiny, monkeypatch):
+    monkeypatch.setattr(device, "compute_dtype", lambda stored: stored)
+    whole = Trainer(tiny("qwen2_vl"), ragged_rows()[:2]).check()
+    half = train(tiny("qwen2_vl"), ragged_rows()[:2], iters=1, dtype="bfloat16")
+    assert half.model.network.dtype == load(adapter_path="run").network.dtype == mx.bfloat16
+    assert half.check().weights_gb < 0.6 * whole.weights_gb
+
+
 class TestMemory:
     ROWS = tuple(row([picture(280, 280, seed), "What is in the image?"], "a blue dog") for seed in range(4))
 
