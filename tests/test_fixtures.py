@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from PIL import ImageOps
 from support.oracle import Oracle
 from support.rows import picture, ragged_rows, row
@@ -48,9 +48,7 @@ def test_template_renders_like_the_published_one(family, shared):
 
 
 def test_idefics3_template_renders_like_smolvlms():
-    path = try_to_load_from_cache("HuggingFaceTB/SmolVLM-256M-Instruct", "chat_template.json")
-    if not isinstance(path, str):
-        pytest.skip("SmolVLM-256M is not in the Hugging Face cache")
+    path = hf_hub_download("HuggingFaceTB/SmolVLM-256M-Instruct", "chat_template.json")
     assert_renders_like("idefics3", Path(path))
 
 
