@@ -22,7 +22,7 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, job in COMMANDS.items():
         commands.add_parser(name, help=job)
-    name = parser.parse_args(sys.argv[1:2]).command
+    name = parser.parse_args(sys.argv[1:2] or ["--help"]).command
     return run_command(import_module(f"mlx_vlmtrain.{name}").command, sys.argv[2:])
 
 

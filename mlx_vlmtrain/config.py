@@ -41,7 +41,8 @@ class TrainConfig:
     columns: Mapping[str, str] = data({}, "role=column pairs, such as image=photo answer=total")
     prompt: str | None = data(None, "the question, for rows that have none")
     system: str | None = data(None, "the system message, for rows that have none")
-    box_format: str | None = data(None, "how rows give boxes: in pixels, or as the suffix says", choices=BOX_FORMATS)
+    box_format: str | None = data(
+        None, "how rows give boxes, in pixels; add -normalized for fractions, or -1000 to xyxy", choices=BOX_FORMATS)
     box_frame: str | None = data(
         None, "which picture boxes refer to if EXIF turns it (what a declared width and height show)",
         choices=("stored", "upright"))

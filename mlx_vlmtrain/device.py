@@ -84,10 +84,15 @@ def cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
         return mx.fast.cross_entropy(logits, labels)
     # The CPU's version adds the terms one by one, and over a real vocabulary drops 1e-4 of the loss.
     logits = logits.astype(mx.float32)
-    logits = logits - mx.stop_gradient(logits).max(axis=-1, keepdims=True)
-    terms = mx.pad(mx.exp(logits), [(0, 0), (0, -logits.shape[-1] % 256)])
-    total = terms.reshape(len(logits), -1, 256).sum(axis=-1).sum(axis=-1)
-    return mx.log(total) - mx.take_along_axis(logits, labels[:, None], axis=-1).squeeze(-1)
+    fixed, labelled = mx.stop_gradient(logits), (mx.arange(len(logits)), labels)
+    top = fixed.max(axis=-1)
+    terms = mx.exp(fixed - top[:, None])
+    blocks = mx.pad(terms, [(0, 0), (0, -terms.shape[-1] % 256)]).reshape(len(terms), -1, 256)
+    total = blocks.sum(axis=-1).sum(axis=-1)
+    # Left to autodiff, the gradient would hold two more arrays of the logits' size.
+    loss: Any = mx.custom_function(lambda logits: mx.log(total) - (logits[labelled] - top))
+    loss.vjp(lambda _, cotangent, __: (terms * (cotangent / total)[:, None]).at[labelled].subtract(cotangent))
+    return loss(logits)
 
 
 # MLX's exponential is scalar on a CPU, about 20 times slower than NumPy's, and takes most of a vision tower's time.

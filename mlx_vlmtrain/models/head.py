@@ -10,6 +10,7 @@ from .layers.basic import Linear
 from .layers.recompute import recomputed
 
 CHUNK_ROWS = 256
+LOGIT_COPIES = 4.1  # arrays the size of a chunk's logits that its loss and gradient hold at once
 
 
 def target_losses(head: Linear, hidden: mx.array, batch: Batch) -> mx.array:

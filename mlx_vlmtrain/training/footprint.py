@@ -15,7 +15,7 @@ from .. import device
 from ..adapters.lora import DoRALinear, LoRALinear
 from ..data.collate import Packing
 from ..data.layout import Crop
-from ..models.head import CHUNK_ROWS
+from ..models.head import CHUNK_ROWS, LOGIT_COPIES
 from ..models.layers.basic import UNPACKED_VALUES, Linear
 from ..models.layers.decoder import DecoderLayer
 from ..models.network import PATCHES_PER_CALL, Network
@@ -130,7 +130,7 @@ class Footprint:
                     rows * share * passing + extra[1],
                 )
             )
-        logits = min(len(packing.labels), CHUNK_ROWS) * self._network.decoder.embed_tokens.outputs * 3.6
+        logits = min(len(packing.labels), CHUNK_ROWS) * self._network.decoder.embed_tokens.outputs * LOGIT_COPIES
         at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + logits
         return max(_stack(costs, recompute), at_the_head) * self.value_bytes
 

@@ -68,7 +68,8 @@ def report(workspace: Workspace) -> str:
         parts += [
             "## Share of the matrix-product peak",
             f"Updates of Qwen2-VL-2B with cached features reach {step:.0f} GFLOPS, which is {step / peak:.0%} of the "
-            f"{peak:.0f} GFLOPS of the best large square product. Only the frozen weights' products are counted.",
+            f"{peak:.0f} GFLOPS of the best large square\nproduct. The aim is 85%. "
+            "Only the frozen weights' products are counted.",
         ]
     if saved := workspace.load("growth"):
         rows = [

@@ -62,7 +62,12 @@ def report(workspace: Workspace) -> str:
             if workspace.load(f"{name}.ours"):
                 runs[f"Qwen2-VL-2B, {title}"] = read_run(workspace.root / "runs" / f"{name}.ours" / "output")
         header = ["setting", "predicted, GB", "MLX's peak, GB", "error", "error above the weights"]
-        parts += ["## The memory prediction", table(header, (_prediction_row(*run) for run in runs.items()))]
+        parts += [
+            "## The memory prediction",
+            "SmolVLM makes one update, on 4 drawn tags unless the setting says otherwise.\n"
+            "The Qwen2-VL runs are the one-epoch runs beside mlx-vlm. The aim is an error within 15%.",
+            table(header, (_prediction_row(*run) for run in runs.items())),
+        ]
     if saved := workspace.load("memory-creep"):
         steps = saved["runs"]["steps"]
         windows = [steps[start : start + 100] for start in (100, 400, UPDATES - 100)]

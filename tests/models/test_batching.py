@@ -211,3 +211,13 @@ def test_a_batch_from_before_the_projector_trained_is_refused(tiny):
     model.add_adapters(TrainConfig(train_projector=True))
     with pytest.raises(InputError, match="Collate the rows again"):
         model.target_losses(batch)
+
+
+def test_the_head_holds_no_more_logits_than_the_memory_prediction_counts():
+    rows, vocabulary = 32, 20_000
+    linear, hidden = Linear(8, vocabulary), mx.ones((rows, 8))
+    mx.eval(linear.parameters(), hidden)
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(mx.value_and_grad(lambda x: head._losses_with_gradient(linear, mx.arange(rows), x).sum())(hidden))
+    assert mx.get_peak_memory() - before <= head.LOGIT_COPIES * rows * vocabulary * 4 * device.memory_margin()
