@@ -15,6 +15,7 @@ from .flags import add_config_flags
 
 _FROM_THE_RUN = ("columns", "prompt", "system", "subset", "algorithm", "box_format", "box_frame")
 _FLAGS = (*_FROM_THE_RUN, "image_root", "split", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb")
+_PREDICTIONS = "evaluate-predictions.jsonl"  # predictions.jsonl belongs to the run's report
 
 
 def command(argv: Arguments) -> None:
@@ -24,7 +25,7 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--data", "--dataset", help="held-out rows, in any form that lora reads (the run's own)")
     parser.add_argument("--max-rows", type=int, help="score a random sample of this many rows (all)")
     parser.add_argument("--max-tokens", type=int, help="most tokens in an answer (twice the longest reference + 16)")
-    parser.add_argument("--predictions", metavar="FILE", help="every answer, as JSONL (predictions.jsonl in the run)")
+    parser.add_argument("--predictions", metavar="FILE", help=f"every answer, as JSONL ({_PREDICTIONS} in the run)")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     add_config_flags(parser, only=_FLAGS)
     arguments = parser.parse_args(argv)
@@ -34,7 +35,7 @@ def command(argv: Arguments) -> None:
     from .inference.model import load
 
     folder = find_adapter(arguments.adapter_path).config_file.parent
-    predictions = Path(arguments.predictions or folder / "predictions.jsonl")
+    predictions = Path(arguments.predictions or folder / _PREDICTIONS)
     if not predictions.parent.is_dir():
         raise InputError(f"The folder for --predictions, {predictions.parent}, does not exist. Create it.")
     run = _run_record(folder)

@@ -101,6 +101,7 @@ def test_several_references_and_rows_without_images(tiny):
 def test_the_command(tiny, capsys):
     data = write_rows(ROWS)
     train(tiny("qwen2_vl"), data, iters=2, val_fraction=0.5)
+    Path("run/predictions.jsonl").write_text("the report's")
     capsys.readouterr()
 
     def command(*words):
@@ -114,7 +115,8 @@ def test_the_command(tiny, capsys):
     code, printed = command("run/best", "--data", data, "--max-rows", "3", "--predictions", "answers.jsonl")
     assert code == 0 and printed.out.startswith("3 rows, 95% intervals")
     saved = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
-    assert len(saved) == 3 and len(Path("run/predictions.jsonl").read_text().splitlines()) == 2
+    assert len(saved) == 3 and len(Path("run/evaluate-predictions.jsonl").read_text().splitlines()) == 2
+    assert Path("run/predictions.jsonl").read_text() == "the report's"
     for line in saved:
         number = int(line["where"].rpartition(":")[2]) - 1
         assert line["references"] == [COLOURS[number]] and line["images"][0].endswith(f"rows-{number}-0.png")
