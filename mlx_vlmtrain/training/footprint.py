@@ -102,7 +102,8 @@ class Footprint:
         width, hidden = layer.input_layernorm.weight.size, max(linear.outputs for linear in _linears(layer.mlp))
         mixed = sum(linear.outputs for linear in _linears(layer.mixer)) - width
         mixing = 9 * mixed if hasattr(layer.mixer, "state_size") else 2 * mixed
-        return 5 * hidden + 4.4 * width + mixing + self._adapter_values(layer), 4.4 * (hidden + width) + mixing / 2
+        kept = 3 * hidden + 4.4 * width + mixing + self._adapter_values(layer)
+        return kept, 5.9 * hidden + 4.4 * width + mixing / 2
 
     def _adapter_values(self, layer: nn.Module) -> float:
         adapters = [module for module in layer.modules() if isinstance(module, LoRALinear)]

@@ -159,4 +159,13 @@ class GatedMLP(nn.Module):
         self.act = activation(act)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        return self.down_proj(self.act(gate) * up if device.is_gradient_free() else self._gated(gate, up))
+
+    def _gated(self, gate: mx.array, up: mx.array) -> mx.array:
+        """act(gate) * up. Taking its slope now keeps three of these wide arrays for the backward pass, not five."""
+        fixed_gate, fixed_up = mx.stop_gradient(gate), mx.stop_gradient(up)
+        (activated,), (slope,) = mx.vjp(self.act, [fixed_gate], [fixed_up])
+        product: Any = mx.custom_function(lambda _gate, _up: mx.depends(activated * fixed_up, slope))
+        product.vjp(lambda _, cotangent, __: (cotangent * slope, cotangent * activated))
+        return product(gate, up)
