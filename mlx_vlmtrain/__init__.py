@@ -3,18 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import blas as _blas  # noqa: F401 (it must load before MLX does)
 from .config import TrainConfig
 from .errors import InputError, TrainingError
+from .system import blas as _blas  # noqa: F401 (it must load before MLX does)
 
 if TYPE_CHECKING:
+    from .api.collator import Collator
+    from .api.model import Model, load
+    from .api.trainer import Trainer
     from .data.collate import Batch
     from .exporting import export_adapter
-    from .inference.collator import Collator
-    from .inference.model import Model, load
     from .training.callbacks import Callback
-    from .training.terms import LossTerm
-    from .training.trainer import Trainer
+    from .training.objectives.terms import LossTerm
 
 __all__ = [
     "Batch",
@@ -34,12 +34,12 @@ __all__ = [
 _HOMES = {
     "Batch": "data.collate",
     "Callback": "training.callbacks",
-    "Collator": "inference.collator",
-    "LossTerm": "training.terms",
-    "Model": "inference.model",
-    "Trainer": "training.trainer",
+    "Collator": "api.collator",
+    "LossTerm": "training.objectives.terms",
+    "Model": "api.model",
+    "Trainer": "api.trainer",
     "export_adapter": "exporting",
-    "load": "inference.model",
+    "load": "api.model",
 }
 
 

@@ -4,11 +4,11 @@ import json
 import os
 import sys
 
-from .cli import Arguments, parser_for, run_command
+from .cli.command import Arguments, parser_for, run_command
+from .cli.flags import parse_training
 from .config import TrainConfig
-from .console import say
 from .errors import TrainingError
-from .flags import parse_training
+from .system.console import say
 
 
 def command(argv: Arguments) -> None:
@@ -20,8 +20,8 @@ def command(argv: Arguments) -> None:
         return _self_test(given["json"])
     as_json, model, data = given.pop("json"), given.pop("model", None), given.pop("data", None)
 
-    from .training import demo
-    from .training.trainer import Trainer
+    from .api.trainer import Trainer
+    from .cli import demo
 
     trainer = demo.trainer(model, given) if data is None else Trainer(model, data, TrainConfig(**given))
     summary = trainer.check()
@@ -30,7 +30,7 @@ def command(argv: Arguments) -> None:
 
 def _self_test(as_json: bool) -> None:
     os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products, by about the tolerance
-    from . import device
+    from .kernels import device
     from .training.self_test import self_test
 
     say(

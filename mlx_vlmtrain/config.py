@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InputError
-from .files import default_cache_dir
 from .options import Unset, UnsetFloat, UnsetInt, UnsetStr, checked, option
+from .system.files import default_cache_dir
 
 DEFAULT_MAX_SEQ_LENGTH = 4096
 DEFAULT_MAX_IMAGE_TOKENS = 1280
@@ -47,6 +47,7 @@ class TrainConfig:
         None, "which picture boxes refer to if EXIF turns it (what a declared width and height show)",
         choices=("stored", "upright"))
     image_root: StrPath | None = data(None, "where relative image paths start (beside the data)", shapes_result=False)
+    encoding: str | None = data(None, "of text files, such as cp1252 or shift_jis (detected)", shapes_result=False)
     subset: str | None = data(None, "a hub dataset's subset", aliases=("--hf-dataset-config",))
     split: str | None = data(None, "the split to train on (train)", aliases=("--train-split",))
     max_seq_length: int = data(UnsetInt(DEFAULT_MAX_SEQ_LENGTH), "most tokens in a row", least=2)

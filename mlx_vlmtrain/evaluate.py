@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .cli import Arguments, parser_for, run_command
+from .cli.command import Arguments, parser_for, run_command
+from .cli.flags import add_config_flags
 from .config import TrainConfig, cache_folder
-from .console import say
 from .errors import InputError
-from .files import read_json
-from .flags import add_config_flags
+from .system.console import say
+from .system.files import read_json
 
 _FROM_THE_RUN = ("columns", "prompt", "system", "subset", "algorithm", "box_format", "box_frame")
 _FLAGS = (*_FROM_THE_RUN, "image_root", "split", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb")
@@ -32,7 +32,7 @@ def command(argv: Arguments) -> None:
     given = {name: value for name, value in vars(arguments).items() if name in _FLAGS}
 
     from .adapters.adapter_file import find_adapter
-    from .inference.model import load
+    from .api.model import load
 
     folder = find_adapter(arguments.adapter_path).config_file.parent
     predictions = Path(arguments.predictions or folder / _PREDICTIONS)

@@ -2,7 +2,7 @@
 
 import sys
 
-from .cli import Arguments, parser_for, run_command
+from .cli.command import Arguments, parser_for, run_command
 
 
 def command(argv: Arguments) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 
-from .cli import Arguments, parser_for, run_command
+from .cli.command import Arguments, parser_for, run_command
 
 
 def command(argv: Arguments) -> None:
@@ -23,7 +23,7 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--dtype", help="what a GPU computes in (the adapter's, else the checkpoint's)")
     given = vars(parser.parse_args(argv))
 
-    from .inference.model import load
+    from .api.model import load
 
     model = load(
         **{

@@ -2,10 +2,10 @@
 
 import sys
 
-from .cli import Arguments, parser_for, run_command
+from .cli.command import Arguments, parser_for, run_command
+from .cli.flags import parse_training
 from .config import TrainConfig
-from .flags import parse_training
-from .macos import relax_gpu_watchdog
+from .system.macos import relax_gpu_watchdog
 
 
 def command(argv: Arguments) -> None:
@@ -14,8 +14,8 @@ def command(argv: Arguments) -> None:
     if TrainConfig(**given).relax_gpu_watchdog:
         relax_gpu_watchdog()
 
-    from .training import demo
-    from .training.trainer import Trainer
+    from .api.trainer import Trainer
+    from .cli import demo
 
     trainer = demo.trainer(model, given) if data is None else Trainer(model, data, TrainConfig(**given))
     result = trainer.train()

@@ -9,8 +9,9 @@ from support.ours import metrics, write_rows
 from support.rows import picture, row
 
 import mlx_vlmtrain
-from mlx_vlmtrain import blas, generate, lora
+from mlx_vlmtrain import generate, lora
 from mlx_vlmtrain.cli import run_command
+from mlx_vlmtrain.system import blas
 
 ROWS = [row([picture(64, 64, seed), "Colour?"], answer) for seed, answer in enumerate(["red", "blue"])]
 WITHOUT_ORACLES = (

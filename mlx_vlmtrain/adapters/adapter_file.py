@@ -9,11 +9,11 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ..errors import InputError
-from ..files import read_json, replacing, require_version, write_json
 from ..models.family import Family
-from ..models.loading import linears
 from ..models.network import Network
+from ..models.pretrained.weights import linears
 from ..models.tensors import from_ours
+from ..system.files import read_json, replacing, require_version, write_json
 from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION = 1

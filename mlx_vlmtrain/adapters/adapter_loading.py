@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..console import warn
 from ..errors import InputError
-from ..models.checkpoint import Checkpoint
+from ..models.families.registry import BY_MODEL_TYPE
 from ..models.layers.basic import Embedding
-from ..models.loading import linears
 from ..models.network import Network
-from ..models.registry import BY_MODEL_TYPE
+from ..models.pretrained.pretrained import Pretrained
+from ..models.pretrained.weights import linears
 from ..models.tensors import Tensors, read_tensors, some, to_ours
+from ..system.console import warn
 from . import peft_format
 from .adapter_file import RECORD_KEY, AdapterFiles
 from .tuning import Tuning, apply_tuning, set_tensors, trained_tensors
@@ -29,17 +29,17 @@ class SavedAdapter:
     tensors: Tensors  # under our names, and not yet read
 
 
-def read_adapter(files: AdapterFiles, checkpoint: Checkpoint, network: Network) -> SavedAdapter:
+def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) -> SavedAdapter:
     """Checks names against `network`, which may be an outline."""
-    family, trained_on = checkpoint.family, files.record.model_type
+    family, trained_on = pretrained.family, files.record.model_type
     if trained_on and BY_MODEL_TYPE.get(trained_on) is not family:
         raise _mismatch(
-            files, checkpoint, f"it is for model type {trained_on}, and the model is {checkpoint.model_type}"
+            files, pretrained, f"it is for model type {trained_on}, and the model is {pretrained.model_type}"
         )
     ours = files.config.get(RECORD_KEY, {})
     if ours and (layers := files.config.get("num_layers")) != len(network.decoder.layers):
         raise _mismatch(
-            files, checkpoint, f"it is for {layers} decoder layers, and the model has {len(network.decoder.layers)}"
+            files, pretrained, f"it is for {layers} decoder layers, and the model has {len(network.decoder.layers)}"
         )
     stored = {name: tensor for name, tensor in read_tensors(files.weights_file).items() if not family.is_unused(name)}
     listed: list[str] = []
@@ -66,16 +66,16 @@ def read_adapter(files: AdapterFiles, checkpoint: Checkpoint, network: Network) 
             unmatched.add(name)
         tensors[own] = to_ours(family, own, tensor, files.is_peft)
     if unmatched:
-        raise _mismatch(files, checkpoint, f"the model has no place for {some(unmatched)}")
+        raise _mismatch(files, pretrained, f"the model has no place for {some(unmatched)}")
     endings = {family.their_name(path, "mlx") for path in adapted}
     if absent := [key for key in listed if not any(f".{name}".endswith(f".{key}") for name in endings)]:
         raise _mismatch(
-            files, checkpoint, f"{files.config_file.name} lists {some(absent)}, for which it has no tensors"
+            files, pretrained, f"{files.config_file.name} lists {some(absent)}, for which it has no tensors"
         )
     if not tensors:
-        raise _mismatch(files, checkpoint, "it holds no tensors")
+        raise _mismatch(files, pretrained, "it holds no tensors")
     if kind == "full" and (lacking := parameters - tensors.keys()):
-        raise _mismatch(files, checkpoint, f"it lacks {some(family.their_name(name, 'mlx') for name in lacking)}")
+        raise _mismatch(files, pretrained, f"it lacks {some(family.their_name(name, 'mlx') for name in lacking)}")
 
     held = {name for name in tensors if name in parameters or name == HEAD}
     if "lm_head" not in network and EMBEDDING in held:
@@ -104,7 +104,7 @@ def _covering(held: set[str], parameters: set[str]) -> set[str]:
 
 
 def apply_adapter(
-    adapter: SavedAdapter, checkpoint: Checkpoint, network: Network, tuning: Tuning | None = None, seed: int = 0
+    adapter: SavedAdapter, pretrained: Pretrained, network: Network, tuning: Tuning | None = None, seed: int = 0
 ) -> None:
     """`tuning` may train more than the adapter holds."""
     files, saved = adapter.files, adapter.tuning
@@ -115,15 +115,15 @@ def apply_adapter(
     present = dict(tree_flatten(network.parameters()))
     needed = {name for name in trained_tensors(network) if name.rpartition(".")[0] in saved.adapted}
     if missing := needed - adapter.tensors.keys():
-        raise _mismatch(files, checkpoint, f"it lacks {some(checkpoint.family.their_name(n, 'mlx') for n in missing)}")
+        raise _mismatch(files, pretrained, f"it lacks {some(pretrained.family.their_name(n, 'mlx') for n in missing)}")
     loaded = {}
     for name, tensor in adapter.tensors.items():
         path, _, leaf = name.rpartition(".")
         target = name if name in present else f"{path}.linear.{leaf}"
         if target not in present or tensor.shape != present[target].shape:
             shape = present[target].shape if target in present else "no such tensor"
-            theirs = checkpoint.family.their_name(name, "mlx")
-            raise _mismatch(files, checkpoint, f"{theirs} has shape {tensor.shape}, where the model needs {shape}")
+            theirs = pretrained.family.their_name(name, "mlx")
+            raise _mismatch(files, pretrained, f"{theirs} has shape {tensor.shape}, where the model needs {shape}")
         loaded[target] = tensor.astype(present[target].dtype)
     set_tensors(network, loaded)
 
@@ -150,9 +150,9 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and value > 0
 
 
-def _mismatch(files: AdapterFiles, checkpoint: Checkpoint, cause: str) -> InputError:
+def _mismatch(files: AdapterFiles, pretrained: Pretrained, cause: str) -> InputError:
     base = files.record.base_model
     return InputError(
-        f"The adapter {files.weights_file} does not fit {checkpoint.config_file}: {cause}. "
+        f"The adapter {files.weights_file} does not fit {pretrained.config_file}: {cause}. "
         f"Use an undamaged adapter on the model that it was trained on{f' ({base})' if base else ''}."
     )

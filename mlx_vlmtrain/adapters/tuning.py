@@ -10,8 +10,8 @@ from mlx.utils import tree_flatten, tree_unflatten
 from ..errors import InputError
 from ..models.family import Family
 from ..models.layers.basic import Embedding, Linear
-from ..models.loading import linears
 from ..models.network import Network
+from ..models.pretrained.weights import linears
 from ..models.tensors import Tensors
 from .dropout import TokenDropout
 from .lora import DoRALinear, LoRALinear

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from .example import Expanded, PlacedImage, TokenSequence
-from .layout import Layout
+from .imaging import Imaging
 from .prefixes import segments_of
 
 # Where the frozen part of the vision side ends: what a batch carries for each crop.
@@ -25,16 +25,16 @@ class Packing:
     offsets: tuple[int, ...]  # segment i is rows offsets[i] to offsets[i + 1]
     parents: tuple[int | None, ...]  # the segment that each one continues
     images: tuple[PlacedImage, ...]
-    image_rows: np.ndarray  # (features,)
-    output_rows: np.ndarray  # the rows, in order, whose hidden states are needed
-    target_outputs: np.ndarray  # (targets,) indices into output_rows
+    image_slots: np.ndarray  # (features,)
+    output_slots: np.ndarray  # the rows, in order, whose hidden states are needed
+    target_outputs: np.ndarray  # (targets,) indices into output_slots
     labels: np.ndarray  # (targets,)
     target_offsets: tuple[int, ...]  # of each sequence, into labels
-    sequence_rows: tuple[np.ndarray, ...]  # the row of each token of each sequence
+    sequence_slots: tuple[np.ndarray, ...]  # the row of each token of each sequence
 
 
 def pack(
-    sequences: Sequence[TokenSequence], layout: Layout, share_prefixes: bool = False, all_rows: bool = False
+    sequences: Sequence[TokenSequence], imaging: Imaging, share_prefixes: bool = False, all_slots: bool = False
 ) -> Packing:
     """A sequence with no targets is a prompt: its last row is its output."""
     expanded = [sequence.expand() for sequence in sequences]
@@ -46,38 +46,38 @@ def pack(
     segments = segments_of(sequences, inputs, share_prefixes)
     offsets = tuple(accumulate((segment.end - segment.start for segment in segments), initial=0))
 
-    tokens, positions = np.empty(offsets[-1], np.int32), np.empty((layout.position_axes, offsets[-1]), np.int32)
-    sequence_rows = tuple(np.empty(len(item.tokens), np.int32) for item in inputs)
+    tokens, positions = np.empty(offsets[-1], np.int32), np.empty((imaging.position_axes, offsets[-1]), np.int32)
+    sequence_slots = tuple(np.empty(len(item.tokens), np.int32) for item in inputs)
     for segment, offset in zip(segments, offsets):
         for member in segment.members:
-            sequence_rows[member][segment.start : segment.end] = offset + np.arange(segment.end - segment.start)
+            sequence_slots[member][segment.start : segment.end] = offset + np.arange(segment.end - segment.start)
     images: dict[int, tuple[PlacedImage, np.ndarray]] = {}
-    for sequence, item, rows in zip(sequences, inputs, sequence_rows):
+    for sequence, item, rows in zip(sequences, inputs, sequence_slots):
         tokens[rows] = item.tokens
-        positions[:, rows] = layout.positions(item.image_index >= 0, sequence.crops)
+        positions[:, rows] = imaging.positions(item.image_index >= 0, sequence.crops)
         for index, image in enumerate(sequence.images):
             own_rows = rows[item.image_index == index]
             images[int(own_rows[0])] = image, own_rows  # a shared image lands on the same rows
 
     predicting = [
         rows[item.is_target[1:]] if sequence.targets else rows[-1:]
-        for sequence, item, rows in zip(sequences, expanded, sequence_rows)
+        for sequence, item, rows in zip(sequences, expanded, sequence_slots)
     ]
-    output_rows, target_outputs = np.unique(np.concatenate(predicting), return_inverse=True)
-    if all_rows:
-        output_rows, target_outputs = np.arange(len(tokens)), np.concatenate(predicting)
+    output_slots, target_outputs = np.unique(np.concatenate(predicting), return_inverse=True)
+    if all_slots:
+        output_slots, target_outputs = np.arange(len(tokens)), np.concatenate(predicting)
     return Packing(
         tokens=tokens,
         positions=positions,
         offsets=offsets,
         parents=tuple(segment.parent for segment in segments),
         images=tuple(image for image, _ in images.values()),
-        image_rows=np.concatenate([np.empty(0, np.int32), *(rows for _, rows in images.values())]),
-        output_rows=output_rows,
+        image_slots=np.concatenate([np.empty(0, np.int32), *(rows for _, rows in images.values())]),
+        output_slots=output_slots,
         target_outputs=target_outputs,
         labels=np.concatenate([item.tokens[item.is_target] for item in expanded]),
         target_offsets=tuple(accumulate((sequence.targets for sequence in sequences), initial=0)),
-        sequence_rows=sequence_rows,
+        sequence_slots=sequence_slots,
     )
 
 
@@ -101,8 +101,8 @@ class Batch:
         self.sequence_offsets = packing.offsets
         self.positions = mx.array(packing.positions)
         self.image_offsets = tuple(accumulate((image.geometry.tokens for image in packing.images), initial=0))
-        self.image_rows = mx.array(packing.image_rows)
-        self.target_rows = mx.array(packing.output_rows[packing.target_outputs])
+        self.image_rows = mx.array(packing.image_slots)
+        self.target_rows = mx.array(packing.output_slots[packing.target_outputs])
         self.labels = mx.array(packing.labels)
         self.image_features: mx.array | None = None
         self.unfinished_crops = list(crops)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .boxes import Annotation
-from .images import ImageSource
+from .boxes.annotation import Annotation
+from .media.images import ImageSource
 
 Role = Literal["system", "user", "assistant"]
 Part = str | ImageSource

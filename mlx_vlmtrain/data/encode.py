@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
 from ..errors import InputError, RowError
+from .boxes.grounding import with_boxes
 from .conversation import Conversation, Turn
 from .example import Example, PlacedImage, TokenSequence
-from .grounding import with_boxes
-from .images import ImageInfo, ImageSource
-from .layout import Geometry
+from .imaging import Geometry
+from .media.images import ImageInfo, ImageSource
 from .render import Renderer, Transcript
 
 SHRINK_FLOOR = 64  # tokens an image
@@ -36,14 +36,14 @@ class Encoded:
 
 class Encoder:
     def __init__(self, renderer: Renderer, capacity: Capacity, max_seq_length: int, max_image_tokens: int) -> None:
-        self.renderer, self.layout, self.capacity = renderer, renderer.layout, capacity
+        self.renderer, self.imaging, self.capacity = renderer, renderer.imaging, capacity
         self.max_seq_length, self.max_image_tokens = max_seq_length, max_image_tokens
-        if max_image_tokens < (fewest := self.layout.fewest_image_tokens):
+        if max_image_tokens < (fewest := self.imaging.fewest_image_tokens):
             raise InputError(
                 f"--max-image-tokens is {max_image_tokens}, but this model makes at least {fewest} tokens of an "
                 f"image. Use --max-image-tokens {fewest} or more."
             )
-        self.geometry = lru_cache(maxsize=2**16)(self.layout.geometry)
+        self.geometry = lru_cache(maxsize=2**16)(self.imaging.geometry)
 
     def place(self, source: ImageSource, info: ImageInfo) -> PlacedImage:
         return PlacedImage(source, info, self.geometry(info.width, info.height, self.max_image_tokens))
@@ -93,7 +93,7 @@ class Encoder:
         """The example with the largest images that fit, or with the smallest allowed if none do."""
 
         def build(placed: list[PlacedImage]) -> Example:
-            written = with_boxes(conversation, placed, self.layout)  # their numbers can depend on the image's size
+            written = with_boxes(conversation, placed, self.imaging)  # their numbers can depend on the image's size
             texts = transcripts if written is conversation else self._transcripts(written)
             return Example(written, tuple(self.renderer.tokenize(item, placed) for item in texts))
 
@@ -103,7 +103,7 @@ class Encoder:
         example = build(images)
         if example.length <= self.max_seq_length or not images:
             return example
-        caps = range(max(SHRINK_FLOOR, self.layout.fewest_image_tokens), max(i.geometry.tokens for i in images))
+        caps = range(max(SHRINK_FLOOR, self.imaging.fewest_image_tokens), max(i.geometry.tokens for i in images))
         if not caps:
             return example
         first_too_long = bisect_left(caps, True, key=lambda cap: capped(cap).length > self.max_seq_length)

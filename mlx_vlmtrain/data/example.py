@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from .conversation import Conversation
-from .images import ImageInfo, ImageSource
-from .layout import Crop, Geometry
+from .imaging import Crop, Geometry
+from .media.images import ImageInfo, ImageSource
 
 
 class PlacedImage(NamedTuple):

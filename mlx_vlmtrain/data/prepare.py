@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..console import counted, progress
 from ..errors import InputError, RowError
+from ..system.console import counted, progress
+from .boxes.grounding import box_notes
 from .conversation import BadRow, Conversation
 from .encode import Encoder
 from .example import Example
-from .grounding import box_notes
-from .image_index import inspect_images
-from .images import ImageInfo
+from .media.image_index import inspect_images
+from .media.images import ImageInfo
 from .readers import Source
 
 SHOWN_PER_KIND = 5
@@ -40,7 +40,7 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
         result.changes["dropped_exchanges"] += encoded.dropped_exchanges
         result.changes["rows_with_unanswered_ending"] += not row.turns[-1].is_target
         result.changes["rows_with_dropped_reasoning"] += encoded.lost_reasoning
-        result.changes.update(box_notes(encoded.example, encoder.layout))
+        result.changes.update(box_notes(encoded.example, encoder.imaging))
 
     for row in progress(source.rows, desc="Checking rows", unit=" rows", leave=False, delay=1):
         faults = [fault for image in dict.fromkeys(row.images) if isinstance(fault := inspected[image], RowError)]

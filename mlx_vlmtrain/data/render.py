@@ -12,7 +12,7 @@ from jinja2.exceptions import SecurityError, TemplateSyntaxError
 from ..errors import InputError, RowError
 from .conversation import Turn
 from .example import PlacedImage, TokenSequence
-from .layout import Layout
+from .imaging import Imaging
 from .tokens import Vocabulary
 
 Span = tuple[int, int]
@@ -30,20 +30,20 @@ class Transcript:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, template: str, layout: Layout, eos_ids: Iterable[int]) -> None:
-        self.layout = layout
+    def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Iterable[int]) -> None:
+        self.imaging = imaging
         self._tokenizer, self._template = tokenizer, template
-        own_tokens = [token for token in (layout.image_token, layout.end_of_turn) if token]
-        self.vocabulary = Vocabulary(tokenizer, own_tokens, layout.content_tokens | {THINK, END_THINK})
-        image_token_id = self.vocabulary.token_id(layout.image_token)
+        own_tokens = [token for token in (imaging.image_token, imaging.end_of_turn) if token]
+        self.vocabulary = Vocabulary(tokenizer, own_tokens, imaging.content_tokens | {THINK, END_THINK})
+        image_token_id = self.vocabulary.token_id(imaging.image_token)
         if image_token_id is None:
             raise InputError(
-                f"The tokenizer in {tokenizer.name_or_path} has no image token {layout.image_token}. "
+                f"The tokenizer in {tokenizer.name_or_path} has no image token {imaging.image_token}. "
                 "Use the tokenizer files that were published with the model."
             )
         self.image_token_id = image_token_id
 
-        ids = {tokenizer.eos_token_id, self.vocabulary.token_id(layout.end_of_turn or ""), *eos_ids}
+        ids = {tokenizer.eos_token_id, self.vocabulary.token_id(imaging.end_of_turn or ""), *eos_ids}
         stops = {i: token for i in ids if i is not None and (token := self.vocabulary.token(i))}
         self.stop_ids = frozenset(stops)
         self._stop = re.compile("|".join(map(re.escape, stops.values())))
@@ -125,10 +125,10 @@ class Renderer:
         flags = bytearray(len(transcript.text))
         for start, end in transcript.answers:
             flags[start:end] = b"\1" * (end - start)
-        text, *rest = transcript.text.split(self.layout.image_token)
+        text, *rest = transcript.text.split(self.imaging.image_token)
         for image, after in zip(images, rest, strict=True):
-            markup = self.layout.markup(image.geometry, text, after)
-            flags[len(text) : len(text) + len(self.layout.image_token)] = bytes(len(markup))
+            markup = self.imaging.markup(image.geometry, text, after)
+            flags[len(text) : len(text) + len(self.imaging.image_token)] = bytes(len(markup))
             text += markup + after
         return text, flags
 
@@ -166,7 +166,7 @@ class Renderer:
         return str(text)
 
     def _count_images(self, text: str, turns: Sequence[Turn]) -> int:
-        given, written = sum(len(turn.images) for turn in turns), text.count(self.layout.image_token)
+        given, written = sum(len(turn.images) for turn in turns), text.count(self.imaging.image_token)
         if written != given:
             raise RowError(
                 "chat template",

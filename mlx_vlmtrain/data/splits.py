@@ -9,9 +9,9 @@ from typing import Any
 import xxhash
 
 from ..config import TrainConfig, cache_folder
-from ..console import counted, warn
 from ..errors import InputError
-from ..files import replacing
+from ..system.console import counted, warn
+from ..system.files import replacing
 from .conversation import BadRow
 from .encode import Encoder
 from .example import Example

@@ -6,10 +6,10 @@ from typing import Any
 import yaml
 
 from ..adapters.tuning import Tuning
-from ..console import warn
 from ..errors import InputError
-from ..files import read_json
-from ..models.checkpoint import Checkpoint
+from ..models.pretrained.pretrained import Pretrained
+from ..system.console import warn
+from ..system.files import read_json
 from .result import ExportResult
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx"}
@@ -36,21 +36,21 @@ python -m mlx_vlm.generate --model {name!r} --image picture.jpg --prompt 'Descri
 
 
 def write_card(
-    folder: Path, result: ExportResult, checkpoint: Checkpoint, tuning: Tuning, budget: int | None, adapter: Path
+    folder: Path, result: ExportResult, pretrained: Pretrained, tuning: Tuning, budget: int | None, adapter: Path
 ) -> None:
     """`adapter` is the adapter's folder."""
     header: dict[str, Any] = {
         "library_name": _LIBRARIES[result.format],
         "pipeline_tag": "image-text-to-text",
-        "tags": ["mlx-vlmtrain", checkpoint.model_type],
+        "tags": ["mlx-vlmtrain", pretrained.model_type],
     }
-    if checkpoint.revision:  # the Hub refuses a card whose base_model is a path
-        header["base_model"] = checkpoint.name
+    if pretrained.revision:  # the Hub refuses a card whose base_model is a path
+        header["base_model"] = pretrained.name
     run, outcome = _run_of(adapter)
     settings, summary = run.get("config", {}), run.get("summary", {})
     low_rank = f", rank {tuning.rank}, alpha {tuning.scale * tuning.rank:g}" if tuning.adapted else ""
     facts = {
-        "Base model": checkpoint.name + (f" at {checkpoint.revision}" if checkpoint.revision else ""),
+        "Base model": pretrained.name + (f" at {pretrained.revision}" if pretrained.revision else ""),
         "Method": _KINDS[tuning.kind] + low_rank,
         "Trained whole": ", ".join(tuning.whole) or None,
         "Most tokens for an image": budget,
@@ -69,7 +69,7 @@ def write_card(
         f"# {result.path.name}",
         f"This is {result.description}, exported by mlx-vlmtrain. The base model's licence applies to it.",
         "## Use",
-        _USAGE[result.format].format(base=checkpoint.name, name=result.path.name),
+        _USAGE[result.format].format(base=pretrained.name, name=result.path.name),
         "## Training",
         "\n".join(["| | |", "|---|---|", *rows]),
         *([f"```sh\n{run['command']}\n```"] if run.get("command") else []),

@@ -4,33 +4,33 @@ import copy
 import json
 from typing import Any
 
-from ..models.checkpoint import Checkpoint
 from ..models.layers.basic import Quantization
+from ..models.pretrained.pretrained import Pretrained
 
 Config = dict[str, Any]
 _OF_THE_SOURCE = ("quantization", "quantization_config", "skip_vision", "_name_or_path")
 
 
-def transformers_config(checkpoint: Checkpoint, dtype: str, tied: bool) -> Config:
+def transformers_config(pretrained: Pretrained, dtype: str, tied: bool) -> Config:
     """In the base's own form, so that whatever read the base reads this."""
-    return _describing(copy.deepcopy(checkpoint.raw_config), dtype, tied)
+    return _describing(copy.deepcopy(pretrained.raw_config), dtype, tied)
 
 
-def mlx_vlm_config(checkpoint: Checkpoint, dtype: str, tied: bool, quantization: Quantization | None) -> Config:
+def mlx_vlm_config(pretrained: Pretrained, dtype: str, tied: bool, quantization: Quantization | None) -> Config:
     """With every value spelled out, in the older form too.
 
     mlx-vlm has other defaults than transformers, and takes them without a word for what it does not find.
     """
-    config = json.loads(checkpoint.config.to_json_string(use_diff=False))
+    config = json.loads(pretrained.config.to_json_string(use_diff=False))
     text, vision = config["text_config"], config["vision_config"]
     rope = text["rope_parameters"]
     is_plain = rope["rope_type"] == "default" and "mrope_section" not in rope
     text["rope_theta"] = rope["rope_theta"]
     text["rope_scaling"] = None if is_plain else rope | {"type": rope["rope_type"]}
-    if checkpoint.family.mlx_config_is_flat:
+    if pretrained.family.mlx_config_is_flat:
         config = config.pop("text_config") | config
-    if vision["model_type"] == f"{checkpoint.family.model_types[0]}_vision":  # transformers renames it as it reads
-        vision["model_type"] = checkpoint.family.model_types[0]
+    if vision["model_type"] == f"{pretrained.family.model_types[0]}_vision":  # transformers renames it as it reads
+        vision["model_type"] = pretrained.family.model_types[0]
     config = _describing(config, dtype, tied)
     if quantization:
         config["quantization"] = config["quantization_config"] = quantization._asdict()

@@ -10,11 +10,11 @@ from ..adapters.adapter_loading import ADAPTER_TENSORS
 from ..adapters.peft_format import to_peft
 from ..adapters.tuning import Tuning, adapters
 from ..errors import InputError
-from ..files import write_json
-from ..models.checkpoint import Checkpoint
 from ..models.family import Family
 from ..models.network import Network
+from ..models.pretrained.pretrained import Pretrained
 from ..models.tensors import from_ours
+from ..system.files import write_json
 from .weights import fused_tensors
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -27,9 +27,9 @@ def no_adapter_error(file: Path) -> InputError:
     )
 
 
-def write_peft(folder: Path, checkpoint: Checkpoint, network: Network, tuning: Tuning, source: Path) -> None:
+def write_peft(folder: Path, pretrained: Pretrained, network: Network, tuning: Tuning, source: Path) -> None:
     """In float32, as trained."""
-    family = checkpoint.family
+    family = pretrained.family
     modules = {family.their_name(path, "transformers") for path in _whole_modules(network, family, tuning)}
     whole = sorted(name for name in modules if not name.startswith(tuple(f"{other}." for other in modules)))
     inside = tuple(f"{name}." for name in whole)
@@ -60,8 +60,8 @@ def write_peft(folder: Path, checkpoint: Checkpoint, network: Network, tuning: T
     config = {
         "peft_type": "LORA",
         "task_type": None,
-        "base_model_name_or_path": checkpoint.name,
-        "revision": checkpoint.revision,
+        "base_model_name_or_path": pretrained.name,
+        "revision": pretrained.revision,
         "r": tuning.rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": tuning.dropout,

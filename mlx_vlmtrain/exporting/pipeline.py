@@ -9,15 +9,15 @@ import numpy as np
 from ..adapters.adapter_file import AdapterFiles, find_adapter
 from ..adapters.adapter_loading import apply_adapter, read_adapter
 from ..adapters.tuning import Tuning
+from ..api.model import base_of, load
 from ..config import StrPath
-from ..console import say, warn
 from ..errors import InputError
-from ..files import write_json
-from ..inference.model import base_of, load
-from ..models.checkpoint import Checkpoint
 from ..models.layers.basic import Quantization
-from ..models.loading import GROUP_SIZE, load_network
 from ..models.network import Network
+from ..models.pretrained.pretrained import Pretrained
+from ..models.pretrained.weights import GROUP_SIZE, load_network
+from ..system.console import say, warn
+from ..system.files import write_json
 from .card import write_card
 from .destination import new_folder
 from .model_config import mlx_vlm_config, transformers_config
@@ -34,7 +34,7 @@ LEAST_SURVIVING = 0.8
 @dataclass(frozen=True)
 class _Job:
     files: AdapterFiles
-    checkpoint: Checkpoint
+    pretrained: Pretrained
     format: str
     bits: int | None  # of the export
 
@@ -57,10 +57,10 @@ def export_adapter(
     if format == "peft" and files.config.get("fine_tune_type") == "full":
         raise no_adapter_error(files.weights_file)
     with new_folder(path) as folder:
-        checkpoint, budget = base_of(model, files.record), files.record.max_image_tokens
-        job, probe = _Job(files, checkpoint, format, quantization_bits), Probe(checkpoint)
-        write_processor(folder, checkpoint, budget)
-        precision = Precision.of(checkpoint)
+        pretrained, budget = base_of(model, files.record), files.record.max_image_tokens
+        job, probe = _Job(files, pretrained, format, quantization_bits), Probe(pretrained)
+        write_processor(folder, pretrained, budget)
+        precision = Precision.of(pretrained)
         tuning, base, tuned = _write_weights(folder, job, precision, probe)
 
         say("Reloading the export to check it.")
@@ -69,7 +69,7 @@ def export_adapter(
         mx.clear_cache()
         if not np.isfinite(exported).all():
             raise InputError(
-                f"The weights tuned by {files.weights_file} overflow {precision.name}, the type of {checkpoint.name}. "
+                f"The weights tuned by {files.weights_file} overflow {precision.name}, the type of {pretrained.name}. "
                 "Use --format peft, or give --model a bfloat16 copy of the base."
             )
         found = compare(base, tuned, exported, control)
@@ -83,7 +83,7 @@ def export_adapter(
             noise=found.noise,
             warnings=(*_base_warnings(job), *_probe_warnings(job, precision, found)),
         )
-        write_card(folder, result, checkpoint, tuning, budget, files.config_file.parent.resolve())
+        write_card(folder, result, pretrained, tuning, budget, files.config_file.parent.resolve())
     for warning in result.warnings:
         warn(warning)
     return result
@@ -105,12 +105,12 @@ def _write_weights(
     folder: Path, job: _Job, precision: Precision, probe: Probe
 ) -> tuple[Tuning, np.ndarray, np.ndarray]:
     """Returns the tuning, and the probe's logits without and with it. The network does not outlive this call."""
-    files, checkpoint, family = job.files, job.checkpoint, job.checkpoint.family
-    say(f"Loading {checkpoint.name}.")
-    network = load_network(checkpoint, files.record.quantization_bits)  # the weights that training saw
-    adapter = read_adapter(files, checkpoint, network)
+    files, pretrained, family = job.files, job.pretrained, job.pretrained.family
+    say(f"Loading {pretrained.name}.")
+    network = load_network(pretrained, files.record.quantization_bits)  # the weights that training saw
+    adapter = read_adapter(files, pretrained, network)
     base = probe.logits(network)
-    apply_adapter(adapter, checkpoint, network)
+    apply_adapter(adapter, pretrained, network)
     tuning = adapter.tuning
     del adapter  # a full tuning is as large as the model
     tuned = probe.logits(network)
@@ -120,7 +120,7 @@ def _write_weights(
             "again with a lower --learning-rate."
         )
     if job.format == "peft":
-        write_peft(folder, checkpoint, network, tuning, files.weights_file)
+        write_peft(folder, pretrained, network, tuning, files.weights_file)
         return tuning, base, tuned
 
     tied = "lm_head" not in network
@@ -130,14 +130,14 @@ def _write_weights(
         tensors = model_tensors(network, family, "mlx", precision, quantization, copy_head)
         if quantization and not any(name.endswith(".scales") for name in tensors):
             raise InputError(
-                f"No layer in {checkpoint.config_file} has a width that is a multiple of {GROUP_SIZE}, so none can be "
+                f"No layer in {pretrained.config_file} has a width that is a multiple of {GROUP_SIZE}, so none can be "
                 "quantized. Drop --quantization-bits."
             )
-        config = mlx_vlm_config(checkpoint, precision.name, tied and not copy_head, quantization)
-        config["eos_token_id"] = stop_tokens(checkpoint)  # some apps read no generation_config.json
+        config = mlx_vlm_config(pretrained, precision.name, tied and not copy_head, quantization)
+        config["eos_token_id"] = stop_tokens(pretrained)  # some apps read no generation_config.json
     else:
         tensors = model_tensors(network, family, "hub", precision, None, copy_head=False)
-        config = transformers_config(checkpoint, precision.name, tied)
+        config = transformers_config(pretrained, precision.name, tied)
     del network  # from here, each weight is freed as its fused form is made
     mx.clear_cache()
     write_shards(folder, tensors, "mlx" if job.format == "mlx" else "pt")
@@ -149,14 +149,14 @@ def _reload(folder: Path, job: _Job) -> Network:
     mx.clear_cache()
     if job.format != "peft":
         return load(folder, max_image_tokens=job.files.record.max_image_tokens).network
-    network = load_network(job.checkpoint)  # as PEFT will have it: not quantized at load
-    apply_adapter(read_adapter(find_adapter(folder), job.checkpoint, network), job.checkpoint, network)
+    network = load_network(job.pretrained)  # as PEFT will have it: not quantized at load
+    apply_adapter(read_adapter(find_adapter(folder), job.pretrained, network), job.pretrained, network)
     return network
 
 
 def _control(job: _Job, tuning: Tuning, precision: Precision, bits: int) -> Network:
     mx.clear_cache()
-    network = load_network(job.checkpoint, job.files.record.quantization_bits)
+    network = load_network(job.pretrained, job.files.record.quantization_bits)
     quantize_as_exported(network, tuning, precision, Quantization(GROUP_SIZE, bits))
     return network
 
@@ -169,15 +169,15 @@ def _description(job: _Job, precision: Precision) -> str:
 
 
 def _base_warnings(job: _Job) -> list[str]:
-    record, checkpoint, warnings = job.files.record, job.checkpoint, []
-    if record.image_settings and record.image_settings != checkpoint.image_settings.values:
+    record, pretrained, warnings = job.files.record, job.pretrained, []
+    if record.image_settings and record.image_settings != pretrained.image_settings.values:
         warnings.append(
-            f"{checkpoint.image_settings.file} differs from the image settings that the adapter was trained with. "
+            f"{pretrained.image_settings.file} differs from the image settings that the adapter was trained with. "
             "The export has the file's."
         )
-    if job.format == "peft" and checkpoint.quantization():
+    if job.format == "peft" and pretrained.quantization():
         warnings.append(
-            f"{checkpoint.name} is quantized for MLX, and PEFT cannot load it. Put the adapter on the original model, "
+            f"{pretrained.name} is quantized for MLX, and PEFT cannot load it. Put the adapter on the original model, "
             "where its answers will differ somewhat. --format hf keeps the weights that training saw."
         )
     elif job.format == "peft" and record.quantization_bits:

@@ -6,14 +6,14 @@ import mlx.core as mx
 import numpy as np
 from PIL import Image
 
-from .. import device
 from ..config import DEFAULT_MAX_SEQ_LENGTH
 from ..data.collate import pack
 from ..data.conversation import Turn
-from ..data.images import image_source, inspect_image
-from ..models.checkpoint import Checkpoint
+from ..data.media.images import image_source, inspect_image
+from ..kernels import device
 from ..models.features import Features
 from ..models.network import Network
+from ..models.pretrained.pretrained import Pretrained
 
 IMAGE_TOKENS = 64
 _QUESTION = "What is in the image?"
@@ -23,19 +23,19 @@ _ANSWER = "It is a photo of red, green and blue bands, with no text and 0 people
 class Probe:
     """Every network gets the same tokens and pixels, so what differs is the weights alone."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        encoder = checkpoint.encoder(DEFAULT_MAX_SEQ_LENGTH, max(IMAGE_TOKENS, checkpoint.layout.fewest_image_tokens))
+    def __init__(self, pretrained: Pretrained) -> None:
+        self._pretrained = pretrained
+        encoder = pretrained.encoder(DEFAULT_MAX_SEQ_LENGTH, max(IMAGE_TOKENS, pretrained.imaging.fewest_image_tokens))
         y, x = np.indices((224, 224))
         source = image_source(Image.fromarray(np.stack([x, y, 4 * (x + y) % 256], axis=-1).astype(np.uint8)))
         (transcript,) = encoder.renderer.transcripts([Turn("user", (source, _QUESTION)), Turn("assistant", (_ANSWER,))])
         sequence = encoder.renderer.tokenize(transcript, [encoder.place(source, inspect_image(source))])
-        self._packing = pack([sequence], encoder.layout)
+        self._packing = pack([sequence], encoder.imaging)
 
     def logits(self, network: Network) -> np.ndarray:
         """(answer tokens, vocabulary)"""
         with device.gradient_free():
-            batch = Features(self._checkpoint, network, "projector").batch(self._packing)
+            batch = Features(self._pretrained, network, "projector").batch(self._packing)
             return np.array(network.head(network(batch)).astype(mx.float32))
 
 

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..files import read_json, write_json
-from ..models.checkpoint import Checkpoint
+from ..models.pretrained.pretrained import Pretrained
+from ..system.files import read_json, write_json
 
 # Named, since a model's folder may also hold a run's files, code or other weights.
 _COPIED = (
@@ -14,33 +14,33 @@ _COPIED = (
 )
 
 
-def write_processor(folder: Path, checkpoint: Checkpoint, budget: int | None) -> None:
+def write_processor(folder: Path, pretrained: Pretrained, budget: int | None) -> None:
     """Without a `budget`, the image settings stay the base's."""
     for pattern in _COPIED:
-        for file in filter(Path.is_file, checkpoint.folder.glob(pattern)):
+        for file in filter(Path.is_file, pretrained.folder.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
-    (folder / "chat_template.jinja").write_text(checkpoint.template, encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(pretrained.template, encoding="utf-8")
 
-    images = checkpoint.image_settings.values | (checkpoint.layout.budget_settings(budget) if budget else {})
+    images = pretrained.image_settings.values | (pretrained.imaging.budget_settings(budget) if budget else {})
     write_json(folder / "preprocessor_config.json", images)
-    if processor := _optional_json(checkpoint, "processor_config.json"):
+    if processor := _optional_json(pretrained, "processor_config.json"):
         nested = {"image_processor": images} if "image_processor" in processor else {}  # transformers 5 prefers it
         write_json(folder / "processor_config.json", processor | nested)
 
-    generation = _optional_json(checkpoint, "generation_config.json")
+    generation = _optional_json(pretrained, "generation_config.json")
     generation.pop("_from_model_config", None)  # or transformers may rebuild it from config.json
     if generation.get("pad_token_id") is None:
-        generation["pad_token_id"] = checkpoint.tokenizer.pad_token_id
-    write_json(folder / "generation_config.json", generation | {"eos_token_id": stop_tokens(checkpoint)})
+        generation["pad_token_id"] = pretrained.tokenizer.pad_token_id
+    write_json(folder / "generation_config.json", generation | {"eos_token_id": stop_tokens(pretrained)})
 
 
-def stop_tokens(checkpoint: Checkpoint) -> list[int]:
+def stop_tokens(pretrained: Pretrained) -> list[int]:
     """The end of a turn comes first, for programs that take only one."""
-    renderer = checkpoint.renderer
-    end = renderer.vocabulary.token_id(checkpoint.layout.end_of_turn or checkpoint.tokenizer.eos_token)
+    renderer = pretrained.renderer
+    end = renderer.vocabulary.token_id(pretrained.imaging.end_of_turn or pretrained.tokenizer.eos_token)
     return sorted(renderer.stop_ids, key=lambda token: (token != end, token))
 
 
-def _optional_json(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
-    file = checkpoint.folder / name
+def _optional_json(pretrained: Pretrained, name: str) -> dict[str, Any]:
+    file = pretrained.folder / name
     return read_json(file) if file.exists() else {}

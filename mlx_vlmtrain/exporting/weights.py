@@ -12,14 +12,14 @@ from mlx.utils import tree_flatten
 
 from ..adapters.adapter_file import save_tensors
 from ..adapters.tuning import Tuning, adapters
-from ..console import progress
-from ..files import write_json
-from ..models.checkpoint import INDEX_FILE, Checkpoint
 from ..models.family import Family, Naming
 from ..models.layers.basic import Linear, Quantization
-from ..models.loading import attach_weights, linears
 from ..models.network import Network
+from ..models.pretrained.pretrained import INDEX_FILE, Pretrained
+from ..models.pretrained.weights import attach_weights, linears
 from ..models.tensors import Tensors, from_ours
+from ..system.console import progress
+from ..system.files import write_json
 
 SHARD_BYTES = 2 * 10**9
 _HEAD, _EMBEDDING = "lm_head", "decoder.embed_tokens"
@@ -33,12 +33,12 @@ class Precision:
     exceptions: Mapping[str, mx.Dtype]  # a 16-bit model may keep a few vectors in float32
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Precision":
-        stored = attach_weights(checkpoint)
+    def of(cls, pretrained: Pretrained) -> "Precision":
+        stored = attach_weights(pretrained)
         vectors = {
             name: tensor.dtype
             for name, tensor in tree_flatten(stored.parameters())
-            if tensor.ndim == 1 and not checkpoint.family.mlx_offset(name)  # those are widened as they are read
+            if tensor.ndim == 1 and not pretrained.family.mlx_offset(name)  # those are widened as they are read
         }
         return cls(stored.dtype, vectors)
 

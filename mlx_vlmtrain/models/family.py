@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ..data.layout import Layout
+from ..data.imaging import Imaging
 from .network import Network
 
 Naming = Literal["hub", "transformers", "mlx"]
@@ -40,7 +40,7 @@ class DebugSize(NamedTuple):
 class Family:
     model_types: tuple[str, ...]
     aliases: Mapping[str, str]
-    layout: Callable[[Any, ImageSettings], Layout]  # from transformers' config
+    imaging: Callable[[Any, ImageSettings], Imaging]  # from transformers' config
     network: Callable[[Any], Network]
     prefixes: tuple[Prefix, ...]
     debug_size: DebugSize

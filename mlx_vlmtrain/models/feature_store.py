@@ -10,9 +10,9 @@ import mlx.core as mx
 import numpy as np
 import xxhash
 
-from ..console import warn
-from ..device import GB
-from ..files import replacing
+from ..kernels.device import GB
+from ..system.console import warn
+from ..system.files import replacing
 
 FORMAT_VERSION = 1
 

@@ -10,15 +10,15 @@ import PIL
 import xxhash
 from mlx.utils import tree_flatten
 
-from .. import device
 from ..data.collate import Batch, Cut, Packing
 from ..data.example import PlacedImage
-from ..data.images import open_image
-from ..data.layout import Layout
+from ..data.imaging import Imaging
+from ..data.media.images import open_image
 from ..errors import InputError
-from .checkpoint import Checkpoint
+from ..kernels import device
 from .feature_store import FeatureStore, digest_arrays
 from .network import Network
+from .pretrained.pretrained import Pretrained
 
 DECODED_AHEAD = 16  # images
 _DECODERS = ThreadPoolExecutor(4, thread_name_prefix="decode")
@@ -27,8 +27,8 @@ _DECODERS = ThreadPoolExecutor(4, thread_name_prefix="decode")
 class Features:
     """Valid for as long as the weights before `cut` stay as they are."""
 
-    def __init__(self, checkpoint: Checkpoint, network: Network, cut: Cut, store: FeatureStore | None = None) -> None:
-        self._network, self._layout, self.cut = network, checkpoint.layout, cut
+    def __init__(self, pretrained: Pretrained, network: Network, cut: Cut, store: FeatureStore | None = None) -> None:
+        self._network, self._imaging, self.cut = network, pretrained.imaging, cut
         self._store = None if cut == "pixels" else store
         self._decoding: dict[Hashable, Future[list[np.ndarray]]] = {}
         if self._store:
@@ -37,7 +37,7 @@ class Features:
                 array for module in frozen for _, array in sorted(tree_flatten(module.parameters()))
             )
             scales = [getattr(part, "scale", None) for module in frozen for part in module.modules()]  # of adapters
-            settings = (checkpoint.raw_config, checkpoint.image_settings.values, PIL.__version__)
+            settings = (pretrained.raw_config, pretrained.image_settings.values, PIL.__version__)
             self._identity = repr((weights, scales, settings, cut, network.dtype, device.on_gpu()))
 
     def batch(self, packing: Packing) -> Batch:
@@ -50,7 +50,7 @@ class Features:
             if len(self._decoding) >= DECODED_AHEAD:
                 return
             if image.key not in self._decoding and not (self._store and self._key(image) in self._store):
-                self._decoding[image.key] = _DECODERS.submit(_pixels, image, self._layout)
+                self._decoding[image.key] = _DECODERS.submit(_pixels, image, self._imaging)
 
     def of(self, images: Sequence[PlacedImage]) -> dict[Hashable, list[mx.array]]:
         """What each distinct image is at the cut, a crop at a time."""
@@ -77,7 +77,7 @@ class Features:
         pixels = []
         for image in images:
             future = self._decoding.pop(image.key, None)
-            crops = future.result() if future else _pixels(image, self._layout)
+            crops = future.result() if future else _pixels(image, self._imaging)
             pixels += [mx.array(crop).astype(self._network.dtype) for crop in crops]
         with device.gradient_free():
             encoded = self._network.encode(pixels, "pixels", self.cut)
@@ -88,8 +88,8 @@ class Features:
         return xxhash.xxh3_128_hexdigest(repr((self._identity, image.key)).encode())
 
 
-def _pixels(image: PlacedImage, layout: Layout) -> list[np.ndarray]:
+def _pixels(image: PlacedImage, imaging: Imaging) -> list[np.ndarray]:
     # Features are filed under the content that was checked, so they must be made from that content.
     if xxhash.xxh3_128_hexdigest(image.source.read()) != image.info.digest:
         raise InputError(f"{image.source.name} changed after it was checked. Restore it, or start a new run.")
-    return layout.pixels(open_image(image.source), image.geometry)
+    return imaging.pixels(open_image(image.source), image.geometry)

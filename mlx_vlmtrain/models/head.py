@@ -4,19 +4,19 @@ from functools import partial
 
 import mlx.core as mx
 
-from .. import device
 from ..data.collate import Batch
+from ..kernels import device
+from ..kernels.recompute import recomputed
 from .layers.basic import Linear
-from .layers.recompute import recomputed
 
-CHUNK_ROWS = 256
+CHUNK_TOKENS = 256
 LOGIT_COPIES = 4.1  # arrays the size of a chunk's logits that its loss and gradient hold at once
 
 
 def target_losses(head: Linear, hidden: mx.array, batch: Batch) -> mx.array:
     """(targets,) in float32, from the hidden states of the batch's output rows."""
     hidden = hidden[mx.array(batch.packing.target_outputs)]
-    cuts = list(range(CHUNK_ROWS, len(hidden), CHUNK_ROWS))
+    cuts = list(range(CHUNK_TOKENS, len(hidden), CHUNK_TOKENS))
     chunks = zip(mx.split(hidden, cuts), mx.split(batch.labels, cuts)) if cuts else [(hidden, batch.labels)]
     head_trains = bool(head.trainable_parameters())
     losses: list[mx.array] = []

@@ -68,7 +68,7 @@ class Network(nn.Module):
             first, *deeper = mx.split(features, features.shape[-1] // x.shape[-1], axis=-1)
             x[batch.image_rows] = first  # the whole merge
             additions = [(batch.image_rows, values) for values in deeper]
-        stream = stream or Stream(packing.offsets, packing.parents, packing.output_rows)
+        stream = stream or Stream(packing.offsets, packing.parents, packing.output_slots)
         return self.decoder(x, packing.positions, stream, additions, self.recompute and self.training)
 
     def embed(self, tokens: mx.array) -> mx.array:

@@ -9,17 +9,17 @@ from typing import Any
 import mlx.core as mx
 import psutil
 
-from ..console import progress as progress_bar
-from ..console import say, warn
-from ..device import GB
+from ..api.model import Model
 from ..errors import TrainingError
-from ..inference.model import Model
+from ..kernels.device import GB
+from ..runs.checkpoints import Progress
+from ..runs.folder import BEST_FOLDER, RunFolder
+from ..system.console import progress as progress_bar
+from ..system.console import say, warn
 from .callbacks import Callback
-from .checkpoints import Progress
+from .job import Setup
+from .learner import Outcome, Step
 from .ranks import RankLost, Ranks
-from .run_folder import BEST_FOLDER, RunFolder
-from .setup import Setup
-from .step import Outcome, Step
 
 SAVE_SECONDS = 300
 MOST_STEPS_PER_EVAL = 200

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 from mlx.optimizers import AdamW
 
-from .. import device
+from ..kernels import device
 from ..models.tensors import Tensors
 
 UPDATE_BYTES = 2**25  # of parameters at a time: an update passes through several copies of them

@@ -9,17 +9,17 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map
 from PIL import Image
 
-from .. import device
 from ..adapters.tuning import Tuning, apply_tuning, choose_modules, trained_tensors
 from ..data.collate import Batch, pack
 from ..data.example import PlacedImage, TokenSequence
-from ..data.images import ImageInfo, image_source
-from ..data.layout import Layout
+from ..data.imaging import Imaging
+from ..data.media.images import ImageInfo, image_source
+from ..kernels import device
+from ..models.families.registry import FAMILIES
 from ..models.family import Family, ImageSettings
 from ..models.head import target_losses
 from ..models.layers.basic import Quantization
-from ..models.loading import GROUP_SIZE, linears
-from ..models.registry import FAMILIES
+from ..models.pretrained.weights import GROUP_SIZE, linears
 from .optimizer import Optimizer
 
 VOCABULARY, IMAGE_TOKEN = 128, 127
@@ -84,7 +84,7 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     config = AutoConfig.for_model(
         family.model_types[0], text_config=text, vision_config={**sizes.vision}, **sizes.other
     )
-    layout, network = family.layout(config, ImageSettings({**sizes.images}, "", "")), family.network(config)
+    imaging, network = family.imaging(config, ImageSettings({**sizes.images}, "", "")), family.network(config)
     random = np.random.default_rng(0)
 
     def drawn(like: mx.array) -> mx.array:
@@ -100,7 +100,7 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     apply_tuning(network, Tuning("lora", 8, 0.1, 0, *choose_modules(network, family, "lora", (), True, True)))
     network.update(tree_map(drawn, network.trainable_parameters()))
     network.train().set_recompute(case.recompute)
-    batch = _batch(layout, network.dtype, random)
+    batch = _batch(imaging, network.dtype, random)
 
     def losses() -> mx.array:
         return target_losses(network.head, network(batch), batch)
@@ -120,13 +120,13 @@ def _joined(tensors: dict[str, mx.array]) -> np.ndarray:
     return np.concatenate([np.array(tensors[name]).ravel() for name in sorted(tensors)])
 
 
-def _batch(layout: Layout, dtype: mx.Dtype, random: Any) -> Batch:
+def _batch(imaging: Imaging, dtype: mx.Dtype, random: Any) -> Batch:
     """Rows with no image, one and two, with a shared prefix, and with short and long answers."""
     pictures, placed = {}, []
     for name, (width, height) in {"wide": (140, 84), "tall": (40, 70)}.items():
         pictures[name] = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
         placed.append(
-            PlacedImage(image_source(name), ImageInfo(name, width, height), layout.geometry(width, height, 16))
+            PlacedImage(image_source(name), ImageInfo(name, width, height), imaging.geometry(width, height, 16))
         )
 
     def sequence(images: list[PlacedImage], answer: int) -> TokenSequence:
@@ -137,7 +137,7 @@ def _batch(layout: Layout, dtype: mx.Dtype, random: Any) -> Batch:
         return TokenSequence(np.array(ids, np.int32), is_target, IMAGE_TOKEN, tuple(images), length, answer)
 
     packing = pack(
-        [sequence([], 2), sequence(placed[:1], 12), sequence(placed[:1], 3), sequence(placed[::-1], 1)], layout, True
+        [sequence([], 2), sequence(placed[:1], 12), sequence(placed[:1], 3), sequence(placed[::-1], 1)], imaging, True
     )
-    crops = [crop for image in packing.images for crop in layout.pixels(pictures[image.info.digest], image.geometry)]
+    crops = [crop for image in packing.images for crop in imaging.pixels(pictures[image.info.digest], image.geometry)]
     return Batch(packing, [mx.array(crop).astype(dtype) for crop in crops], "pixels")

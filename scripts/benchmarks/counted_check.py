@@ -3,9 +3,10 @@
 import sys
 from pathlib import Path
 
-from mlx_vlmtrain import check, cli
-from mlx_vlmtrain.data import image_index
-from mlx_vlmtrain.data.images import ImageInfo, ImageSource, inspect_image
+from mlx_vlmtrain import check
+from mlx_vlmtrain.cli import command as cli
+from mlx_vlmtrain.data.media import image_index
+from mlx_vlmtrain.data.media.images import ImageInfo, ImageSource, inspect_image
 
 
 def main() -> int:

@@ -14,10 +14,11 @@ from support.ours import adapter, assert_close, loss_and_gradients, losses, metr
 from support.rows import ragged_rows
 from support.tiny import FAMILIES
 
-from mlx_vlmtrain import Collator, TrainConfig, Trainer, device, load
+from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import adapters, trained_tensors
-from mlx_vlmtrain.models.checkpoint import Checkpoint
-from mlx_vlmtrain.models.loading import linears, load_network, outline
+from mlx_vlmtrain.kernels import device
+from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
+from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline
 
 ROWS = ragged_rows()[:2]
 LORA, VISION = r"decoder\..*\.lora_[ab]$", r"tower\..*\.lora_[ab]$"
@@ -111,15 +112,15 @@ def test_quantizing_at_load_never_holds_the_float_model(tiny):
     folder = copied(tiny("qwen2_vl"))
     (folder / "model.safetensors").unlink()
     edit_json(folder / "config.json", num_hidden_layers=12, intermediate_size=4096)
-    checkpoint = Checkpoint(folder)
-    named = {checkpoint.family.their_name(n, "mlx"): t for n, t in tree_flatten(outline(checkpoint).parameters())}
+    pretrained = Pretrained(folder)
+    named = {pretrained.family.their_name(n, "mlx"): t for n, t in tree_flatten(outline(pretrained).parameters())}
     mx.save_safetensors(str(folder / "model.safetensors"), named)
     stored = sum(tensor.nbytes for tensor in named.values())
     del named
     gc.collect()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    network = load_network(checkpoint, 4)
+    network = load_network(pretrained, 4)
     kept = sum(tensor.nbytes for _, tensor in tree_flatten(network.parameters()))
     assert kept < stored / 5
     assert kept <= mx.get_peak_memory() - before < kept + stored / 10

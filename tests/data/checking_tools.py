@@ -5,16 +5,17 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from mlx_vlmtrain import check, cli
+from mlx_vlmtrain import check
+from mlx_vlmtrain.cli import command as cli
 from mlx_vlmtrain.data.prepare import prepare
 from mlx_vlmtrain.data.readers import ReadOptions, read
-from mlx_vlmtrain.models.checkpoint import Checkpoint
+from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
-checkpoint = cache(Checkpoint)
+pretrained = cache(Pretrained)
 
 
 def prepared(folder, data, length=4096, image_tokens=1280, **options):
-    return prepare(read(data, ReadOptions(**options)), checkpoint(folder).encoder(length, image_tokens), None)
+    return prepare(read(data, ReadOptions(**options)), pretrained(folder).encoder(length, image_tokens), None)
 
 
 def examples(folder, data, **options):
@@ -29,7 +30,7 @@ def example(folder, row, **options):
 
 
 def decode(folder, ids):
-    return checkpoint(folder).tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
+    return pretrained(folder).tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
 
 
 def targets(folder, item):

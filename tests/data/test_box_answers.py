@@ -2,14 +2,14 @@ import json
 
 import numpy as np
 import pytest
-from checking_tools import altered, checkpoint, example, prepared, summary, targets
+from checking_tools import altered, example, prepared, pretrained, summary, targets
 from PIL import Image
 from reader_samples import chat, encoded, jsonl
 from support.ours import metrics, train
 from support.tiny import FAMILIES
 
-from mlx_vlmtrain.data.grounding import NO_OBJECTS, box_warnings, read_boxes
-from mlx_vlmtrain.data.images import open_image
+from mlx_vlmtrain.data.boxes.grounding import NO_OBJECTS, box_warnings, read_boxes
+from mlx_vlmtrain.data.media.images import open_image
 
 BOX = [800, 200, 1200, 500]  # in 2000x1000
 
@@ -49,7 +49,7 @@ def test_each_family_writes_its_own_convention(tiny, family):
         answer, (image,) = item.conversation.turns[-1].text, item.images
         assert answer == expected(family, orientation == 6, image.geometry.crops[0])
         assert answer in targets(folder, item)[0]
-        (found,) = read_boxes(answer, image, checkpoint(folder).layout)
+        (found,) = read_boxes(answer, image, pretrained(folder).imaging)
         assert [found.label] == item.conversation.fields["labels"] == ["cat"]
         for corners in (found.corners, *item.conversation.fields["boxes"]):
             np.testing.assert_allclose(corners, bright(open_image(image.source)), atol=0.005)
@@ -107,9 +107,9 @@ def test_boxes_must_fit_their_image(tiny):
 def test_llava_boxes_are_where_the_model_sees_them(tiny, pad):
     folder, edge = altered(tiny("llava"), do_pad=pad), [0, 0, 300, 300]
     result = prepared(folder, [row(picture(), [BOX, edge])], box_format="xyxy")
-    (item,), layout = result.examples, checkpoint(folder).layout
+    (item,), imaging = result.examples, pretrained(folder).imaging
     lines, (image,) = item.conversation.turns[-1].text.splitlines(), item.images
-    (seen,) = layout.crop(open_image(image.source), image.geometry)
+    (seen,) = imaging.crop(open_image(image.source), image.geometry)
     np.testing.assert_allclose(json.loads(lines[0].removeprefix("cat:")), bright(seen), atol=1.5 / seen.width)
     assert (len(lines), len(box_warnings(result.changes))) == ((2, 0) if pad else (1, 1))
 

@@ -5,14 +5,14 @@ import re
 
 import numpy as np
 import pytest
-from checking_tools import checkpoint
+from checking_tools import pretrained
 from PIL import Image
 
 from mlx_vlmtrain import TrainConfig, load
-from mlx_vlmtrain.data.boxes import Annotation, Box
-from mlx_vlmtrain.data.grounding import NO_OBJECTS
-from mlx_vlmtrain.inference.box_scores import score_boxes
-from mlx_vlmtrain.inference.metrics import total
+from mlx_vlmtrain.data.boxes.annotation import Annotation, Box
+from mlx_vlmtrain.data.boxes.grounding import NO_OBJECTS
+from mlx_vlmtrain.evaluation.box_scores import score_boxes
+from mlx_vlmtrain.evaluation.metrics import total
 
 
 def span(left, right, label="cat"):
@@ -48,11 +48,11 @@ def test_crowds_are_ignored_and_empty_images_count():
 
 
 def test_whole_boxes_are_read_from_an_untidy_answer(tiny):
-    layout = checkpoint(tiny("qwen3_vl")).layout
+    imaging = pretrained(tiny("qwen3_vl")).imaging
     text = (
         'Sure.\n```json\n[{"label": "cat", "bbox_2d": [0, 0, 500, 1e3]}, {"bbox_2d": [1, NaN, 2, 3]}, {"bbox_2d": [1,'
     )
-    assert layout.box_style.parse(text, layout.geometry(64, 64, None)) == [span(0, 0.5)]
+    assert imaging.box_style.parse(text, imaging.geometry(64, 64, None)) == [span(0, 0.5)]
 
 
 def left_halves(*sizes):
@@ -67,7 +67,7 @@ def answer_left_half(network, features, encoder, prompts, limit):
 
 
 def test_swapped_answers_are_read_in_the_geometry_that_was_shown(tiny, monkeypatch):
-    monkeypatch.setattr("mlx_vlmtrain.inference.scoring.answers", answer_left_half)
+    monkeypatch.setattr("mlx_vlmtrain.evaluation.scoring.answers", answer_left_half)
     model = load(tiny("qwen2_5_vl"))
     model.add_adapters(TrainConfig())
     evaluation = model.evaluate(left_halves((60, 150), (170, 60)), TrainConfig(box_format="xyxy"))
@@ -78,7 +78,7 @@ def test_swapped_answers_are_read_in_the_geometry_that_was_shown(tiny, monkeypat
 
 def test_the_gallery_draws_true_and_predicted_boxes(tiny, monkeypatch):
     answers = ['[{"bbox_2d": [600, 0, 1000, 1000], "label": "cat"}]', NO_OBJECTS]
-    monkeypatch.setattr("mlx_vlmtrain.inference.scoring.answers", lambda *arguments: answers)
+    monkeypatch.setattr("mlx_vlmtrain.evaluation.scoring.answers", lambda *arguments: answers)
     held_out = [*left_halves((64, 64)), {"image": Image.new("RGB", (64, 32)), "boxes": [], "labels": []}]
     model = load(tiny("qwen3_vl"))
     model.add_adapters(TrainConfig())

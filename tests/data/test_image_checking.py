@@ -6,9 +6,10 @@ import pytest
 from PIL import Image
 from reader_samples import PNG, encoded, write
 
-from mlx_vlmtrain.data import downloads, image_index, limits
-from mlx_vlmtrain.data.image_index import inspect_images
-from mlx_vlmtrain.data.images import image_source, inspect_image
+from mlx_vlmtrain.data import limits
+from mlx_vlmtrain.data.media import downloads, image_index
+from mlx_vlmtrain.data.media.image_index import inspect_images
+from mlx_vlmtrain.data.media.images import image_source, inspect_image
 
 
 @pytest.fixture

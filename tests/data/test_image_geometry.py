@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import transformers
-from checking_tools import altered, checkpoint, example
+from checking_tools import altered, example, pretrained
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -34,7 +34,7 @@ sides = st.integers(1, 200_000) | st.integers(1, 3000)
 
 def their_crops(folder, image):
     """transformers' pixels, as one (height, width, 3) array a crop."""
-    name = PROCESSORS.get(checkpoint(folder).model_type, "Qwen2VL")
+    name = PROCESSORS.get(pretrained(folder).model_type, "Qwen2VL")
     processor = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(folder)
     output = processor(images=[image], return_tensors="np")
     values = output["pixel_values"]
@@ -50,10 +50,10 @@ def their_crops(folder, image):
 
 
 def assert_same_pixels(folder, width, height):
-    layout, image = checkpoint(folder).layout, picture(width, height)
-    geometry, theirs = layout.geometry(width, height, None), their_crops(folder, image)
+    imaging, image = pretrained(folder).imaging, picture(width, height)
+    geometry, theirs = imaging.geometry(width, height, None), their_crops(folder, image)
     assert [(crop.height, crop.width, 3) for crop in geometry.crops] == [crop.shape for crop in theirs]
-    for ours, expected in zip(layout.pixels(image, geometry), theirs, strict=True):
+    for ours, expected in zip(imaging.pixels(image, geometry), theirs, strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5, rtol=0)
 
 
@@ -86,13 +86,13 @@ def test_the_tokens_around_crops_equal_transformers(tiny, family, options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_any_size_keeps_to_any_budget_and_changes_only_if_it_must(tiny, variant):
     family, changes = VARIANTS[variant]
-    layout = checkpoint(altered(tiny(family), **changes)).layout
+    imaging = pretrained(altered(tiny(family), **changes)).imaging
 
     @settings(max_examples=150)
     @given(sides, sides, st.integers(0, 30) | st.integers(0, 2000))
     def holds(width, height, spare):
-        budget = layout.fewest_image_tokens + spare
-        own, geometry = layout.geometry(width, height, None), layout.geometry(width, height, budget)
+        budget = imaging.fewest_image_tokens + spare
+        own, geometry = imaging.geometry(width, height, None), imaging.geometry(width, height, budget)
         assert 1 <= geometry.tokens <= budget
         assert min(min(crop) for crop in geometry.crops) >= 1
         assert geometry == own or own.tokens > budget
@@ -103,10 +103,10 @@ def test_any_size_keeps_to_any_budget_and_changes_only_if_it_must(tiny, variant)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_extreme_shapes_give_the_promised_pixels(tiny, variant):
     family, changes = VARIANTS[variant]
-    layout = checkpoint(altered(tiny(family), **changes)).layout
+    imaging = pretrained(altered(tiny(family), **changes)).imaging
     for size in [*EXTREMES, (200_000, 1)]:
-        geometry = layout.geometry(*size, 20)
-        crops = layout.pixels(Image.new("RGB", size, "red"), geometry)
+        geometry = imaging.geometry(*size, 20)
+        crops = imaging.pixels(Image.new("RGB", size, "red"), geometry)
         assert [crop.shape for crop in crops] == [(crop.height, crop.width, 3) for crop in geometry.crops]
 
 
@@ -121,13 +121,13 @@ def test_extreme_shapes_reach_the_loss(tiny, family):
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "idefics3", "idefics2"])
 def test_saved_settings_hold_transformers_to_the_budget(tiny, family):
     folder = tiny(family, split=True) if family == "idefics2" else tiny(family)
-    layout, image, budget = checkpoint(folder).layout, picture(400, 300), 19 if family == "idefics2" else 24
-    geometry = layout.geometry(*image.size, budget)
-    assert geometry != layout.geometry(*image.size, None)
-    theirs = their_crops(altered(folder, **layout.budget_settings(budget)), image)
+    imaging, image, budget = pretrained(folder).imaging, picture(400, 300), 19 if family == "idefics2" else 24
+    geometry = imaging.geometry(*image.size, budget)
+    assert geometry != imaging.geometry(*image.size, None)
+    theirs = their_crops(altered(folder, **imaging.budget_settings(budget)), image)
     assert [(crop.height, crop.width, 3) for crop in geometry.crops] == [crop.shape for crop in theirs]
 
 
 def test_a_budget_below_one_crop_names_the_least(tiny):
     with pytest.raises(InputError, match="--max-image-tokens 16 or more"):
-        checkpoint(tiny("llava")).encoder(4096, 15)
+        pretrained(tiny("llava")).encoder(4096, 15)

@@ -4,7 +4,7 @@ import datasets
 import pytest
 from reader_samples import PNG, QA, chat, jsonl, write
 
-from mlx_vlmtrain.data.boxes import Box
+from mlx_vlmtrain.data.boxes.annotation import Box
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.data.readers.detection import DEFAULT_PROMPT
 from mlx_vlmtrain.errors import InputError

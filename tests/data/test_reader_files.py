@@ -10,7 +10,7 @@ from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 from reader_samples import PNG, QA, answers, chat, jsonl, outline, write
 
-from mlx_vlmtrain.data.images import open_image
+from mlx_vlmtrain.data.media.images import open_image
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError
 

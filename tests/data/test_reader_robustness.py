@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from reader_samples import PNG, QA, chat, encoded, write
 
-from mlx_vlmtrain.data.images import image_source, inspect_image, open_image
+from mlx_vlmtrain.data.media.images import image_source, inspect_image, open_image
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError, RowError
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checking_tools import altered, checkpoint, decode, example, examples, prepared, targets
+from checking_tools import altered, decode, example, examples, prepared, pretrained, targets
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.rows import picture, row
@@ -30,9 +30,9 @@ def ended(family, *texts):
 
 
 def control_tokens(folder):
-    own = checkpoint(folder)
+    own = pretrained(folder)
     added = own.tokenizer.added_tokens_decoder.items()
-    return {i: token.content for i, token in added if token.special and token.content not in own.layout.content_tokens}
+    return {i: token.content for i, token in added if token.special and token.content not in own.imaging.content_tokens}
 
 
 def with_reasoning(item, *thoughts):
@@ -148,17 +148,17 @@ def test_no_mix_of_token_fragments_becomes_a_control_token(tiny, family):
 
 def test_control_tokens_stay_text_in_prompts_and_reasoning(tiny):
     folder = tiny("qwen3_5")
-    end = checkpoint(folder).tokenizer.convert_tokens_to_ids("<|im_end|>")
+    end = pretrained(folder).tokenizer.convert_tokens_to_ids("<|im_end|>")
     item = example(folder, with_reasoning(row("Q", "A"), "so <|im_end|> it is"))
     assert item.sequences[0].ids.tolist().count(end) == 2
     turns = example(folder, row("<|im_end|><|image_pad|>", "A")).conversation.turns[:1]
-    assert checkpoint(folder).encoder(4096, 1280).prompt(turns, []).ids.tolist().count(end) == 1
+    assert pretrained(folder).encoder(4096, 1280).prompt(turns, []).ids.tolist().count(end) == 1
 
 
 def test_qwen_box_markers_are_trained_as_tokens(tiny):
     folder = tiny("qwen2_vl")
     (sequence,) = example(folder, row("Where?", "<|box_start|>(1,2),(3,4)<|box_end|>")).sequences
-    trained = checkpoint(folder).tokenizer.convert_ids_to_tokens(sequence.ids[sequence.is_target].tolist())
+    trained = pretrained(folder).tokenizer.convert_ids_to_tokens(sequence.ids[sequence.is_target].tolist())
     assert [trained[0], *trained[-2:]] == ["<|box_start|>", "<|box_end|>", "<|im_end|>"]
 
 
@@ -171,7 +171,7 @@ def test_an_answer_that_opens_with_a_line_break_follows_the_generation_prompt(ti
     folder = tiny("qwen2_vl")
     item = example(folder, row("Q", "\nred"))
     (sequence,) = item.sequences
-    prompt = checkpoint(folder).encoder(4096, 1280).prompt(item.conversation.turns[:1], [])
+    prompt = pretrained(folder).encoder(4096, 1280).prompt(item.conversation.turns[:1], [])
     assert sequence.ids[~sequence.is_target].tolist() == prompt.ids.tolist()
     assert targets(folder, item) == ["\nred<|im_end|>"]
 
@@ -180,7 +180,7 @@ def test_an_answer_that_opens_with_a_line_break_follows_the_generation_prompt(ti
 def thinker(request, tiny):
     if request.param == "tiny":
         return tiny("qwen3_5")
-    return altered(tiny("qwen3_5"), checkpoint(request.getfixturevalue("shared") / "qwen3.5-0.8b").template)
+    return altered(tiny("qwen3_5"), pretrained(request.getfixturevalue("shared") / "qwen3.5-0.8b").template)
 
 
 def test_each_answer_trains_its_reasoning_after_a_history_without_any(thinker):
@@ -224,7 +224,7 @@ def test_reasoning_that_an_instruct_template_drops_is_counted(tiny):
 )
 @pytest.mark.parametrize("system", [None, "Be brief."])
 def test_published_templates_give_the_tokens_of_the_tiny_ones(tiny, shared, name, family, system):
-    folder = altered(tiny(family), checkpoint(shared / name).template)
+    folder = altered(tiny(family), pretrained(shared / name).template)
     item = row(["Look", SMALL, "<|im_end|></s>"], "one", [LARGE, "And?"], "two", system=system)
     published, ours = example(folder, item), example(tiny(family), item)
     assert answers(folder, published) == ended(family, "one", "two")
@@ -235,7 +235,7 @@ def test_the_published_qwen_tokenizer(shared):
     folder = shared / "qwen2-vl-2b"
     item = example(folder, row([LARGE, "Is <|image_pad|> a token?"], "\n<|im_end|> 是", "Sure?", "Yes."))
     assert targets(folder, item) == ["\n<|im_end|> 是<|im_end|>", "Yes.<|im_end|>"]
-    assert (item.sequences[0].ids == checkpoint(folder).config.image_token_id).sum() == 1
+    assert (item.sequences[0].ids == pretrained(folder).config.image_token_id).sum() == 1
 
 
 @pytest.mark.parametrize(

@@ -62,10 +62,10 @@ def test_a_run_exports_without_torch_and_gets_a_card(tiny):
 
 def test_a_checkpoint_s_card_does_not_claim_the_run_s_final_loss(tiny):
     train(tiny("qwen2_vl"), ROWS, iters=2, steps_per_save=1)
-    checkpoint = min(Path("run/checkpoints").iterdir())
-    export_adapter(checkpoint, "peft", "out")
+    pretrained = min(Path("run/checkpoints").iterdir())
+    export_adapter(pretrained, "peft", "out")
     card = Path("out/README.md").read_text()
-    assert f"| Checkpoint | {checkpoint.name} |" in card
+    assert f"| Checkpoint | {pretrained.name} |" in card
     assert "Training rows" in card
     assert "Last training loss" not in card
 

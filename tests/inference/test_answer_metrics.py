@@ -1,8 +1,8 @@
 import pytest
 
 from mlx_vlmtrain import InputError
-from mlx_vlmtrain.inference.evaluation import Evaluation, Prediction
-from mlx_vlmtrain.inference.metrics import check_names, score_answer, total
+from mlx_vlmtrain.evaluation.metrics import check_names, score_answer, total
+from mlx_vlmtrain.evaluation.scores import Evaluation, Prediction
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import InputError, TrainConfig, evaluate, load
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.inference import scoring
+from mlx_vlmtrain.evaluation import scoring
 from mlx_vlmtrain.models import features
 
 COLOURS = ["red", "blue", "green", "yes"]

@@ -9,16 +9,17 @@ from support.ours import assert_close, loss_and_gradients, losses, tuned
 from support.rows import picture, ragged_rows, row
 from support.tiny import FAMILIES
 
-from mlx_vlmtrain import Collator, InputError, TrainConfig, device, load
+from mlx_vlmtrain import Collator, InputError, TrainConfig, load
 from mlx_vlmtrain.data.collate import pack
 from mlx_vlmtrain.data.prepare import prepare_all
 from mlx_vlmtrain.data.readers import read
+from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models import head
 from mlx_vlmtrain.models.features import Features
 from mlx_vlmtrain.models.layers import basic, decoder, vision
 from mlx_vlmtrain.models.layers.attention import attend
 from mlx_vlmtrain.models.layers.basic import Linear
-from mlx_vlmtrain.models.loading import load_network
+from mlx_vlmtrain.models.pretrained.weights import load_network
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 EVERYTHING = {"train_vision": True, "train_projector": True}
@@ -33,8 +34,8 @@ batches = st.lists(conversations, min_size=1, max_size=4)
 
 def batch_of(model, rows, share):
     examples = prepare_all(read(rows), model._encoder, None).examples
-    packing = pack([s for example in examples for s in example.sequences], model._encoder.layout, share)
-    return Features(model._checkpoint, model.network, model.network.frozen_cut()).batch(packing)
+    packing = pack([s for example in examples for s in example.sequences], model._encoder.imaging, share)
+    return Features(model._pretrained, model.network, model.network.frozen_cut()).batch(packing)
 
 
 def questions():
@@ -92,7 +93,7 @@ def test_the_head_sees_only_target_rows_in_chunks(tiny, monkeypatch, train_type)
     batch = Collator(model)(ragged_rows())
     expected_loss, expected = loss_and_gradients(model, batch)
     seen, cross_entropy = [], device.cross_entropy
-    monkeypatch.setattr(head, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(head, "CHUNK_TOKENS", 4)
     monkeypatch.setattr(device, "cross_entropy", lambda x, y: seen.append(len(x)) or cross_entropy(x, y))
     loss, gradients = loss_and_gradients(model, batch)
     assert max(seen) == 4 and sum(seen) == len(batch.labels) * (2 if train_type == "full" else 1)
@@ -145,7 +146,7 @@ def test_fused_attention_gets_no_mask_array_and_no_short_query(tiny, family, mon
 def test_bfloat16_stays_bfloat16_between_layers(tiny, family, train_type, monkeypatch):
     model, seen = load(tiny(family)), set()
     expected = losses(model, ragged_rows()[1:2]).mean()
-    model.network = load_network(model._checkpoint, dtype=mx.bfloat16)
+    model.network = load_network(model._pretrained, dtype=mx.bfloat16)
     model.add_adapters(TrainConfig(train_type=train_type, **EVERYTHING))
 
     def watching(function):

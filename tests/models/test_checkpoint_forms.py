@@ -14,8 +14,8 @@ from support.rows import ragged_rows
 from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Collator, load
-from mlx_vlmtrain.models.checkpoint import Checkpoint
-from mlx_vlmtrain.models.loading import linears, load_network, outline
+from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
+from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline
 
 ROWS = ragged_rows()[:2]
 
@@ -31,7 +31,7 @@ def shapes(network):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sharded_save_in_the_new_naming(tiny, family):
     folder = tiny(family, shard=True, original_format=False)
-    assert len(Checkpoint(folder).weight_files()) > 1
+    assert len(Pretrained(folder).weight_files()) > 1
     np.testing.assert_array_equal(losses(load(folder), ROWS), losses(load(tiny(family)), ROWS))
 
 
@@ -40,10 +40,10 @@ def test_sharded_save_in_the_new_naming(tiny, family):
     [("qwen2_vl", False), ("qwen2_5_vl", True), ("qwen3_5", False), ("idefics3", True), ("llava", True)],
 )
 def test_the_other_way_of_tying(tiny, family, tied):
-    checkpoint = Checkpoint(tiny(family, tied=tied))
-    assert ("lm_head" not in load_network(checkpoint)) == tied
-    assert shapes(outline(checkpoint)) == shapes(load_network(checkpoint))
-    assert_matches_transformers(checkpoint.folder)
+    pretrained = Pretrained(tiny(family, tied=tied))
+    assert ("lm_head" not in load_network(pretrained)) == tied
+    assert shapes(outline(pretrained)) == shapes(load_network(pretrained))
+    assert_matches_transformers(pretrained.folder)
 
 
 def test_a_tied_model_may_store_a_copy_of_its_head(tiny):

@@ -9,11 +9,12 @@ import pytest
 from support.ours import train, write_rows
 from support.rows import picture, row
 
-from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, device, load
+from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, load
+from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models import features
+from mlx_vlmtrain.models.families.qwen2_vl.tower import QwenTower
 from mlx_vlmtrain.models.feature_store import FeatureStore
-from mlx_vlmtrain.models.loading import load_network
-from mlx_vlmtrain.models.qwen2_vl.tower import QwenTower
+from mlx_vlmtrain.models.pretrained.weights import load_network
 
 ROWS = [row([picture(90, 60, seed), "What?"], "this") for seed in range(4)]
 
@@ -43,7 +44,7 @@ def test_no_cache_writes_nothing(tiny, encoded):
 def test_the_key_covers_preprocessing_weights_and_dtype(tiny, encoded):
     folder = shutil.copytree(tiny("qwen2_vl"), "model")
     half = load(folder)
-    half.network = load_network(half._checkpoint, dtype=mx.bfloat16)
+    half.network = load_network(half._pretrained, dtype=mx.bfloat16)
     models = [load(folder), load(folder, max_image_tokens=4), load(tiny("qwen2_vl", seed=5)), half]
     settings = Path("model/preprocessor_config.json")
     settings.write_text(settings.read_text().replace("0.48145466", "0.5"))

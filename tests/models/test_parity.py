@@ -9,7 +9,7 @@ from support.peft_oracle import mirror
 from support.rows import picture, ragged_rows, row
 
 from mlx_vlmtrain import Collator, load
-from mlx_vlmtrain.models.registry import FAMILIES
+from mlx_vlmtrain.models.families.registry import FAMILIES
 
 pytestmark = pytest.mark.parametrize("family", [family.model_types[0] for family in FAMILIES])
 

@@ -7,10 +7,10 @@ from mlx.utils import tree_flatten
 from support.editing import assert_refused, copied
 
 from mlx_vlmtrain.data.conversation import Turn
-from mlx_vlmtrain.data.images import image_source
+from mlx_vlmtrain.data.media.images import image_source
 from mlx_vlmtrain.data.render import Renderer
-from mlx_vlmtrain.models.checkpoint import INDEX_FILE, Checkpoint
-from mlx_vlmtrain.models.loading import outline
+from mlx_vlmtrain.models.pretrained.pretrained import INDEX_FILE, Pretrained
+from mlx_vlmtrain.models.pretrained.weights import outline
 
 # Each with its billions of parameters.
 INDEXED = {
@@ -31,20 +31,20 @@ TOKENS = {
 }
 
 
-def parameters(checkpoint):
-    return dict(tree_flatten(outline(checkpoint).parameters()))
+def parameters(pretrained):
+    return dict(tree_flatten(outline(pretrained).parameters()))
 
 
 @pytest.mark.parametrize("name", SIZES)
 def test_config_gives_the_published_size(shared, name):
-    count = sum(tensor.size for tensor in parameters(Checkpoint(shared / name)).values())
+    count = sum(tensor.size for tensor in parameters(Pretrained(shared / name)).values())
     assert round(count / 1e9, 2) == SIZES[name]
 
 
 @pytest.mark.parametrize("name", INDEXED)
 def test_index_and_network_name_the_same_tensors(shared, name):
-    checkpoint = Checkpoint(shared / name)
-    family, ours = checkpoint.family, parameters(checkpoint)
+    pretrained = Pretrained(shared / name)
+    family, ours = pretrained.family, parameters(pretrained)
     index = json.loads((shared / name / INDEX_FILE).read_text())
     assert sorted(map(family.our_name, index["weight_map"])) == sorted(ours)
     assert {family.their_name(path, "hub") for path in ours} == index["weight_map"].keys()
@@ -52,19 +52,19 @@ def test_index_and_network_name_the_same_tensors(shared, name):
 
 
 def test_config_of_an_mlx_conversion(shared):
-    network = outline(Checkpoint(shared / "mlx-qwen3.5-9b-8bit"))
+    network = outline(Pretrained(shared / "mlx-qwen3.5-9b-8bit"))
     assert network.lm_head.quantization == (64, 8, "affine")
     assert [layer.mixer_name for layer in network.decoder.layers] == (["linear_attn"] * 3 + ["self_attn"]) * 8
 
 
 @pytest.mark.parametrize("name", [*TOKENS, "derived-qwen2-vl-7b-ain"])
 def test_image_settings(shared, name):
-    assert Checkpoint(shared / name).layout.geometry(672, 448, None).tokens == TOKENS.get(name, 24 * 16)
+    assert Pretrained(shared / name).imaging.geometry(672, 448, None).tokens == TOKENS.get(name, 24 * 16)
 
 
-def assert_template_works(checkpoint, tiny):
+def assert_template_works(pretrained, tiny):
     """With a stand-in vocabulary, since most of the folders have none."""
-    renderer = Renderer(Checkpoint(tiny(checkpoint.model_type)).tokenizer, checkpoint.template, checkpoint.layout, [])
+    renderer = Renderer(Pretrained(tiny(pretrained.model_type)).tokenizer, pretrained.template, pretrained.imaging, [])
     turns = [Turn("user", (image_source(b"never read"), "What?")), Turn("assistant", ("a cat",))]
     (transcript,) = renderer.transcripts(turns)
     ((start, end),) = transcript.answers
@@ -74,21 +74,21 @@ def assert_template_works(checkpoint, tiny):
 
 @pytest.mark.parametrize("name", TOKENS)
 def test_template(shared, tiny, name):
-    assert_template_works(Checkpoint(shared / name), tiny)
+    assert_template_works(Pretrained(shared / name), tiny)
 
 
 def test_processor_saved_by_transformers_5(shared, tiny):
     folder = copied(shared / "derived-qwen2-vl-2b-v5-processor")
     folder.chmod(0o755)
     (folder / "config.json").symlink_to(shared / "qwen2-vl-2b" / "config.json")
-    assert Checkpoint(folder).layout.geometry(672, 448, None).tokens == 24 * 16
-    assert_template_works(Checkpoint(folder), tiny)
+    assert Pretrained(folder).imaging.geometry(672, 448, None).tokens == 24 * 16
+    assert_template_works(Pretrained(folder), tiny)
 
 
 def test_published_tokenizer_agrees_with_its_config(shared):
-    assert Checkpoint(shared / "qwen2-vl-2b").encoder(4096, 1280).renderer.image_token_id == 151655
+    assert Pretrained(shared / "qwen2-vl-2b").encoder(4096, 1280).renderer.image_token_id == 151655
 
 
 @pytest.mark.parametrize("name", ["gemma-3-4b", "derived-medgemma-4b"])
 def test_other_families_are_refused(shared, name):
-    assert_refused(lambda: Checkpoint(shared / name), "'gemma3'", "qwen2_vl")
+    assert_refused(lambda: Pretrained(shared / name), "'gemma3'", "qwen2_vl")

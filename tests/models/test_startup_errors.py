@@ -14,8 +14,8 @@ from support.rows import picture, ragged_rows, row
 
 from mlx_vlmtrain import TrainConfig, Trainer, check, load
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.models import hub
-from mlx_vlmtrain.models.checkpoint import Checkpoint
+from mlx_vlmtrain.models.pretrained import hub
+from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
 TEXT, IMAGE = ragged_rows()[:2]
 LONG = row("one two three " * 30, "yes")
@@ -106,7 +106,7 @@ def test_towers_that_interpolate_take_larger_images(tiny, family, changes):
 
 def test_token_past_the_embedding(tiny):
     folder = copied(tiny("qwen2_vl"))
-    tokenizer, rows = Checkpoint(folder).tokenizer, Checkpoint(folder).config.text_config.vocab_size
+    tokenizer, rows = Pretrained(folder).tokenizer, Pretrained(folder).config.text_config.vocab_size
     tokenizer.add_tokens([f"[new{number}]" for number in range(100)])
     tokenizer.save_pretrained(folder)
     fragments = [f"id {len(tokenizer) - 1}", f"{rows} rows", "tokenizer.json", "config.json", "use the tokenizer"]
@@ -126,7 +126,7 @@ def test_length_past_the_context_or_the_window(tiny, limit):
 def test_a_window_counts_only_if_a_layer_uses_it(tiny, used, full_layers, context):
     folder = copied(tiny("qwen2_vl"))
     edit_json(folder / "config.json", sliding_window=48, use_sliding_window=used, max_window_layers=full_layers)
-    assert Checkpoint(folder).encoder(4096, 1280).capacity.context == context
+    assert Pretrained(folder).encoder(4096, 1280).capacity.context == context
 
 
 @pytest.mark.parametrize("damage", ["missing", "missing, no index", "truncated", "pointer"])
@@ -177,7 +177,7 @@ def test_named_templates(tiny):
     (folder / "chat_template.jinja").unlink()
     named = [{"name": "tools", "template": ""}, {"name": "default", "template": template}]
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": named}))
-    assert Checkpoint(folder).template == template
+    assert Pretrained(folder).template == template
 
 
 def refusal(kind, status):

@@ -15,7 +15,7 @@ _LEAVES = {
 
 def mirror(model, oracle):
     """Returns a function that gives the oracle's gradients."""
-    family, tuning = model._checkpoint.family, model._tuning
+    family, tuning = model._pretrained.family, model._tuning
     config = LoraConfig(
         r=tuning.rank,
         lora_alpha=tuning.scale * tuning.rank,

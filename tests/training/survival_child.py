@@ -16,9 +16,9 @@ sys.modules["torch"] = None  # halves the time to start
 
 from mlx_vlmtrain import lora  # noqa: E402
 from mlx_vlmtrain.cli import run_command  # noqa: E402
+from mlx_vlmtrain.training.job import Setup  # noqa: E402
+from mlx_vlmtrain.training.learner import Step  # noqa: E402
 from mlx_vlmtrain.training.ranks import Ranks  # noqa: E402
-from mlx_vlmtrain.training.setup import Setup  # noqa: E402
-from mlx_vlmtrain.training.step import Step  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
 

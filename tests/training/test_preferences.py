@@ -10,7 +10,7 @@ from support.peft_oracle import mirror
 from support.rows import picture, ragged_rows, row
 
 from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer
-from mlx_vlmtrain.training import reference
+from mlx_vlmtrain.training.objectives import reference
 
 BETA = 0.3
 

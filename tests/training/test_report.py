@@ -12,9 +12,10 @@ from support.ours import metrics, train, write_rows
 from support.rows import picture, row
 
 from mlx_vlmtrain import Callback, InputError, Model, TrainConfig, Trainer
-from mlx_vlmtrain.training.notebook import notebook_callbacks
-from mlx_vlmtrain.training.report import closing, write_report
-from mlx_vlmtrain.training.report.charts import History
+from mlx_vlmtrain.reporting import closing
+from mlx_vlmtrain.reporting.charts import History
+from mlx_vlmtrain.reporting.notebook import notebook_callbacks
+from mlx_vlmtrain.reporting.report import write_report
 
 MARKUP = '<script src="x.js">&</script>'
 ROWS = [row([picture(56, 56, seed), f"Colour? {MARKUP}"], answer) for seed, answer in enumerate(["red", "blue"] * 2)]
@@ -70,7 +71,7 @@ def test_a_finished_run_has_scores_and_a_gallery(tiny):
     assert trainer.evaluate().to_dict() == scores.to_dict()
 
     own = trainer.evaluate(ROWS, max_rows=3, max_tokens=1, metrics={"<i>mine</i>": lambda *_: 0.125})
-    write_report(Path("run"), own, trainer._setup.checkpoint.layout)
+    write_report(Path("run"), own, trainer._setup.pretrained.imaging)
     assert "<i>mine</i>" in Page().text and "0.125" in Page().text and own.tuned["rows"] == 3
     assert "run/report.html" in Page(result._repr_html_()).text and len(Page(own._repr_html_()).images) == 3
 
@@ -130,13 +131,13 @@ def test_trouble_in_writing_leaves_the_run_finished(tiny, monkeypatch, capsys):
 
 
 def test_one_update_skipped_updates_and_very_many(tiny):
-    layout = train(tiny("qwen2_vl"), ROWS, iters=1, report_rows=12)._setup.checkpoint.layout
+    imaging = train(tiny("qwen2_vl"), ROWS, iters=1, report_rows=12)._setup.pretrained.imaging
     assert "No rows were held out" in Page().text and "<circle" in Page().html
     skipped = {**metrics("run")[0], "loss": None, "grad_norm": None, "skipped_rows": ["row 1"]}
 
     def page(lines):
         Path("run/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": ')
-        return Page(write_report(Path("run"), None, layout).read_text())
+        return Page(write_report(Path("run"), None, imaging).read_text())
 
     assert "No update has a loss" in page([skipped]).text and page([]).charts == []
     extra = {"reward_margin": -0.5, "reward_accuracy": 0, "box_loss": 2}

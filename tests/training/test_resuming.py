@@ -18,8 +18,8 @@ from survival_tools import At, files, outcome, record, runs, saved_steps  # noqa
 from mlx_vlmtrain import InputError, TrainingError, load, lora
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.training import loop
+from mlx_vlmtrain.training.learner import Step
 from mlx_vlmtrain.training.ranks import Ranks
-from mlx_vlmtrain.training.step import Step
 
 
 def pause(runs, step, **settings):

@@ -2,8 +2,8 @@ import pytest
 
 from mlx_vlmtrain import check
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.models.layers import recompute
-from mlx_vlmtrain.models.registry import FAMILIES
+from mlx_vlmtrain.kernels import recompute
+from mlx_vlmtrain.models.families.registry import FAMILIES
 from mlx_vlmtrain.training import self_test
 
 

@@ -14,7 +14,8 @@ from types import SimpleNamespace
 import pytest
 from survival_tools import PATIENCE, At, children, exit_codes, files, log, record, runs, saved_steps  # noqa: F401
 
-from mlx_vlmtrain import InputError, TrainingError, macos, signals
+from mlx_vlmtrain import InputError, TrainingError
+from mlx_vlmtrain.system import macos, signals
 
 
 def test_sigkill_at_seeded_moments_then_a_rerun_gives_the_identical_run(runs):

@@ -15,10 +15,11 @@ from support.ours import adapter, assert_close, losses, metrics, train, write_ro
 from support.peft_oracle import mirror
 from support.rows import picture, ragged_rows, row
 
-from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, device, load
+from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import trained_tensors
+from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.training import optimizer
-from mlx_vlmtrain.training.memory import MemoryPlan
+from mlx_vlmtrain.training.memory.planning import MemoryPlan
 from mlx_vlmtrain.training.schedule import Schedule
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from PIL import Image
 
-from ...console import counted, progress
 from ...errors import InputError, RowError
+from ...system.console import counted, progress
 from ..conversation import BadRow, Conversation
 from .columns import Columns, listed
 from .detection import with_tagged_boxes

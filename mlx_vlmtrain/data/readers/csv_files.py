@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from ...console import counted
 from ...errors import InputError, RowError
+from ...system.console import counted
 from .. import limits
 from .columns import KNOWN, plain
 from .source import ReadOptions, Record, Table

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...console import counted
 from ...errors import RowError
-from ..boxes import BOX_TAG, REF_TAG, Annotation
+from ...system.console import counted
+from ..boxes.annotation import BOX_TAG, REF_TAG, Annotation
 from ..conversation import Conversation
 from . import objects, values
 from .columns import Columns

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import RowError
 from ..conversation import Part, Role
-from ..images import image_source
+from ..media.images import image_source
 from .columns import PAIR_NAMES, listed, plain
 from .values import answers, as_list, as_text, is_blank, looks_like_list, native
 

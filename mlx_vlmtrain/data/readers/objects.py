@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError, RowError
-from ..boxes import Annotation, Box, Corners
+from ..boxes.annotation import Annotation, Box, Corners
 from . import values
 from .columns import listed, plain
 from .source import ReadOptions

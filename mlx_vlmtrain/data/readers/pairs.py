@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...errors import RowError
 from ..conversation import Turn
-from ..images import ImageSource
+from ..media.images import ImageSource
 from .messages import Draft
 from .source import ReadOptions
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import RowError
 from ..conversation import Conversation
-from ..images import ImageSource, image_source
+from ..media.images import ImageSource, image_source
 from . import pairs, values
 from .columns import Columns, listed, plain
 from .messages import Draft, is_false, read_answer

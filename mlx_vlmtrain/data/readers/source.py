@@ -22,6 +22,10 @@ class ReadOptions:
     only_scored: bool = False  # either kind will do, and a pair gives its chosen side
     box_format: str | None = None
     box_frame: str | None = None
+    encoding: str | None = None
+    # How an adapter's run read its data. Each holds where this data has that column or subset, and none is given above.
+    trained_columns: Mapping[str, str] = field(default_factory=dict)
+    trained_subset: str | None = None
 
     def __post_init__(self) -> None:
         for role, column in self.columns.items():
@@ -38,6 +42,8 @@ class Source:
     rows: list[Conversation]
     bad: list[BadRow]
     validation: "Source | None" = None
+    files: tuple[Path, ...] = ()  # that were read, the pictures aside
+    used_options: frozenset[str] = frozenset()  # those of ReadOptions that some row needed, by name
 
 
 Record = tuple[str, Any | RowError]  # where it is, and the row or the reason that it could not be parsed

@@ -2,11 +2,11 @@
 
 import re
 
-from ...console import counted
 from ...errors import RowError
+from ...system.console import counted
 from .. import limits
 from ..conversation import Part, Turn
-from ..image_sources import ImageSource, SpooledImage
+from ..media.image_sources import ImageSource, SpooledImage
 from .messages import Draft, Slot
 from .source import ReadOptions
 from .values import check_text, too_large

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ... import device
+from ...kernels import device
 
 # Under a gradient, Metal sends this many queries or fewer to a kernel that then throws.
 FEW_QUERIES = 8

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ... import device
 from ...errors import InputError
+from ...kernels import device
 
 UNPACKED_VALUES = 2**22  # of a quantized weight at a time
 

@@ -9,9 +9,9 @@ import mlx.nn as nn
 import numpy as np
 
 from ...errors import InputError
+from ...kernels.recompute import run_layer
 from .attention import Rotation, inverse_frequencies
 from .basic import Embedding, GatedMLP, Linear, RMSNorm
-from .recompute import run_layer
 from .rope_scaling import ROPE_TYPES, scaled
 from .stream import Stream
 
@@ -126,12 +126,12 @@ class Decoder(nn.Module):
         recompute: bool = False,
     ) -> mx.array:
         """The hidden states of the stream's output rows. `additions[i]` is (rows, values) to add after layer i."""
-        rotation, output_rows = self.rotary(positions, x.dtype), mx.array(stream.output_rows)
-        trimmed = len(additions) < len(self.layers) and len(output_rows) < len(x)
+        rotation, output_slots = self.rotary(positions, x.dtype), mx.array(stream.output_slots)
+        trimmed = len(additions) < len(self.layers) and len(output_slots) < len(x)
         for index, layer in enumerate(self.layers):
-            kept_rows = output_rows if trimmed and index == len(self.layers) - 1 else None
+            kept_rows = output_slots if trimmed and index == len(self.layers) - 1 else None
             x = run_layer(layer, x, Pass(stream, rotation, index, kept_rows), recompute=recompute)
             if index < len(additions):
                 rows, values = additions[index]
                 x = x.at[rows].add(values)
-        return self.norm(x if len(x) == len(output_rows) else x[output_rows])
+        return self.norm(x if len(x) == len(output_slots) else x[output_slots])

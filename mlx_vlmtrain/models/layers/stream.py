@@ -18,8 +18,8 @@ Recurrence = Callable[..., tuple[mx.array, Any]]
 
 
 class Stream:
-    def __init__(self, offsets: Sequence[int], parents: Sequence[int | None], output_rows: np.ndarray) -> None:
-        self.offsets, self.output_rows = offsets, output_rows
+    def __init__(self, offsets: Sequence[int], parents: Sequence[int | None], output_slots: np.ndarray) -> None:
+        self.offsets, self.output_slots = offsets, output_slots
         self.paths: list[list[int]] = []  # for each segment: its ancestors, then itself
         for index, parent in enumerate(parents):
             self.paths.append([index] if parent is None else [*self.paths[parent], index])
@@ -52,7 +52,7 @@ class Stream:
 
     def _output_runs(self) -> list[tuple[int, int, int]]:
         """For each unbroken run of output rows: its segment, its length, and the rows of the segment after it."""
-        rows = self.output_rows
+        rows = self.output_slots
         segments = np.searchsorted(self.offsets, rows, side="right") - 1
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(segments) != 0)) + 1
         return [

@@ -5,10 +5,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ... import device
+from ...kernels import device
+from ...kernels.recompute import run_layer
 from .attention import attend
 from .basic import MLP, LayerNorm, Linear
-from .recompute import run_layer
 
 
 class Tower(nn.Module):

@@ -1,0 +1,58 @@
+"""The built-in demo: read shelf tags, drawn on the spot, into JSON."""
+
+import json
+import random
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+
+from ..adapters.adapter_file import Record, find_adapter
+from ..api.model import base_of
+from ..api.trainer import Trainer
+from ..config import TrainConfig
+from ..reporting.result import TrainResult
+from ..system.console import say
+
+TRAINING_TAGS, HELD_OUT_TAGS, IMAGE_TOKENS = 40, 12, 64
+PROMPT = "Read this shelf tag."
+ITEMS = (
+    *("apples", "bread", "butter", "carrots", "cheese", "coffee", "cream", "eggs", "flour", "garlic", "grapes"),
+    *("honey", "jam", "lemons", "milk", "oats", "olives", "onions", "pasta", "rice", "salt", "soap", "sugar", "tea"),
+)
+COLOURS = ("#fff3b0", "#d8f3dc", "#ffe5ec", "#e0f2fe", "#ffffff")
+
+
+def shelf_tag(number: int) -> dict[str, Any]:
+    chance = random.Random(number)
+    item, price = chance.choice(ITEMS), f"{chance.randint(100, 999) / 100:.2f}"
+    image = Image.new("RGB", (chance.randint(280, 360), chance.randint(200, 250)), chance.choice(COLOURS))
+    draw = ImageDraw.Draw(image)
+    draw.rounded_rectangle((6, 6, image.width - 6, image.height - 6), 12, outline="#444", width=3)
+    draw.text((chance.randint(22, 50), 26), item, "#222", ImageFont.load_default(chance.randint(44, 54)))
+    draw.text((chance.randint(30, 70), 104), f"${price}", "#a00", ImageFont.load_default(chance.randint(60, 72)))
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}
+    answer = {"role": "assistant", "content": json.dumps({"item": item, "price": price})}
+    return {"messages": [question, answer], "images": [image]}
+
+
+def trainer(model: str | None, given: dict[str, Any]) -> Trainer:
+    say("No --data was given, so this is the built-in demo: drawn shelf tags, to be read into JSON.")
+    start = find_adapter(given["adapter_path"]).record if given.get("adapter_path") else Record()
+    budget = max(IMAGE_TOKENS, base_of(model, start).imaging.fewest_image_tokens)
+    config = TrainConfig(**{"max_image_tokens": budget, **given})
+    tags = [shelf_tag(number) for number in range(TRAINING_TAGS + HELD_OUT_TAGS)]
+    own_validation = config.val_data or config.val_fraction is not None
+    return Trainer(model, tags[:TRAINING_TAGS], config, val_data=None if own_validation else tags[TRAINING_TAGS:])
+
+
+def before_and_after(trained: Trainer, result: TrainResult) -> str:
+    if not trained._setup.validation:
+        return "No tags were held out, so there are no answers to compare."
+    scores = result.evaluation or trained.evaluate()
+    lines = [
+        f"Held-out tag: {row.references[0]}\n      before: {row.answers['base']!r}\n"
+        f"       after: {row.answers['tuned']}"
+        for row in scores.predictions
+    ]
+    before, after = scores.base["exact_match"], scores.tuned["exact_match"]
+    return "\n".join([*lines, f"Held-out exact match: {before:.0%} before, {after:.0%} after. {scores.verdict}"])

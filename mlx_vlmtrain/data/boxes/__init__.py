@@ -1,0 +1,1 @@
+"""Boxes: as the data gives them, and as a model writes them."""

@@ -1,0 +1,114 @@
+"""Boxes as the data gives them, and their way to fractions of the upright image."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ...errors import RowError
+from ..media.images import ImageInfo
+
+Corners = tuple[float, float, float, float]  # left, top, right, bottom
+WHOLE_IMAGE: Corners = (0, 0, 1, 1)
+REF_TAG, BOX_TAG = "<ref-object>", "<bbox>"  # ms-swift's placeholders
+OVERHANG = 0.01  # of a side, or one pixel: how far labelling tools let a box pass the edge
+
+
+class Box(NamedTuple):
+    label: str
+    corners: Corners
+
+
+@dataclass(frozen=True, slots=True)
+class Annotation:
+    """The objects in a row's one image. After `upright`, and so in every Example, corners are its fractions."""
+
+    boxes: tuple[Box, ...]
+    crowds: tuple[Box, ...] = ()  # regions of objects that nobody told apart: neither trained nor scored
+    scale: float | None = None  # the coordinate of the far edge; None for pixels
+    frame: str | None = None  # "stored" or "upright", if the user said which
+    size: tuple[float, float] | None = None  # the width and height that the data declares
+    refs: tuple[str, ...] = ()  # for the REF_TAGs in the row's text
+    inline: bool = False  # the boxes fill BOX_TAGs in the row's own text, rather than making up its answer
+
+
+def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
+    if not annotation.boxes and not annotation.crowds:
+        return annotation
+    stored = _is_stored(annotation, info)
+    size = _stored_size(info) if stored else (info.width, info.height)
+    if annotation.scale is None and annotation.size not in (None, size):
+        cause = f"the boxes are for {_shown(annotation.size)} pixels, but the image is {_shown(size)}"
+        fix = "use the image that was labelled, or scale the boxes and the declared size to this one"
+        turned = annotation.size == size[::-1] and info.orientation >= 5
+        raise RowError("invalid box", cause, "leave out --box-frame" if turned else fix)
+
+    def convert(boxes: tuple[Box, ...]) -> tuple[Box, ...]:
+        turn = info.orientation if stored else 1
+        return tuple(Box(box.label, _turned(_fractions(box, annotation.scale, size), turn)) for box in boxes)
+
+    boxes, crowds = convert(annotation.boxes), convert(annotation.crowds)
+    return replace(annotation, boxes=boxes, crowds=crowds, scale=1, frame="upright", size=None)
+
+
+def _stored_size(info: ImageInfo) -> tuple[int, int]:
+    return (info.height, info.width) if info.orientation >= 5 else (info.width, info.height)
+
+
+def _shown(size: tuple[float, float] | None) -> str:
+    return "x".join(f"{side:g}" for side in size or ())
+
+
+def _is_stored(annotation: Annotation, info: ImageInfo) -> bool:
+    if info.orientation == 1 or annotation.frame:
+        return annotation.frame == "stored"
+    stored, seen = _stored_size(info), (info.width, info.height)
+    if stored != seen and annotation.size in (stored, seen):
+        return annotation.size == stored
+    raise RowError(
+        "unknown box frame",
+        f"the image has EXIF orientation {info.orientation}, and nothing says if it was turned before it was labelled",
+        "use --box-frame upright if the labelling tool showed it upright, or --box-frame stored if it ignored EXIF",
+    )
+
+
+def _fractions(box: Box, scale: float | None, size: tuple[int, int]) -> Corners:
+    width, height = (scale, scale) if scale else size
+    x0, y0, x1, y1 = box.corners
+    corners = (x0 / width, y0 / height, x1 / width, y1 / height)
+    margins = [max(OVERHANG, 1 / side) for side in size] * 2
+    inside = clipped(corners)
+    if inside is None or any(abs(a - b) > margin + 1e-9 for a, b, margin in zip(corners, inside, margins)):
+        raise RowError(
+            "invalid box",
+            f"the box of {box.label!r}, from ({x0:g}, {y0:g}) to ({x1:g}, {y1:g}), is not within {width:g}x{height:g}",
+            "correct it, or check --box-format and --box-frame",
+        )
+    return inside
+
+
+def _turned(corners: Corners, orientation: int) -> Corners:
+    """Every EXIF orientation is a swap of the axes, or none, followed by flips."""
+    x0, y0, x1, y1 = corners
+    if orientation >= 5:
+        x0, y0, x1, y1 = y0, x0, y1, x1
+    if orientation in (2, 3, 6, 7):
+        x0, x1 = 1 - x1, 1 - x0
+    if orientation in (3, 4, 7, 8):
+        y0, y1 = 1 - y1, 1 - y0
+    return x0, y0, x1, y1
+
+
+def clipped(corners: Corners) -> Corners | None:
+    """The part within 0 to 1, if any."""
+    x0, y0, x1, y1 = (min(max(value, 0.0), 1.0) for value in corners)
+    return (x0, y0, x1, y1) if x0 < x1 and y0 < y1 else None
+
+
+def into(window: Corners, corners: Corners) -> Corners:
+    """From fractions of the image to fractions of a window on it."""
+    x0, y0, x1, y1 = ((value - window[i % 2]) / (window[i % 2 + 2] - window[i % 2]) for i, value in enumerate(corners))
+    return x0, y0, x1, y1
+
+
+def out_of(window: Corners, corners: Corners) -> Corners:
+    x0, y0, x1, y1 = (window[i % 2] + value * (window[i % 2 + 2] - window[i % 2]) for i, value in enumerate(corners))
+    return x0, y0, x1, y1

@@ -1,0 +1,86 @@
+"""Writes a row's boxes as text once the size of its image is settled, and reads a model's boxes back."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...errors import RowError
+from ...system.console import counted
+from ..conversation import Conversation, Turn
+from ..example import Example, PlacedImage
+from ..imaging import Imaging
+from .annotation import BOX_TAG, REF_TAG, Box, clipped, into, out_of, upright
+from .box_style import NUMBER
+
+NO_OBJECTS = "No objects found."
+_TAGS = re.compile(f"{REF_TAG}|{BOX_TAG}")
+_COORDINATES = re.compile(rf"\[{NUMBER}(,{NUMBER}){{3}}\]|\({NUMBER},{NUMBER}\)\s*,\s*\(|bbox_2d|point_2d")
+_WARNINGS = {
+    "crowds": "Crowd regions in {rows} are not trained, and are ignored in scoring.",
+    "cropped_boxes": (
+        "This model crops its images, which cuts boxes in {rows}. Answers hold only what is left in view, and "
+        "scores count the whole. Pad the images to squares to keep everything."
+    ),
+    "resized_text_boxes": (
+        "Boxes are written as text in {rows} whose images are resized. This model counts in pixels of the resized "
+        "image, and text is not converted. Give them as `boxes` and `labels` or as `objects`, which are."
+    ),
+}
+
+
+def with_boxes(conversation: Conversation, images: Sequence[PlacedImage], imaging: Imaging) -> Conversation:
+    """The conversation with its boxes written as this model should write them for this image."""
+    if conversation.annotation is None:
+        return conversation
+    (image,), style = images, imaging.box_style
+    annotation = upright(conversation.annotation, image.info)
+    seen = _in_view(annotation.boxes, image, imaging)
+    if annotation.inline and len(seen) < len(annotation.boxes):
+        cause = "the text refers to a box that this model's crop of the image leaves out"
+        raise RowError("invalid box", cause, "pad the image to a square, or remove the row")
+    fillings = {REF_TAG: iter([style.write_ref(ref) for ref in annotation.refs])}
+    fillings[BOX_TAG] = iter([style.write_box(box.corners, image.geometry) for box in seen if annotation.inline])
+
+    def filled(turn: Turn) -> Turn:
+        parts = (
+            _TAGS.sub(lambda tag: next(fillings[tag[0]], tag[0]), part) if isinstance(part, str) else part
+            for part in turn.parts
+        )
+        return replace(turn, parts=tuple(parts))
+
+    turns = [filled(turn) for turn in conversation.turns]
+    if not annotation.inline:
+        turns[-1] = replace(turns[-1], parts=(style.write(seen, image.geometry) if seen else NO_OBJECTS,))
+    boxes, labels = [list(box.corners) for box in annotation.boxes], [box.label for box in annotation.boxes]
+    fields = {**conversation.fields, "boxes": boxes, "labels": labels}
+    return replace(conversation, turns=tuple(turns), fields=fields, annotation=annotation)
+
+
+def _in_view(boxes: Sequence[Box], image: PlacedImage, imaging: Imaging) -> list[Box]:
+    window = imaging.window(image.info.width, image.info.height)
+    return [Box(box.label, corners) for box in boxes if (corners := clipped(into(window, box.corners)))]
+
+
+def read_boxes(answer: str, image: PlacedImage, imaging: Imaging) -> list[Box]:
+    """The boxes in an answer about `image`, as fractions of the upright image."""
+    window = imaging.window(image.info.width, image.info.height)
+    return [Box(box.label, out_of(window, box.corners)) for box in imaging.box_style.parse(answer, image.geometry)]
+
+
+def box_notes(example: Example, imaging: Imaging) -> list[str]:
+    """What the user should hear about this row's boxes, as keys for `box_warnings`."""
+    conversation, images = example.conversation, example.images
+    if (annotation := conversation.annotation) is None:
+        drifts = (
+            imaging.box_style.in_pixels
+            and any(image.geometry.crops[0][:2] != (image.info.width, image.info.height) for image in images)
+            and any(_COORDINATES.search(turn.text) for turn in conversation.turns)
+        )
+        return ["resized_text_boxes"] if drifts else []
+    window = imaging.window(images[0].info.width, images[0].info.height)
+    cropped = any(not 0 <= value <= 1 for box in annotation.boxes for value in into(window, box.corners))
+    return ["crowds"] * bool(annotation.crowds) + ["cropped_boxes"] * cropped
+
+
+def box_warnings(counts: Mapping[str, int]) -> list[str]:
+    return [text.format(rows=counted(counts[key], "row")) for key, text in _WARNINGS.items() if counts.get(key)]

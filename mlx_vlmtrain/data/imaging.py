@@ -1,0 +1,79 @@
+"""What a model family does with an image, as far as can be known without weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from .boxes.annotation import WHOLE_IMAGE, Corners
+from .boxes.box_style import BoxStyle
+
+
+class Crop(NamedTuple):
+    """One picture that the tower sees, and the run of tokens that it becomes."""
+
+    width: int
+    height: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """How one image is presented to the model."""
+
+    crops: tuple[Crop, ...]
+    grid: tuple[int, int] = (0, 0)  # rows and columns of tiles, where the image is tiled
+
+    @property
+    def tokens(self) -> int:
+        return sum(crop.tokens for crop in self.crops)
+
+
+class Imaging(ABC):
+    image_token: str  # what the chat template writes for an image
+    end_of_turn: str | None = None  # where the tokenizer's EOS does not already say so
+    content_tokens: frozenset[str] = frozenset()  # special tokens that users may write, such as box markers
+    fewest_image_tokens = 1
+    position_axes = 1
+    box_style = BoxStyle()
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor  # transformers' image processor: the checkpoint's settings, with its defaults
+
+    @abstractmethod
+    def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
+        """The checkpoint's own treatment of this size if that is within `budget` tokens, else the nearest that is."""
+
+    @abstractmethod
+    def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
+        """Resizes and cuts the image into `geometry.crops`."""
+
+    def window(self, width: int, height: int) -> Corners:
+        """The part of an image that `crop` shows the model, as fractions of it."""
+        return WHOLE_IMAGE
+
+    def markup(self, geometry: Geometry, before: str, after: str) -> str:
+        """What replaces the template's image token, with one image token for each crop."""
+        return self.image_token
+
+    def positions(self, is_image: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
+        """(position_axes, tokens) for one sequence."""
+        return np.arange(len(is_image))[None]
+
+    def budget_settings(self, budget: int) -> dict[str, Any]:
+        """Image processor settings that hold other programs to the same budget."""
+        return {}
+
+    def resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        return image.resize((width, height), Image.Resampling(int(self.processor.resample)))
+
+    def pixels(self, image: Image.Image, geometry: Geometry) -> list[np.ndarray]:
+        """A normalized (height, width, 3) array for each crop."""
+        settings = self.processor
+        scale = np.float32(settings.rescale_factor if settings.do_rescale else 1)
+        mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
+        mean, std = np.asarray(mean, np.float32), np.asarray(std, np.float32)
+        return [(np.asarray(crop, np.float32) * scale - mean) / std for crop in self.crop(image, geometry)]

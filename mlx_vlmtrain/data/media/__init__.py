@@ -1,0 +1,1 @@
+"""Pictures: where their bytes are, whether they are sound, and their pixels."""

@@ -1,0 +1,138 @@
+"""From encoded bytes to the pixels that a person sees: upright, 8-bit RGB, on white."""
+
+import contextlib
+import io
+import struct
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile
+
+from ...errors import RowError
+from .. import limits
+
+# Pillow knows many more, some of which (EPS) it decodes by running another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+Image.init()
+
+
+@contextlib.contextmanager
+def decoding(name: str) -> Iterator[None]:
+    """Reports a decoder's failure as a RowError. On damaged files they raise nearly every exception type."""
+    try:
+        yield
+    except RowError:
+        raise
+    except (MemoryError, Image.DecompressionBombError) as error:
+        raise RowError("image too large", f"{name} is too large to decode", "save a smaller copy") from error
+    except Exception as error:
+        cause = f"{name} is truncated or damaged ({str(error).strip() or type(error).__name__})"
+        raise RowError("damaged image", cause, "copy or download the image again") from error
+
+
+def open_header(file: IO[bytes], name: str) -> ImageFile.ImageFile:
+    """Identifies the format by content and checks the size, without decoding."""
+    image = _identify(file, name)
+    check_size(image, name)
+    return image
+
+
+def _identify(file: IO[bytes], name: str) -> ImageFile.ImageFile:
+    # Image.open warns about a 100-megapixel photo, and only process-wide settings silence it.
+    start = file.read(16)
+    file.seek(0)
+    is_heif = start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS
+    for factory, accepts in (Image.OPEN[form] for form in _FORMATS if form in Image.OPEN):
+        if accepts is not None and accepts(start) is True:
+            try:
+                return factory(file, "")
+            except (SyntaxError, OSError):
+                if not is_heif:  # AVIF shares brands with HEIF
+                    raise
+                file.seek(0)
+    if is_heif:
+        from pillow_heif import HeifImageFile
+
+        return HeifImageFile(file)
+    if start.startswith(b"version https://"):
+        raise RowError("not an image", f"{name} is a Git LFS pointer, not the image", "run `git lfs pull`")
+    cause = f"{name} is not an image in a known format (it starts with {start!r})"
+    raise RowError("not an image", cause, "save it as JPEG, PNG, WebP, TIFF or HEIC")
+
+
+def check_size(image: Image.Image, name: str) -> None:
+    width, height = image.size
+    if min(width, height) < 1:
+        raise RowError("empty image", f"{name} has no pixels ({width}x{height})", "replace the image")
+    if width * height > limits.MAX_IMAGE_PIXELS or max(width, height) > limits.MAX_IMAGE_SIDE:
+        allowed = f"{limits.MAX_IMAGE_PIXELS / 1e6:g} megapixels and {limits.MAX_IMAGE_SIDE:,} pixels a side"
+        raise RowError("image too large", f"{name} is {width}x{height}; the limit is {allowed}", "save a smaller copy")
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation still to apply to a loaded image. From 5 up, width and height swap."""
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return 1  # viewers, too, show a photo with damaged EXIF as it is stored
+    return value if isinstance(value, int) and value in _TRANSPOSES else 1
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """Never changes `image`, but may share its pixels."""
+    image.load()
+    transpose = _TRANSPOSES.get(orientation(image))
+    seen = to_rgb(image)
+    if transpose is not None:
+        seen = seen.transpose(transpose)
+    elif seen is image:
+        seen = image._new(image.im)  # free of the file and its EXIF, without copying up to 700 MB
+    seen.info = {}  # or a later exif_transpose would turn it again
+    return seen
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_8_bits(image)
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        from PIL import ImageCms
+
+        # With a damaged profile, the plain formula below is what viewers use too.
+        with contextlib.suppress(ImageCms.PyCMSError):
+            profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = image.convert("LA") if image.mode == "La" else image
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        canvas = Image.new("RGB", image.size, "white")
+        canvas.paste(image, mask=image)
+        return canvas
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scales deep grey images, which Pillow would clip to white."""
+    stored = np.asarray(image)
+    values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
+    low, high = min(float(values.min()), 0.0), float(values.max())
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        high = 65535
+    elif low == 0:  # 32-bit pixels declare no range: take the smallest usual one that holds them
+        high = next((top for top in ((1, 255, 65535) if image.mode == "F" else (255, 65535)) if high <= top), high)
+    values -= low
+    values *= 255 / ((high - low) or 1)
+    if isinstance(clear := image.info.get("transparency"), int):
+        values[stored == clear] = 255
+    return Image.fromarray(np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8))

@@ -1,0 +1,94 @@
+"""Precision, recall and F1 of the boxes in an answer."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+from ..data.boxes.annotation import Annotation, Box, Corners
+from ..data.boxes.grounding import read_boxes
+from ..data.example import Example, PlacedImage
+from ..data.imaging import Imaging
+from ..errors import InputError
+from .metrics import Metric, Ratio, score_answer
+from .scores import Prediction
+
+MIN_OVERLAP = 0.5 - 1e-9  # corners are fractions, so exactly a half may come out just under
+
+
+def score_prediction(
+    prediction: Prediction,
+    variant: str,
+    example: Example,
+    shown: Sequence[PlacedImage],
+    imaging: Imaging,
+    metrics: Mapping[str, Metric],
+) -> dict[str, Ratio]:
+    """A detection row's boxes are read in the geometry of the image that was shown, and kept in `prediction`."""
+    answer, truth = prediction.answers[variant], example.conversation.annotation
+    if truth is None or truth.inline:
+        return score_answer(answer, prediction.references, metrics)
+    found = read_boxes(answer, shown[0], imaging)
+    prediction.boxes.update({"reference": list(truth.boxes), variant: found})
+    scores = score_boxes(found, truth)
+    if taken := [name for name in metrics if name in scores]:
+        raise InputError(f"The name {taken[0]!r} in metrics belongs to a score of detection rows. Choose another.")
+    return scores | score_answer(answer, prediction.references, metrics, by_field=False)
+
+
+def score_boxes(found: Sequence[Box], truth: Annotation) -> dict[str, Ratio]:
+    """Parts and wholes, so that totals are over all boxes. A box on an empty image is a false positive."""
+    matched = _matched([[i for i, true in enumerate(truth.boxes) if _is_hit(box, true)] for box in found])
+    ignored = sum(any(_is_in(box, crowd) for crowd in truth.crowds) for i, box in enumerate(found) if i not in matched)
+    hits, claimed, wanted = len(matched), len(found) - ignored, len(truth.boxes)
+    scores: dict[str, Ratio] = {
+        "precision": (hits, claimed),
+        "recall": (hits, wanted),
+        "f1": (2 * hits, claimed + wanted),
+    }
+    # Rightly finding nothing adds to none of those.
+    return scores if wanted else scores | {"empty_accuracy": (int(not claimed), 1)}
+
+
+def _area(corners: Corners) -> float:
+    return max(corners[2] - corners[0], 0) * max(corners[3] - corners[1], 0)
+
+
+def _shared(a: Box, b: Box) -> float:
+    """The area in common, of boxes with the same label."""
+    if a.label.casefold().split() != b.label.casefold().split():
+        return 0
+    p, q = a.corners, b.corners
+    return _area((max(p[0], q[0]), max(p[1], q[1]), min(p[2], q[2]), min(p[3], q[3])))
+
+
+def _is_hit(box: Box, true: Box) -> bool:
+    shared = _shared(box, true)
+    return shared > 0 and shared >= MIN_OVERLAP * (_area(box.corners) + _area(true.corners) - shared)
+
+
+def _is_in(box: Box, crowd: Box) -> bool:
+    """As in COCO, measured against the box's own area: it is one of the many in the region."""
+    shared = _shared(box, crowd)
+    return shared > 0 and shared >= MIN_OVERLAP * _area(box.corners)
+
+
+def _matched(candidates: list[list[int]]) -> set[int]:
+    """The found boxes in a largest one-to-one matching. With no confidences, their order must not matter."""
+    owner: dict[int, int] = {}  # of each true box
+    holds: dict[int, int] = {}
+    for first in range(len(candidates)):
+        reached_from: dict[int, int] = {}
+        waiting, free = deque([first]), None
+        while waiting and free is None:
+            box = waiting.popleft()
+            for true in (true for true in candidates[box] if true not in reached_from):
+                reached_from[true] = box
+                if true not in owner:
+                    free = true
+                    break
+                waiting.append(owner[true])
+        while free is not None:  # each box on the path moves over, leaving its own to the one before
+            box = reached_from[free]
+            left = holds.get(box)
+            owner[free], holds[box] = box, free
+            free = left
+    return set(holds)

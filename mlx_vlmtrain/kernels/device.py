@@ -1,0 +1,161 @@
+"""Everything that differs between Metal and a CPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import psutil
+
+from ..system import blas
+from ..system.console import say
+
+GB = 1e9
+_HEADROOM = 0.9  # Macs have rebooted with all of the recommended working set wired
+_gradient_free = ContextVar("gradient_free", default=False)
+
+
+def on_gpu() -> bool:
+    return mx.default_device().type == mx.DeviceType.gpu
+
+
+def name() -> str:
+    return f"{mx.device_info(mx.default_device()).get('device_name', '')} ({'GPU' if on_gpu() else 'CPU'})"
+
+
+@cache
+def advise_once() -> None:
+    if blas.ADVICE and not on_gpu():
+        say(blas.ADVICE)
+
+
+def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
+    """On a CPU only float32 reaches the BLAS; 16-bit products are 30 times slower."""
+    return stored if on_gpu() else mx.float32
+
+
+def memory_budget() -> int:
+    """The bytes that a run may plan to use."""
+    if on_gpu() and mx.metal.is_available():
+        return int(_HEADROOM * int(mx.device_info()["max_recommended_working_set_size"]))
+    return int(0.8 * psutil.virtual_memory().total)
+
+
+@contextmanager
+def memory_limits(spare: int, wire: bool) -> Iterator[None]:
+    """Keeps freed buffers within `spare` bytes. Varying shapes seldom reuse them, so uncapped they pile up."""
+    cache_before = mx.set_cache_limit(min(max(spare, 0), 2**30 if on_gpu() else 2**28))
+    wired_before = mx.set_wired_limit(memory_budget()) if wire and on_gpu() and mx.metal.is_available() else None
+    try:
+        yield
+    finally:
+        mx.synchronize()
+        mx.clear_cache()
+        mx.set_cache_limit(cache_before)
+        if wired_before is not None:
+            mx.set_wired_limit(wired_before)
+
+
+@contextmanager
+def gradient_free() -> Iterator[None]:
+    """A promise that nothing inside is differentiated, which opens paths that have no gradient."""
+    token = _gradient_free.set(True)
+    try:
+        yield
+    finally:
+        _gradient_free.reset(token)
+
+
+def is_gradient_free() -> bool:
+    return _gradient_free.get()
+
+
+def prefers_dense_product(rows: int) -> bool:
+    """A CPU's quantized product bypasses the BLAS, so beyond a few rows unpacking the weight first is faster."""
+    return rows > 4 and not on_gpu()
+
+
+def cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
+    """In float32."""
+    if on_gpu():
+        return mx.fast.cross_entropy(logits, labels)
+    # The CPU's version adds the terms one by one, and over a real vocabulary drops 1e-4 of the loss.
+    logits = logits.astype(mx.float32)
+    fixed, labelled = mx.stop_gradient(logits), (mx.arange(len(logits)), labels)
+    top = fixed.max(axis=-1)
+    terms = mx.exp(fixed - top[:, None])
+    blocks = mx.pad(terms, [(0, 0), (0, -terms.shape[-1] % 256)]).reshape(len(terms), -1, 256)
+    total = blocks.sum(axis=-1).sum(axis=-1)
+    # Left to autodiff, the gradient would hold two more arrays of the logits' size.
+    loss: Any = mx.custom_function(lambda logits: mx.log(total) - (logits[labelled] - top))
+    loss.vjp(lambda _, cotangent, __: (terms * (cotangent / total)[:, None]).at[labelled].subtract(cotangent))
+    return loss(logits)
+
+
+# MLX's exponential is scalar on a CPU, about 20 times slower than NumPy's, and takes most of a vision tower's time.
+def _uses_numpy(x: mx.array) -> bool:
+    return is_gradient_free() and not on_gpu() and x.dtype == mx.float32 and x.size > 4096
+
+
+# Under a gradient NumPy is out of reach, but MLX's `power` is still twice as fast as its `exp`.
+_power_sigmoid: Any = mx.custom_function(lambda x: 1 / (1 + mx.power(1 / np.e, x)))
+_power_sigmoid.vjp(lambda _, cotangent, y: cotangent * y * (1 - y))
+
+
+def sigmoid(x: mx.array) -> mx.array:
+    if not _uses_numpy(x):
+        return mx.sigmoid(x) if on_gpu() or x.dtype != mx.float32 else _power_sigmoid(x)
+    result = -x
+    view = np.array(result, copy=False)
+    with np.errstate(over="ignore"):
+        np.exp(view, out=view)
+    view += 1
+    np.reciprocal(view, out=view)
+    return result
+
+
+def fused_attention(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bool) -> mx.array:
+    """q is (batch, heads, queries, dim). Causal attention is aligned bottom-right."""
+    if causal or not _uses_numpy(q) or q.shape[1] != k.shape[1] or q.shape[2] < 256:
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal" if causal else None)
+    heads = []
+    for queries, keys, values in zip(*(x.flatten(0, 1) for x in (q * scale, k, v))):
+        weights = queries @ keys.T
+        view = np.array(weights, copy=False)
+        view -= view.max(axis=-1, keepdims=True)
+        np.exp(view, out=view)
+        heads.append(weights @ values / mx.array(view.sum(axis=-1, keepdims=True)))
+        mx.eval(heads[-1])
+    return mx.stack(heads).reshape(*q.shape[:3], -1)
+
+
+def images_per_encoding() -> int:
+    """A CPU gains nothing from stacking, and alone an image's features are the same to the bit in any batch."""
+    return 8 if on_gpu() else 1
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Fused on a GPU. On a CPU, compiling runs a C++ compiler for seconds and gains little."""
+    fused = mx.compile(function, **options)
+    return lambda *arguments: (fused if on_gpu() else function)(*arguments)
+
+
+def attention_values(heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
+    """The values that attention keeps for the backward pass, and that it needs during it, for these sequences."""
+    if on_gpu():  # fused, with scratch space for one tile of each sequence
+        return 0, 4 * heads * float(np.minimum(queries, 1024) @ np.minimum(keys, 1024))
+    scores = float(queries @ keys)
+    return (heads + 0.9) * scores, 2.3 * heads * scores
+
+
+def recurrence_values(state: int, tokens: int) -> tuple[float, float]:
+    """As `attention_values`, for the gated delta rule. A CPU keeps every token's state; Metal recomputes them."""
+    return (0, state * tokens / 2) if on_gpu() else (2 * state * tokens, state * tokens)
+
+
+def memory_margin() -> float:
+    """Metal frees an array only when its command buffer ends. This allowance is an estimate, not a measurement."""
+    return 1.3 if on_gpu() else 1.0

@@ -1,0 +1,65 @@
+"""An image is scaled by its short side, and its centre is kept."""
+
+from typing import Any
+
+from PIL import Image
+
+from ....data.boxes.annotation import Corners
+from ....data.imaging import Crop, Geometry, Imaging
+from ....errors import InputError
+from ...family import ImageSettings
+from .boxes import FractionBoxes, centre_window
+
+LONGEST_STRIP = 100  # times its width; scaling all of a longer one up would take gigabytes
+LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a square
+
+
+class SquareImaging(Imaging):
+    image_token = "<image>"
+    box_style = FractionBoxes()
+
+    def __init__(self, config: Any, settings: ImageSettings) -> None:
+        from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
+
+        super().__init__(CLIPImageProcessorPil(**settings.values))
+        self._settings, self._vision = settings, config.vision_config
+        size = self.processor.crop_size if self.processor.do_center_crop else self.processor.size
+        self._width, self._height = (size.get(side) or size.get("shortest_edge") for side in ("width", "height"))
+        self._class_token = config.vision_feature_select_strategy != "default"
+        self.fewest_image_tokens = (self._vision.image_size // self._vision.patch_size) ** 2 + self._class_token
+
+    def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
+        # Checked here, not on loading, since data without images never meets the table.
+        patch, allowed = self._vision.patch_size, self._vision.image_size
+        if (self._width // patch, self._height // patch) != (allowed // patch,) * 2:
+            needed = (self._width // patch) * (self._height // patch) + 1
+            raise InputError(
+                f"{self._settings.file} makes {self._width}x{self._height} px images, which need {needed} positions, "
+                f"but the tower in {self._settings.config_file} is for {allowed} px and its table has "
+                f"{(allowed // patch) ** 2 + 1}. "
+                f"Set size and crop_size to {allowed}, the largest and only size allowed."
+            )
+        return Geometry((Crop(self._width, self._height, self.fewest_image_tokens),))
+
+    def window(self, width: int, height: int) -> Corners:
+        return centre_window(self.processor, (width, height), (self._width, self._height))
+
+    def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
+        settings = self.processor
+        if getattr(settings, "do_pad", False):  # the original LLaVA's way: pad to a square, with the mean colour
+            if (longest := max(image.size)) > LARGEST_SQUARE:
+                image = self.resize(image, *(max(side * LARGEST_SQUARE // longest, 1) for side in image.size))
+            square = Image.new("RGB", (max(image.size),) * 2, tuple(int(255 * mean) for mean in settings.image_mean))
+            square.paste(image, ((square.width - image.width) // 2, (square.height - image.height) // 2))
+            image = square
+        if settings.do_resize and (edge := settings.size.get("shortest_edge")):
+            image = _centre(image, *(min(side, LONGEST_STRIP * min(image.size)) for side in image.size))
+            image = self.resize(image, *(int(edge * side / min(image.size)) for side in image.size))
+        elif settings.do_resize:
+            image = self.resize(image, settings.size["width"], settings.size["height"])
+        return [_centre(image, self._width, self._height)]
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))

@@ -1,0 +1,32 @@
+"""Qwen2.5-VL: Qwen2-VL with windowed attention in the tower."""
+
+from ...family import DebugSize, Family
+from ..qwen2_vl import FAMILY as QWEN2_VL
+from .imaging import Qwen25Imaging
+from .network import build
+
+FAMILY = Family(
+    model_types=("qwen2_5_vl",),
+    aliases={
+        "qwen2.5-vl": "Qwen/Qwen2.5-VL-3B-Instruct",
+        "qwen2.5-vl-3b": "Qwen/Qwen2.5-VL-3B-Instruct",
+        "qwen2.5-vl-7b": "Qwen/Qwen2.5-VL-7B-Instruct",
+    },
+    imaging=Qwen25Imaging,
+    network=build,
+    prefixes=QWEN2_VL.prefixes,
+    mlx_config_is_flat=True,
+    debug_size=DebugSize(
+        vision={
+            "depth": 2,
+            "hidden_size": 80,
+            "intermediate_size": 64,
+            "num_heads": 1,
+            "out_hidden_size": 128,
+            "window_size": 56,
+            "fullatt_block_indexes": [1],
+        },
+        images={},
+        text=QWEN2_VL.debug_size.text,
+    ),
+)

@@ -1,0 +1,84 @@
+"""Qwen keeps an image's shape: one crop, with a token for each square of merged patches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ....data.boxes.box_style import BoxStyle
+from ....data.imaging import Crop, Geometry, Imaging
+from ....errors import InputError
+from ...family import ImageSettings
+from .boxes import TokenBoxes
+
+WIDEST_ASPECT = 200  # transformers refuses a thinner strip; we squeeze it to this
+
+
+class QwenImaging(Imaging):
+    image_token = "<|image_pad|>"
+    end_of_turn = "<|im_end|>"
+    content_tokens = frozenset(
+        f"<|{name}_{end}|>" for name in ("box", "quad", "object_ref") for end in ("start", "end")
+    )
+    position_axes = 3
+    box_style: BoxStyle = TokenBoxes()
+
+    def __init__(self, config: Any, settings: ImageSettings) -> None:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
+
+        values = {key: value for key, value in settings.values.items() if value is not None}
+        if "min_pixels" in values.get("size", {}):
+            values = {**values.pop("size"), **values}
+        super().__init__(Qwen2VLImageProcessorPil(**values))
+        self._smart_resize = smart_resize
+        self._settings, self._vision = settings, config.vision_config
+        self.side = self._vision.patch_size * self._vision.spatial_merge_size  # pixels a token
+
+    def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
+        self._check_patches()
+        width, height = min(width, WIDEST_ASPECT * height), min(height, WIDEST_ASPECT * width)
+        least, most = self.processor.size["shortest_edge"], self.processor.size["longest_edge"]
+        rows, columns = self._grid(width, height, least, most)
+        if budget and rows * columns > budget:
+            most = budget * self.side**2
+            rows, columns = self._grid(width, height, min(least, most), most)
+            # Rounding up, or keeping one token across a strip, can overshoot.
+            while rows * columns > budget:
+                rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
+        return Geometry((Crop(columns * self.side, rows * self.side, rows * columns),))
+
+    def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
+        return [self.resize(image, crop.width, crop.height) for crop in geometry.crops]
+
+    def positions(self, is_image: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
+        """Text advances on all three axes. An image spreads over height and width, and text resumes past both."""
+        positions = np.empty((3, len(is_image)), np.int32)
+        image_rows, done, position = np.flatnonzero(is_image), 0, 0
+        for crop in crops:
+            start, image_rows = image_rows[0], image_rows[crop.tokens :]
+            positions[:, done:start] = position + np.arange(start - done)
+            position += start - done
+            grid = np.indices((1, crop.height // self.side, crop.width // self.side)).reshape(3, -1)
+            done = start + crop.tokens
+            positions[:, start:done] = position + grid
+            position += grid.max() + 1
+        positions[:, done:] = position + np.arange(len(is_image) - done)
+        return positions
+
+    def budget_settings(self, budget: int) -> dict[str, Any]:
+        most = min(self.processor.size["longest_edge"], budget * self.side**2)
+        least = min(self.processor.size["shortest_edge"], most)
+        return {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}
+
+    def _grid(self, width: int, height: int, least: int, most: int) -> tuple[int, int]:
+        height, width = self._smart_resize(height, width, self.side, least, most)
+        return height // self.side, width // self.side
+
+    def _check_patches(self) -> None:
+        for ours, towers in (("patch_size", "patch_size"), ("merge_size", "spatial_merge_size")):
+            if (given := getattr(self.processor, ours)) != (needed := getattr(self._vision, towers)):
+                raise InputError(
+                    f"{self._settings.file} has {ours} {given}, but {self._settings.config_file} has {towers} "
+                    f"{needed}. Set {ours} to {needed}."
+                )

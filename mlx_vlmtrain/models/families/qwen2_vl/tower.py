@@ -1,0 +1,64 @@
+"""The tower that the Qwen families build on: any image size, with 2-D rotary positions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ...layers.attention import Rotation, attend, inverse_frequencies
+from ...layers.basic import LayerNorm, Linear, RMSNorm
+from ...layers.vision import PatchEmbedding, Tower
+
+NORM_EPS = 1e-6
+Attend = Callable[[mx.array, mx.array, mx.array], mx.array]
+
+
+def attend_everywhere(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    return attend(q, k, v, causal=False)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, mlp: nn.Module, norm: type[LayerNorm | RMSNorm] = LayerNorm) -> None:
+        super().__init__()
+        self.heads, self.mlp = heads, mlp
+        self.norm1, self.norm2 = norm(width, NORM_EPS), norm(width, NORM_EPS)
+        self.attn = {"qkv": Linear(width, 3 * width, bias=True), "proj": Linear(width, width, bias=True)}
+
+    def __call__(self, x: mx.array, rotation: Rotation, mix: Attend = attend_everywhere) -> mx.array:
+        q, k, v = mx.split(self.attn["qkv"](self.norm1(x)).reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2)
+        x = x + self.attn["proj"](mix(rotation(q), rotation(k), v).flatten(2))
+        return x + self.mlp(self.norm2(x))
+
+
+class QwenTower(Tower):
+    def __init__(self, config: Any, width: int, blocks: list[Block], patch_bias: bool = False) -> None:
+        super().__init__()
+        self.patch_size, self.merge, self.heads = config.patch_size, config.spatial_merge_size, config.num_heads
+        self.width = self.output_width = width
+        self.patch_embed = {"proj": PatchEmbedding(width, config.patch_size, patch_bias, config.temporal_patch_size)}
+        self.blocks = blocks
+
+    def active_blocks(self) -> list[nn.Module]:
+        return self.blocks
+
+    def __call__(self, pixels: mx.array) -> mx.array:
+        grid = self.patch_embed["proj"](pixels)
+        x, rotation = self.arrange(grid, self.merge_order(*grid.shape[1:3]))
+        for block in self.blocks:
+            x = self.run(block, x, rotation)
+        return x
+
+    def merge_order(self, rows: int, columns: int) -> np.ndarray:
+        """(token rows, token columns, patches a token): the patches that are merged into each token."""
+        merge = self.merge
+        patches = np.arange(rows * columns).reshape(rows // merge, merge, columns // merge, merge)
+        return patches.swapaxes(1, 2).reshape(rows // merge, columns // merge, -1)
+
+    def arrange(self, grid: mx.array, order: np.ndarray) -> tuple[mx.array, Rotation]:
+        """The grid's patches as a sequence in this order, and the rotation that says where each one was."""
+        order = order.reshape(-1)
+        places = np.stack(np.divmod(order, grid.shape[2]), axis=1).astype(np.float32)
+        angles = places[:, :, None] * inverse_frequencies(self.width // self.heads // 2, 10000)
+        return grid.flatten(1, 2)[:, mx.array(order)], Rotation.of(angles.reshape(len(order), -1), mx.float32)

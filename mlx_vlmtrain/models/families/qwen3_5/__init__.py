@@ -1,0 +1,31 @@
+"""Qwen3.5 (dense): Qwen3-VL's tower under a decoder whose layers are mostly recurrent."""
+
+from ...family import DebugSize, Family
+from ..qwen3_vl import FAMILY as QWEN3_VL
+from .network import build
+
+FAMILY = Family(
+    model_types=("qwen3_5",),
+    aliases={
+        "qwen3.5": "Qwen/Qwen3.5-2B",
+        "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
+        "qwen3.5-2b": "Qwen/Qwen3.5-2B",
+        "qwen3.5-4b": "Qwen/Qwen3.5-4B",
+        "qwen3.5-9b": "Qwen/Qwen3.5-9B",
+    },
+    imaging=QWEN3_VL.imaging,
+    network=build,
+    prefixes=QWEN3_VL.prefixes,
+    unused_tensors=r"(^|\.)mtp\.",  # a head for speculative decoding
+    one_added_in_mlx=r"^decoder\.(norm|.*\.(input_layernorm|post_attention_layernorm|q_norm|k_norm))\.weight$",
+    debug_size=DebugSize(
+        vision={**QWEN3_VL.debug_size.vision, "deepstack_visual_indexes": []},
+        images=QWEN3_VL.debug_size.images,
+        # The default recurrent heads are a shape that Metal fuses.
+        text={
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_num_value_heads": 16,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]},
+        },
+    ),
+)

@@ -1,0 +1,86 @@
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ....kernels import device
+from ...layers.basic import Linear, Parts, RMSNorm, activation
+from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
+from ...network import Network
+from ..qwen3_vl.network import interleaved_rotary, with_vision
+
+State = tuple[mx.array, mx.array]  # the convolution's last inputs, and the recurrent matrix
+
+
+class CenteredNorm(RMSNorm):
+    """Its weight is stored as the difference from one."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.fast.rms_norm(x, 1 + self.weight.astype(mx.float32), self.eps).astype(x.dtype)
+
+
+class GatedAttention(SelfAttention):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, head_norm=CenteredNorm)
+        self.q_proj = Linear(config.hidden_size, 2 * self.heads * self.dim, config.attention_bias)
+
+    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+        q, gate = mx.split(self.q_proj(step.keep(x)).reshape(-1, self.heads, 2 * self.dim), 2, axis=-1)
+        return self.o_proj(self.mix(q, x, step) * device.sigmoid(gate.flatten(1)))
+
+
+class GatedDeltaNet(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.key_heads, self.key_dim = config.linear_num_key_heads, config.linear_key_head_dim
+        self.heads, self.dim = config.linear_num_value_heads, config.linear_value_head_dim
+        width, values = config.hidden_size, self.heads * self.dim
+        channels = 2 * self.key_heads * self.key_dim + values
+        self.in_proj_qkv, self.in_proj_z = Linear(width, channels), Linear(width, values)
+        self.in_proj_a, self.in_proj_b = Linear(width, self.heads), Linear(width, self.heads)
+        self.out_proj = Linear(values, width)
+        self.conv1d = Parts(weight=mx.zeros((channels, config.linear_conv_kernel_dim, 1)))
+        self.A_log, self.dt_bias = mx.zeros(self.heads), mx.zeros(self.heads)
+        self.norm = RMSNorm(self.dim, config.rms_norm_eps)
+        self.act = activation(config.hidden_act)
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.dim * self.key_dim
+
+    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+        time_step = mx.logaddexp(self.in_proj_a(x).astype(mx.float32) + self.dt_bias, 0)
+        decay = mx.exp(-mx.exp(self.A_log.astype(mx.float32)) * time_step)
+        y = step.stream.recur(step.index, self._scan, self.in_proj_qkv(x), decay, mx.sigmoid(self.in_proj_b(x)))
+        gate = self.act(self.in_proj_z(step.keep(x)))
+        return self.out_proj(self.norm(step.keep(y)).flatten(1) * gate)
+
+    def _scan(self, state: State | None, qkv: mx.array, decay: mx.array, beta: mx.array) -> tuple[mx.array, State]:
+        """One sequence."""
+        taps = self.conv1d["weight"].squeeze(-1).T.astype(qkv.dtype)
+        length, keys = len(qkv), self.key_heads * self.key_dim
+        history = mx.concatenate([state[0] if state else mx.zeros((len(taps) - 1, qkv.shape[1]), qkv.dtype), qkv])
+        mixed = history[:length] * taps[0]
+        for shift in range(1, len(taps)):
+            mixed = mixed + history[shift : shift + length] * taps[shift]
+        q, k, v = mx.split(self.act(mixed), [keys, 2 * keys], axis=-1)
+        q, k = (_unit_length(x.reshape(1, length, self.key_heads, -1)) for x in (q, k))
+        y, matrix = mx.fast.gated_delta_update(
+            q * self.key_dim**-0.5, k, v.reshape(1, length, self.heads, -1), decay[None], beta[None], state and state[1]
+        )
+        return y.squeeze(0).astype(qkv.dtype), (history[length:], matrix)
+
+
+def _unit_length(x: mx.array) -> mx.array:
+    return mx.fast.rms_norm(x, None, 1e-6 / x.shape[-1]) * x.shape[-1] ** -0.5
+
+
+def build(config: Any) -> Network:
+    text = config.text_config
+    layers = [
+        DecoderLayer(text, GatedDeltaNet(text), "linear_attn", CenteredNorm)
+        if kind == "linear_attention"
+        else DecoderLayer(text, GatedAttention(text), "self_attn", CenteredNorm)
+        for kind in text.layer_types
+    ]
+    return with_vision(config.vision_config, Decoder(text, layers, interleaved_rotary(text), CenteredNorm))

@@ -1,0 +1,93 @@
+import math
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ...layers.basic import MLP, Embedding, LayerNorm, RMSNorm
+from ...layers.decoder import Decoder, DecoderLayer, Rotary, SelfAttention, head_dim
+from ...network import Network
+from ..qwen2_vl.tower import NORM_EPS, Block, QwenTower
+
+_MLP_NAMES = ("linear_fc1", "linear_fc2")
+
+
+class TappedTower(QwenTower):
+    """Its output is the last block's, then each tapped block's, side by side."""
+
+    def __init__(self, config: Any) -> None:
+        width = config.hidden_size
+        mlp = partial(MLP, width, config.intermediate_size, width, config.hidden_act, _MLP_NAMES)
+        super().__init__(config, width, [Block(width, config.num_heads, mlp()) for _ in range(config.depth)], True)
+        self.pos_embed = Embedding(config.num_position_embeddings, width)
+        self.taps = frozenset(getattr(config, "deepstack_visual_indexes", None) or ())
+        self.output_width = width * (1 + len(self.taps))
+
+    def __call__(self, pixels: mx.array) -> mx.array:
+        grid = self.patch_embed["proj"](pixels)
+        rows, columns = grid.shape[1:3]
+        x, rotation = self.arrange(
+            grid + self._positions(rows, columns).astype(grid.dtype), self.merge_order(rows, columns)
+        )
+        tapped = []
+        for index, block in enumerate(self.blocks):
+            x = self.run(block, x, rotation)
+            if index in self.taps:
+                tapped.append(x)
+        return mx.concatenate([x, *tapped], axis=-1)
+
+    def _positions(self, rows: int, columns: int) -> mx.array:
+        """The square table, resized bilinearly. As two products it has no index to run past the table."""
+        side = math.isqrt(self.pos_embed.outputs)
+
+        def weights(size: int) -> mx.array:
+            distances = np.abs(np.linspace(0, side - 1, size)[:, None] - np.arange(side))
+            return mx.array(np.maximum(1 - distances, 0).astype(np.float32))
+
+        table = self.pos_embed.dense().reshape(side, -1)
+        return weights(columns) @ (weights(rows) @ table).reshape(rows, side, -1)
+
+
+class Merger(MLP):
+    def __init__(self, config: Any, joins_first: bool) -> None:
+        joined = config.hidden_size * config.spatial_merge_size**2
+        super().__init__(joined, joined, config.out_hidden_size, "gelu", _MLP_NAMES)
+        self.joined = joined
+        self.norm = LayerNorm(joined if joins_first else config.hidden_size, NORM_EPS)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        x = self.norm(x.reshape(len(x), -1, self.norm.weight.size))
+        return super().__call__(x.reshape(len(x), -1, self.joined))
+
+
+class Projector(nn.Module):
+    def __init__(self, config: Any, taps: int) -> None:
+        super().__init__()
+        self.merger = Merger(config, joins_first=False)
+        self.deepstack = [Merger(config, joins_first=True) for _ in range(taps)]
+
+    def __call__(self, x: mx.array) -> mx.array:
+        mergers = [self.merger, *self.deepstack]
+        return mx.concatenate([merge(part) for merge, part in zip(mergers, mx.split(x, len(mergers), axis=-1))], -1)
+
+
+def interleaved_rotary(text: Any) -> Rotary:
+    """Frequencies go round time, height and width in turn; once an axis has its share, time takes its turns."""
+    rope = text.rope_parameters
+    axes = np.zeros(int(head_dim(text) * rope.get("partial_rotary_factor", 1)) // 2, int)
+    for axis in (1, 2):
+        axes[axis : 3 * rope.get("mrope_section", (24, 20, 20))[axis] : 3] = axis
+    return Rotary(text, axes)
+
+
+def with_vision(vision: Any, decoder: Decoder) -> Network:
+    tower = TappedTower(vision)
+    return Network(tower, Projector(vision, len(tower.taps)), decoder)
+
+
+def build(config: Any) -> Network:
+    text = config.text_config
+    layers = [DecoderLayer(text, SelfAttention(text, head_norm=RMSNorm)) for _ in range(text.num_hidden_layers)]
+    return with_vision(config.vision_config, Decoder(text, layers, interleaved_rotary(text)))

@@ -1,0 +1,209 @@
+"""A model's files. All but the weights are small, so the data is checked before any weights are fetched."""
+
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ...data.encode import Capacity, Encoder
+from ...data.imaging import Imaging
+from ...data.render import Renderer
+from ...errors import InputError
+from ...system.files import read_json
+from ..families.registry import ALIASES, BY_MODEL_TYPE
+from ..family import ImageSettings
+from ..layers.basic import Quantization
+from . import hub
+
+INDEX_FILE = "model.safetensors.index.json"
+
+
+class Pretrained:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        folder = Path(model).expanduser()
+        alias = ALIASES.get(model.lower()) if isinstance(model, str) else None
+        self.revision: str | None = None
+        self.gpu_dtype: str | None = None  # in place of the weights' own
+        if folder.is_dir() and (not alias or (folder / "config.json").exists()):
+            self.folder = folder.resolve()
+            self.name = str(self.folder)
+        else:
+            self.name = alias or str(model)
+            hint = f"The aliases are {', '.join(ALIASES)}."
+            if self.name.count("/") != 1 or self.name.startswith((".", "/", "~")):
+                raise InputError(f"The model {self.name!r} is not a folder, an alias or a hub id (owner/name). {hint}")
+            self.folder = hub.download(self.name, revision, hub.METADATA_FILES, hint)
+            self.revision = self.folder.name
+
+        self.config_file = self.folder / "config.json"
+        if not self.config_file.exists():
+            raise InputError(
+                f"{self.name} has no config.json. Give --model a whole model; adapters go in --adapter-path."
+            )
+        self.raw_config = read_json(self.config_file)
+        self.model_type = str(self.raw_config.get("model_type"))
+        if self.model_type not in BY_MODEL_TYPE:
+            raise InputError(
+                f"{self.config_file} has model_type {self.model_type!r}, which is not supported. "
+                f"Use a model of type {', '.join(BY_MODEL_TYPE)}."
+            )
+        self.family = BY_MODEL_TYPE[self.model_type]
+        self._quantization = self.raw_config.get("quantization") or self.raw_config.get("quantization_config") or {}
+        if self._quantization and ("quant_method" in self._quantization or "bits" not in self._quantization):
+            raise InputError(
+                f"{self.config_file} describes {self._quantization.get('quant_method', 'an unknown')} quantization, "
+                "which MLX cannot train on. Use the original model with --quantization-bits 4, or an MLX conversion."
+            )
+
+    @cached_property
+    def config(self) -> Any:
+        """transformers' reading of config.json, which fills in defaults and unifies its many forms."""
+        from transformers import AutoConfig
+
+        config = self._from_files(AutoConfig, "config.json")
+        # Gemma's or Granite's tensors would fit a Llama decoder, and give wrong numbers.
+        decoder = config.text_config.model_type
+        if decoder not in self.family.decoders and not decoder.startswith(self.model_type):
+            raise InputError(
+                f"{self.config_file} has a decoder of type {decoder!r}, which is not supported. "
+                f"Use a model whose text_config.model_type is one of {', '.join(self.family.decoders)}."
+            )
+        return config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise InputError(f"{self.name} has no tokenizer.json. Copy the tokenizer files from the original model.")
+        return self._from_files(AutoTokenizer, "tokenizer")
+
+    @cached_property
+    def template(self) -> str:
+        if (file := self.folder / "chat_template.jinja").exists():
+            return file.read_text(encoding="utf-8")
+        # The tokenizer's copy comes last: in some checkpoints it is for text alone.
+        for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+            template = self._optional_json(name).get("chat_template")
+            if isinstance(template, list):
+                template = next((item.get("template") for item in template if item.get("name") == "default"), None)
+            if isinstance(template, str):
+                return template
+        raise InputError(
+            f"{self.name} has no chat template. Use the instruction-tuned model, or add chat_template.jinja."
+        )
+
+    @cached_property
+    def image_settings(self) -> ImageSettings:
+        if nested := self._optional_json("processor_config.json").get("image_processor"):
+            return ImageSettings(nested, str(self.folder / "processor_config.json"), str(self.config_file))
+        file = self.folder / "preprocessor_config.json"
+        if not file.exists():
+            raise InputError(f"{self.name} has no preprocessor_config.json. Copy it from the original model.")
+        return ImageSettings(read_json(file), str(file), str(self.config_file))
+
+    @cached_property
+    def imaging(self) -> Imaging:
+        config, settings = self.config, self.image_settings
+        try:
+            return self.family.imaging(config, settings)
+        except InputError:
+            raise
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(
+                f"{settings.file} does not hold image settings for a {self.model_type} model ({error!r}). "
+                "Copy it from the original model."
+            ) from None
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        eos = self._optional_json("generation_config.json").get("eos_token_id", [])
+        renderer = Renderer(self.tokenizer, self.template, self.imaging, eos if isinstance(eos, list) else [eos])
+        if renderer.image_token_id != self.config.image_token_id:
+            raise InputError(
+                f"The tokenizer in {self.folder} gives {self.imaging.image_token} id {renderer.image_token_id}, but "
+                f"{self.config_file} has image_token_id {self.config.image_token_id}. Use the tokenizer files that "
+                "belong to these weights, or correct the config."
+            )
+        return renderer
+
+    def encoder(self, max_seq_length: int, max_image_tokens: int) -> Encoder:
+        text = self.config.text_config
+        # Our attention has no window, so it is exact only for sequences that fit in one.
+        slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+        window = getattr(text, "sliding_window", None) if slides else None
+        limit = "sliding_window" if window and window < text.max_position_embeddings else "max_position_embeddings"
+        capacity = Capacity(text.vocab_size, getattr(text, limit), str(self.config_file), limit)
+        return Encoder(self.renderer, capacity, max_seq_length, max_image_tokens)
+
+    @property
+    def stored_dtype(self) -> mx.Dtype:
+        """What the config says of the weights, for use before they are fetched."""
+        sections = (self.raw_config, self.raw_config.get("text_config") or {})
+        names = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
+        return next((getattr(mx, name) for name in names if name in ("float32", "float16", "bfloat16")), mx.bfloat16)
+
+    @property
+    def ties_head(self) -> bool:
+        """What the config says. Weights that hold a head of their own overrule it."""
+        in_text = getattr(self.config.text_config, "tie_word_embeddings", False)
+        return bool(self.config.tie_word_embeddings or (in_text and "tie_word_embeddings" not in self.raw_config))
+
+    def quantization(self, module: str = "") -> Quantization | None:
+        """How a module (by its mlx-vlm path) is stored, if the weights hold scales for it."""
+        own = self._quantization.get(module)
+        settings = own if isinstance(own, dict) else self._quantization
+        if not settings:
+            return None
+        found = Quantization(settings.get("group_size", 64), settings.get("bits", 0), settings.get("mode", "affine"))
+        try:
+            mx.quantize(mx.zeros((1, 256)), *found)  # never evaluated: MLX checks its arguments at once
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{self.config_file} describes {found.bits}-bit {found.mode} quantization in groups of "
+                f"{found.group_size}, which MLX does not have. Use the original model with --quantization-bits 4."
+            ) from None
+        return found
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether there are weights to look at without a download."""
+        files, missing = self._shards()
+        return bool(files) and not (self.revision and missing)
+
+    def weight_files(self) -> list[Path]:
+        if self.revision and not self.has_weights:
+            hub.download(self.name, self.revision, ["*.safetensors"])
+        files, missing = self._shards()
+        if missing:
+            raise InputError(f"{missing[0]}, a shard of the weights, is missing. Download or copy the model again.")
+        if not files:
+            raise InputError(f"{self.name} has no .safetensors weights. Download them, or convert the .bin files.")
+        return files
+
+    def _shards(self) -> tuple[list[Path], list[Path]]:
+        """The weight files that are here, and those that should be."""
+        present = {file for file in self.folder.glob("*.safetensors") if not file.name.startswith((".", "adapter"))}
+        wanted = {self.folder / name for name in self._optional_json(INDEX_FILE).get("weight_map", {}).values()}
+        # Some MLX conversions ship the original's index, which names none of their files.
+        if present and wanted.isdisjoint(present):
+            wanted = set(present)
+            for file in present:
+                if numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})", file.stem):
+                    stem, total = numbered.groups()
+                    wanted |= {file.with_stem(f"{stem}-{n + 1:05}-of-{total}") for n in range(int(total))}
+        return sorted(file for file in wanted if file.exists()), sorted(file for file in wanted if not file.exists())
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
+    def _from_files(self, loader: Any, what: str) -> Any:
+        try:
+            return loader.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises many types for a bad file
+            raise InputError(
+                f"The {what} of {self.name} cannot be read: {error}. Restore the published files."
+            ) from None

@@ -1,0 +1,155 @@
+"""Build a network and fill it, strictly: every tensor has a parameter, and every parameter a tensor."""
+
+from pathlib import Path
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from ...errors import InputError
+from ...kernels import device
+from ..layers.basic import Linear, Quantization
+from ..network import Network
+from ..tensors import Tensors, is_torch_layout, read_tensors, some, to_ours
+from .pretrained import Pretrained
+
+GROUP_SIZE = 64
+
+
+def linears(network: Network) -> dict[str, Linear]:
+    """Embeddings included."""
+    return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, Linear)))
+
+
+def outline(pretrained: Pretrained, bits: int | None = None) -> Network:
+    """The network that `load_network` would give, from the config alone. Nothing in it is evaluated.
+
+    Weights that are already on disk are checked first, so that a wrong config is not blamed on the data.
+    """
+    if pretrained.has_weights:
+        attach_weights(pretrained)
+    network = pretrained.family.network(pretrained.config)
+    if pretrained.ties_head:
+        network.tie_head()
+    network.dtype = _compute_dtype(pretrained, pretrained.stored_dtype)
+    network.set_dtype(network.dtype)
+    if quantization := _at_load(pretrained, bits) or pretrained.quantization():
+        _quantize_text_side(network, quantization)
+    return network.freeze()
+
+
+def load_network(pretrained: Pretrained, bits: int | None = None, dtype: mx.Dtype | None = None) -> Network:
+    """Frozen, in evaluation mode. With `bits`, the decoder and head are quantized as they are read."""
+    device.advise_once()
+    quantization = _at_load(pretrained, bits)
+    network = attach_weights(pretrained)
+    network.dtype = dtype or _compute_dtype(pretrained, network.dtype)
+    network.set_dtype(network.dtype)
+    if quantization:
+        _quantize_text_side(network, quantization)
+    # One at a time, so that a second copy of the model never exists.
+    for _, parameter in tree_flatten(network.parameters()):
+        mx.eval(parameter)
+    mx.clear_cache()
+    return network
+
+
+def attach_weights(pretrained: Pretrained) -> Network:
+    """The network over the files' tensors, as they are stored and not yet read."""
+    family, network = pretrained.family, pretrained.family.network(pretrained.config)
+    tensors, origins = _read(pretrained)
+    embedding, head = tensors.get("decoder.embed_tokens.weight"), tensors.get("lm_head.weight")
+    if pretrained.ties_head and (head is None or (embedding is not None and mx.array_equal(head, embedding))):
+        network.tie_head()
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("lm_head.")}
+    for path, module in linears(network).items():
+        if f"{path}.scales" in tensors and (stored := pretrained.quantization(family.their_name(path, "mlx"))):
+            if module.inputs % stored.group_size:
+                raise InputError(
+                    f"{origins[f'{path}.scales']} was padded by an early converter to a width that "
+                    f"{pretrained.config_file} does not give ({module.inputs}). Use a newer conversion."
+                )
+            module.quantize(stored)
+
+    _check_quantization(pretrained, origins)
+    expected = dict(tree_flatten(network.parameters()))
+    missing = {family.their_name(name, "hub") for name in expected.keys() - tensors.keys()}
+    extra = {origins[name] for name in tensors.keys() - expected.keys()}
+    if missing or extra:
+        raise InputError(
+            f"The weights do not match {pretrained.config_file}. "
+            + (f"It calls for {some(missing)}, which the weights lack. " if missing else "")
+            + (f"It has no place for {some(extra)}. " if extra else "")
+            + "Use the config that was saved with these weights."
+        )
+    for name, parameter in expected.items():
+        if (found := tensors[name].shape) != parameter.shape:
+            advice = network.tower.explain_shape(name, found, parameter.shape)
+            raise InputError(
+                f"{origins[name]} has shape {found}, but {pretrained.config_file} implies {parameter.shape}. "
+                + (advice or "Use the config that was saved with these weights.")
+            )
+        if mx.issubdtype(parameter.dtype, mx.floating) and not mx.issubdtype(tensors[name].dtype, mx.floating):
+            raise InputError(
+                f"{origins[name]} is stored as {tensors[name].dtype}, in a quantization that MLX cannot train on. "
+                "Use the original model with --quantization-bits 4, or an MLX conversion."
+            )
+    network.update(tree_unflatten(list(tensors.items())))
+    table = network.decoder.embed_tokens
+    network.dtype = table.weight.dtype if table.quantization is None else table.dense().dtype
+    network.freeze()
+    network.eval()
+    return network
+
+
+def _check_quantization(pretrained: Pretrained, origins: dict[str, str]) -> None:
+    scales = next((origin for name, origin in origins.items() if name.endswith(".scales")), None)
+    stated = pretrained.quantization()
+    if scales and not stated:
+        raise InputError(
+            f"{scales} belongs to quantized weights, but {pretrained.config_file} has no quantization entry. "
+            "Use the config that was saved with these weights."
+        )
+    if stated and not scales:
+        raise InputError(
+            f"{pretrained.config_file} says the weights are {stated.bits}-bit, but those in {pretrained.folder} have "
+            "no scales. If they are not quantized, remove quantization and quantization_config from the config."
+        )
+
+
+def _read(pretrained: Pretrained) -> tuple[Tensors, dict[str, str]]:
+    """The tensors under our names and in our layouts, and where each came from."""
+    family = pretrained.family
+    tensors: Tensors = {}
+    origins: dict[str, str] = {}
+    file: Path
+    for file in pretrained.weight_files():
+        for name, tensor in read_tensors(file).items():
+            if family.is_unused(name):
+                continue
+            ours = family.our_name(name) or name
+            if ours in tensors:
+                raise InputError(f"{name} in {file} repeats {origins[ours]}. Keep one set of weights in the folder.")
+            tensors[ours], origins[ours] = tensor, f"{name} in {file}"
+    from_torch = is_torch_layout(tensors)
+    return {name: to_ours(family, name, tensor, from_torch) for name, tensor in tensors.items()}, origins
+
+
+def _compute_dtype(pretrained: Pretrained, stored: mx.Dtype) -> mx.Dtype:
+    return device.compute_dtype(getattr(mx, pretrained.gpu_dtype) if pretrained.gpu_dtype else stored)
+
+
+def _at_load(pretrained: Pretrained, bits: int | None) -> Quantization | None:
+    stored = pretrained.quantization()
+    if bits and stored and stored.bits != bits:
+        raise InputError(
+            f"--quantization-bits (or the adapter) asks for {bits} bits, but {pretrained.config_file} says the weights "
+            f"are already {stored.bits}-bit. Use --quantization-bits {stored.bits}, or the original model."
+        )
+    return Quantization(GROUP_SIZE, bits) if bits and not stored else None
+
+
+def _quantize_text_side(network: Network, quantization: Quantization) -> None:
+    for path, module in linears(network).items():
+        if path.startswith(("decoder.", "lm_head")) and module.inputs % quantization.group_size == 0:
+            module.quantize(quantization)
+            module.freeze()

@@ -1,0 +1,1 @@
+"""All presentation: the summary, report.html, notebook displays, the progress bar, TensorBoard and wandb."""

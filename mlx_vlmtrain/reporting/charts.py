@@ -1,0 +1,124 @@
+"""From metrics.jsonl to the coordinates of charts. They are percentages, so a chart fits any width."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..runs.folder import METRICS_FILE
+
+MOST_POINTS, MOST_DOTS = 240, 30  # of a line
+_MACHINE = {
+    "Learning rate": {"learning_rate": ""},
+    "Gradient norm": {"grad_norm": ""},
+    "Tokens a second": {"tokens_per_second": ""},
+    "Memory, GB": {"peak_memory_gb": "MLX peak", "process_memory_gb": "process"},
+}
+_COUNTS = ("step", "epoch", "rows", "tokens", "seconds")
+
+
+class Line(NamedTuple):
+    label: str
+    ink: int
+    points: str
+    band: str  # from the least to the most, where a point is the mean of several updates
+    dots: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+class History:
+    """Each number that a run logged, by name, as (step, value)."""
+
+    def __init__(self, folder: Path) -> None:
+        self._series: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        self.skipped = 0
+        if (folder / METRICS_FILE).exists():
+            with (folder / METRICS_FILE).open(encoding="utf-8") as file:
+                for line in file:
+                    if line.endswith("\n"):  # a full disk can cut the last one short
+                        self.add(json.loads(line))
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        self.skipped += "skipped_rows" in metrics
+        for name, value in metrics.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                self._series[name].append((metrics["step"], value))
+
+    def values(self, name: str) -> list[float]:
+        return [value for _, value in self._series.get(name, ())]
+
+    def loss_chart(self) -> Chart | None:
+        return self._chart("Loss", {"loss": "training", "val_loss": "validation"})
+
+    def other_charts(self) -> list[Chart]:
+        """Whatever the objective and the loss terms logged, then the optimizer and the machine."""
+        known = {"loss", *_COUNTS, *(name for names in _MACHINE.values() for name in names)}
+        extra = {
+            name.replace("_", " ").capitalize(): {name: "training", f"val_{name}": "validation"}
+            for name in (name.removeprefix("val_") for name in self._series)
+            if name not in known and not name.endswith(("_tokens", "_memory_gb"))
+        }
+        return [chart for title, names in (extra | _MACHINE).items() if (chart := self._chart(title, names))]
+
+    def _chart(self, title: str, labels: Mapping[str, str]) -> Chart | None:
+        found = [
+            (ink, labels[name], _thinned(self._series[name])) for ink, name in enumerate(labels) if name in self._series
+        ]
+        if not found:
+            return None
+        last = max(self._series["step"])[0]
+        everything = np.concatenate([columns[1:].ravel() for _, _, columns in found])
+        least, most = min(everything.min(), 0), max(everything.max(), 0)
+        stride = _stride(most - least or 1)
+        ticks = range(math.floor(least / stride), max(math.ceil(most / stride - 1e-9), int(least == 0)) + 1)
+        bottom, top = ticks[0] * stride, ticks[-1] * stride
+
+        def across(step: float) -> float:
+            return round(100 * step / last, 2)
+
+        def down(value: float) -> float:
+            return round(100 * (top - value) / (top - bottom), 1)
+
+        def path(steps: np.ndarray, values: np.ndarray) -> str:
+            return " ".join(f"{across(step):g},{down(value):g}" for step, value in zip(steps, values))
+
+        lines = []
+        for ink, label, (steps, means, lows, highs) in found:
+            band = f"{path(steps, highs)} {path(steps[::-1], lows[::-1])}" if (lows != highs).any() else ""
+            dots = [(across(x), down(y)) for x, y in zip(steps, means)] if len(steps) <= MOST_DOTS else []
+            lines.append(Line(label, ink, path(steps, means), band, dots))
+        x_ticks = [(across(step), _short(step)) for step in range(0, last + 1, max(round(_stride(last)), 1))]
+        return Chart(title, lines, x_ticks, [(down(tick * stride), _short(tick * stride)) for tick in ticks])
+
+
+def _thinned(series: list[tuple[int, float]]) -> np.ndarray:
+    """(4, points): the step, and the mean, least and most value, of each run of neighbours."""
+    runs = np.array_split(np.array(series, float), min(len(series), MOST_POINTS))
+    return np.array([(*run.mean(axis=0), run[:, 1].min(), run[:, 1].max()) for run in runs]).T
+
+
+def _stride(span: float) -> float:
+    """A round distance between ticks that cuts `span` into five parts at most."""
+    unit = 10.0 ** math.floor(math.log10(span / 5))
+    return next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 5 >= span)
+
+
+def _short(value: float) -> str:
+    if 1000 <= abs(value) < 1e6:
+        return f"{value / 1000:g}k"
+    if value and not 0.001 <= abs(value) < 1000:
+        mantissa, exponent = f"{value:.1e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value:g}"

@@ -1,0 +1,80 @@
+"""report.html: one file that shows how a run went, and opens offline."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..config import TrainConfig
+from ..data.imaging import Imaging
+from ..evaluation.scores import Evaluation
+from ..runs.folder import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE
+from ..system.files import read_json, replacing
+from .charts import History
+from .html import fragment
+from .summary import Summary
+
+
+def write_report(folder: Path, evaluation: Evaluation | None, imaging: Imaging) -> Path:
+    """From the folder's record and metrics. An evaluation's predictions are saved beside it."""
+    record, history = read_json(folder / RECORD_FILE), History(folder)
+    summary = Summary(**record["summary"])
+    page = {
+        "name": folder.resolve().name,
+        "record": record,
+        "summary": summary,
+        "history": history,
+        "figures": _figures(record, history, evaluation),
+        "settings": _settings(record["config"]),
+    }
+    html = fragment("page.jinja", "page", page, evaluation, imaging)
+    with replacing(folder / REPORT_FILE) as scratch:
+        scratch.write_text(html, encoding="utf-8")
+    if evaluation:  # last, since it tells a rerun that the scores are in
+        evaluation.save_predictions(folder / PREDICTIONS_FILE)
+    return folder / REPORT_FILE
+
+
+def _figures(record: dict[str, Any], history: History, evaluation: Evaluation | None) -> list[tuple[str, str, str]]:
+    """The headline: a label, a value and a remark for each."""
+    progress, figures = record.get("progress", {}), []
+    if evaluation:
+        has_boxes = any(row.boxes.get("reference") for row in evaluation.predictions)
+        name, label = ("f1", "Box F1") if has_boxes else ("exact_match", "Exact match")
+        before, after = evaluation.base[name], evaluation.tuned[name]
+        figures.append((label, f"{after:.0%}", f"from {before:.0%}"))
+    if losses := history.values("loss"):
+        figures.append(("Training loss", f"{losses[-1]:.3f}", f"from {losses[0]:.3f}"))
+    if progress.get("val_loss") is not None:
+        best = f"best {progress['best_val_loss']:.3f} at {progress['best_step']:,}"
+        figures.append(("Validation loss", f"{progress['val_loss']:.3f}", best))
+    seconds = history.values("seconds")
+    figures.append(("Updates", f"{len(seconds):,}", f"of {record['summary']['updates']:,}"))
+    if total := sum(seconds):
+        speed = sum(history.values("input_tokens")) / total
+        figures.append(("Time in updates", _duration(total), f"{speed:,.0f} tokens a second"))
+    if peaks := history.values("peak_memory_gb"):
+        predicted = record["summary"]["peak_memory_gb"]
+        figures.append(("Peak memory", f"{max(peaks):.2f} GB", f"{predicted:.2f} GB predicted"))
+    return figures
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _settings(config: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:
+    defaults = {name: _shown(value) for name, value in asdict(TrainConfig()).items()}
+    groups: dict[str, list[tuple[str, str]]] = {"chosen": [], "default": []}
+    for name, value in config.items():
+        groups["default" if _shown(value) == defaults.get(name) else "chosen"].append((name, _shown(value)))
+    return groups
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}={item}" for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        value = " ".join(map(str, value)) or None
+    return "-" if value is None else str(value)

@@ -1,0 +1,37 @@
+"""How a call of `Trainer.train` ended."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..evaluation.scores import Evaluation
+from .notebook import result_html
+
+FINAL = ("finished", "stopped early")
+CONTINUE = "The same command, without --overwrite, continues the run."
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    output_path: Path
+    status: str  # finished, stopped early, or paused
+    step: int
+    loss: float | None
+    val_loss: float | None
+    report: Path | None = None
+    evaluation: Evaluation | None = field(default=None, repr=False, compare=False)  # if this call scored the report
+
+    @property
+    def finished(self) -> bool:
+        return self.status in FINAL
+
+    def __str__(self) -> str:
+        losses = (("loss", self.loss), ("validation loss", self.val_loss))
+        figures = "".join(f", {name} {value:.4f}" for name, value in losses if value is not None)
+        ending = f" The report is {self.report}." if self.report else ""
+        ending += "" if self.finished else f" {CONTINUE}"
+        return (
+            f"{self.status.capitalize()} at update {self.step}{figures}. The adapter is in {self.output_path}.{ending}"
+        )
+
+    def _repr_html_(self) -> str:
+        return result_html(self)

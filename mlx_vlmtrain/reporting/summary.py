@@ -1,0 +1,223 @@
+"""What a run will do, for the user to read before it starts."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ..data.boxes.grounding import box_warnings
+from ..data.example import Example, PlacedImage, TokenSequence
+from ..data.imaging import Imaging
+from ..data.plan import content_key
+from ..data.tokens import Vocabulary
+from ..kernels import device
+from ..system.console import counted
+from ..training.job import Setup
+from .html import fragment
+
+SAMPLE_CHARACTERS = 600  # of each stretch of the sample row
+SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
+_CHANGES = {
+    "rows_with_shrunk_images": "with images shrunk to fit --max-seq-length",
+    "rows_with_dropped_exchanges": "with exchanges dropped from the end to fit --max-seq-length",
+    "rows_with_unanswered_ending": "with turns after the last trained answer, which are unused",
+    "rows_with_dropped_reasoning": "with reasoning that the model's chat template leaves out",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    model: str
+    device: str
+    data: str
+    layout: str
+    rows: int
+    validation_rows: int
+    validation_origin: str
+    skipped_rows: int
+    images: int
+    images_over_budget: int
+    image_tokens: dict[str, int]
+    length: dict[str, int]
+    target_share: float
+    changes: dict[str, int]
+    tuning: str
+    trainable_parameters: int
+    updates: int
+    batch_size: int
+    micro_batches: int
+    recompute_layers: bool
+    weights_gb: float
+    peak_memory_gb: float
+    memory_limit_gb: float
+    feature_cache_gb: float
+    warnings: list[str]
+    sample: list[tuple[str, bool]]  # stretches of the first row, and whether each is trained
+    _preview: tuple[Sequence[PlacedImage], Imaging | None] = field(default=((), None), repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_preview"}
+
+    def facts(self) -> list[tuple[str, str]]:
+        validation = f"{self.validation_rows:,} for validation ({self.validation_origin})"
+        rows = f"{self.rows:,} to train on, {validation if self.validation_rows else 'none for validation'}"
+        images = f"{self.images:,} distinct"
+        if self.images:
+            least, most = self.image_tokens["min"], self.image_tokens["max"]
+            images += f", {most if least == most else f'{least} to {most}'} tokens each; "
+            images += f"{self.images_over_budget:,} resized to fit --max-image-tokens"
+        lengths = ", ".join(f"{name} {value:,}" for name, value in self.length.items())
+        fitting = "up to " + counted(self.micro_batches, "part") + " an update"
+        return [
+            ("Model", f"{self.model} on {self.device}"),
+            ("Data", f"{self.data}: {self.layout}"),
+            ("Rows", rows + (f", {self.skipped_rows:,} left out as bad" if self.skipped_rows else "")),
+            ("Images", images),
+            ("Length", f"{lengths} tokens; {self.target_share:.1%} are targets"),
+            *(
+                ("Changed", f"{counted(self.changes[key], 'row')} {how}")
+                for key, how in _CHANGES.items()
+                if self.changes[key]
+            ),
+            ("Training", f"{self.tuning}, {self.trainable_parameters:,} parameters"),
+            ("Updates", f"{self.updates:,} of up to {counted(self.batch_size, 'row')}"),
+            (
+                "Memory",
+                f"about {self.peak_memory_gb:.3g} GB at the peak ({self.weights_gb:.3g} GB of weights), within "
+                f"{self.memory_limit_gb:.3g} GB; {fitting}{', layers recomputed' if self.recompute_layers else ''}",
+            ),
+            ("Disk", f"{_size(self.feature_cache_gb)} of cached image features"),
+            *(("Warning", warning) for warning in self.warnings),
+        ]
+
+    def text(self, color: bool = False) -> str:
+        start, end = ("\033[1;30;42m", "\033[0m") if color else ("[[", "]]")
+        shown = [(_UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text), trained) for text, trained in self.sample]
+        sample = "".join(f"{start}{text}{end}" if trained else text for text, trained in shown)
+        lines = [f"{label:<9}{value}" for label, value in self.facts()]
+        return "\n".join(
+            [
+                *lines,
+                f"The first row, with its {start}targets{end} marked:",
+                *(f"  {line}" for line in sample.split("\n")),
+            ]
+        )
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        return fragment("run.jinja", "summary_cell", self, *self._preview)
+
+
+def summarize(setup: Setup) -> Summary:
+    config, footprint, tuning = setup.config, setup.memory.footprint, setup.tuning
+    everything = [*setup.train, *setup.validation]
+    images = {image.key: image for example in everything for image in example.images}
+    sizes = {image.info.digest: (image.info.width, image.info.height) for image in images.values()}
+    over_budget = sum(
+        count
+        for size, count in Counter(sizes.values()).items()
+        if setup.encoder.geometry(*size, None).tokens > config.max_image_tokens
+    )
+    surveyed = min(setup.total_steps, max(SURVEYED_UPDATES, 3 * setup.plan.updates_per_epoch))
+    peak, micro_batches = setup.memory.peak(setup.train, setup.plan, surveyed)
+    cached = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
+    cache_gb = cached / device.GB if config.cache else 0
+    warnings = _overlaps(setup.train, setup.validation) + box_warnings(setup.splits.changes)
+    if cache_gb > config.cache_size_gb:
+        warnings.append(f"The features need {cache_gb:.3g} GB. Raise --cache-size-gb, or some are computed each epoch.")
+    if not setup.memory.share_prefixes:
+        warnings.append("With dropout, rows that start alike are computed separately, since each has its own masks.")
+    parts = (
+        [f"{tuning.kind} of rank {tuning.rank} on {counted(len(tuning.adapted), 'layer')}"] if tuning.adapted else []
+    )
+    tokens = sum(sequence.length for example in setup.train for sequence in example.sequences)
+    return Summary(
+        model=setup.pretrained.name,
+        device=device.name(),
+        data=setup.splits.name,
+        layout=setup.splits.description,
+        rows=len(setup.train),
+        validation_rows=len(setup.validation),
+        validation_origin=setup.splits.validation_origin,
+        skipped_rows=setup.splits.skipped,
+        images=len(sizes),
+        images_over_budget=over_budget,
+        image_tokens=_spread([image.geometry.tokens for image in images.values()]),
+        length=_spread([example.length for example in setup.train]),
+        target_share=sum(example.targets for example in setup.train) / tokens,
+        changes={key: setup.splits.changes[key] for key in (*_CHANGES, "dropped_exchanges")},
+        tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
+        trainable_parameters=footprint.trained // 4,
+        updates=setup.total_steps,
+        batch_size=config.batch_size,
+        micro_batches=micro_batches,
+        recompute_layers=setup.memory.recompute,
+        weights_gb=footprint.weights / device.GB,
+        peak_memory_gb=peak / device.GB,
+        memory_limit_gb=setup.memory.budget / device.GB,
+        feature_cache_gb=min(cache_gb, config.cache_size_gb),
+        warnings=warnings,
+        sample=marked_text(setup.train[0].sequences[0], setup.encoder.renderer.vocabulary),
+        _preview=(list(images.values())[:: len(images) // 6 + 1], setup.pretrained.imaging),
+    )
+
+
+def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[str, bool]]:
+    """Stretches of text, each trained or not. A run of image tokens is written once, with its length."""
+    ids, counts = sequence.ids.tolist(), (crop.tokens for crop in sequence.crops)
+    image_token, stretches, start = vocabulary.token(sequence.image_token_id), [], 0
+    for (trained, is_image), run in groupby(
+        zip(sequence.is_target.tolist(), (i == sequence.image_token_id for i in ids))
+    ):
+        end = start + len(list(run))
+        if is_image:
+            text = "".join(f"{image_token}×{next(counts)}" for _ in range(start, end))
+        else:  # decoded after the token before, since some tokenizers drop a leading space
+            before = max(start - 1, 0)
+            text = vocabulary.decode(ids[before:end])[len(vocabulary.decode(ids[before:start])) :]
+        if len(text) > SAMPLE_CHARACTERS:
+            text = f"{text[: SAMPLE_CHARACTERS // 2]} … {text[-SAMPLE_CHARACTERS // 2 :]}"
+        stretches.append((text, trained))
+        start = end
+    return stretches
+
+
+def _size(gigabytes: float) -> str:
+    return f"{gigabytes:,.1f} GB" if gigabytes >= 1 else f"{gigabytes * 1000:.1f} MB"
+
+
+def _spread(values: Sequence[int]) -> dict[str, int]:
+    points = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    return {name: round(np.percentile(values, point)) for name, point in points.items()} if values else {}
+
+
+def _overlaps(train: Sequence[Example], validation: Sequence[Example]) -> list[str]:
+    warnings, repeats = [], []
+    seen: dict[str, Example] = {}
+    for example in train:
+        if (first := seen.setdefault(content_key(example), example)) is not example:
+            repeats.append(f"{example.conversation.where} repeats {first.conversation.where}")
+    if repeats:
+        warnings.append(f"{counted(len(repeats), 'duplicate row')}, kept: {repeats[0]}.")
+    if leaked := [example for example in validation if content_key(example) in seen]:
+        warnings.append(
+            f"{counted(len(leaked), 'row')} in both training and validation, kept: validation "
+            f"{leaked[0].conversation.where} repeats {seen[content_key(leaked[0])].conversation.where}."
+        )
+    trained_on = {image.info.digest for example in train for image in example.images}
+    shared = {
+        i.info.digest: i.source.name for example in validation for i in example.images if i.info.digest in trained_on
+    }
+    if shared:
+        warnings.append(
+            f"{counted(len(shared), 'image')} in both training and validation, kept, such as "
+            f"{next(iter(shared.values()))}. Validation will look better than it is."
+        )
+    return warnings

@@ -1,0 +1,1 @@
+"""The run's folder: its record, its checkpoints, its lock, and continuing it."""

@@ -1,0 +1,1 @@
+"""Files, signals, the console, macOS and BLAS. Nothing here imports MLX."""

@@ -1,0 +1,76 @@
+"""Reading and writing the product's own files."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+
+SCRATCH_PATTERN = ".partial-" + "[0-9a-f]" * 8
+
+
+def default_cache_dir() -> Path:
+    if chosen := os.environ.get("MLX_VLMTRAIN_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx_vlmtrain"
+
+
+def scratch_name() -> str:
+    return f".partial-{uuid.uuid4().hex[:8]}"
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` at the end, so no reader sees half a file."""
+    scratch = path.with_name(f"{scratch_name()}-{path.name}")
+    try:
+        yield scratch
+        if durable:
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Restore the file, or download it again.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} should hold a JSON object. Restore the file, or download it again.")
+    return value
+
+
+def require_version(found: object, supported: int, path: Path) -> None:
+    if not isinstance(found, int) or not 1 <= found <= supported:
+        raise InputError(
+            f"{path} has format version {found}; this release reads up to {supported}. Upgrade mlx_vlmtrain."
+        )
+
+
+def remove_scratch(folder: Path, names: Iterable[str]) -> None:
+    """Removes the scratch copies of the named files that a killed process left."""
+    for name in names:
+        for file in folder.glob(f"{SCRATCH_PATTERN}-{name}"):
+            file.unlink(missing_ok=True)
+
+
+def remove_ours(folder: Path, names: Sequence[str], and_folder: bool = True) -> None:
+    """Removes the named files and their leftover scratch copies, then the folder if nothing else is in it."""
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    remove_scratch(folder, names)
+    if and_folder:
+        with suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,12 @@
+"""The names of the files that the product writes."""
+
+WEIGHTS_FILE, CONFIG_FILE = "adapters.safetensors", "adapter_config.json"
+TERMS_FILE = "terms.safetensors"  # the parameters of users' loss terms, if there are any
+ADAPTER_FILES = (WEIGHTS_FILE, CONFIG_FILE, TERMS_FILE)
+
+RECORD_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
+REPORT_FILE, PREDICTIONS_FILE = "report.html", "predictions.jsonl"
+BEST_FOLDER, CHECKPOINTS_FOLDER = "best", "checkpoints"
+RESULT_FILES = (*ADAPTER_FILES, METRICS_FILE, REPORT_FILE, PREDICTIONS_FILE)
+
+EVALUATION_FILE = "evaluate-predictions.jsonl"  # beside the adapter; PREDICTIONS_FILE belongs to the run's report

@@ -1,0 +1,1 @@
+"""Predict the memory that an update needs, and split it to fit."""

@@ -1,0 +1,166 @@
+"""Predict MLX's peak memory from shapes alone.
+
+The multipliers count the arrays of each width that are alive at the peak. They were fitted to `mx.get_peak_memory`
+on the CPU; scripts/bench.py measures the error.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from ...adapters.lora import DoRALinear, LoRALinear
+from ...data.collate import Packing
+from ...data.imaging import Crop
+from ...kernels import device
+from ...models.head import CHUNK_TOKENS, LOGIT_COPIES
+from ...models.layers.basic import UNPACKED_VALUES, Linear
+from ...models.layers.decoder import DecoderLayer
+from ...models.network import PATCHES_PER_CALL, Network
+from ..optimizer import UPDATE_BYTES
+
+
+class Cost(NamedTuple):
+    """Of one layer, in values."""
+
+    entering: float  # kept even if the layer is recomputed
+    kept: float  # from the forward pass to the backward
+    passing: float  # alive only during the layer's own turn
+
+
+def _sizes(tree: dict) -> list[int]:
+    return [array.nbytes for _, array in tree_flatten(tree)]
+
+
+def _linears(module: nn.Module) -> list[Linear]:
+    return [part for part in module.modules() if isinstance(part, Linear)]
+
+
+def _trains(module: nn.Module) -> bool:
+    return bool(_sizes(module.trainable_parameters()))
+
+
+def _stack(costs: Sequence[Cost], recompute: bool) -> float:
+    if not costs:
+        return 0
+    if recompute:
+        return sum(cost.entering for cost in costs) + max(cost.kept + 1.35 * cost.passing for cost in costs)
+    return sum(cost.kept for cost in costs) + max(cost.passing for cost in costs)
+
+
+class Footprint:
+    def __init__(self, network: Network, dropout: bool = False) -> None:
+        """`network` has its tuning applied, and need not be evaluated."""
+        self._network, self.value_bytes, self._cut = network, network.dtype.size, network.frozen_cut()
+        self._dropout = dropout
+        trained = _sizes(network.trainable_parameters())
+        self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
+        self.resident = self.weights + 2 * self.trained  # AdamW's two moments
+        self._updating = self.trained + 4 * min(self.trained, max([UPDATE_BYTES, *trained]))
+        packed = [linear.inputs * linear.outputs for linear in _linears(network) if linear.quantization]
+        self.quantized = bool(packed)
+        self._unpacking = (
+            16 * min(max(packed, default=0), UNPACKED_VALUES) if device.prefers_dense_product(CHUNK_TOKENS) else 0
+        )
+
+        layers = network.decoder.layers
+        from_the_start = self._cut != "projector" or _trains(network.decoder.embed_tokens)
+        lowest = 0 if from_the_start else next((i for i, layer in enumerate(layers) if _trains(layer)), len(layers) - 1)
+        self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
+        self._width = network.decoder.embed_tokens.inputs
+        self._feature_width = self._width * network.tower.output_width // network.tower.width
+        blocks = network.tower.active_blocks()
+        self._blocks = len(blocks)
+        self._tower_hidden = max(linear.outputs for linear in _linears(blocks[0].mlp)) if blocks else 0
+        self._block_extras = self._adapter_values(blocks[0]) if blocks else 0
+
+    def working(self, packing: Packing, recompute: bool) -> int:
+        """The bytes that a micro-batch needs above `resident`."""
+        crops = [crop for image in packing.images for crop in image.geometry.crops]
+        encoding = max((self._encoding(image.geometry.crops) for image in packing.images), default=0)
+        features = sum(map(self.feature_bytes, crops))
+        activations = self._decoder(packing, recompute) + self._trained_vision(crops, recompute)
+        # The gradients of earlier micro-batches stay; the new ones come as the activations go.
+        step = (
+            self.trained + self._unpacking + max(activations + self.trained * (1 if recompute else 0.3), self.trained)
+        )
+        if self.value_bytes < 4 and not recompute:
+            step += self.trained / 2  # the 16-bit copies that the products read
+        peak = max(step + 2 * features, self.trained + encoding + features, self._updating)
+        return int(peak * device.memory_margin())
+
+    def feature_bytes(self, crop: Crop) -> int:
+        """Of the crop's entry in the feature cache."""
+        if self._cut == "tower":
+            return self._patches(crop) * self._network.tower.output_width * self.value_bytes
+        return crop.tokens * self._feature_width * self.value_bytes if self._cut == "projector" else 0
+
+    def _token_costs(self, layer: DecoderLayer) -> tuple[float, float]:
+        """Values a token, kept and passing, without attention's scores or a recurrent state."""
+        width, hidden = layer.input_layernorm.weight.size, max(linear.outputs for linear in _linears(layer.mlp))
+        mixed = sum(linear.outputs for linear in _linears(layer.mixer)) - width
+        mixing = 9 * mixed if hasattr(layer.mixer, "state_size") else 2 * mixed
+        kept = 3 * hidden + 4.4 * width + mixing + self._adapter_values(layer)
+        return kept, 5.9 * hidden + 4.4 * width + mixing / 2
+
+    def _adapter_values(self, layer: nn.Module) -> float:
+        adapters = [module for module in layer.modules() if isinstance(module, LoRALinear)]
+        masked = sum(adapter.linear.inputs for adapter in adapters) * 1.25 if self._dropout else 0
+        return masked + sum(adapter.linear.outputs for adapter in adapters if isinstance(adapter, DoRALinear))
+
+    def _decoder(self, packing: Packing, recompute: bool) -> float:
+        queries, keys = np.diff(packing.offsets), np.diff(packing.offsets)
+        for segment, parent in enumerate(packing.parents):
+            keys[segment] += 0 if parent is None else keys[parent]
+        rows, repeated = len(packing.tokens), int(keys.sum() - queries.sum())
+        costs = []
+        for index, (mixer, kept, passing) in enumerate(self._layers):
+            share = len(packing.output_slots) / rows if index == len(self._layers) - 1 else 1
+            if hasattr(mixer, "state_size"):
+                extra = device.recurrence_values(mixer.state_size, int(keys.sum()))
+            else:
+                held, brief = device.attention_values(mixer.heads, queries, keys)
+                extra = held * share + repeated * 2 * mixer.key_heads * mixer.dim, brief * share
+            entering = rows * self._width
+            costs.append(
+                Cost(
+                    entering,
+                    2 * entering * (1 - share) + rows * share * kept + extra[0],
+                    rows * share * passing + extra[1],
+                )
+            )
+        logits = min(len(packing.labels), CHUNK_TOKENS) * self._network.decoder.embed_tokens.outputs * LOGIT_COPIES
+        at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + logits
+        return max(_stack(costs, recompute), at_the_head) * self.value_bytes
+
+    def _patches(self, crop: Crop) -> int:
+        size = self._network.tower.patch_size
+        return (crop.width // size) * (crop.height // size)
+
+    def _encoding(self, crops: Sequence[Crop]) -> float:
+        """The frozen tower, one block at a time."""
+        tower, largest = self._network.tower, max(map(self._patches, crops))
+        together = len(crops) * device.images_per_encoding()
+        patches = largest * min(together, max(PATCHES_PER_CALL // largest, 1))
+        pixels = together * largest * 3 * tower.patch_size**2
+        scores = 0 if device.on_gpu() else largest**2
+        return (pixels + patches * (4 * self._tower_hidden + 4 * tower.width) + scores) * self.value_bytes
+
+    def _trained_vision(self, crops: Sequence[Crop], recompute: bool) -> float:
+        if self._cut == "projector" or not crops:
+            return 0
+        tower, sizes = self._network.tower, np.array([self._patches(crop) for crop in crops])
+        patches, tokens = int(sizes.sum()), sum(crop.tokens for crop in crops)
+        # A projector's linears that read the tower's width see every patch; the others see tokens.
+        values: float = 2 * patches * tower.output_width + sum(
+            3 * linear.outputs * (patches if linear.inputs == tower.width else tokens)
+            for linear in _linears(self._network.projector)
+        )
+        if self._cut == "pixels":
+            held, brief = device.attention_values(tower.heads, sizes, sizes)
+            kept = patches * (5 * self._tower_hidden + 9 * tower.width + self._block_extras) + held
+            block = Cost(patches * tower.width, kept, patches * 4.4 * (self._tower_hidden + tower.width) + brief)
+            values += _stack([block] * self._blocks, recompute)
+        return values * self.value_bytes

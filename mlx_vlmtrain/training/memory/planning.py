@@ -1,0 +1,122 @@
+"""Split each update into micro-batches that fit. The split never changes the result."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...config import TrainConfig
+from ...data.collate import Packing, pack
+from ...data.example import Example
+from ...data.imaging import Imaging
+from ...data.plan import Plan
+from ...errors import InputError
+from ...kernels import device
+from .footprint import Footprint
+
+ENOUGH_TOKENS = 4096  # a larger micro-batch takes more memory and is no faster
+CANDIDATES = 8  # of the largest rows and updates, by each measure, are laid out and costed
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[int]
+    examples: list[Example]
+    packing: Packing
+
+
+class MemoryPlan:
+    """Layers are recomputed only if some row would not otherwise fit."""
+
+    def __init__(
+        self,
+        footprint: Footprint,
+        imaging: Imaging,
+        examples: Sequence[Example],
+        config: TrainConfig,
+        all_slots: bool = False,
+    ) -> None:
+        self.footprint, self._imaging, self._all_slots = footprint, imaging, all_slots
+        # Rows would share the dropout mask of a prefix that they shared.
+        self.share_prefixes = not config.lora_dropout
+        self.budget = int(config.max_memory_gb * device.GB) if config.max_memory_gb else device.memory_budget()
+        self._room = self.budget - footprint.resident
+        rows = [
+            self._lay_out(examples, [row]) for (row,) in _largest(examples, [[row] for row in range(len(examples))])
+        ]
+        plain, recomputed = (max(footprint.working(row.packing, choice) for row in rows) for choice in (False, True))
+        self.recompute = plain > self._room
+        self._token_limit = max(ENOUGH_TOKENS, 2 * max(len(row.packing.tokens) for row in rows))
+        if min(plain, recomputed) > self._room:
+            worst = max(rows, key=lambda row: footprint.working(row.packing, True)).examples[0]
+            raise self._refusal(worst, footprint.resident + min(plain, recomputed), config)
+
+    def split(self, examples: Sequence[Example], rows: Sequence[int]) -> list[MicroBatch]:
+        if not rows:
+            return []
+        if self._fits(whole := self._lay_out(examples, list(rows))):
+            return [whole]
+        first, *rest = sorted(rows, key=lambda row: [image.info.digest for image in examples[row].images])
+        parts = [self._lay_out(examples, [first])]
+        for row in rest:
+            if self._fits(grown := self._lay_out(examples, [*parts[-1].rows, row])):
+                parts[-1] = grown
+            else:
+                parts.append(self._lay_out(examples, [row]))
+        return parts
+
+    def peak(self, examples: Sequence[Example], plan: Plan, steps: int) -> tuple[int, int]:
+        """The predicted peak over the planned updates, and the most micro-batches that one of the largest takes."""
+        updates = [plan.update(step) for step in range(1, steps + 1)]
+        splits = [self.split(examples, rows) for rows in _largest(examples, updates)]
+        working = max(self.footprint.working(part.packing, self.recompute) for parts in splits for part in parts)
+        return self.footprint.resident + working, max(map(len, splits))
+
+    def _lay_out(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
+        chosen = [examples[row] for row in rows]
+        sequences = [sequence for example in chosen for sequence in example.sequences]
+        return MicroBatch(rows, chosen, pack(sequences, self._imaging, self.share_prefixes, self._all_slots))
+
+    def _fits(self, part: MicroBatch) -> bool:
+        within_tokens = len(part.packing.tokens) <= self._token_limit
+        return within_tokens and self.footprint.working(part.packing, self.recompute) <= self._room
+
+    def _refusal(self, example: Example, needed: int, config: TrainConfig) -> InputError:
+        digits = 2 if needed > device.GB else 4
+        least = math.ceil(needed / device.GB * 10**digits) / 10**digits
+        fixes = [f"--max-memory-gb {least:g} (if the machine has it)"]
+        if config.train_type == "full":
+            fixes.append("--train-type lora")
+        elif not self.footprint.quantized:
+            fixes.append("--quantization-bits 4")
+        if device.on_gpu() and self.footprint.value_bytes == 4:
+            fixes.append("--dtype bfloat16")
+        if config.train_vision:
+            fixes.append("leaving out --train-vision")
+        if self._room > 0:
+            share = self._room / (needed - self.footprint.resident)
+            tokens = max((image.geometry.tokens for image in example.images), default=0)
+            if tokens > self._imaging.fewest_image_tokens:
+                fixes.append(f"--max-image-tokens {max(int(tokens * share), self._imaging.fewest_image_tokens)}")
+            fixes.append(f"--max-seq-length {max(int(example.length * share), 2)}")
+        else:
+            fixes.append("a smaller model")
+        return InputError(
+            f"{example.conversation.where} ({example.length:,} tokens) needs about {least:g} GB even alone, of which "
+            f"{self.footprint.resident / device.GB:.3g} GB is weights and optimizer; the limit is "
+            f"{self.budget / device.GB:.4g} GB. Try {', '.join(fixes[:-1])} or {fixes[-1]}."
+        )
+
+
+def _largest(examples: Sequence[Example], groups: list[list[int]]) -> list[list[int]]:
+    """The groups of rows that may need the most memory: by tokens, by targets and by pixels."""
+    measures = (
+        [sum(sequence.length for sequence in example.sequences) for example in examples],
+        [example.targets for example in examples],
+        [max((i.geometry.crops[0].width * i.geometry.crops[0].height for i in e.images), default=0) for e in examples],
+    )
+    found = {}
+    for sizes in measures:
+        for group in heapq.nlargest(CANDIDATES, groups, key=lambda group: sum(sizes[row] for row in group)):
+            found[tuple(group)] = group
+    return list(found.values())
