@@ -23,7 +23,7 @@ def main() -> int:
     for name, job in COMMANDS.items():
         commands.add_parser(name, help=job)
     name = parser.parse_args(sys.argv[1:2] or ["--help"]).command
-    return run_command(import_module(f"mlx_vlmtrain.{name}").command, sys.argv[2:])
+    return run_command(import_module(f"mlx_vlmtrain.cli.{name}").command, sys.argv[2:])
 
 
 if __name__ == "__main__":

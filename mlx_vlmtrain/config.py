@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .arguments import checked_call, wrong_type
 from .errors import InputError
 from .options import Unset, UnsetFloat, UnsetInt, UnsetStr, checked, option
 from .system.files import default_cache_dir
@@ -63,7 +64,7 @@ class TrainConfig:
     train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
     quantization_bits: int | None = tuning(None, "quantize the decoder as it loads", choices=(4, 8))
     dtype: str | None = tuning(
-        None, "what a GPU computes in (the checkpoint's own)", choices=("bfloat16", "float16", "float32"))
+        None, "what a GPU computes in (the model's own)", choices=("bfloat16", "float16", "float32"))
     adapter_path: StrPath | None = tuning(
         None, "start from this adapter (ours, mlx-vlm's or PEFT's), keeping its type, rank, scale and layers",
         aliases=("--resume-adapter-file",), shapes_result=False)
@@ -120,24 +121,30 @@ class TrainConfig:
             )
         if self.reference_model and self.algorithm != "dpo":
             raise InputError("--reference-model is for DPO alone. Add --algorithm dpo, or drop it.")
-        if unknown := set(self.report_to) - {"tensorboard", "wandb"}:
+        unknown = set(self.report_to) - {"tensorboard", "wandb"}
+        if unknown:
             raise InputError(f"--report-to takes tensorboard and wandb, not {', '.join(sorted(unknown))}.")
+
+
+# The fields check their own values, and take numbers as text too.
+TrainConfig.__init__ = checked_call(TrainConfig.__init__, "TrainConfig", check_types=False)  # type: ignore[method-assign]
+
+
+def as_config(config: TrainConfig | Mapping[str, Any] | None) -> TrainConfig:
+    if isinstance(config, TrainConfig):
+        return config
+    if not isinstance(config, Mapping | None):
+        raise wrong_type("config", config, "a TrainConfig, or a dict of its fields")
+    return TrainConfig(**{str(name).replace("-", "_"): value for name, value in (config or {}).items()})
 
 
 def cache_folder(config: TrainConfig) -> Path | None:
     return Path(config.cache_dir or default_cache_dir()).expanduser() if config.cache else None
 
 
-def result_settings(config: TrainConfig) -> dict[str, Any]:
-    """The settings that decide what is learned, as JSON holds them."""
-    values = {spec.name: getattr(config, spec.name) for spec in fields(config) if spec.metadata["option"].shapes_result}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
-
-
 def changed_settings(config: TrainConfig) -> dict[str, Any]:
-    defaults = TrainConfig()
-    return {
-        name: value
-        for name, value in vars(config).items()
-        if value != (default := getattr(defaults, name)) or isinstance(default, Unset) != isinstance(value, Unset)
-    }
+    defaults, changed = vars(type(config)()), {}
+    for name, value in vars(config).items():
+        if value != defaults[name] or isinstance(value, Unset) != isinstance(defaults[name], Unset):
+            changed[name] = value
+    return changed

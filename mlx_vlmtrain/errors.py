@@ -5,6 +5,10 @@ class InputError(ValueError):
     """The input is wrong. The message says where, why and how to fix it; commands exit with 2."""
 
 
+class ArgumentError(InputError, TypeError):
+    """A public function was called with an argument of the wrong name or type."""
+
+
 class RowError(InputError):
     """One row cannot be used. `kind` is a few fixed words that group like faults in a report."""
 

@@ -1,32 +1,7 @@
-"""Write a tuning for another program, and check it by loading it again."""
+"""`python -m mlx_vlmtrain.export`"""
 
-import sys
-
-from .cli.command import Arguments, parser_for, run_command
-
-
-def command(argv: Arguments) -> None:
-    parser = parser_for("export", __doc__)
-    parser.add_argument(
-        "--adapter-path", required=True, help="a run's folder, a checkpoint, or an adapter of mlx-vlm or PEFT"
-    )
-    parser.add_argument(
-        "--format",
-        required=True,
-        choices=("peft", "hf", "mlx"),
-        help="an adapter for PEFT, a fused model for transformers, or a fused model for mlx-vlm",
-    )
-    parser.add_argument("--output-path", required=True, help="a new or empty folder")
-    parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
-    parser.add_argument(
-        "--quantization-bits", type=int, choices=(4, 8), help="with --format mlx, quantize the fused decoder"
-    )
-    given = vars(parser.parse_args(argv))
-
-    from .exporting import export_adapter
-
-    print(export_adapter(**given))
-
+from .cli import run_command
+from .cli.export import command
 
 if __name__ == "__main__":
-    sys.exit(run_command(command))
+    raise SystemExit(run_command(command))

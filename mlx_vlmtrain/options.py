@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from dataclasses import Field, dataclass, field
 from typing import Any
 
 from .errors import InputError
+from .system.console import warn
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ def _convert(kind: Any, value: Any) -> Any:
     if kind is str:
         return os.fspath(value)
     if kind in (int, float):
-        if not math.isfinite(number := float(value)) or number != kind(number):
+        number = float(value)
+        if not math.isfinite(number) or number != kind(number):
             raise ValueError
         return value if type(value) is kind else kind(number)
     if isinstance(value, Mapping):
@@ -94,5 +97,14 @@ def _convert(kind: Any, value: Any) -> Any:
     items = [value] if isinstance(value, str) else list(value)
     if not all(isinstance(item, str) for item in items):
         raise TypeError
-    words = tuple(word.strip() for item in items for word in item.split(",") if word.strip())
-    return dict(word.split("=", 1) for word in words) if kind is Mapping else words
+    # A column's name may hold a comma, so pairs part only before the next `role=`.
+    separator = r",(?=\s*(?:\w+=|,|$))" if kind is Mapping else ","
+    words = [word.strip() for item in items for word in re.split(separator, item) if word.strip()]
+    if kind is not Mapping:
+        return tuple(words)
+    pairs: dict[str, str] = {}
+    for role, column in (word.split("=", 1) for word in words):
+        if pairs.get(role, column) != column:
+            warn(f"--columns gives {role} twice. {column!r} is used, and {pairs[role]!r} is not.")
+        pairs[role] = column
+    return pairs

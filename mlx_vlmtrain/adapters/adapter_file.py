@@ -6,25 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
+from safetensors import safe_open
 
+from ..config import TrainConfig
 from ..errors import InputError
 from ..models.family import Family
 from ..models.network import Network
 from ..models.pretrained.weights import linears
-from ..models.tensors import from_ours
+from ..models.tensors import Tensors, from_ours, read_tensors
 from ..system.files import read_json, replacing, require_version, write_json
+from ..system.own_files import CONFIG_FILE, TERMS_FILE, WEIGHTS_FILE
 from .tuning import Tuning, trained_tensors
 
-FORMAT_VERSION = 1
-WEIGHTS_FILE, CONFIG_FILE = "adapters.safetensors", "adapter_config.json"
-TERMS_FILE, TERMS_VERSION = "terms.safetensors", 1  # the parameters of users' loss terms, if there are any
+FORMAT_VERSION, TERMS_VERSION = 1, 1
 RECORD_KEY = "mlx_vlmtrain"
 
 
 @dataclass(frozen=True)
 class Record:
-    """What an adapter says of the model that it belongs on. Other programs' adapters say little of this."""
+    """All that is needed to use an adapter. Other programs' adapters say little of this."""
 
     base_model: str | None = None
     base_revision: str | None = None
@@ -33,8 +35,21 @@ class Record:
     max_image_tokens: int | None = None
     max_seq_length: int | None = None
     image_settings: dict[str, Any] = field(default_factory=dict)
-    dtype: str | None = None  # that a GPU computed in, if not the checkpoint's own
+    dtype: str | None = None  # that a GPU computed in, if not the model's own
     system: str | None = None  # the message that training gave to rows without one
+    prompt: str | None = None  # the question, likewise
+    question: str | None = None  # that every training row asked, wherever it came from
+    # How its data was read.
+    algorithm: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    subset: str | None = None
+    box_format: str | None = None
+    box_frame: str | None = None
+
+
+def recorded_settings(config: TrainConfig) -> dict[str, Any]:
+    """The settings that an adapter carries."""
+    return {name: value for name, value in vars(config).items() if name in Record.__dataclass_fields__}
 
 
 def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: Record) -> None:
@@ -70,6 +85,24 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
     write_json(folder / CONFIG_FILE, config)
 
 
+def save_terms(folder: Path, terms: nn.Module) -> None:
+    tensors = dict(tree_flatten(terms.parameters()))
+    if tensors:
+        with replacing(folder / TERMS_FILE) as scratch:
+            save_tensors(scratch, tensors, {"format_version": str(TERMS_VERSION)})
+
+
+def read_terms(folder: Path) -> Tensors:
+    file = folder / TERMS_FILE
+    if not file.exists():
+        return {}
+    tensors = read_tensors(file)
+    with safe_open(file, "numpy") as opened:
+        metadata = opened.metadata() or {}
+    require_version(int(metadata.get("format_version", 1)), TERMS_VERSION, file)
+    return tensors
+
+
 def save_tensors(file: Path, tensors: dict[str, mx.array], metadata: dict[str, str] | None = None) -> None:
     mx.eval(tensors)
     try:
@@ -86,6 +119,10 @@ class AdapterFiles:
     config_file: Path
     config: dict[str, Any]
     record: Record
+
+    @property
+    def folder(self) -> Path:
+        return self.config_file.parent
 
     @property
     def is_peft(self) -> bool:

@@ -1,18 +1,21 @@
 """What is trained: which layers get adapters, and which parts train whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ..config import TrainConfig, changed_settings
 from ..errors import InputError
 from ..models.family import Family
 from ..models.layers.basic import Embedding, Linear
 from ..models.network import Network
 from ..models.pretrained.weights import linears
 from ..models.tensors import Tensors
+from ..options import flag
 from .dropout import TokenDropout
 from .lora import DoRALinear, LoRALinear
 
@@ -27,21 +30,38 @@ class Tuning:
     whole: tuple[str, ...]  # our paths of the modules that train whole; from another program's adapter, also tensors
 
 
-def choose_modules(
-    network: Network, family: Family, kind: str, targets: Sequence[str], projector: bool, vision: bool
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The adapted linears and the parts that train whole."""
-    whole = ["projector"] if projector else []
-    if kind == "full":
-        whole += ["decoder", *(["lm_head"] if "lm_head" in network else []), *(["tower"] if vision else [])]
-        return (), tuple(whole)
+def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuning:
+    whole = ["projector"] if config.train_projector else []
+    if config.train_type == "full":
+        whole += [part for part in ("decoder", "lm_head") if part in network]
+        whole += ["tower"] if config.train_vision else []
+        adapted = []
+    else:
+        adapted = _adapted_paths(network, family, config.target_modules, config.train_vision)
+    scale = config.lora_alpha / config.lora_rank
+    return Tuning(config.train_type, config.lora_rank, scale, config.lora_dropout, tuple(adapted), tuple(whole))
 
+
+def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family, network: Network) -> Tuning:
+    """A starting adapter's tuning, which `file` describes, plus whatever else `config` asks to train."""
+    given = changed_settings(config)
+    fixed = {"train_type": saved.kind, "lora_rank": saved.rank, "lora_alpha": saved.scale * saved.rank}
+    for name, value in fixed.items():
+        if given.get(name, value) != value:
+            raise InputError(f"{flag(name)} is {given[name]}, but the adapter {file} has {value}. Drop the flag.")
+    asked = choose_tuning(replace(config, train_type=saved.kind), family, network)
+    added = [path for path in asked.adapted if config.target_modules or path.startswith("tower.")]
+    adapted, whole = sorted({*saved.adapted, *added}), sorted({*saved.whole, *asked.whole})
+    return replace(saved, dropout=config.lora_dropout, adapted=tuple(adapted), whole=tuple(whole))
+
+
+def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vision: bool) -> list[str]:
     candidates = {path: module for path, module in linears(network).items() if not isinstance(module, Embedding)}
     active = {id(module) for block in network.tower.active_blocks() for module in block.modules()}
     in_tower = [path for path, module in candidates.items() if id(module) in active] if vision else []
     in_decoder = [path for path in candidates if path.startswith("decoder.")]
     if not targets:
-        return (*in_decoder, *in_tower), tuple(whole)
+        return [*in_decoder, *in_tower]
 
     allowed = [*in_decoder, *in_tower, *(["lm_head"] if "lm_head" in network else [])]
     chosen: set[str] = set()
@@ -56,7 +76,7 @@ def choose_modules(
         chosen |= matched
     if chosen.isdisjoint(in_tower):
         chosen.update(in_tower)  # the targets spoke of the decoder alone
-    return tuple(path for path in allowed if path in chosen), tuple(whole)
+    return [path for path in allowed if path in chosen]
 
 
 def _matches(family: Family, path: str, pattern: str) -> bool:

@@ -1,39 +1,55 @@
 """Rows to batches, for people who write their own loop."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from ..config import DEFAULT_CACHE_SIZE_GB, StrPath
-from ..data.collate import Batch, pack
+from ..arguments import checked_call
+from ..config import StrPath, TrainConfig, as_config, cache_folder
+from ..data.collate import Batch
 from ..data.prepare import prepare_all
-from ..data.readers import ReadOptions, read
+from ..data.readers import read
+from ..evaluation.held_out import read_as_trained
 from ..models.feature_store import open_store
-from ..models.features import Features
 from ..system.console import counted, warn
-from ..system.files import default_cache_dir
-from .model import Model
+from .model import Model, loaded_of
 
 
 class Collator:
-    """Call it with rows in any layout that `Trainer` reads. It keeps to the model's budgets."""
+    """Call it with rows in any layout that `Trainer` reads. It keeps to the model's budgets.
 
+    Rows are read as the model's adapter read its own, except where `config` differs. A preference pair gives two
+    sequences: the chosen, then the rejected.
+    """
+
+    @checked_call
     def __init__(
-        self, model: Model, *, image_root: StrPath | None = None, cache: bool = True, cache_dir: StrPath | None = None
+        self,
+        model: Model,
+        config: TrainConfig | Mapping[str, Any] | None = None,
+        *,
+        image_root: StrPath | None = None,
+        cache: bool = True,
+        cache_dir: StrPath | None = None,
     ) -> None:
-        self._model = model
-        self._options = ReadOptions(system=model._record.system, image_root=Path(image_root) if image_root else None)
-        self._cache_dir = Path(cache_dir or default_cache_dir()).expanduser() if cache else None
-        self._features: Features | None = None
+        self._model, config = loaded_of(model), as_config(config)
+        self._config = replace(
+            config,
+            image_root=image_root or config.image_root,
+            cache=bool(cache) and config.cache,
+            cache_dir=cache_dir or config.cache_dir,
+        )
+        self._engine = self._model.engine.for_training(open_store(self._config))
+        self._expects_pairs = config.algorithm != "sft"
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> Batch:
-        model = self._model
-        prepared = prepare_all(read(list(rows), self._options), model._encoder, self._cache_dir)
+        spec = self._model.spec
+        options = replace(read_as_trained(spec.record, self._config), either_kind=True)
+        source = read([rows] if isinstance(rows, Mapping) else rows, options)
+        prepared = prepare_all(source, spec.encoder, cache_folder(self._config))
         if dropped := prepared.changes["dropped_exchanges"]:
-            warn(f"Dropped {counted(dropped, 'exchange')} to fit {model._encoder.max_seq_length} tokens.")
-        cut = model.network.frozen_cut()
-        if self._features is None or self._features.cut != cut:
-            store = open_store(self._cache_dir, DEFAULT_CACHE_SIZE_GB)
-            self._features = Features(model._pretrained, model.network, cut, store)
-        sequences = [sequence for example in prepared.examples for sequence in example.sequences]
-        return self._features.batch(pack(sequences, model._encoder.imaging))
+            warn(f"Dropped {counted(dropped, 'exchange')} to fit {spec.encoder.max_seq_length} tokens.")
+        if not (self._expects_pairs or options.preferences) and any(row.rejected for row in source.rows):
+            warn("Each pair gives two sequences, so the mean of their losses would train the rejected answer too.")
+            self._expects_pairs = True
+        return self._engine.batch(self._engine.pack(prepared.examples, share_prefixes=False))

@@ -2,14 +2,15 @@
 
 import json
 import random
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..adapters.adapter_file import Record, find_adapter
-from ..api.model import base_of
+from ..adapters.adapter_file import find_adapter
 from ..api.trainer import Trainer
-from ..config import TrainConfig
+from ..config import TrainConfig, changed_settings
+from ..loader import describe
 from ..reporting.result import TrainResult
 from ..system.console import say
 
@@ -35,18 +36,18 @@ def shelf_tag(number: int) -> dict[str, Any]:
     return {"messages": [question, answer], "images": [image]}
 
 
-def trainer(model: str | None, given: dict[str, Any]) -> Trainer:
+def trainer(model: str | None, config: TrainConfig) -> Trainer:
     say("No --data was given, so this is the built-in demo: drawn shelf tags, to be read into JSON.")
-    start = find_adapter(given["adapter_path"]).record if given.get("adapter_path") else Record()
-    budget = max(IMAGE_TOKENS, base_of(model, start).imaging.fewest_image_tokens)
-    config = TrainConfig(**{"max_image_tokens": budget, **given})
+    if "max_image_tokens" not in changed_settings(config):
+        imaging = describe(model, find_adapter(config.adapter_path) if config.adapter_path else None).pretrained.imaging
+        config = replace(config, max_image_tokens=max(IMAGE_TOKENS, imaging.fewest_image_tokens))
     tags = [shelf_tag(number) for number in range(TRAINING_TAGS + HELD_OUT_TAGS)]
     own_validation = config.val_data or config.val_fraction is not None
     return Trainer(model, tags[:TRAINING_TAGS], config, val_data=None if own_validation else tags[TRAINING_TAGS:])
 
 
 def before_and_after(trained: Trainer, result: TrainResult) -> str:
-    if not trained._setup.validation:
+    if not trained.check().validation_rows:
         return "No tags were held out, so there are no answers to compare."
     scores = result.evaluation or trained.evaluate()
     lines = [

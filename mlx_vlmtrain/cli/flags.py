@@ -1,8 +1,6 @@
 """TrainConfig as command-line flags and as a YAML file."""
 
 import argparse
-import difflib
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -10,13 +8,36 @@ from typing import Any
 
 import yaml
 
-from ..config import TrainConfig, changed_settings
+from ..arguments import suggestion
+from ..config import TrainConfig
 from ..errors import InputError
 from ..options import flag, value_type
+from ..system.console import warn
 from ..system.files import require_version
 
 FORMAT_VERSION = 1
 _METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "ROLE=COLUMN", Sequence: "NAME"}
+
+
+class _Store(argparse.Action):
+    """argparse's own would drop a flag's earlier value without a word."""
+
+    earlier: Any = None
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, name: str | None = None) -> None:
+        if self.earlier not in (None, value):
+            warn(f"{name} is given twice. {value!r} is used, and {self.earlier!r} is not.")
+        self.earlier = value
+        setattr(namespace, self.dest, value)
+
+
+def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
+    # Without abbreviations, a new flag cannot break an old command line.
+    parser = argparse.ArgumentParser(
+        f"mlx-vlmtrain {name}", usage="%(prog)s [options]", description=description, allow_abbrev=False
+    )
+    parser.register("action", None, _Store)
+    return parser
 
 
 def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
@@ -36,7 +57,8 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
         else:
             is_path = "PathLike" in str(spec.type)
             settings["metavar"] = "|".join(map(str, rules.choices[:3])) or ("PATH" if is_path else _METAVARS[kind])
-            settings["nargs"] = "+" if kind in (Mapping, Sequence) else None
+            if kind in (Mapping, Sequence):
+                settings |= {"nargs": "+", "action": "extend"}
         groups[rules.group].add_argument(flag(spec.name), *rules.aliases, **settings)
 
 
@@ -57,7 +79,8 @@ def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) 
 
 def read_yaml(file: Path) -> dict[str, Any]:
     try:
-        loaded = yaml.safe_load(file.read_bytes()) or {}
+        text = file.read_bytes()
+        loaded = yaml.safe_load(text) or {}
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"{file} cannot be read as YAML: {error}") from None
     if not isinstance(loaded, dict):
@@ -66,33 +89,18 @@ def read_yaml(file: Path) -> dict[str, Any]:
     names = {"model": "model", "data": "data", "dataset": "data"}
     for spec in fields(TrainConfig):
         names |= {key.lstrip("-").replace("-", "_"): spec.name for key in (spec.name, *spec.metadata["option"].aliases)}
-    specs = {spec.name: spec for spec in fields(TrainConfig)}
+    written = [key.value for key, _ in yaml.compose(text, yaml.SafeLoader).value] if loaded else []  # with repeats
     values = {}
     for key, value in loaded.items():
         plain = str(key).replace("-", "_")
         if plain.startswith("no_") and plain[3:] in names and isinstance(value, bool):
             plain, value = plain[3:], not value
         if plain not in names:
-            near = difflib.get_close_matches(plain, names, n=1)
-            raise InputError(
-                f"{file} has the unknown key {key!r}. {f'Did you mean {near[0]}?' if near else 'See --help.'}"
-            )
-        if names[plain] not in specs and not isinstance(value, str | None):
+            raise InputError(f"{file} has the unknown key {key!r}. {suggestion(plain, names) or 'See --help.'}")
+        name = names[plain]
+        if name in ("model", "data") and not isinstance(value, str | None):
             raise InputError(f"{file}: {key} must be text, not {value!r}.")
-        values[names[plain]] = value
+        if name in values or written.count(key) > 1:
+            warn(f"{file} gives {key} twice. Only the last, {value!r}, is used.")
+        values[name] = value
     return values
-
-
-def command_line(model: str, data: str | None, config: TrainConfig) -> str:
-    """The command that repeats a run."""
-    words = ["python", "-m", "mlx_vlmtrain.lora", "--model", model, *(["--data", data] if data else [])]
-    for name, value in changed_settings(config).items():
-        if name == "overwrite":
-            continue
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        elif isinstance(value, dict):
-            words += [flag(name), *(f"{role}={column}" for role, column in value.items())]
-        else:
-            words += [flag(name), *(value if isinstance(value, tuple) else [str(value)])]
-    return shlex.join(words)

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,19 +30,23 @@ class Splits:
     validation_origin: str
     skipped: int
     changes: Counter[str]
+    files: list[Path]  # that were read
+    used_options: frozenset[str]
 
 
-def load_splits(data: Any, val_data: Any, encoder: Encoder, config: TrainConfig, cache_dir: Path | None) -> Splits:
+def load_splits(data: Any, val_data: Any, encoder: Encoder, config: TrainConfig, trained_prompt: str | None) -> Splits:
     if val_data is not None and config.val_fraction:
         raise InputError("val_data and val_fraction both choose validation rows. Give one of them.")
-    source = read(data, _read_options(config, config.split))
+    options, cache_dir = replace(read_options(config), trained_prompt=trained_prompt), cache_folder(config)
+    source = read(data, options)
     val_data = config.val_data if val_data is None else val_data
     val_source: Source | None
     if val_data is not None:
-        val_source = read(val_data, _read_options(config), validation=True)
+        val_source = read(val_data, replace(options, split=None), validation=True)
     else:
         val_source = source.validation if config.val_fraction is None else None
-    parts = [prepare(item, encoder, cache_dir) for item in (source, val_source) if item is not None]
+    sources = [source, val_source] if val_source else [source]
+    parts = [prepare(item, encoder, cache_dir) for item in sources]
 
     if val_source is not None:
         tell_apart(*parts)
@@ -61,25 +66,26 @@ def load_splits(data: Any, val_data: Any, encoder: Encoder, config: TrainConfig,
         train = [example for row, example in enumerate(train) if row not in held]
     changes = sum((part.changes for part in parts), Counter[str]())
     skipped = sum(count_rows(part.bad) for part in parts)
-    return Splits(source.name, source.description, train, validation, origin, skipped, changes)
+    files = [file for item in sources for file in item.files]
+    used = frozenset(name for item in sources for name in item.used_options)
+    return Splits(source.name, source.description, train, validation, origin, skipped, changes, files, used)
 
 
-def load_held_out(data: Any, encoder: Encoder, config: TrainConfig) -> list[Example]:
-    """Rows that are only to be scored. Of data with splits, the validation split, else the test split."""
-    source = read(data, replace(_read_options(config, config.split), only_scored=True), validation=True)
+def load_held_out(
+    data: Any, encoder: Encoder, config: TrainConfig, options: ReadOptions
+) -> tuple[list[Example], Sequence[Path]]:
+    """Rows that are only to be scored, and their files. Of data with splits, the validation or else the test split."""
+    source = read(data, replace(options, only_scored=True), validation=True)
     prepared = prepare(source, encoder, cache_folder(config))
     _report([prepared], config.skip_bad_rows, cache_folder(config))
     if dropped := prepared.changes["dropped_exchanges"]:
         warn(f"Dropped {counted(dropped, 'exchange')} to fit {encoder.max_seq_length} tokens.")
-    return prepared.examples
+    return prepared.examples, source.files
 
 
-def _read_options(config: TrainConfig, split: str | None = None) -> ReadOptions:
-    root = Path(config.image_root) if config.image_root else None
-    options = ReadOptions(config.columns, config.prompt, config.system, root, config.subset, split)
-    return replace(
-        options, preferences=config.algorithm != "sft", box_format=config.box_format, box_frame=config.box_frame
-    )
+def read_options(config: TrainConfig) -> ReadOptions:
+    shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
+    return ReadOptions(**shared, preferences=config.algorithm != "sft")
 
 
 def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..data.boxes.annotation import Annotation, Box, Corners
 from ..data.boxes.grounding import read_boxes
-from ..data.example import Example, PlacedImage
+from ..data.example import Example
 from ..data.imaging import Imaging
 from ..errors import InputError
 from .metrics import Metric, Ratio, score_answer
@@ -15,21 +15,17 @@ MIN_OVERLAP = 0.5 - 1e-9  # corners are fractions, so exactly a half may come ou
 
 
 def score_prediction(
-    prediction: Prediction,
-    variant: str,
-    example: Example,
-    shown: Sequence[PlacedImage],
-    imaging: Imaging,
-    metrics: Mapping[str, Metric],
+    prediction: Prediction, variant: str, example: Example, imaging: Imaging, metrics: Mapping[str, Metric]
 ) -> dict[str, Ratio]:
     """A detection row's boxes are read in the geometry of the image that was shown, and kept in `prediction`."""
     answer, truth = prediction.answers[variant], example.conversation.annotation
     if truth is None or truth.inline:
         return score_answer(answer, prediction.references, metrics)
-    found = read_boxes(answer, shown[0], imaging)
+    found = read_boxes(answer, example.images[0], imaging)
     prediction.boxes.update({"reference": list(truth.boxes), variant: found})
     scores = score_boxes(found, truth)
-    if taken := [name for name in metrics if name in scores]:
+    taken = [name for name in metrics if name in scores]
+    if taken:
         raise InputError(f"The name {taken[0]!r} in metrics belongs to a score of detection rows. Choose another.")
     return scores | score_answer(answer, prediction.references, metrics, by_field=False)
 

@@ -1,127 +1,93 @@
 """Run the three variants of a model over held-out examples."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_unflatten
 
-from ..adapters.tuning import Tuning, adapters
-from ..data.collate import pack
 from ..data.encode import Encoder
 from ..data.example import Example, PlacedImage
-from ..generation.sampler import answers
-from ..kernels import device
+from ..engine import Engine
+from ..errors import InputError
+from ..generation.sampler import Sampling
+from ..loader import LoadedModel
 from ..models.feature_store import FeatureStore
-from ..models.features import Features
-from ..models.head import target_losses
-from ..models.network import Network
-from ..models.pretrained.pretrained import Pretrained
-from ..models.pretrained.weights import attach_weights, load_network
 from ..system.console import progress
 from .box_scores import score_prediction
-from .metrics import Metric, check_names, total
-from .scores import Evaluation, Prediction
+from .metrics import Metric, Ratio, check_names, total
+from .scores import Prediction, Scores
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096
 
 
-@dataclass(frozen=True)
-class Scorer:
-    pretrained: Pretrained
-    network: Network
-    tuning: Tuning | None
-    encoder: Encoder
-    store: FeatureStore | None
-    bits: int | None  # that the base was quantized to as it loaded
+def score(
+    model: LoadedModel,
+    examples: Sequence[Example],
+    store: FeatureStore | None,
+    max_rows: int | None,
+    max_tokens: int | None,
+    metrics: Mapping[str, Metric],
+) -> Scores:
+    """The loss covers every answer of a row. The last answer is also generated, given the true history."""
+    if not examples:
+        raise InputError("This run held out no rows, so there is nothing to score. Give held-out data.")
+    if any(limit is not None and limit < 1 for limit in (max_rows, max_tokens)):
+        raise InputError("--max-rows and --max-tokens must be at least 1.")
+    check_names(metrics)
+    if max_rows and max_rows < len(examples):
+        examples = [examples[row] for row in sorted(np.random.default_rng(0).permutation(len(examples))[:max_rows])]
+    # Room for a wordier answer, but not for a base model's essay.
+    limit = max_tokens or 2 * max(item.targets for example in examples for item in example.sequences) + 16
+    predictions = [_blank(example) for example in examples]
+    own, swapped, encoder = [example.images for example in examples], _swapped(examples), model.spec.encoder
 
-    def evaluate(
-        self, examples: Sequence[Example], max_rows: int | None, max_tokens: int | None, metrics: Mapping[str, Metric]
-    ) -> Evaluation:
-        """The loss covers every answer of a row. The last answer is also generated, given the true history."""
-        check_names(metrics)
-        if max_rows and max_rows < len(examples):
-            examples = [examples[row] for row in sorted(np.random.default_rng(0).permutation(len(examples))[:max_rows])]
-        # Room for a wordier answer, but not for a base model's essay.
-        limit = max_tokens or 2 * max(item.targets for example in examples for item in example.sequences) + 16
-        predictions = [_blank(example) for example in examples]
-        own, swapped = [example.images for example in examples], _swapped(examples)
-        with progress(total=len(examples) * (3 if swapped else 2), desc="Evaluating", unit="row", leave=False) as bar:
+    def run(variant: str, engine: Engine, images: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
+        shown = [_shown(example, pictures, encoder) for example, pictures in zip(examples, images)]
+        answered = _answers(engine.for_inference(store), encoder, shown, limit)
+        for prediction, example, (answer, loss) in zip(predictions, shown, answered):
+            prediction.answers[variant] = answer
+            scores = score_prediction(prediction, variant, example, encoder.imaging, metrics)
+            prediction.scores[variant] = {"loss": loss, **scores}
+            bar.update()
+        return total([prediction.scores[variant] for prediction in predictions])
 
-            def run(variant: str, network: Network, images: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
-                answered = self._answers(network, examples, images, limit)
-                for prediction, example, shown, (answer, loss) in zip(predictions, examples, images, answered):
-                    prediction.answers[variant] = answer
-                    scores = score_prediction(prediction, variant, example, shown, self.encoder.imaging, metrics)
-                    prediction.scores[variant] = {"loss": loss, **scores}
-                    bar.update()
-                return total([prediction.scores[variant] for prediction in predictions])
+    with progress(total=len(examples) * (3 if swapped else 2), desc="Evaluating", unit="row", leave=False) as bar:
+        with model.untuned() as untuned:
+            base = run("base", untuned, own)
+        del untuned  # it may be a second copy of the weights
+        mx.clear_cache()
+        tuned = run("tuned", model.engine, own)
+        misled = run("swapped", model.engine, swapped) if swapped else None
+    return Scores(base, tuned, misled, predictions)
 
-            training = self.network.training
-            try:
-                with self._untuned() as untuned:
-                    base = run("base", untuned, own)
-                del untuned  # it may be a second copy of the weights
-                mx.clear_cache()
-                tuned = run("tuned", self.network, own)
-                misled = run("swapped", self.network, swapped) if swapped else None
-            finally:
-                self.network.train(training)
-        return Evaluation(base, tuned, misled, predictions, self.encoder.imaging)
 
-    def _answers(
-        self, network: Network, examples: Sequence[Example], images: Sequence[Sequence[PlacedImage]], limit: int
-    ) -> Iterator[tuple[str, tuple[float, int]]]:
-        network.eval()
-        renderer = self.encoder.renderer
-        features = Features(self.pretrained, network, "projector", self.store)
-        size = min(max(TOKENS_AT_ONCE // max(example.length for example in examples), 1), ROWS_AT_ONCE)
-        for start in range(0, len(examples), size):
-            group = [
-                (e.conversation.turns, own)
-                for e, own in zip(examples[start : start + size], images[start : start + size])
-            ]
-            features.decode_ahead(image for own in images[start : start + 2 * size] for image in own)
-            rows = [[renderer.tokenize(item, own) for item in renderer.transcripts(turns)] for turns, own in group]
-            batch = features.batch(pack([sequence for row in rows for sequence in row], renderer.imaging, True))
-            with device.gradient_free():
-                losses = np.array(target_losses(network.head, network(batch), batch))
-            ends = np.cumsum([sum(sequence.targets for sequence in row) for row in rows])
-            prompts = [self.encoder.prompt(turns[:-1], own, turns[-1].thinks) for turns, own in group]
-            generated = answers(network, features, self.encoder, prompts, limit)
-            for answer, own_losses in zip(generated, np.split(losses, ends[:-1])):
-                yield _without_reasoning(answer), (float(own_losses.sum()), len(own_losses))
+def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) -> Example:
+    """With these images in place of its own. Of a pair, the chosen side alone."""
+    transcripts = encoder.renderer.transcripts(example.conversation.turns)
+    return replace(example, sequences=tuple(encoder.renderer.tokenize(item, images) for item in transcripts))
 
-    @contextmanager
-    def _untuned(self) -> Iterator[Network]:
-        """The base model. It shares the tuned one's weights, unless more than the projector trained whole."""
-        network, wrapped = self.network, adapters(self.network)
-        whole = {path.split(".")[0] for path in self.tuning.whole} if self.tuning else set()
-        if whole - {"projector"}:
-            yield load_network(self.pretrained, self.bits, network.dtype)
-            return
-        projector = network.projector
-        try:
-            if wrapped:
-                network.update_modules(tree_unflatten([(path, adapter.linear) for path, adapter in wrapped.items()]))
-            if whole:
-                network.projector = attach_weights(self.pretrained).projector
-                network.projector.set_dtype(network.dtype)
-            yield network
-        finally:
-            network.projector = projector
-            if wrapped:
-                network.update_modules(tree_unflatten(list(wrapped.items())))
+
+def _answers(engine: Engine, encoder: Encoder, examples: Sequence[Example], limit: int) -> Iterator[tuple[str, Ratio]]:
+    """Each example's generated answer, and its loss."""
+    size = min(max(TOKENS_AT_ONCE // max(example.length for example in examples), 1), ROWS_AT_ONCE)
+    for start in range(0, len(examples), size):
+        engine.prefetch(examples[start : start + 2 * size])
+        group, prompts = examples[start : start + size], []
+        for example in group:
+            *history, answer = example.conversation.turns
+            prompts.append(encoder.prompt(history, example.images, answer.thinks))
+        for sequences, tokens in zip(engine.log_probabilities(group), engine.complete(prompts, Sampling(limit))):
+            losses = -np.concatenate([np.array(values) for values in sequences])
+            yield _without_reasoning(encoder.renderer.vocabulary.decode(tokens)), (float(losses.sum()), len(losses))
 
 
 def _blank(example: Example) -> Prediction:
     conversation = example.conversation
     question = next((turn.text for turn in reversed(conversation.turns) if turn.role == "user"), "")
     references = tuple(map(_without_reasoning, (conversation.turns[-1].text, *conversation.other_answers)))
-    return Prediction(conversation.where, question, references, example.images, {}, {})
+    return Prediction(str(conversation.where), question, references, example.images, {}, {})
 
 
 def _without_reasoning(answer: str) -> str:

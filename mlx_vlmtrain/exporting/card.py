@@ -1,44 +1,43 @@
 """README.md for an export: a Hugging Face model card, from the adapter and its run's record."""
 
+import html
+import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ..adapters.adapter_file import AdapterFiles
 from ..adapters.tuning import Tuning
-from ..errors import InputError
 from ..models.pretrained.pretrained import Pretrained
-from ..system.console import warn
-from ..system.files import read_json
+from ..runs.adapters import run_of
+from ..runs.record import RunRecord
+from ..system.own_files import BEST_FOLDER
+from ..training.progress import FINAL, Progress
 from .result import ExportResult
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx"}
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "full": "full tuning"}
 _USAGE = {
-    "peft": """```python
+    "peft": """\
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 base = AutoModelForImageTextToText.from_pretrained({base!r})
 model = PeftModel.from_pretrained(base, {name!r})
-processor = AutoProcessor.from_pretrained({name!r})
-```""",
-    "hf": """```python
+processor = AutoProcessor.from_pretrained({name!r})""",
+    "hf": """\
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 model = AutoModelForImageTextToText.from_pretrained({name!r})
-processor = AutoProcessor.from_pretrained({name!r})
-```""",
-    "mlx": """```sh
-python -m mlx_vlm.generate --model {name!r} --image picture.jpg --prompt 'Describe this.'
-```""",
+processor = AutoProcessor.from_pretrained({name!r})""",
+    "mlx": """\
+python -m mlx_vlm.generate --model {word} --image picture.jpg --prompt 'Describe this.'""",
 }
 
 
-def write_card(
-    folder: Path, result: ExportResult, pretrained: Pretrained, tuning: Tuning, budget: int | None, adapter: Path
-) -> None:
-    """`adapter` is the adapter's folder."""
+def write_card(folder: Path, result: ExportResult, pretrained: Pretrained, tuning: Tuning, files: AdapterFiles) -> None:
     header: dict[str, Any] = {
         "library_name": _LIBRARIES[result.format],
         "pipeline_tag": "image-text-to-text",
@@ -46,33 +45,43 @@ def write_card(
     }
     if pretrained.revision:  # the Hub refuses a card whose base_model is a path
         header["base_model"] = pretrained.name
-    run, outcome = _run_of(adapter)
-    settings, summary = run.get("config", {}), run.get("summary", {})
+    adapter = files.folder.resolve()
+    home, run = run_of(adapter) or (adapter, RunRecord("finished"))
+    settings, summary = run.config, run.summary
     low_rank = f", rank {tuning.rank}, alpha {tuning.scale * tuning.rank:g}" if tuning.adapted else ""
     facts = {
         "Base model": pretrained.name + (f" at {pretrained.revision}" if pretrained.revision else ""),
         "Method": _KINDS[tuning.kind] + low_rank,
         "Trained whole": ", ".join(tuning.whole) or None,
-        "Most tokens for an image": budget,
+        "Most tokens for an image": files.record.max_image_tokens,
+        "Prompt": files.record.prompt or files.record.question,
+        "System message": files.record.system or None,
         "Objective": settings.get("algorithm"),
         "Data": summary.get("data"),
         "Training rows": summary.get("rows"),
         "Validation rows": summary.get("validation_rows"),
         "Batch size": summary.get("batch_size"),
         "Learning rate": settings.get("learning_rate"),
-        **outcome,
-        "Software": ", ".join(f"{name} {version}" for name, version in run.get("versions", {}).items()) or None,
+        "Status of the run": None if run.status in FINAL else run.status,
+        **(
+            _results(adapter, home, run.progress)
+            if run.identity and (run.status != "failed" or adapter != home)
+            else {}
+        ),
+        "Software": ", ".join(f"{name} {version}" for name, version in run.versions.items()) or None,
     }
-    rows = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
+    lines = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
+    name = result.path.name
+    usage = _USAGE[result.format].format(base=pretrained.name, name=name, word=shlex.quote(name))
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"# {result.path.name}",
+        f"# {_cell(name)}",
         f"This is {result.description}, exported by mlx-vlmtrain. The base model's licence applies to it.",
         "## Use",
-        _USAGE[result.format].format(base=pretrained.name, name=result.path.name),
+        _code("sh" if result.format == "mlx" else "python", usage),
         "## Training",
-        "\n".join(["| | |", "|---|---|", *rows]),
-        *([f"```sh\n{run['command']}\n```"] if run.get("command") else []),
+        "\n".join(["| | |", "|---|---|", *lines]),
+        *([_code("sh", run.command)] if run.command else []),
         "## Export check",
         result.probe_text,
         *result.warnings,
@@ -80,31 +89,24 @@ def write_card(
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
-def _run_of(adapter: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The record of the run that holds this adapter, and those of its results that are this adapter's."""
-    homes = [adapter]
-    if adapter.name == "best":
-        homes.append(adapter.parent)
-    elif adapter.parent.name == "checkpoints":
-        homes.append(adapter.parent.parent)
-    home = next((folder for folder in homes if (folder / "run.json").exists()), None)
-    if home is None:
-        return {}, {}
-    try:
-        run = read_json(home / "run.json")
-    except InputError as error:
-        warn(f"The model card leaves out the run's record. {error}")
-        return {}, {}
-    progress = run.get("progress", {})
-    if home == adapter:
-        keys = {"Updates": "step", "Last training loss": "loss", "Validation loss": "val_loss"}
-    elif adapter.name == "best":
-        keys = {"Updates": "best_step", "Validation loss": "best_val_loss"}
-    else:
-        return run, {"Checkpoint": adapter.name}
-    return run, {name: progress.get(key) for name, key in keys.items()}
+def _results(adapter: Path, home: Path, progress: Progress | None) -> dict[str, Any]:
+    """Those of the results of the run in `home` that are this adapter's."""
+    if adapter not in (home, home / BEST_FOLDER):
+        return {"Checkpoint": adapter.name}
+    if progress is None:
+        return {}
+    if adapter != home:
+        return {"Updates": progress.best_step, "Validation loss": progress.best_val_loss}
+    return {"Updates": progress.step, "Last training loss": progress.loss, "Validation loss": progress.val_loss}
+
+
+def _code(language: str, text: str) -> str:
+    """In a fence that is longer than any run of backticks inside it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _cell(value: object) -> str:
-    text = f"{value:.4g}" if isinstance(value, float) else str(value)
-    return " ".join(text.split()).replace("|", r"\|").replace("<", "&lt;")
+    """On one line, with nothing left that Markdown would take for markup."""
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    return re.sub(r"[\\|`*\[\]]|(?<!\w)_|_(?!\w)", r"\\\g<0>", html.escape(text, quote=False))

@@ -1,28 +1,28 @@
 """An export from start to end: load, probe, write, free, reload, probe again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
 from ..adapters.adapter_file import AdapterFiles, find_adapter
-from ..adapters.adapter_loading import apply_adapter, read_adapter
 from ..adapters.tuning import Tuning
-from ..api.model import base_of, load
+from ..arguments import checked_call
 from ..config import StrPath
+from ..data.example import Example
 from ..errors import InputError
+from ..loader import LoadedModel, ModelSpec, describe, load_model
 from ..models.layers.basic import Quantization
-from ..models.network import Network
-from ..models.pretrained.pretrained import Pretrained
-from ..models.pretrained.weights import GROUP_SIZE, load_network
+from ..models.pretrained.weights import GROUP_SIZE
+from ..runs.adapters import open_adapter, with_run_settings
 from ..system.console import say, warn
 from ..system.files import write_json
 from .card import write_card
 from .destination import new_folder
 from .model_config import mlx_vlm_config, transformers_config
 from .peft_adapter import no_adapter_error, write_peft
-from .probe import Comparison, Probe, compare
+from .probe import Comparison, compare, probe_example, probe_logits
 from .processor import stop_tokens, write_processor
 from .result import ExportResult
 from .weights import Precision, model_tensors, quantize_as_exported, write_shards
@@ -32,13 +32,15 @@ LEAST_SURVIVING = 0.8
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Export:
+    spec: ModelSpec
     files: AdapterFiles
-    pretrained: Pretrained
     format: str
-    bits: int | None  # of the export
+    bits: int | None
+    precision: Precision
 
 
+@checked_call
 def export_adapter(
     adapter_path: StrPath,
     format: str,
@@ -53,19 +55,20 @@ def export_adapter(
     `quantization_bits` quantizes). `model` is the base, if it is not where the adapter says.
     """
     _check_options(format, quantization_bits)
-    files, path = find_adapter(adapter_path), Path(output_path).expanduser().resolve()
+    files, path = with_run_settings(open_adapter(adapter_path)), Path(output_path).expanduser().resolve()
     if format == "peft" and files.config.get("fine_tune_type") == "full":
         raise no_adapter_error(files.weights_file)
     with new_folder(path) as folder:
-        pretrained, budget = base_of(model, files.record), files.record.max_image_tokens
-        job, probe = _Job(files, pretrained, format, quantization_bits), Probe(pretrained)
+        spec, budget = describe(model, files), files.record.max_image_tokens
+        pretrained, probe = spec.pretrained, probe_example(spec.pretrained)
         write_processor(folder, pretrained, budget)
-        precision = Precision.of(pretrained)
-        tuning, base, tuned = _write_weights(folder, job, precision, probe)
+        precision = Precision.of(pretrained, spec.record.dtype)
+        export = _Export(spec, files, format, quantization_bits, precision)
+        tuning, base, tuned = _write_weights(folder, export, probe)
 
         say("Reloading the export to check it.")
-        exported = probe.logits(_reload(folder, job))
-        control = probe.logits(_control(job, tuning, precision, job.bits)) if job.bits else None
+        exported = probe_logits(_reload(folder, export), probe)
+        control = probe_logits(_control(export, tuning, export.bits), probe) if export.bits else None
         mx.clear_cache()
         if not np.isfinite(exported).all():
             raise InputError(
@@ -76,14 +79,14 @@ def export_adapter(
         result = ExportResult(
             path=path,
             format=format,
-            description=_description(job, precision),
+            description=_description(export),
             size_bytes=sum(file.stat().st_size for file in folder.iterdir()),
             logit_difference=found.logit_difference,
             tuning_survived=found.tuning_survived,
             noise=found.noise,
-            warnings=(*_base_warnings(job), *_probe_warnings(job, precision, found)),
+            warnings=(*_base_warnings(export), *_probe_warnings(export, found)),
         )
-        write_card(folder, result, pretrained, tuning, budget, files.config_file.parent.resolve())
+        write_card(folder, result, pretrained, tuning, files)
     for warning in result.warnings:
         warn(warning)
     return result
@@ -101,31 +104,28 @@ def _check_options(format: str, bits: int | None) -> None:
         )
 
 
-def _write_weights(
-    folder: Path, job: _Job, precision: Precision, probe: Probe
-) -> tuple[Tuning, np.ndarray, np.ndarray]:
+def _write_weights(folder: Path, export: _Export, probe: Example) -> tuple[Tuning, np.ndarray, np.ndarray]:
     """Returns the tuning, and the probe's logits without and with it. The network does not outlive this call."""
-    files, pretrained, family = job.files, job.pretrained, job.pretrained.family
+    files, pretrained, precision = export.files, export.spec.pretrained, export.precision
     say(f"Loading {pretrained.name}.")
-    network = load_network(pretrained, files.record.quantization_bits)  # the weights that training saw
-    adapter = read_adapter(files, pretrained, network)
-    base = probe.logits(network)
-    apply_adapter(adapter, pretrained, network)
-    tuning = adapter.tuning
-    del adapter  # a full tuning is as large as the model
-    tuned = probe.logits(network)
+    model = load_model(export.spec.base)  # the weights that training saw
+    base = probe_logits(model, probe)
+    model.tune(export.spec)
+    tuned = probe_logits(model, probe)
+    network, tuning, family = model.engine.network, model.spec.tuning, pretrained.family
+    assert tuning
     if not np.isfinite(tuned).all():
         raise InputError(
             f"With {files.weights_file}, the model's logits are not finite. Export an earlier checkpoint, or train "
             "again with a lower --learning-rate."
         )
-    if job.format == "peft":
+    if export.format == "peft":
         write_peft(folder, pretrained, network, tuning, files.weights_file)
         return tuning, base, tuned
 
     tied = "lm_head" not in network
-    if job.format == "mlx":
-        quantization = Quantization(GROUP_SIZE, job.bits) if job.bits else None
+    if export.format == "mlx":
+        quantization = Quantization(GROUP_SIZE, export.bits) if export.bits else None
         copy_head = tied and not family.mlx_ties_head
         tensors = model_tensors(network, family, "mlx", precision, quantization, copy_head)
         if quantization and not any(name.endswith(".scales") for name in tensors):
@@ -138,49 +138,47 @@ def _write_weights(
     else:
         tensors = model_tensors(network, family, "hub", precision, None, copy_head=False)
         config = transformers_config(pretrained, precision.name, tied)
-    del network  # from here, each weight is freed as its fused form is made
+    del network, model  # from here, each weight is freed as its fused form is made
     mx.clear_cache()
-    write_shards(folder, tensors, "mlx" if job.format == "mlx" else "pt")
+    write_shards(folder, tensors, "mlx" if export.format == "mlx" else "pt")
     write_json(folder / "config.json", config)
     return tuning, base, tuned
 
 
-def _reload(folder: Path, job: _Job) -> Network:
+def _reload(folder: Path, export: _Export) -> LoadedModel:
     mx.clear_cache()
-    if job.format != "peft":
-        return load(folder, max_image_tokens=job.files.record.max_image_tokens).network
-    network = load_network(job.pretrained)  # as PEFT will have it: not quantized at load
-    apply_adapter(read_adapter(find_adapter(folder), job.pretrained, network), job.pretrained, network)
-    return network
+    if export.format == "peft":  # as PEFT will have it: not quantized at load
+        return load_model(replace(export.spec.with_settings(quantization_bits=None), adapter=find_adapter(folder)))
+    return load_model(describe(folder, max_image_tokens=export.spec.record.max_image_tokens))
 
 
-def _control(job: _Job, tuning: Tuning, precision: Precision, bits: int) -> Network:
+def _control(export: _Export, tuning: Tuning, bits: int) -> LoadedModel:
     mx.clear_cache()
-    network = load_network(job.pretrained, job.files.record.quantization_bits)
-    quantize_as_exported(network, tuning, precision, Quantization(GROUP_SIZE, bits))
-    return network
+    model = load_model(export.spec.base)
+    quantize_as_exported(model.engine.network, tuning, export.precision, Quantization(GROUP_SIZE, bits))
+    return model
 
 
-def _description(job: _Job, precision: Precision) -> str:
-    if job.format == "peft":
+def _description(export: _Export) -> str:
+    if export.format == "peft":
         return "an adapter for PEFT"
-    stored = f"{job.bits}-bit" if job.bits else precision.name
-    return f"a fused {stored} model for {'mlx-vlm' if job.format == 'mlx' else 'transformers'}"
+    stored = f"{export.bits}-bit" if export.bits else export.precision.name
+    return f"a fused {stored} model for {'mlx-vlm' if export.format == 'mlx' else 'transformers'}"
 
 
-def _base_warnings(job: _Job) -> list[str]:
-    record, pretrained, warnings = job.files.record, job.pretrained, []
+def _base_warnings(export: _Export) -> list[str]:
+    record, pretrained, warnings = export.files.record, export.spec.pretrained, []
     if record.image_settings and record.image_settings != pretrained.image_settings.values:
         warnings.append(
             f"{pretrained.image_settings.file} differs from the image settings that the adapter was trained with. "
             "The export has the file's."
         )
-    if job.format == "peft" and pretrained.quantization():
+    if export.format == "peft" and pretrained.quantization():
         warnings.append(
             f"{pretrained.name} is quantized for MLX, and PEFT cannot load it. Put the adapter on the original model, "
             "where its answers will differ somewhat. --format hf keeps the weights that training saw."
         )
-    elif job.format == "peft" and record.quantization_bits:
+    elif export.format == "peft" and record.quantization_bits:
         warnings.append(
             f"The adapter was trained on {record.quantization_bits}-bit weights, and PEFT will put it on float ones; "
             "the probe shows the difference. --format hf keeps the weights that training saw."
@@ -188,15 +186,17 @@ def _base_warnings(job: _Job) -> list[str]:
     return warnings
 
 
-def _probe_warnings(job: _Job, precision: Precision, found: Comparison) -> list[str]:
+def _probe_warnings(export: _Export, found: Comparison) -> list[str]:
     if found.tuning_survived is None or found.noise is None:
-        return [f"{job.files.weights_file} does not change the base's logits on the probe. Check that it was trained."]
-    if job.format == "peft" or (found.tuning_survived >= LEAST_SURVIVING and found.noise <= 1):
+        return [
+            f"{export.files.weights_file} does not change the base's logits on the probe. Check that it was trained."
+        ]
+    if export.format == "peft" or (found.tuning_survived >= LEAST_SURVIVING and found.noise <= 1):
         return []
-    cause = f"Quantizing to {job.bits} bits" if job.bits else f"Rounding to {precision.name}"
+    cause = f"Quantizing to {export.bits} bits" if export.bits else f"Rounding to {export.precision.name}"
     if found.tuning_survived < LEAST_SURVIVING:
         effect = f"has lost much of the tuning: {found.tuning_survived:.0%} of it survives on the probe"
     else:
         effect = f"changes the probe's logits {found.noise:.1f} times as much as the tuning does, which may drown it"
     fixes = {4: "Use --quantization-bits 8 or none", 8: "Drop --quantization-bits", None: "Train for longer"}
-    return [f"{cause} {effect}. {fixes[job.bits]}, or use the adapter without fusing it."]
+    return [f"{cause} {effect}. {fixes[export.bits]}, or use the adapter without fusing it."]

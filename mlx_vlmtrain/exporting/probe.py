@@ -7,12 +7,10 @@ import numpy as np
 from PIL import Image
 
 from ..config import DEFAULT_MAX_SEQ_LENGTH
-from ..data.collate import pack
-from ..data.conversation import Turn
-from ..data.media.images import image_source, inspect_image
-from ..kernels import device
-from ..models.features import Features
-from ..models.network import Network
+from ..data.example import Example
+from ..data.prepare import prepare_all
+from ..data.readers import read
+from ..loader import LoadedModel
 from ..models.pretrained.pretrained import Pretrained
 
 IMAGE_TOKENS = 64
@@ -20,23 +18,18 @@ _QUESTION = "What is in the image?"
 _ANSWER = "It is a photo of red, green and blue bands, with no text and 0 people in it."
 
 
-class Probe:
+def probe_example(pretrained: Pretrained) -> Example:
     """Every network gets the same tokens and pixels, so what differs is the weights alone."""
+    encoder = pretrained.encoder(DEFAULT_MAX_SEQ_LENGTH, max(IMAGE_TOKENS, pretrained.imaging.fewest_image_tokens))
+    y, x = np.indices((224, 224))
+    picture = Image.fromarray(np.stack([x, y, 4 * (x + y) % 256], axis=-1).astype(np.uint8))
+    source = read([{"image": picture, "question": _QUESTION, "answer": _ANSWER}])
+    return prepare_all(source, encoder, None).examples[0]
 
-    def __init__(self, pretrained: Pretrained) -> None:
-        self._pretrained = pretrained
-        encoder = pretrained.encoder(DEFAULT_MAX_SEQ_LENGTH, max(IMAGE_TOKENS, pretrained.imaging.fewest_image_tokens))
-        y, x = np.indices((224, 224))
-        source = image_source(Image.fromarray(np.stack([x, y, 4 * (x + y) % 256], axis=-1).astype(np.uint8)))
-        (transcript,) = encoder.renderer.transcripts([Turn("user", (source, _QUESTION)), Turn("assistant", (_ANSWER,))])
-        sequence = encoder.renderer.tokenize(transcript, [encoder.place(source, inspect_image(source))])
-        self._packing = pack([sequence], encoder.imaging)
 
-    def logits(self, network: Network) -> np.ndarray:
-        """(answer tokens, vocabulary)"""
-        with device.gradient_free():
-            batch = Features(self._pretrained, network, "projector").batch(self._packing)
-            return np.array(network.head(network(batch)).astype(mx.float32))
+def probe_logits(model: LoadedModel, probe: Example) -> np.ndarray:
+    """(answer tokens, vocabulary)"""
+    return np.array(model.engine.for_inference().logits(probe).astype(mx.float32))
 
 
 @dataclass(frozen=True)

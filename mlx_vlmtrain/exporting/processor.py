@@ -2,10 +2,9 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 from ..models.pretrained.pretrained import Pretrained
-from ..system.files import read_json, write_json
+from ..system.files import write_json
 
 # Named, since a model's folder may also hold a run's files, code or other weights.
 _COPIED = (
@@ -23,11 +22,12 @@ def write_processor(folder: Path, pretrained: Pretrained, budget: int | None) ->
 
     images = pretrained.image_settings.values | (pretrained.imaging.budget_settings(budget) if budget else {})
     write_json(folder / "preprocessor_config.json", images)
-    if processor := _optional_json(pretrained, "processor_config.json"):
+    processor = pretrained.optional_json("processor_config.json")
+    if processor:
         nested = {"image_processor": images} if "image_processor" in processor else {}  # transformers 5 prefers it
         write_json(folder / "processor_config.json", processor | nested)
 
-    generation = _optional_json(pretrained, "generation_config.json")
+    generation = pretrained.optional_json("generation_config.json")
     generation.pop("_from_model_config", None)  # or transformers may rebuild it from config.json
     if generation.get("pad_token_id") is None:
         generation["pad_token_id"] = pretrained.tokenizer.pad_token_id
@@ -39,8 +39,3 @@ def stop_tokens(pretrained: Pretrained) -> list[int]:
     renderer = pretrained.renderer
     end = renderer.vocabulary.token_id(pretrained.imaging.end_of_turn or pretrained.tokenizer.eos_token)
     return sorted(renderer.stop_ids, key=lambda token: (token != end, token))
-
-
-def _optional_json(pretrained: Pretrained, name: str) -> dict[str, Any]:
-    file = pretrained.folder / name
-    return read_json(file) if file.exists() else {}

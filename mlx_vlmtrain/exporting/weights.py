@@ -33,14 +33,16 @@ class Precision:
     exceptions: Mapping[str, mx.Dtype]  # a 16-bit model may keep a few vectors in float32
 
     @classmethod
-    def of(cls, pretrained: Pretrained) -> "Precision":
+    def of(cls, pretrained: Pretrained, dtype: str | None) -> "Precision":
+        """`dtype` is what the adapter was trained in, if that was not the base's own."""
         stored = attach_weights(pretrained)
         vectors = {
             name: tensor.dtype
             for name, tensor in tree_flatten(stored.parameters())
             if tensor.ndim == 1 and not pretrained.family.mlx_offset(name)  # those are widened as they are read
         }
-        return cls(stored.dtype, vectors)
+        exceptions = {name: own for name, own in vectors.items() if own != stored.dtype}
+        return cls(getattr(mx, dtype) if dtype else stored.dtype, exceptions)
 
     @property
     def name(self) -> str:

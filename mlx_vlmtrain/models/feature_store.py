@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 import xxhash
 
+from ..config import TrainConfig, cache_folder
 from ..kernels.device import GB
 from ..system.console import warn
 from ..system.files import replacing
@@ -82,7 +83,8 @@ class FeatureStore:
         while self._used + size > self._capacity and self._evictable:
             file = self._evictable.pop()
             with suppress(FileNotFoundError):
-                if (stat := file.stat()).st_mtime < self._opened:
+                stat = file.stat()
+                if stat.st_mtime < self._opened:
                     file.unlink()
                     self._used -= stat.st_size
         if self._used + size > self._capacity:
@@ -91,5 +93,6 @@ class FeatureStore:
         return True
 
 
-def open_store(cache_dir: Path | None, size_gb: float) -> FeatureStore | None:
-    return FeatureStore(cache_dir, int(size_gb * GB)) if cache_dir else None
+def open_store(config: TrainConfig) -> FeatureStore | None:
+    folder = cache_folder(config)
+    return FeatureStore(folder, int(config.cache_size_gb * GB)) if folder else None

@@ -18,7 +18,6 @@ from ..errors import InputError
 from ..kernels import device
 from .feature_store import FeatureStore, digest_arrays
 from .network import Network
-from .pretrained.pretrained import Pretrained
 
 DECODED_AHEAD = 16  # images
 _DECODERS = ThreadPoolExecutor(4, thread_name_prefix="decode")
@@ -27,8 +26,10 @@ _DECODERS = ThreadPoolExecutor(4, thread_name_prefix="decode")
 class Features:
     """Valid for as long as the weights before `cut` stay as they are."""
 
-    def __init__(self, pretrained: Pretrained, network: Network, cut: Cut, store: FeatureStore | None = None) -> None:
-        self._network, self._imaging, self.cut = network, pretrained.imaging, cut
+    def __init__(
+        self, network: Network, imaging: Imaging, cut: Cut, store: FeatureStore | None, settings: tuple[object, ...]
+    ) -> None:
+        self._network, self._imaging, self.cut = network, imaging, cut
         self._store = None if cut == "pixels" else store
         self._decoding: dict[Hashable, Future[list[np.ndarray]]] = {}
         if self._store:
@@ -37,7 +38,7 @@ class Features:
                 array for module in frozen for _, array in sorted(tree_flatten(module.parameters()))
             )
             scales = [getattr(part, "scale", None) for module in frozen for part in module.modules()]  # of adapters
-            settings = (pretrained.raw_config, pretrained.image_settings.values, PIL.__version__)
+            settings = (*settings, PIL.__version__)
             self._identity = repr((weights, scales, settings, cut, network.dtype, device.on_gpu()))
 
     def batch(self, packing: Packing) -> Batch:
@@ -57,7 +58,8 @@ class Features:
         found: dict[Hashable, list[mx.array]] = {}
         missing = []
         for key, image in {image.key: image for image in images}.items():
-            if self._store and (crops := self._store.get(self._key(image))):
+            crops = self._store.get(self._key(image)) if self._store else None
+            if crops:
                 found[key] = crops
                 self._decoding.pop(key, None)
             else:

@@ -1,6 +1,8 @@
-"""From metrics.jsonl to the coordinates of charts. They are percentages, so a chart fits any width."""
+"""From metrics.jsonl to the coordinates of charts.
 
-import json
+Plotting libraries draw at one size and in fixed colours. These are percentages, so a chart fits any width and theme.
+"""
+
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..runs.folder import METRICS_FILE
+from ..runs.metrics import MetricsFile
 
 MOST_POINTS, MOST_DOTS = 240, 30  # of a line
 _MACHINE = {
@@ -44,11 +46,8 @@ class History:
     def __init__(self, folder: Path) -> None:
         self._series: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self.skipped = 0
-        if (folder / METRICS_FILE).exists():
-            with (folder / METRICS_FILE).open(encoding="utf-8") as file:
-                for line in file:
-                    if line.endswith("\n"):  # a full disk can cut the last one short
-                        self.add(json.loads(line))
+        for metrics in MetricsFile(folder):
+            self.add(metrics)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         self.skipped += "skipped_rows" in metrics
@@ -70,7 +69,8 @@ class History:
             for name in (name.removeprefix("val_") for name in self._series)
             if name not in known and not name.endswith(("_tokens", "_memory_gb"))
         }
-        return [chart for title, names in (extra | _MACHINE).items() if (chart := self._chart(title, names))]
+        charts = [self._chart(title, names) for title, names in (extra | _MACHINE).items()]
+        return [chart for chart in charts if chart]
 
     def _chart(self, title: str, labels: Mapping[str, str]) -> Chart | None:
         found = [

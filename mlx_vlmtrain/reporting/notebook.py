@@ -1,4 +1,4 @@
-"""What a run shows in Jupyter: a live loss curve, and a row as the model is given it."""
+"""What a run shows in Jupyter as it goes: a live loss curve."""
 
 import sys
 import time
@@ -6,15 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
 from ..training.callbacks import Callback
-from ..training.job import Setup
 from .charts import History
 from .html import fragment
-from .summary import marked_text
 
 REDRAW_SECONDS = 1.0
-_PARTS = "run.jinja"
 
 
 def notebook_callbacks() -> list[Callback]:
@@ -33,7 +29,8 @@ class LiveCurve(Callback):
 
     def on_update(self, metrics: Mapping[str, Any]) -> None:
         self._history.add(metrics)
-        if (started := time.monotonic()) >= self._due:
+        started = time.monotonic()
+        if started >= self._due:
             self._output.update(self._content(), raw=True)
             # Drawing slows as the run grows, and is held to a fiftieth of the time.
             self._due = started + max(REDRAW_SECONDS, 50 * (time.monotonic() - started))
@@ -44,27 +41,7 @@ class LiveCurve(Callback):
         self._output.update(self._content(), raw=True)
 
     def _content(self) -> dict[str, str]:
-        return {"text/html": fragment(_PARTS, "curve_cell", self._history.loss_chart()), "text/plain": "<loss curve>"}
-
-
-class RenderedRow:
-    """A training row after the chat template. `sequences` holds stretches of text, and whether each is trained."""
-
-    def __init__(self, setup: Setup, index: int) -> None:
-        if not -len(setup.train) <= index < len(setup.train):
-            raise InputError(f"There is no training row {index}. Give a number from 0 to {len(setup.train) - 1}.")
-        example, vocabulary = setup.train[index], setup.encoder.renderer.vocabulary
-        self.where, self.length, self.targets = example.conversation.where, example.length, example.targets
-        self.sequences = [marked_text(sequence, vocabulary) for sequence in example.sequences]
-        self._images, self._imaging = example.images, setup.pretrained.imaging
-
-    def __repr__(self) -> str:
-        texts = ("".join(f"[[{text}]]" if trained else text for text, trained in item) for item in self.sequences)
-        return "\n\n".join(texts)
-
-    def _repr_html_(self) -> str:
-        return fragment(_PARTS, "row_cell", self, self._images, self._imaging)
-
-
-def result_html(result: Any) -> str:
-    return fragment(_PARTS, "result_cell", result)
+        return {
+            "text/html": fragment("run.jinja", "curve_cell", self._history.loss_chart()),
+            "text/plain": "<loss curve>",
+        }

@@ -19,7 +19,8 @@ def outlined(picture: Image.Image, boxes: Mapping[str, Sequence[Box]], window: C
     for kind, ink in _INKS.items():
         is_true = kind == "reference"
         for box in boxes[kind]:
-            if (corners := clipped(into(window, box.corners))) is None:
+            corners = clipped(into(window, box.corners))
+            if corners is None:
                 continue
             x0, y0, x1, y1 = (value * (size - 1) for value, size in zip(corners, picture.size * 2))
             # A wider line, and labels at opposite edges, keep both visible where they agree.

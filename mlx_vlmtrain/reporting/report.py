@@ -6,25 +6,27 @@ from typing import Any
 
 from ..config import TrainConfig
 from ..data.imaging import Imaging
-from ..evaluation.scores import Evaluation
-from ..runs.folder import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE
-from ..system.files import read_json, replacing
+from ..runs.record import RunRecord, read_record
+from ..system.files import replacing
+from ..system.own_files import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE
 from .charts import History
+from .evaluation import Evaluation
 from .html import fragment
 from .summary import Summary
 
 
 def write_report(folder: Path, evaluation: Evaluation | None, imaging: Imaging) -> Path:
     """From the folder's record and metrics. An evaluation's predictions are saved beside it."""
-    record, history = read_json(folder / RECORD_FILE), History(folder)
-    summary = Summary(**record["summary"])
+    record, history = read_record(folder / RECORD_FILE), History(folder)
+    assert record
+    summary = Summary(**record.summary)
     page = {
         "name": folder.resolve().name,
         "record": record,
         "summary": summary,
         "history": history,
         "figures": _figures(record, history, evaluation),
-        "settings": _settings(record["config"]),
+        "settings": _settings(record.config),
     }
     html = fragment("page.jinja", "page", page, evaluation, imaging)
     with replacing(folder / REPORT_FILE) as scratch:
@@ -34,26 +36,26 @@ def write_report(folder: Path, evaluation: Evaluation | None, imaging: Imaging) 
     return folder / REPORT_FILE
 
 
-def _figures(record: dict[str, Any], history: History, evaluation: Evaluation | None) -> list[tuple[str, str, str]]:
+def _figures(record: RunRecord, history: History, evaluation: Evaluation | None) -> list[tuple[str, str, str]]:
     """The headline: a label, a value and a remark for each."""
-    progress, figures = record.get("progress", {}), []
+    progress, figures = record.progress, []
     if evaluation:
         has_boxes = any(row.boxes.get("reference") for row in evaluation.predictions)
         name, label = ("f1", "Box F1") if has_boxes else ("exact_match", "Exact match")
         before, after = evaluation.base[name], evaluation.tuned[name]
         figures.append((label, f"{after:.0%}", f"from {before:.0%}"))
-    if losses := history.values("loss"):
+    losses, seconds, peaks = (history.values(name) for name in ("loss", "seconds", "peak_memory_gb"))
+    if losses:
         figures.append(("Training loss", f"{losses[-1]:.3f}", f"from {losses[0]:.3f}"))
-    if progress.get("val_loss") is not None:
-        best = f"best {progress['best_val_loss']:.3f} at {progress['best_step']:,}"
-        figures.append(("Validation loss", f"{progress['val_loss']:.3f}", best))
-    seconds = history.values("seconds")
-    figures.append(("Updates", f"{len(seconds):,}", f"of {record['summary']['updates']:,}"))
-    if total := sum(seconds):
-        speed = sum(history.values("input_tokens")) / total
-        figures.append(("Time in updates", _duration(total), f"{speed:,.0f} tokens a second"))
-    if peaks := history.values("peak_memory_gb"):
-        predicted = record["summary"]["peak_memory_gb"]
+    if progress and progress.val_loss is not None:
+        best = f"best {progress.best_val_loss:.3f} at {progress.best_step:,}"
+        figures.append(("Validation loss", f"{progress.val_loss:.3f}", best))
+    figures.append(("Updates", f"{len(seconds):,}", f"of {record.summary['updates']:,}"))
+    if sum(seconds):
+        speed = sum(history.values("input_tokens")) / sum(seconds)
+        figures.append(("Time in updates", _duration(sum(seconds)), f"{speed:,.0f} tokens a second"))
+    if peaks:
+        predicted = record.summary["peak_memory_gb"]
         figures.append(("Peak memory", f"{max(peaks):.2f} GB", f"{predicted:.2f} GB predicted"))
     return figures
 

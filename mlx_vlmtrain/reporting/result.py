@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..evaluation.scores import Evaluation
-from .notebook import result_html
-
-FINAL = ("finished", "stopped early")
-CONTINUE = "The same command, without --overwrite, continues the run."
+from ..training.progress import CONTINUE, FINAL
+from .evaluation import Evaluation
+from .html import fragment
 
 
 @dataclass(frozen=True)
@@ -34,4 +32,4 @@ class TrainResult:
         )
 
     def _repr_html_(self) -> str:
-        return result_html(self)
+        return fragment("run.jinja", "result_cell", self)

@@ -4,22 +4,20 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from ..data.boxes.grounding import box_warnings
-from ..data.example import Example, PlacedImage, TokenSequence
+from ..data.example import Example, PlacedImage
 from ..data.imaging import Imaging
 from ..data.plan import content_key
-from ..data.tokens import Vocabulary
 from ..kernels import device
 from ..system.console import counted
-from ..training.job import Setup
+from ..training.job import Job
 from .html import fragment
+from .rendered_row import marked_text
 
-SAMPLE_CHARACTERS = 600  # of each stretch of the sample row
 SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 _CHANGES = {
@@ -115,78 +113,60 @@ class Summary:
         return fragment("run.jinja", "summary_cell", self, *self._preview)
 
 
-def summarize(setup: Setup) -> Summary:
-    config, footprint, tuning = setup.config, setup.memory.footprint, setup.tuning
-    everything = [*setup.train, *setup.validation]
+def summarize(job: Job) -> Summary:
+    config, splits, course, memory, encoder = job.config, job.splits, job.course, job.memory, job.spec.encoder
+    footprint, tuning = memory.footprint, job.spec.tuning
+    assert tuning
+    everything = [*splits.train, *splits.validation]
     images = {image.key: image for example in everything for image in example.images}
     sizes = {image.info.digest: (image.info.width, image.info.height) for image in images.values()}
     over_budget = sum(
         count
         for size, count in Counter(sizes.values()).items()
-        if setup.encoder.geometry(*size, None).tokens > config.max_image_tokens
+        if encoder.geometry(*size, None).tokens > config.max_image_tokens
     )
-    surveyed = min(setup.total_steps, max(SURVEYED_UPDATES, 3 * setup.plan.updates_per_epoch))
-    peak, micro_batches = setup.memory.peak(setup.train, setup.plan, surveyed)
+    surveyed = min(course.steps, max(SURVEYED_UPDATES, 3 * course.plan.updates_per_epoch))
+    peak, micro_batches = memory.peak(splits.train, course.plan, surveyed)
     cached = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
     cache_gb = cached / device.GB if config.cache else 0
-    warnings = _overlaps(setup.train, setup.validation) + box_warnings(setup.splits.changes)
+    warnings = _overlaps(splits.train, splits.validation) + box_warnings(splits.changes)
     if cache_gb > config.cache_size_gb:
         warnings.append(f"The features need {cache_gb:.3g} GB. Raise --cache-size-gb, or some are computed each epoch.")
-    if not setup.memory.share_prefixes:
+    if not memory.share_prefixes:
         warnings.append("With dropout, rows that start alike are computed separately, since each has its own masks.")
     parts = (
         [f"{tuning.kind} of rank {tuning.rank} on {counted(len(tuning.adapted), 'layer')}"] if tuning.adapted else []
     )
-    tokens = sum(sequence.length for example in setup.train for sequence in example.sequences)
+    tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
     return Summary(
-        model=setup.pretrained.name,
+        model=job.spec.pretrained.name,
         device=device.name(),
-        data=setup.splits.name,
-        layout=setup.splits.description,
-        rows=len(setup.train),
-        validation_rows=len(setup.validation),
-        validation_origin=setup.splits.validation_origin,
-        skipped_rows=setup.splits.skipped,
+        data=splits.name,
+        layout=splits.description,
+        rows=len(splits.train),
+        validation_rows=len(splits.validation),
+        validation_origin=splits.validation_origin,
+        skipped_rows=splits.skipped,
         images=len(sizes),
         images_over_budget=over_budget,
         image_tokens=_spread([image.geometry.tokens for image in images.values()]),
-        length=_spread([example.length for example in setup.train]),
-        target_share=sum(example.targets for example in setup.train) / tokens,
-        changes={key: setup.splits.changes[key] for key in (*_CHANGES, "dropped_exchanges")},
+        length=_spread([example.length for example in splits.train]),
+        target_share=sum(example.targets for example in splits.train) / tokens,
+        changes={key: splits.changes[key] for key in (*_CHANGES, "dropped_exchanges")},
         tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
         trainable_parameters=footprint.trained // 4,
-        updates=setup.total_steps,
+        updates=course.steps,
         batch_size=config.batch_size,
         micro_batches=micro_batches,
-        recompute_layers=setup.memory.recompute,
+        recompute_layers=memory.recompute,
         weights_gb=footprint.weights / device.GB,
         peak_memory_gb=peak / device.GB,
-        memory_limit_gb=setup.memory.budget / device.GB,
+        memory_limit_gb=memory.budget / device.GB,
         feature_cache_gb=min(cache_gb, config.cache_size_gb),
         warnings=warnings,
-        sample=marked_text(setup.train[0].sequences[0], setup.encoder.renderer.vocabulary),
-        _preview=(list(images.values())[:: len(images) // 6 + 1], setup.pretrained.imaging),
+        sample=marked_text(splits.train[0].sequences[0], encoder.renderer.vocabulary),
+        _preview=(list(images.values())[:: len(images) // 6 + 1], encoder.imaging),
     )
-
-
-def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[str, bool]]:
-    """Stretches of text, each trained or not. A run of image tokens is written once, with its length."""
-    ids, counts = sequence.ids.tolist(), (crop.tokens for crop in sequence.crops)
-    image_token, stretches, start = vocabulary.token(sequence.image_token_id), [], 0
-    for (trained, is_image), run in groupby(
-        zip(sequence.is_target.tolist(), (i == sequence.image_token_id for i in ids))
-    ):
-        end = start + len(list(run))
-        if is_image:
-            text = "".join(f"{image_token}×{next(counts)}" for _ in range(start, end))
-        else:  # decoded after the token before, since some tokenizers drop a leading space
-            before = max(start - 1, 0)
-            text = vocabulary.decode(ids[before:end])[len(vocabulary.decode(ids[before:start])) :]
-        if len(text) > SAMPLE_CHARACTERS:
-            text = f"{text[: SAMPLE_CHARACTERS // 2]} … {text[-SAMPLE_CHARACTERS // 2 :]}"
-        stretches.append((text, trained))
-        start = end
-    return stretches
 
 
 def _size(gigabytes: float) -> str:
@@ -202,11 +182,13 @@ def _overlaps(train: Sequence[Example], validation: Sequence[Example]) -> list[s
     warnings, repeats = [], []
     seen: dict[str, Example] = {}
     for example in train:
-        if (first := seen.setdefault(content_key(example), example)) is not example:
+        first = seen.setdefault(content_key(example), example)
+        if first is not example:
             repeats.append(f"{example.conversation.where} repeats {first.conversation.where}")
     if repeats:
         warnings.append(f"{counted(len(repeats), 'duplicate row')}, kept: {repeats[0]}.")
-    if leaked := [example for example in validation if content_key(example) in seen]:
+    leaked = [example for example in validation if content_key(example) in seen]
+    if leaked:
         warnings.append(
             f"{counted(len(leaked), 'row')} in both training and validation, kept: validation "
             f"{leaked[0].conversation.where} repeats {seen[content_key(leaked[0])].conversation.where}."

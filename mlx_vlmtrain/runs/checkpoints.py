@@ -1,16 +1,18 @@
 """Checkpoints: whole or absent. Each is an adapter folder, with what continues the run beside it."""
 
+import filecmp
+import hashlib
 import json
 import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import xxhash
 
-from ..adapters.adapter_file import CONFIG_FILE, TERMS_FILE, WEIGHTS_FILE, save_tensors
+from ..adapters.adapter_file import save_tensors
 from ..models.tensors import Tensors, read_tensors
 from ..system.console import warn
 from ..system.files import (
@@ -22,6 +24,8 @@ from ..system.files import (
     scratch_name,
     write_json,
 )
+from ..system.own_files import CHECKPOINTS_FOLDER, CONFIG_FILE, TERMS_FILE, WEIGHTS_FILE
+from ..training.progress import Progress
 
 FORMAT_VERSION = 1
 STATE_FILE, TENSORS_FILE = "state.json", "state.safetensors"
@@ -29,23 +33,9 @@ _CHECKED_FILES = (WEIGHTS_FILE, CONFIG_FILE, TENSORS_FILE)
 _FILES = (*_CHECKED_FILES, TERMS_FILE, STATE_FILE)
 
 
-@dataclass
-class Progress:
-    """With the tensors, all of a run's state: the plan, the schedule and dropout are functions of seed and step."""
-
-    step: int = 0
-    validated_step: int = 0
-    loss: float | None = None
-    val_loss: float | None = None
-    best_val_loss: float | None = None
-    best_step: int | None = None
-    validations_since_best: int = 0
-    skipped_in_a_row: int = 0
-
-
 class Checkpoints:
     def __init__(self, run_folder: Path) -> None:
-        self.folder = run_folder / "checkpoints"
+        self.folder = run_folder / CHECKPOINTS_FOLDER
 
     def save(self, progress: Progress, tensors: Tensors, save_adapter: Callable[[Path], None], keep: int) -> Path:
         final = self.folder / f"step-{progress.step:06d}"
@@ -79,7 +69,8 @@ class Checkpoints:
         """The newest that is whole. Damaged ones after it are removed, since the run writes those steps again."""
         folders = self.folders()
         for index, folder in reversed(list(enumerate(folders))):
-            if progress := _verified(folder):
+            progress = _verified(folder)
+            if progress:
                 return progress, read_tensors(folder / TENSORS_FILE)
             warn(f"The checkpoint {folder} is damaged. Going back to {folders[index - 1] if index else 'the start'}.")
             _remove(folder)
@@ -101,6 +92,10 @@ class Checkpoints:
         self.sweep()
         for folder in self.folders():
             _remove(folder)
+
+
+def holds_adapter(checkpoint: Path, weights: Path) -> bool:
+    return (checkpoint / WEIGHTS_FILE).exists() and filecmp.cmp(checkpoint / WEIGHTS_FILE, weights, shallow=False)
 
 
 def _write_state(folder: Path, progress: Progress) -> None:
@@ -125,11 +120,8 @@ def _verified(folder: Path) -> Progress | None:
 def _checksums(folder: Path, progress: dict[str, object]) -> dict[str, str]:
     sums = {"progress": xxhash.xxh3_64_hexdigest(repr(sorted(progress.items())).encode())}
     for name in _CHECKED_FILES:
-        digest = xxhash.xxh3_64()
         with (folder / name).open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
-        sums[name] = digest.hexdigest()
+            sums[name] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
     return sums
 
 

@@ -1,14 +1,37 @@
 """Progress and notices. They go to stderr, so that stdout holds results alone."""
 
+import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm.auto import tqdm
 
 
+class _Stderr:
+    """sys.stderr, except that writing never fails: a reader that has left (`| head`) must not end a run."""
+
+    def write(self, text: str) -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            discard(sys.stderr)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+_STDERR: Any = _Stderr()
+
+
+def discard(stream: TextIO) -> None:
+    """Sends the rest of a broken stream nowhere, whoever writes it."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(message, file=_STDERR)
 
 
 def warn(message: str) -> None:
@@ -18,7 +41,7 @@ def warn(message: str) -> None:
 def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:
     """A tqdm bar (a widget in a notebook) that redraws seldom when it goes to a log file."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(items, dynamic_ncols=True, mininterval=0.1 if interactive else 5, **options)
+    return tqdm(items, file=_STDERR, dynamic_ncols=True, mininterval=0.1 if interactive else 5, **options)
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """Reading and writing the product's own files."""
 
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +15,8 @@ SCRATCH_PATTERN = ".partial-" + "[0-9a-f]" * 8
 
 
 def default_cache_dir() -> Path:
-    if chosen := os.environ.get("MLX_VLMTRAIN_CACHE"):
-        return Path(chosen)
+    if os.environ.get("MLX_VLMTRAIN_CACHE"):
+        return Path(os.environ["MLX_VLMTRAIN_CACHE"])
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx_vlmtrain"
 
 
@@ -35,6 +36,15 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def finite(value: Any) -> Any:
+    """With None for each number that JSON lacks."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -57,6 +67,20 @@ def require_version(found: object, supported: int, path: Path) -> None:
         raise InputError(
             f"{path} has format version {found}; this release reads up to {supported}. Upgrade mlx_vlmtrain."
         )
+
+
+def is_same_file(first: Path, second: Path) -> bool:
+    """Under any spelling: a link, or another case on a Mac's disk."""
+    return first.exists() and second.exists() and first.samefile(second)
+
+
+def check_output(output: Path, inputs: Iterable[Path], name: str) -> None:
+    """`name` is the flag or argument that gave `output`."""
+    if output.is_dir() or not output.parent.is_dir():
+        cause = "is a folder" if output.is_dir() else "is in a folder that does not exist"
+        raise InputError(f"{output} {cause}. Give {name} a file in a folder that exists.")
+    if output.exists() and any(is_same_file(output, file) for file in inputs):
+        raise InputError(f"{output} is also an input, and would be replaced. Give {name} another file.")
 
 
 def remove_scratch(folder: Path, names: Iterable[str]) -> None:

@@ -3,8 +3,10 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from .console import say
 
 
 @contextmanager
@@ -30,6 +32,9 @@ def deferred() -> Iterator[Callable[[], bool]]:
     def handle(number: int, _: Any) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
+        if not received:
+            with suppress(RuntimeError):  # the signal came in the middle of another write to stderr
+                say("Stopping as soon as the run can be saved. A second Ctrl-C stops at once, without saving.")
         received.add(number)
 
     with handled_by(handle):

@@ -1,169 +1,136 @@
-"""One update: the gradients of each micro-batch, summed over them and over the ranks, divided once, and applied."""
+"""Learns from any examples in two calls: take their gradients, and apply them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..adapters.tuning import attach_dropout
+from ..config import TrainConfig
 from ..data.collate import Batch
+from ..data.example import Example
 from ..data.plan import chunks, rank_share
+from ..engine import Engine
 from ..kernels import device
-from ..models.features import Features
-from ..models.head import target_losses
 from ..models.layers.basic import Parts
-from ..models.network import Network
 from ..models.tensors import Tensors
-from .job import Setup
-from .memory.planning import MicroBatch
-from .objectives import reference
+from .memory.planning import MemoryPlan, MicroBatch
+from .objectives.loss import Loss
+from .objectives.objective import Lesson
 from .optimizer import Optimizer, gradient_norm
 from .ranks import Ranks
 
-VALIDATION_ROWS = 16  # laid out at a time
+MEASURED_AT_ONCE = 16  # examples
 Interrupted = Callable[[], bool]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    means: dict[str, float]
-    gradient_norm: float
-    applied: bool
+class Gradients:
+    sums: Tensors  # over all micro-batches and ranks
+    count: int  # what they are to be divided by
+    norm: float  # after that division
+    means: dict[str, float]  # of the loss, and of whatever else is reported
     computed_tokens: int
 
+    @property
+    def are_finite(self) -> bool:
+        return math.isfinite(self.norm) and math.isfinite(self.means["loss"])
 
-class Step:
-    """Every rank makes the same collective calls on the same tensors, whatever rows it has, or none."""
 
-    def __init__(self, setup: Setup, network: Network, features: Features, ranks: Ranks) -> None:
-        self._setup, self._features, self._ranks = setup, features, ranks
-        self._examples = [*setup.train, *setup.validation]  # a row is an index into this
-        self._learner = Parts(network=network, terms=setup.terms)
-        self._optimizer = Optimizer(self._parameters(), setup.config.weight_decay)
-        self._dropout = attach_dropout(network, setup.config.lora_dropout) if setup.config.lora_dropout else None
-        self._loss_and_gradients = nn.value_and_grad(self._learner, self._loss)
-        self._work = lru_cache(maxsize=2)(lambda step: self._lay_out(self._share(setup.plan.update(step))))
-        self._names = (*setup.objective.names, *(f"{name}_loss" for name in setup.terms))
-        self._reference = mx.zeros((len(self._examples), 2)) if setup.objective.needs_reference else None
-        network.set_recompute(setup.memory.recompute)
+class Learner:
+    """Every rank is given all the lessons, and makes the same collective calls whatever its share, or none."""
 
-    def update(self, step: int, interrupted: Interrupted) -> Outcome | None:
-        """None, with nothing changed, if any rank was interrupted."""
-        setup = self._setup
-        if step == 1 and self._reference is not None and not self._fill_reference(interrupted):
-            return None
-        counts, work = self._counts(setup.plan.update(step)), self._work(step)
-        gradients = {name: mx.zeros_like(parameter) for name, parameter in self._parameters().items()}
-        sums = mx.zeros(len(self._names))
-        self._learner.train()
-        for part, batch in self._batches(work, interrupted):
+    def __init__(self, engine: Engine, loss: Loss, memory: MemoryPlan, ranks: Ranks, config: TrainConfig) -> None:
+        self.engine, self._loss, self._memory, self._ranks = engine, loss, memory, ranks
+        self._trained = Parts(network=engine.network, terms=loss.terms)
+        self._optimizer, self._clip = Optimizer(self.parameters(), config.weight_decay), config.grad_clip
+        self._dropout = attach_dropout(engine.network, config.lora_dropout) if config.lora_dropout else None
+        engine.network.set_recompute(memory.recompute)
+
+    def gradients(
+        self, lessons: Sequence[Lesson], interrupted: Interrupted = lambda: False, upcoming: Sequence[Example] = ()
+    ) -> Gradients | None:
+        """None if any rank was interrupted. The images of `upcoming` are decoded while the device works."""
+        examples, counts = [lesson.example for lesson in lessons], self._loss.counts(lessons)
+        parts = self._memory.split(examples, self._share(examples))
+        gradients = {name: mx.zeros_like(parameter) for name, parameter in self.parameters().items()}
+        sums = mx.zeros(len(counts))
+
+        def loss_of(own: list[Lesson], batch: Batch) -> tuple[mx.array, mx.array]:
+            own_sums = self._loss.sums(own, batch, self.engine.forward(batch), counts)
+            return own_sums[0], own_sums
+
+        self._trained.train()
+        for part, batch in self._batches(parts, interrupted):
+            own = [lessons[index] for index in part.indices]
             if self._dropout:
-                self._dropout.prepare(part.packing, self._dropout_seeds(step, part))
-            (_, part_sums), part_gradients = self._loss_and_gradients(part, batch, counts)
-            gradients = {name: gradients[name] + gradient for name, gradient in tree_flatten(part_gradients)}
-            sums += part_sums
-            del part_gradients  # so that each is freed as it is added
+                seeds = [(*lesson.seed, n) for lesson in own for n in range(len(lesson.example.sequences))]
+                self._dropout.prepare(part.packing, seeds)
+            (_, own_sums), own_gradients = nn.value_and_grad(self._trained, loss_of)(own, batch)
+            gradients = {name: gradients[name] + gradient for name, gradient in tree_flatten(own_gradients)}
+            sums += own_sums
+            del own_gradients  # so that each is freed as it is added
             mx.async_eval(sums, gradients)
-            if part is work[-1] and step < setup.total_steps:  # the host gets ahead while the device works
-                self._features.decode_ahead(image for ahead in self._work(step + 1) for image in ahead.packing.images)
+            if part is parts[-1]:
+                self.engine.prefetch(upcoming[index] for index in self._share(upcoming))
             mx.eval(sums, gradients)
-        self._learner.eval()
+        self._trained.eval()
 
-        computed = sum(len(part.packing.tokens) for part in work)
+        computed = sum(len(part.packing.tokens) for part in parts)
         *totals, computed_by_all, stops = self._ranks.sum_values([*map(float, sums), computed, interrupted()])
         if stops:
             return None
         gradients = self._ranks.sum_tensors(gradients)
         norm = gradient_norm(gradients) / counts[0]
-        applied = math.isfinite(norm) and math.isfinite(totals[0])
-        if applied:
-            clip = setup.config.grad_clip
-            scale = (clip / norm if clip and norm > clip else 1) / counts[0]
-            for updated in self._optimizer.update(self._parameters(), gradients, scale, setup.schedule.rates(step)):
-                self._set_parameters(updated)
-        return Outcome(self._means(totals, counts), norm, applied, int(computed_by_all))
+        return Gradients(gradients, counts[0], norm, self._means(totals, counts), int(computed_by_all))
 
-    def validate(self, interrupted: Interrupted) -> dict[str, float] | None:
-        rows = range(len(self._setup.train), len(self._examples))
-        counts, sums = self._counts(rows), mx.zeros(len(self._names))
-        self._learner.eval()
-        for group in chunks(self._share(rows), VALIDATION_ROWS):
-            for part, batch in self._batches(self._lay_out(group), interrupted):
+    def apply(self, gradients: Gradients, rates: Mapping[str, float]) -> None:
+        """Empties `gradients.sums`, to free them as it goes. Gradients that are not finite change nothing."""
+        if gradients.are_finite:
+            clipping = self._clip / gradients.norm if 0 < self._clip < gradients.norm else 1
+            for updated in self._optimizer.update(self.parameters(), gradients.sums, clipping / gradients.count, rates):
+                self._set_parameters(updated)
+        gradients.sums.clear()
+
+    def measure(self, lessons: Sequence[Lesson], interrupted: Interrupted) -> dict[str, float] | None:
+        """The means that `gradients` would report, with no gradient and no dropout."""
+        examples, counts = [lesson.example for lesson in lessons], self._loss.counts(lessons)
+        sums = mx.zeros(len(counts))
+        self._trained.eval()
+        for group in chunks(self._share(examples), MEASURED_AT_ONCE):
+            for part, batch in self._batches(self._memory.split(examples, group), interrupted):
+                own = [lessons[index] for index in part.indices]
                 with device.gradient_free():
-                    sums += self._loss(part, batch, counts)[1]
+                    sums += self._loss.sums(own, batch, self.engine.forward(batch), counts)
                 mx.eval(sums)
         *totals, stops = self._ranks.sum_values([*map(float, sums), interrupted()])
         return None if stops else self._means(totals, counts)
 
+    def parameters(self) -> Tensors:
+        return dict(tree_flatten(self._trained.trainable_parameters()))
+
     def state(self) -> Tensors:
-        extra = {} if self._reference is None else {"reference": self._reference}
-        return self._parameters() | self._optimizer.state() | extra
+        return self.parameters() | self._optimizer.state()
 
     def restore(self, tensors: Tensors) -> None:
-        self._set_parameters({name: tensors[name] for name in self._parameters()})
+        self._set_parameters({name: tensors[name] for name in self.parameters()})
         self._optimizer.restore(tensors)
-        self._reference = tensors.get("reference")
-        mx.eval(self.state())
-
-    def _loss(self, part: MicroBatch, batch: Batch, counts: list[int]) -> tuple[mx.array, mx.array]:
-        network, terms = self._learner.network, self._setup.terms
-        features = network.image_features(batch)
-        hidden = network(batch, features=features)
-        reference = None if self._reference is None else self._reference[mx.array(part.rows)]
-        losses = target_losses(network.head, hidden, batch)
-        loss, *others = self._setup.objective.sums(losses, batch.packing.target_offsets, reference)
-        term_sums = terms.sums(part.examples, batch, hidden, features)
-        for term, total, count in zip(terms.values(), term_sums, counts[1 + len(others) :]):
-            loss += total * (term.loss_weight * counts[0] / max(count, 1))  # the step divides by counts[0]
-        return loss, mx.stack([loss, *others, *term_sums])
-
-    def _counts(self, rows: Sequence[int]) -> list[int]:
-        """What each sum is divided by. The plan gives these, so all ranks agree without a message."""
-        objective, examples = self._setup.objective, [self._examples[row] for row in rows]
-        return [sum(map(objective.count, examples))] * len(objective.names) + self._setup.terms.counts(examples)
-
-    def _means(self, totals: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
-        return {name: total / max(count, 1) for name, total, count in zip(self._names, totals, counts, strict=True)}
-
-    def _fill_reference(self, interrupted: Interrupted) -> bool:
-        """Before the first update, the model in hand is the reference: no copy of it is needed."""
-        setup = self._setup
-        first_epoch = range(1, min(setup.total_steps, setup.plan.updates_per_epoch) + 1)
-        planned = [row for step in first_epoch for row in setup.plan.update(step)]
-        rows = self._share([*planned, *range(len(setup.train), len(self._examples))])
-        if setup.other_reference:
-            table = setup.other_reference.log_probabilities(rows, interrupted)
-        else:
-            network = self._learner.network
-            table = reference.log_probabilities(
-                network, self._features, setup.memory, self._examples, rows, interrupted
-            )
-        self._reference = self._ranks.sum_tensors({"reference": table})["reference"]
-        return not self._ranks.sum_values([interrupted()])[0]
-
-    def _share(self, rows: Sequence[int]) -> list[int]:
-        return rank_share(self._examples, rows, self._ranks.rank, self._ranks.size)
-
-    def _lay_out(self, rows: Sequence[int]) -> list[MicroBatch]:
-        return self._setup.memory.split(self._examples, rows)
-
-    def _batches(self, work: list[MicroBatch], interrupted: Interrupted) -> Iterator[tuple[MicroBatch, Batch]]:
-        for index, part in enumerate(work):
-            if interrupted():
-                return
-            self._features.decode_ahead(image for ahead in work[index:] for image in ahead.packing.images)
-            yield part, self._features.batch(part.packing)
-
-    def _dropout_seeds(self, step: int, part: MicroBatch) -> list[tuple[int, ...]]:
-        seed = self._setup.config.seed
-        return [(seed, step, row, n) for row, e in zip(part.rows, part.examples) for n in range(len(e.sequences))]
-
-    def _parameters(self) -> Tensors:
-        return dict(tree_flatten(self._learner.trainable_parameters()))
 
     def _set_parameters(self, tensors: Tensors) -> None:
-        self._learner.update(tree_unflatten(list(tensors.items())))
+        self._trained.update(tree_unflatten(list(tensors.items())))
+
+    def _share(self, examples: Sequence[Example]) -> list[int]:
+        return rank_share(examples, range(len(examples)), self._ranks.rank, self._ranks.size)
+
+    def _batches(self, parts: list[MicroBatch], interrupted: Interrupted) -> Iterator[tuple[MicroBatch, Batch]]:
+        for index, part in enumerate(parts):
+            if interrupted():
+                return
+            self.engine.prefetch(example for ahead in parts[index:] for example in ahead.examples)
+            yield part, self.engine.batch(part.packing)
+
+    def _means(self, totals: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
+        return {name: total / max(count, 1) for name, total, count in zip(self._loss.names, totals, counts)}

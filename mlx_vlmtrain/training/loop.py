@@ -1,111 +1,163 @@
-"""The loop: update, validate, save, until done or told to stop."""
+"""The loop: update, validate and save, until done or told to stop. It alone knows which rows an update has."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
 
 import mlx.core as mx
+import numpy as np
 import psutil
 
-from ..api.model import Model
+from ..config import TrainConfig
+from ..data.example import Example
+from ..data.plan import Plan, rank_share
 from ..errors import TrainingError
 from ..kernels.device import GB
-from ..runs.checkpoints import Progress
-from ..runs.folder import BEST_FOLDER, RunFolder
-from ..system.console import progress as progress_bar
-from ..system.console import say, warn
+from ..models.tensors import Tensors
+from ..system.own_files import BEST_FOLDER
 from .callbacks import Callback
-from .job import Setup
-from .learner import Outcome, Step
+from .learner import Gradients, Interrupted, Learner
+from .objectives.objective import Lesson
+from .objectives.reference import Reference
+from .progress import Progress
 from .ranks import RankLost, Ranks
+from .schedule import Schedule
 
 SAVE_SECONDS = 300
 MOST_STEPS_PER_EVAL = 200
 MOST_SKIPS = 5  # in a row
 
 
-class Loop:
-    """`folder` is None, and `callbacks` empty, on every rank but the first."""
+@dataclass(frozen=True)
+class Course:
+    """What a run is to learn from, in which order and how fast. A row is an index into `train + validation`."""
 
+    train: list[Example]
+    validation: list[Example]
+    plan: Plan
+    schedule: Schedule
+    steps: int
+    reference: Reference | None
+
+
+class Keeper(Protocol):
+    """Where the loop's work is kept. Only the first rank has one."""
+
+    def save_checkpoint(self, progress: Progress, tensors: Tensors) -> Path: ...
+
+    def save_adapter(self, place: str) -> None: ...
+
+
+class Loop:
     def __init__(
         self,
-        setup: Setup,
-        model: Model,
-        step: Step,
+        course: Course,
+        learner: Learner,
         ranks: Ranks,
-        folder: RunFolder | None,
+        config: TrainConfig,
+        keeper: Keeper | None,
         callbacks: Sequence[Callback],
     ) -> None:
-        self._setup, self._model, self._step = setup, model, step
-        self._ranks, self._folder, self._callbacks = ranks, folder, callbacks
+        self._course, self._learner, self._ranks, self._config = course, learner, ranks, config
+        self._keeper, self._callbacks = keeper, callbacks
+        self._examples = [*course.train, *course.validation]
+        self._references = np.zeros((len(self._examples), 2), np.float32)
         self.progress = Progress()
         self.stop_requested = False
         self._saved, self._saved_at = Progress(), time.monotonic()
 
-    def run(self, interrupted: Callable[[], bool]) -> str:
+    def state(self) -> Tensors:
+        references = {"reference": mx.array(self._references)} if self._course.reference else {}
+        return self._learner.state() | references
+
+    def restore(self, progress: Progress, tensors: Tensors) -> None:
+        self.progress = progress
+        self._learner.restore(tensors)
+        if self._course.reference:
+            self._references = np.array(tensors["reference"])
+        mx.eval(self.state())
+
+    def run(self, interrupted: Interrupted) -> str:
         """Returns the run's status, with the last update saved."""
-        total, progress = self._setup.total_steps, self.progress
-        if progress.best_step == progress.step:
-            self._save_adapter(BEST_FOLDER)  # a kill may have come between the checkpoint and this
-        with progress_bar(total=total, initial=progress.step, unit="update", disable=not self._folder) as bar:
-            try:
-                status = self._advance(bar, interrupted)
-            except RankLost:
-                self._save()
-                raise
+        if self._keeper and self.progress.best_step == self.progress.step:
+            self._keeper.save_adapter(BEST_FOLDER)  # a kill may have come between the checkpoint and this
+        try:
+            status = self._advance(interrupted)
+        except RankLost:
             self._save()
-            if progress.step:
-                self._save_adapter(".")
+            raise
+        self._save()
+        if self._keeper and self.progress.step:
+            self._keeper.save_adapter(".")
         return status
 
-    def _advance(self, bar: Any, interrupted: Callable[[], bool]) -> str:
-        config, progress, total = self._setup.config, self.progress, self._setup.total_steps
-        steps_per_eval = config.steps_per_eval or min(self._setup.plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
+    def _advance(self, interrupted: Interrupted) -> str:
+        config, progress = self._config, self.progress
         deadline = time.monotonic() + (config.max_minutes or math.inf) * 60
         first, self._saved_at = progress.step, time.monotonic()
+        if first == 0 and not self._fill_references(interrupted):
+            return "interrupted"
         while True:
-            due = progress.step % steps_per_eval == 0 or progress.step == total
-            if self._setup.validation and due and progress.validated_step < progress.step:
-                means = self._step.validate(interrupted)
-                if means is None:
-                    return "interrupted"
-                self._record_validation(means)
-            if progress.step == total:
+            if self._is_validation_due() and not self._validate(interrupted):
+                return "interrupted"
+            if progress.step == self._course.steps:
                 return "finished"
-            if config.early_stopping and progress.validations_since_best >= config.early_stopping:
+            if progress.is_out_of_patience(config.early_stopping):
                 return "stopped early"
             if progress.step > first:
                 # Clocks and callbacks differ between ranks, so the ranks decide together.
-                if self._ranks.sum_values([self.stop_requested or time.monotonic() > deadline])[0]:
+                if self._ranks.any(self.stop_requested or time.monotonic() > deadline):
                     return "paused"
-                every = config.steps_per_save
-                passed_mark = progress.step // every > max(first, self._saved.step) // every
-                # While updates are being skipped a save waits, or copies of bad weights would push out the good.
-                if (passed_mark or time.monotonic() - self._saved_at > SAVE_SECONDS) and not progress.skipped_in_a_row:
+                if self._is_save_due(first):
                     self._save()
-            started = time.monotonic()
-            outcome = self._step.update(progress.step + 1, interrupted)
-            if outcome is None:
+            if not self._update(progress.step + 1, interrupted):
                 return "interrupted"
-            progress.step += 1
-            self._record(outcome, time.monotonic() - started, bar)
 
-    def _record(self, outcome: Outcome, seconds: float, bar: Any) -> None:
-        setup, progress = self._setup, self.progress
-        examples = [setup.train[row] for row in setup.plan.update(progress.step)]
+    def _update(self, step: int, interrupted: Interrupted) -> bool:
+        course, started = self._course, time.monotonic()
+        lessons = self._lessons(course.plan.update(step), step)
+        upcoming = [course.train[row] for row in course.plan.update(step + 1)] if step < course.steps else []
+        gradients = self._learner.gradients(lessons, interrupted, upcoming)
+        if gradients is None:
+            return False
+        self._learner.apply(gradients, course.schedule.rates(step))
+        self.progress.step = step
+        self._record([lesson.example for lesson in lessons], gradients, time.monotonic() - started)
+        return True
+
+    def _lessons(self, rows: Sequence[int], step: int) -> list[Lesson]:
+        return [Lesson(self._examples[row], (self._config.seed, step, row), self._references[row]) for row in rows]
+
+    def _validation_rows(self) -> range:
+        return range(len(self._course.train), len(self._examples))
+
+    def _fill_references(self, interrupted: Interrupted) -> bool:
+        course, ranks = self._course, self._ranks
+        if course.reference is None:
+            return True
+        first_epoch = range(1, min(course.steps, course.plan.updates_per_epoch) + 1)
+        planned = [row for step in first_epoch for row in course.plan.update(step)]
+        own = rank_share(self._examples, [*planned, *self._validation_rows()], ranks.rank, ranks.size)
+        table = course.reference.log_probabilities(self._learner.engine, own, interrupted)
+        self._references = np.array(ranks.sum_tensors({"reference": table})["reference"])
+        return not ranks.any(interrupted())
+
+    def _record(self, examples: Sequence[Example], gradients: Gradients, seconds: float) -> None:
+        course, progress = self._course, self.progress
         input_tokens = sum(sequence.length for example in examples for sequence in example.sequences)
         metrics: dict[str, Any] = {
             "step": progress.step,
-            **outcome.means,
+            **gradients.means,
             "tokens": sum(example.targets for example in examples),
             "rows": len(examples),
-            "epoch": (progress.step - 1) // setup.plan.updates_per_epoch + 1,
-            "learning_rate": setup.schedule.rates(progress.step)["main"],
-            "grad_norm": outcome.gradient_norm,
+            "epoch": (progress.step - 1) // course.plan.updates_per_epoch + 1,
+            "learning_rate": course.schedule.rates(progress.step)["main"],
+            "grad_norm": gradients.norm,
             "input_tokens": input_tokens,
-            "computed_tokens": outcome.computed_tokens,
+            "computed_tokens": gradients.computed_tokens,
             "seconds": round(seconds, 4),
             "tokens_per_second": round(input_tokens / seconds, 1),
             "peak_memory_gb": mx.get_peak_memory() / GB,
@@ -113,59 +165,49 @@ class Loop:
             "cache_memory_gb": mx.get_cache_memory() / GB,
             "process_memory_gb": psutil.Process().memory_info().rss / GB,
         }
-        places = [example.conversation.where for example in examples]
-        progress.skipped_in_a_row = 0 if outcome.applied else progress.skipped_in_a_row + 1
-        if outcome.applied:
-            progress.loss = metrics["loss"]
+        if gradients.are_finite:
+            progress.loss, progress.skipped_in_a_row = metrics["loss"], 0
         else:
-            metrics["skipped_rows"] = places
-            if self._folder:
-                rows = ", ".join(places)
-                warn(f"Update {progress.step} was skipped: its loss or gradient is not finite. Its rows: {rows}")
-        bar.set_postfix_str(
-            f"loss {metrics['loss']:.4f}, {input_tokens / seconds:,.0f} tokens/s, {metrics['peak_memory_gb']:.2f} GB",
-            False,
-        )
-        bar.update()
-        self._log(metrics, "on_update")
-        if progress.skipped_in_a_row >= min(MOST_SKIPS, setup.total_steps):
+            progress.skipped_in_a_row += 1
+            metrics["skipped_rows"] = [str(example.conversation.where) for example in examples]
+        for callback in self._callbacks:
+            callback.on_update(dict(metrics))
+        if progress.skipped_in_a_row >= min(MOST_SKIPS, course.steps):
             raise TrainingError(
                 f"The last {progress.skipped_in_a_row} updates had a loss or gradient that is not finite, and none was "
                 "applied. Lower --learning-rate; if the model is float16, use its bfloat16 or float32 version; and "
                 "look at the rows named above. With other settings or data, give another --output-path or --overwrite."
             )
 
-    def _record_validation(self, means: dict[str, float]) -> None:
-        progress = self.progress
-        loss = means["loss"]
-        progress.validated_step, progress.val_loss = progress.step, loss if math.isfinite(loss) else None
-        progress.validations_since_best += 1
-        if loss < (math.inf if progress.best_val_loss is None else progress.best_val_loss):
-            progress.best_val_loss, progress.best_step, progress.validations_since_best = loss, progress.step, 0
-        if self._folder:
-            say(f"Update {progress.step}: validation loss {loss:.4f}")
-        self._log({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}}, "on_validation")
-        if progress.best_step == progress.step:
-            self._save()  # first, so that best/ is never ahead of the state that a rerun continues from
-            self._save_adapter(BEST_FOLDER)
+    def _is_validation_due(self) -> bool:
+        course, step = self._course, self.progress.step
+        every = self._config.steps_per_eval or min(course.plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
+        is_time = step % every == 0 or step == course.steps
+        return is_time and bool(course.validation) and self.progress.validated_step < step
 
-    def _log(self, metrics: dict[str, Any], event: str) -> None:
-        if self._folder:
-            self._folder.log(metrics)
+    def _validate(self, interrupted: Interrupted) -> bool:
+        progress = self.progress
+        means = self._learner.measure(self._lessons(self._validation_rows(), progress.step), interrupted)
+        if means is None:
+            return False
+        progress.note_validation(means["loss"])
         for callback in self._callbacks:
-            getattr(callback, event)(dict(metrics))
+            callback.on_validation({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}})
+        if self._keeper and progress.best_step == progress.step:
+            self._save()  # first, so that best/ is never ahead of the state that a rerun continues from
+            self._keeper.save_adapter(BEST_FOLDER)
+        return True
+
+    def _is_save_due(self, first: int) -> bool:
+        every = self._config.steps_per_save
+        passed_mark = self.progress.step // every > max(first, self._saved.step) // every
+        is_late = time.monotonic() - self._saved_at > SAVE_SECONDS
+        # While updates are being skipped a save waits, or copies of bad weights would push out the good.
+        return (passed_mark or is_late) and not self.progress.skipped_in_a_row
 
     def _save(self) -> None:
-        if self._folder and self.progress != self._saved:
-            keep = self._setup.config.keep_checkpoints
-            with self._folder.writing():
-                self._folder.sync_metrics()
-                saved = self._folder.checkpoints.save(self.progress, self._step.state(), self._model.save_adapter, keep)
+        if self._keeper and self.progress != self._saved:
+            checkpoint = self._keeper.save_checkpoint(self.progress, self.state())
             self._saved, self._saved_at = replace(self.progress), time.monotonic()
             for callback in self._callbacks:
-                callback.on_save(saved)
-
-    def _save_adapter(self, place: str) -> None:
-        if self._folder:
-            with self._folder.writing():
-                self._model.save_adapter(self._folder.path / place)
+                callback.on_save(checkpoint)

@@ -1,6 +1,6 @@
 """AdamW over named float32 tensors, with a rate for each part of the network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import mlx.core as mx
 from mlx.optimizers import AdamW
@@ -12,9 +12,9 @@ UPDATE_BYTES = 2**25  # of parameters at a time: an update passes through severa
 
 
 def gradient_norm(gradients: Tensors) -> float:
-    # By rows first: a CPU adds one term at a time, and in a long sum the small ones vanish.
-    rows = (gradient[None].square().sum(axis=-1) for gradient in gradients.values())
-    return float(mx.stack([sums.sum() for sums in rows]).sum().sqrt())
+    # An axis at a time: a CPU adds one term after another, and in a long sum the small ones vanish.
+    squares = [gradient[None].square().sum(axis=-1).sum() for gradient in gradients.values()]
+    return float(mx.stack(squares).sum().sqrt())
 
 
 class _Bucket:
@@ -47,7 +47,7 @@ class Optimizer:
         self._buckets = [_Bucket(group, part, weight_decay) for group, parts in groups.items() for part in parts]
 
     def update(
-        self, parameters: Tensors, gradients: Tensors, scale: float, rates: dict[str, float]
+        self, parameters: Tensors, gradients: Tensors, scale: float, rates: Mapping[str, float]
     ) -> Iterator[Tensors]:
         """Yields the new parameters a bucket at a time, and empties both dicts as it goes, so the old can be freed."""
         for bucket in self._buckets:

@@ -38,12 +38,9 @@ class RankLost(TrainingError):
 
 
 def _backend() -> str | None:
-    if hosts := os.environ.get("MLX_HOSTFILE"):
-        try:
-            if os.path.getsize(hosts) <= 1:  # how mlx.launch starts a single rank
-                return None
-        except OSError:
-            pass  # MLX says what is wrong with it
+    hosts = os.environ.get("MLX_HOSTFILE", "")
+    if os.path.isfile(hosts) and os.path.getsize(hosts) <= 1:  # how mlx.launch starts a single rank
+        return None
     return next((backend for variable, backend in _LAUNCHER_VARIABLES.items() if variable in os.environ), None)
 
 
@@ -92,6 +89,9 @@ class Ranks:
             return list(values)
         return np.array(self._sum(mx.array([float(value) for value in values]), patience)).tolist()
 
+    def any(self, condition: bool) -> bool:
+        return bool(self.sum_values([condition])[0])
+
     def wait(self, patience: int = 1) -> None:
         """Returns when every rank has come this far."""
         self.sum_values([0], patience)
@@ -128,8 +128,8 @@ class Ranks:
         sizes = self.sum_values([len(own) * (rank == self.rank) for rank in range(self.size)], START_PATIENCE)
         table = np.zeros((self.size, int(max(sizes))), np.int32)
         table[self.rank, : len(own)] = own
-        rows = np.array(self._sum(mx.array(table))).astype(np.uint8)
-        return [json.loads(row[: int(size)].tobytes()) for row, size in zip(rows, sizes)]
+        texts = np.array(self._sum(mx.array(table))).astype(np.uint8)
+        return [json.loads(text[: int(size)].tobytes()) for text, size in zip(texts, sizes)]
 
     def _sum(self, x: mx.array, patience: int = 1) -> mx.array:
         mx.eval(x)  # so that the deadline covers the wait alone

@@ -1,26 +1,33 @@
 """Compare the default device with the CPU on a tiny random model of each family."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 from PIL import Image
 
-from ..adapters.tuning import Tuning, apply_tuning, choose_modules, trained_tensors
-from ..data.collate import Batch, pack
-from ..data.example import PlacedImage, TokenSequence
+from ..adapters.tuning import apply_tuning, choose_tuning
+from ..config import TrainConfig
+from ..data.conversation import Conversation
+from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.imaging import Imaging
-from ..data.media.images import ImageInfo, image_source
+from ..data.media.images import image_source, inspect_image
+from ..engine import Engine
+from ..generation.sampler import Ending
 from ..kernels import device
 from ..models.families.registry import FAMILIES
 from ..models.family import Family, ImageSettings
-from ..models.head import target_losses
 from ..models.layers.basic import Quantization
 from ..models.pretrained.weights import GROUP_SIZE, linears
-from .optimizer import Optimizer
+from .learner import Learner
+from .memory.footprint import Footprint
+from .memory.planning import MemoryPlan
+from .objectives.loss import Loss
+from .objectives.objective import Lesson, Objective
+from .objectives.terms import Terms
+from .ranks import Ranks
 
 VOCABULARY, IMAGE_TOKEN = 128, 127
 # Metal picks kernels by head size, so the heads have a real one.
@@ -97,47 +104,41 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
             linear.quantize(Quantization(GROUP_SIZE, case.bits))  # before the cast, so that both sides round alike
     network.dtype = getattr(mx, case.dtype)
     network.set_dtype(network.dtype)
-    apply_tuning(network, Tuning("lora", 8, 0.1, 0, *choose_modules(network, family, "lora", (), True, True)))
+    settings = TrainConfig(train_projector=True, train_vision=True, lora_alpha=0.8, weight_decay=0.1, grad_clip=0)
+    apply_tuning(network, choose_tuning(settings, family, network))
     network.update(tree_map(drawn, network.trainable_parameters()))
-    network.train().set_recompute(case.recompute)
-    batch = _batch(imaging, network.dtype, random)
 
-    def losses() -> mx.array:
-        return target_losses(network.head, network(batch), batch)
-
-    loss, tree = nn.value_and_grad(network, lambda: losses().sum())()
-    mx.eval(loss, tree)
-    with device.gradient_free():
-        validation = np.array(losses())
-    gradients, parameters = dict(tree_flatten(tree)), trained_tensors(network)
-    results = {"loss": np.array(loss), "gradients": _joined(gradients), "validation": validation}
-    optimizer = Optimizer(parameters, weight_decay=0.1)
-    updates = optimizer.update(parameters, gradients, 1.0, {"main": 1e-3})
-    return results | {"update": _joined({name: x for updated in updates for name, x in updated.items()})}
+    examples = _examples(imaging, random)
+    engine = Engine(network, imaging, Ending(frozenset(), 0))
+    memory = MemoryPlan(Footprint(network), imaging, examples, settings)
+    memory.recompute = case.recompute
+    learner = Learner(engine, Loss(Objective(settings.beta), Terms([])), memory, Ranks(0), settings)
+    validation = np.concatenate([np.array(values) for (values,) in engine.log_probabilities(examples)])
+    gradients = learner.gradients([Lesson(example) for example in examples])
+    assert gradients
+    found = {"loss": np.array(gradients.means["loss"]), "gradients": _joined(gradients.sums), "validation": validation}
+    learner.apply(gradients, dict.fromkeys(("main", "projector", "tower"), 1e-3))
+    return found | {"update": _joined(learner.parameters())}
 
 
 def _joined(tensors: dict[str, mx.array]) -> np.ndarray:
     return np.concatenate([np.array(tensors[name]).ravel() for name in sorted(tensors)])
 
 
-def _batch(imaging: Imaging, dtype: mx.Dtype, random: Any) -> Batch:
+def _examples(imaging: Imaging, random: np.random.Generator) -> list[Example]:
     """Rows with no image, one and two, with a shared prefix, and with short and long answers."""
-    pictures, placed = {}, []
-    for name, (width, height) in {"wide": (140, 84), "tall": (40, 70)}.items():
-        pictures[name] = Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8))
-        placed.append(
-            PlacedImage(image_source(name), ImageInfo(name, width, height), imaging.geometry(width, height, 16))
-        )
 
-    def sequence(images: list[PlacedImage], answer: int) -> TokenSequence:
+    def picture(width: int, height: int) -> PlacedImage:
+        source = image_source(Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8)))
+        return PlacedImage(source, inspect_image(source), imaging.geometry(width, height, 16))
+
+    def example(images: list[PlacedImage], answer: int) -> Example:
         crops = [crop for image in images for crop in image.geometry.crops]
         ids = [1, *[IMAGE_TOKEN, 2] * len(crops), *range(3, 8), *random.integers(IMAGE_TOKEN, size=answer)]
         length = len(ids) + sum(crop.tokens - 1 for crop in crops)
         is_target = np.arange(len(ids)) >= len(ids) - answer
-        return TokenSequence(np.array(ids, np.int32), is_target, IMAGE_TOKEN, tuple(images), length, answer)
+        sequence = TokenSequence(np.array(ids, np.int32), is_target, IMAGE_TOKEN, tuple(images), length, answer)
+        return Example(Conversation("the self-test", ()), (sequence,))
 
-    packing = pack(
-        [sequence([], 2), sequence(placed[:1], 12), sequence(placed[:1], 3), sequence(placed[::-1], 1)], imaging, True
-    )
-    crops = [crop for image in packing.images for crop in imaging.pixels(pictures[image.info.digest], image.geometry)]
-    return Batch(packing, [mx.array(crop).astype(dtype) for crop in crops], "pixels")
+    wide, tall = picture(140, 84), picture(40, 70)
+    return [example([], 2), example([wide], 12), example([wide], 3), example([tall, wide], 1)]

@@ -18,7 +18,7 @@ from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import adapters, trained_tensors
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
-from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline
+from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline_network
 
 ROWS = ragged_rows()[:2]
 LORA, VISION = r"decoder\..*\.lora_[ab]$", r"tower\..*\.lora_[ab]$"
@@ -113,7 +113,9 @@ def test_quantizing_at_load_never_holds_the_float_model(tiny):
     (folder / "model.safetensors").unlink()
     edit_json(folder / "config.json", num_hidden_layers=12, intermediate_size=4096)
     pretrained = Pretrained(folder)
-    named = {pretrained.family.their_name(n, "mlx"): t for n, t in tree_flatten(outline(pretrained).parameters())}
+    named = {
+        pretrained.family.their_name(n, "mlx"): t for n, t in tree_flatten(outline_network(pretrained).parameters())
+    }
     mx.save_safetensors(str(folder / "model.safetensors"), named)
     stored = sum(tensor.nbytes for tensor in named.values())
     del named

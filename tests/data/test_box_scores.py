@@ -11,6 +11,7 @@ from PIL import Image
 from mlx_vlmtrain import TrainConfig, load
 from mlx_vlmtrain.data.boxes.annotation import Annotation, Box
 from mlx_vlmtrain.data.boxes.grounding import NO_OBJECTS
+from mlx_vlmtrain.engine import Engine
 from mlx_vlmtrain.evaluation.box_scores import score_boxes
 from mlx_vlmtrain.evaluation.metrics import total
 
@@ -61,14 +62,20 @@ def left_halves(*sizes):
     ]
 
 
-def answer_left_half(network, features, encoder, prompts, limit):
+def answering(model, monkeypatch, answers):
+    """Makes `answers(prompts)` what the model generates."""
+    vocabulary = model._loaded.spec.encoder.renderer.vocabulary
+    monkeypatch.setattr(Engine, "complete", lambda _, prompts, __: [vocabulary.encode(a).ids for a in answers(prompts)])
+
+
+def left_half(prompts):
     crops = [prompt.crops[0] for prompt in prompts]
     return [json.dumps([{"bbox_2d": [0, 0, crop.width // 2, crop.height], "label": "cat"}]) for crop in crops]
 
 
 def test_swapped_answers_are_read_in_the_geometry_that_was_shown(tiny, monkeypatch):
-    monkeypatch.setattr("mlx_vlmtrain.evaluation.scoring.answers", answer_left_half)
     model = load(tiny("qwen2_5_vl"))
+    answering(model, monkeypatch, left_half)
     model.add_adapters(TrainConfig())
     evaluation = model.evaluate(left_halves((60, 150), (170, 60)), TrainConfig(box_format="xyxy"))
     for scores in evaluation.to_dict().values():
@@ -78,9 +85,9 @@ def test_swapped_answers_are_read_in_the_geometry_that_was_shown(tiny, monkeypat
 
 def test_the_gallery_draws_true_and_predicted_boxes(tiny, monkeypatch):
     answers = ['[{"bbox_2d": [600, 0, 1000, 1000], "label": "cat"}]', NO_OBJECTS]
-    monkeypatch.setattr("mlx_vlmtrain.evaluation.scoring.answers", lambda *arguments: answers)
     held_out = [*left_halves((64, 64)), {"image": Image.new("RGB", (64, 32)), "boxes": [], "labels": []}]
     model = load(tiny("qwen3_vl"))
+    answering(model, monkeypatch, lambda _: answers)
     model.add_adapters(TrainConfig())
     evaluation = model.evaluate(held_out, TrainConfig(box_format="xyxy"))
     page = evaluation._repr_html_()

@@ -15,7 +15,7 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Collator, load
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
-from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline
+from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline_network
 
 ROWS = ragged_rows()[:2]
 
@@ -42,7 +42,7 @@ def test_sharded_save_in_the_new_naming(tiny, family):
 def test_the_other_way_of_tying(tiny, family, tied):
     pretrained = Pretrained(tiny(family, tied=tied))
     assert ("lm_head" not in load_network(pretrained)) == tied
-    assert shapes(outline(pretrained)) == shapes(load_network(pretrained))
+    assert shapes(outline_network(pretrained)) == shapes(load_network(pretrained))
     assert_matches_transformers(pretrained.folder)
 
 

@@ -14,7 +14,6 @@ from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models import features
 from mlx_vlmtrain.models.families.qwen2_vl.tower import QwenTower
 from mlx_vlmtrain.models.feature_store import FeatureStore
-from mlx_vlmtrain.models.pretrained.weights import load_network
 
 ROWS = [row([picture(90, 60, seed), "What?"], "this") for seed in range(4)]
 
@@ -41,10 +40,10 @@ def test_no_cache_writes_nothing(tiny, encoded):
     assert not list(Path(os.environ["MLX_VLMTRAIN_CACHE"]).iterdir())
 
 
-def test_the_key_covers_preprocessing_weights_and_dtype(tiny, encoded):
+def test_the_key_covers_preprocessing_weights_and_dtype(tiny, encoded, monkeypatch):
     folder = shutil.copytree(tiny("qwen2_vl"), "model")
-    half = load(folder)
-    half.network = load_network(half._pretrained, dtype=mx.bfloat16)
+    monkeypatch.setattr(device, "compute_dtype", lambda stored: stored)
+    half = load(folder, dtype="bfloat16")
     models = [load(folder), load(folder, max_image_tokens=4), load(tiny("qwen2_vl", seed=5)), half]
     settings = Path("model/preprocessor_config.json")
     settings.write_text(settings.read_text().replace("0.48145466", "0.5"))

@@ -12,7 +12,7 @@ from mlx_vlmtrain.cli.demo import PROMPT, shelf_tag
 def test_tokens_loss_gradients_and_generation():
     model, item = tuned("smolvlm", max_image_tokens=64), shelf_tag(0)
     item["messages"][1]["content"] = [{"type": "text", "text": item["messages"][1]["content"]}]
-    oracle = Oracle(model._pretrained.folder, do_image_splitting=False)
+    oracle = Oracle(model._loaded.spec.pretrained.folder, do_image_splitting=False)
     their_gradients = mirror(model, oracle)
     batch, ((inputs, _),) = Collator(model)([item]), oracle.turns(item)
     assert batch.tokens.tolist() + batch.labels[-1:].tolist() == inputs["input_ids"][0].tolist()

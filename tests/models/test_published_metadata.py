@@ -10,7 +10,7 @@ from mlx_vlmtrain.data.conversation import Turn
 from mlx_vlmtrain.data.media.images import image_source
 from mlx_vlmtrain.data.render import Renderer
 from mlx_vlmtrain.models.pretrained.pretrained import INDEX_FILE, Pretrained
-from mlx_vlmtrain.models.pretrained.weights import outline
+from mlx_vlmtrain.models.pretrained.weights import outline_network
 
 # Each with its billions of parameters.
 INDEXED = {
@@ -32,7 +32,7 @@ TOKENS = {
 
 
 def parameters(pretrained):
-    return dict(tree_flatten(outline(pretrained).parameters()))
+    return dict(tree_flatten(outline_network(pretrained).parameters()))
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -52,7 +52,7 @@ def test_index_and_network_name_the_same_tensors(shared, name):
 
 
 def test_config_of_an_mlx_conversion(shared):
-    network = outline(Pretrained(shared / "mlx-qwen3.5-9b-8bit"))
+    network = outline_network(Pretrained(shared / "mlx-qwen3.5-9b-8bit"))
     assert network.lm_head.quantization == (64, 8, "affine")
     assert [layer.mixer_name for layer in network.decoder.layers] == (["linear_attn"] * 3 + ["self_attn"]) * 8
 

@@ -15,7 +15,7 @@ _LEAVES = {
 
 def mirror(model, oracle):
     """Returns a function that gives the oracle's gradients."""
-    family, tuning = model._pretrained.family, model._tuning
+    family, tuning = model._loaded.spec.pretrained.family, model._loaded.spec.tuning
     config = LoraConfig(
         r=tuning.rank,
         lora_alpha=tuning.scale * tuning.rank,

@@ -15,9 +15,9 @@ from pathlib import Path
 sys.modules["torch"] = None  # halves the time to start
 
 from mlx_vlmtrain import lora  # noqa: E402
+from mlx_vlmtrain.api.trainer import Trainer  # noqa: E402
 from mlx_vlmtrain.cli import run_command  # noqa: E402
-from mlx_vlmtrain.training.job import Setup  # noqa: E402
-from mlx_vlmtrain.training.learner import Step  # noqa: E402
+from mlx_vlmtrain.training.loop import Loop  # noqa: E402
 from mlx_vlmtrain.training.ranks import Ranks  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
@@ -50,8 +50,8 @@ def before(owner, name, hook):
     setattr(owner, name, hooked)
 
 
-before(Setup, "load_model", lambda *_: reach("load"))
-before(Step, "update", lambda _, step, *__: reach(step))
+before(Trainer, "_load", lambda *_: reach("load"))
+before(Loop, "_update", lambda _, step, *__: reach(step))
 before(Ranks, "sum_tensors", poison)
 mx.set_default_device(mx.cpu)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup

@@ -98,8 +98,8 @@ def test_the_reference_is_computed_once_even_across_a_resume(tiny, monkeypatch):
 
     settings = {"algorithm": "dpo", "batch_size": 2, "epochs": 2, "learning_rate": 1e-3}
     train(tiny("qwen2_vl"), pairs(), output_path="whole", **settings)
-    calls, compute = [], reference.log_probabilities
-    monkeypatch.setattr(reference, "log_probabilities", lambda *given: calls.append(1) or compute(*given))
+    calls, compute = [], reference.Reference.log_probabilities
+    monkeypatch.setattr(reference.Reference, "log_probabilities", lambda *given: calls.append(1) or compute(*given))
     trainer = Trainer(tiny("qwen2_vl"), pairs(), TrainConfig(output_path="run", **settings), callbacks=[Pause()])
     assert trainer.train().status == "paused"
     train(tiny("qwen2_vl"), pairs(), val_fraction=None, **settings)

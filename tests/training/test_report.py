@@ -11,7 +11,7 @@ from PIL import Image
 from support.ours import metrics, train, write_rows
 from support.rows import picture, row
 
-from mlx_vlmtrain import Callback, InputError, Model, TrainConfig, Trainer
+from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer
 from mlx_vlmtrain.reporting import closing
 from mlx_vlmtrain.reporting.charts import History
 from mlx_vlmtrain.reporting.notebook import notebook_callbacks
@@ -71,7 +71,7 @@ def test_a_finished_run_has_scores_and_a_gallery(tiny):
     assert trainer.evaluate().to_dict() == scores.to_dict()
 
     own = trainer.evaluate(ROWS, max_rows=3, max_tokens=1, metrics={"<i>mine</i>": lambda *_: 0.125})
-    write_report(Path("run"), own, trainer._setup.pretrained.imaging)
+    write_report(Path("run"), own, trainer._job.spec.pretrained.imaging)
     assert "<i>mine</i>" in Page().text and "0.125" in Page().text and own.tuned["rows"] == 3
     assert "run/report.html" in Page(result._repr_html_()).text and len(Page(own._repr_html_()).images) == 3
 
@@ -111,7 +111,7 @@ def test_trouble_in_scoring_leaves_the_run_finished(tiny, request, capsys, error
 
     mishap = pytest.MonkeyPatch()  # its own, so that undoing it keeps the test isolated
     request.addfinalizer(mishap.undo)
-    mishap.setattr(Model, "_evaluate", fail)
+    mishap.setattr(Trainer, "evaluate", fail)
     if error is KeyboardInterrupt:
         with pytest.raises(error):
             make_trainer(tiny).train()
@@ -131,7 +131,7 @@ def test_trouble_in_writing_leaves_the_run_finished(tiny, monkeypatch, capsys):
 
 
 def test_one_update_skipped_updates_and_very_many(tiny):
-    imaging = train(tiny("qwen2_vl"), ROWS, iters=1, report_rows=12)._setup.pretrained.imaging
+    imaging = train(tiny("qwen2_vl"), ROWS, iters=1, report_rows=12)._job.spec.pretrained.imaging
     assert "No rows were held out" in Page().text and "<circle" in Page().html
     skipped = {**metrics("run")[0], "loss": None, "grad_norm": None, "skipped_rows": ["row 1"]}
 

@@ -18,7 +18,7 @@ from survival_tools import At, files, outcome, record, runs, saved_steps  # noqa
 from mlx_vlmtrain import InputError, TrainingError, load, lora
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.training import loop
-from mlx_vlmtrain.training.learner import Step
+from mlx_vlmtrain.training.learner import Learner
 from mlx_vlmtrain.training.ranks import Ranks
 
 
@@ -82,7 +82,7 @@ def test_a_kill_before_any_rename_or_removal_costs_nothing(runs, monkeypatch):
 
 def test_the_last_few_checkpoints_and_the_best_are_kept(runs, monkeypatch):
     scripted = iter([3.0, float("nan"), 4.0, 1.0, 2.0, 1.0])
-    monkeypatch.setattr(Step, "validate", lambda *_: {"loss": next(scripted)})
+    monkeypatch.setattr(Learner, "measure", lambda *_: {"loss": next(scripted)})
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)  # so the clock asks for those that are not a best
     runs.trainer(steps_per_save=100, steps_per_eval=1, keep_checkpoints=4).train()
     assert (saved_steps(), record()["progress"]["best_step"]) == ([3, 4, 5, 6], 4)
@@ -212,7 +212,7 @@ def test_lost_metrics_are_reported_and_do_not_change_the_result(runs, capsys):
 @pytest.fixture
 def poisoned(monkeypatch):
     """The set of updates whose gradient is infinite."""
-    steps, now, update = set(), [0], Step.update
+    steps, now, update = set(), [0], loop.Loop._update
 
     def noting(self, step, *rest):
         now[0] = step
@@ -221,7 +221,7 @@ def poisoned(monkeypatch):
     def summed(_, tensors):
         return {name: x + float("inf") for name, x in tensors.items()} if now[0] in steps else tensors
 
-    monkeypatch.setattr(Step, "update", noting)
+    monkeypatch.setattr(loop.Loop, "_update", noting)
     monkeypatch.setattr(Ranks, "sum_tensors", summed)
     return steps
 

@@ -23,6 +23,8 @@ class ReadOptions:
     box_format: str | None = None
     box_frame: str | None = None
     encoding: str | None = None
+    either_kind: bool = False
+    trained_prompt: str | None = None
     # How an adapter's run read its data. Each holds where this data has that column or subset, and none is given above.
     trained_columns: Mapping[str, str] = field(default_factory=dict)
     trained_subset: str | None = None

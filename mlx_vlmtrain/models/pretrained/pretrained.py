@@ -26,7 +26,6 @@ class Pretrained:
         folder = Path(model).expanduser()
         alias = ALIASES.get(model.lower()) if isinstance(model, str) else None
         self.revision: str | None = None
-        self.gpu_dtype: str | None = None  # in place of the weights' own
         if folder.is_dir() and (not alias or (folder / "config.json").exists()):
             self.folder = folder.resolve()
             self.name = str(self.folder)
@@ -83,11 +82,12 @@ class Pretrained:
 
     @cached_property
     def template(self) -> str:
-        if (file := self.folder / "chat_template.jinja").exists():
+        file = self.folder / "chat_template.jinja"
+        if file.exists():
             return file.read_text(encoding="utf-8")
-        # The tokenizer's copy comes last: in some checkpoints it is for text alone.
+        # The tokenizer's copy comes last: in some models it is for text alone.
         for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-            template = self._optional_json(name).get("chat_template")
+            template = self.optional_json(name).get("chat_template")
             if isinstance(template, list):
                 template = next((item.get("template") for item in template if item.get("name") == "default"), None)
             if isinstance(template, str):
@@ -98,7 +98,8 @@ class Pretrained:
 
     @cached_property
     def image_settings(self) -> ImageSettings:
-        if nested := self._optional_json("processor_config.json").get("image_processor"):
+        nested = self.optional_json("processor_config.json").get("image_processor")
+        if nested:
             return ImageSettings(nested, str(self.folder / "processor_config.json"), str(self.config_file))
         file = self.folder / "preprocessor_config.json"
         if not file.exists():
@@ -120,7 +121,7 @@ class Pretrained:
 
     @cached_property
     def renderer(self) -> Renderer:
-        eos = self._optional_json("generation_config.json").get("eos_token_id", [])
+        eos = self.optional_json("generation_config.json").get("eos_token_id", [])
         renderer = Renderer(self.tokenizer, self.template, self.imaging, eos if isinstance(eos, list) else [eos])
         if renderer.image_token_id != self.config.image_token_id:
             raise InputError(
@@ -138,6 +139,11 @@ class Pretrained:
         limit = "sliding_window" if window and window < text.max_position_embeddings else "max_position_embeddings"
         capacity = Capacity(text.vocab_size, getattr(text, limit), str(self.config_file), limit)
         return Encoder(self.renderer, capacity, max_seq_length, max_image_tokens)
+
+    @property
+    def width(self) -> int:
+        """Of the decoder's hidden states."""
+        return self.config.text_config.hidden_size
 
     @property
     def stored_dtype(self) -> mx.Dtype:
@@ -187,17 +193,18 @@ class Pretrained:
     def _shards(self) -> tuple[list[Path], list[Path]]:
         """The weight files that are here, and those that should be."""
         present = {file for file in self.folder.glob("*.safetensors") if not file.name.startswith((".", "adapter"))}
-        wanted = {self.folder / name for name in self._optional_json(INDEX_FILE).get("weight_map", {}).values()}
+        wanted = {self.folder / name for name in self.optional_json(INDEX_FILE).get("weight_map", {}).values()}
         # Some MLX conversions ship the original's index, which names none of their files.
         if present and wanted.isdisjoint(present):
             wanted = set(present)
             for file in present:
-                if numbered := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})", file.stem):
+                numbered = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})", file.stem)
+                if numbered:
                     stem, total = numbered.groups()
                     wanted |= {file.with_stem(f"{stem}-{n + 1:05}-of-{total}") for n in range(int(total))}
         return sorted(file for file in wanted if file.exists()), sorted(file for file in wanted if not file.exists())
 
-    def _optional_json(self, name: str) -> dict[str, Any]:
+    def optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
     def _from_files(self, loader: Any, what: str) -> Any:

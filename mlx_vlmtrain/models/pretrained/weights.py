@@ -1,7 +1,5 @@
 """Build a network and fill it, strictly: every tensor has a parameter, and every parameter a tensor."""
 
-from pathlib import Path
-
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
@@ -20,7 +18,7 @@ def linears(network: Network) -> dict[str, Linear]:
     return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, Linear)))
 
 
-def outline(pretrained: Pretrained, bits: int | None = None) -> Network:
+def outline_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None) -> Network:
     """The network that `load_network` would give, from the config alone. Nothing in it is evaluated.
 
     Weights that are already on disk are checked first, so that a wrong config is not blamed on the data.
@@ -30,19 +28,20 @@ def outline(pretrained: Pretrained, bits: int | None = None) -> Network:
     network = pretrained.family.network(pretrained.config)
     if pretrained.ties_head:
         network.tie_head()
-    network.dtype = _compute_dtype(pretrained, pretrained.stored_dtype)
+    network.dtype = _compute_dtype(gpu_dtype, pretrained.stored_dtype)
     network.set_dtype(network.dtype)
-    if quantization := _at_load(pretrained, bits) or pretrained.quantization():
+    quantization = _at_load(pretrained, bits) or pretrained.quantization()
+    if quantization:
         _quantize_text_side(network, quantization)
     return network.freeze()
 
 
-def load_network(pretrained: Pretrained, bits: int | None = None, dtype: mx.Dtype | None = None) -> Network:
+def load_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None) -> Network:
     """Frozen, in evaluation mode. With `bits`, the decoder and head are quantized as they are read."""
     device.advise_once()
     quantization = _at_load(pretrained, bits)
     network = attach_weights(pretrained)
-    network.dtype = dtype or _compute_dtype(pretrained, network.dtype)
+    network.dtype = _compute_dtype(gpu_dtype, network.dtype)
     network.set_dtype(network.dtype)
     if quantization:
         _quantize_text_side(network, quantization)
@@ -62,7 +61,8 @@ def attach_weights(pretrained: Pretrained) -> Network:
         network.tie_head()
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("lm_head.")}
     for path, module in linears(network).items():
-        if f"{path}.scales" in tensors and (stored := pretrained.quantization(family.their_name(path, "mlx"))):
+        stored = pretrained.quantization(family.their_name(path, "mlx")) if f"{path}.scales" in tensors else None
+        if stored:
             if module.inputs % stored.group_size:
                 raise InputError(
                     f"{origins[f'{path}.scales']} was padded by an early converter to a width that "
@@ -82,7 +82,8 @@ def attach_weights(pretrained: Pretrained) -> Network:
             + "Use the config that was saved with these weights."
         )
     for name, parameter in expected.items():
-        if (found := tensors[name].shape) != parameter.shape:
+        found = tensors[name].shape
+        if found != parameter.shape:
             advice = network.tower.explain_shape(name, found, parameter.shape)
             raise InputError(
                 f"{origins[name]} has shape {found}, but {pretrained.config_file} implies {parameter.shape}. "
@@ -117,11 +118,10 @@ def _check_quantization(pretrained: Pretrained, origins: dict[str, str]) -> None
 
 
 def _read(pretrained: Pretrained) -> tuple[Tensors, dict[str, str]]:
-    """The tensors under our names and in our layouts, and where each came from."""
+    """The tensors under our names and in our axis order, and where each came from."""
     family = pretrained.family
     tensors: Tensors = {}
     origins: dict[str, str] = {}
-    file: Path
     for file in pretrained.weight_files():
         for name, tensor in read_tensors(file).items():
             if family.is_unused(name):
@@ -134,8 +134,8 @@ def _read(pretrained: Pretrained) -> tuple[Tensors, dict[str, str]]:
     return {name: to_ours(family, name, tensor, from_torch) for name, tensor in tensors.items()}, origins
 
 
-def _compute_dtype(pretrained: Pretrained, stored: mx.Dtype) -> mx.Dtype:
-    return device.compute_dtype(getattr(mx, pretrained.gpu_dtype) if pretrained.gpu_dtype else stored)
+def _compute_dtype(gpu_dtype: str | None, stored: mx.Dtype) -> mx.Dtype:
+    return device.compute_dtype(getattr(mx, gpu_dtype) if gpu_dtype else stored)
 
 
 def _at_load(pretrained: Pretrained, bits: int | None) -> Quantization | None:

@@ -20,7 +20,7 @@ CANDIDATES = 8  # of the largest rows and updates, by each measure, are laid out
 
 @dataclass(frozen=True)
 class MicroBatch:
-    rows: list[int]
+    indices: list[int]  # into the examples that were split
     examples: list[Example]
     packing: Packing
 
@@ -41,9 +41,7 @@ class MemoryPlan:
         self.share_prefixes = not config.lora_dropout
         self.budget = int(config.max_memory_gb * device.GB) if config.max_memory_gb else device.memory_budget()
         self._room = self.budget - footprint.resident
-        rows = [
-            self._lay_out(examples, [row]) for (row,) in _largest(examples, [[row] for row in range(len(examples))])
-        ]
+        rows = [self._pack(examples, [row]) for (row,) in _largest(examples, [[row] for row in range(len(examples))])]
         plain, recomputed = (max(footprint.working(row.packing, choice) for row in rows) for choice in (False, True))
         self.recompute = plain > self._room
         self._token_limit = max(ENOUGH_TOKENS, 2 * max(len(row.packing.tokens) for row in rows))
@@ -54,15 +52,17 @@ class MemoryPlan:
     def split(self, examples: Sequence[Example], rows: Sequence[int]) -> list[MicroBatch]:
         if not rows:
             return []
-        if self._fits(whole := self._lay_out(examples, list(rows))):
+        whole = self._pack(examples, list(rows))
+        if self._fits(whole):
             return [whole]
         first, *rest = sorted(rows, key=lambda row: [image.info.digest for image in examples[row].images])
-        parts = [self._lay_out(examples, [first])]
+        parts = [self._pack(examples, [first])]
         for row in rest:
-            if self._fits(grown := self._lay_out(examples, [*parts[-1].rows, row])):
+            grown = self._pack(examples, [*parts[-1].indices, row])
+            if self._fits(grown):
                 parts[-1] = grown
             else:
-                parts.append(self._lay_out(examples, [row]))
+                parts.append(self._pack(examples, [row]))
         return parts
 
     def peak(self, examples: Sequence[Example], plan: Plan, steps: int) -> tuple[int, int]:
@@ -72,7 +72,7 @@ class MemoryPlan:
         working = max(self.footprint.working(part.packing, self.recompute) for parts in splits for part in parts)
         return self.footprint.resident + working, max(map(len, splits))
 
-    def _lay_out(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
+    def _pack(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
         chosen = [examples[row] for row in rows]
         sequences = [sequence for example in chosen for sequence in example.sequences]
         return MicroBatch(rows, chosen, pack(sequences, self._imaging, self.share_prefixes, self._all_slots))

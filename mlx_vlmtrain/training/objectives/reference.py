@@ -2,102 +2,71 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import mlx.core as mx
 import numpy as np
 
-from ...config import TrainConfig, cache_folder
+from ...config import TrainConfig
 from ...data.example import Example
 from ...data.plan import chunks
+from ...engine import Engine
 from ...errors import InputError, RowError
-from ...kernels import device
-from ...models.feature_store import open_store
-from ...models.features import Features
-from ...models.head import target_losses
-from ...models.network import Network
-from ...models.pretrained.pretrained import Pretrained
-from ...models.pretrained.weights import load_network, outline
+from ...loader import ModelSpec, describe, load_model, outline
 from ...system.console import progress
 from ..memory.footprint import Footprint
 from ..memory.planning import MemoryPlan
-from .objective import pair_log_probabilities
 
 PAIRS_AT_ONCE = 8
 
 
-def log_probabilities(
-    network: Network,
-    features: Features,
-    memory: MemoryPlan,
-    examples: Sequence[Example],
-    rows: Sequence[int],
-    interrupted: Callable[[], bool],
-) -> mx.array:
-    """(examples, 2), with zeros outside `rows`."""
-    table = np.zeros((len(examples), 2), np.float32)
-    network.eval()
-    with progress(total=len(rows), desc="Reference", unit="pair", leave=False) as bar:
-        for part in chain.from_iterable(memory.split(examples, group) for group in chunks(rows, PAIRS_AT_ONCE)):
-            if interrupted():
-                break
-            batch = features.batch(part.packing)
-            with device.gradient_free():
-                losses = target_losses(network.head, network(batch), batch)
-            table[part.rows] = np.array(pair_log_probabilities(losses, part.packing.target_offsets))
-            bar.update(len(part.rows))
-    return mx.array(table)
-
-
 @dataclass(frozen=True)
-class OtherReference:
-    """A second checkpoint, which sees the same pairs through its own template and preprocessing."""
-
-    pretrained: Pretrained
-    examples: list[Example]
+class Reference:
+    examples: Sequence[Example]  # as the reference sees them
     memory: MemoryPlan
-    config: TrainConfig
+    spec: ModelSpec | None = None  # None for the model in training: before its first update, it needs no copy
 
-    @classmethod
-    def prepare(
-        cls, config: TrainConfig, policy: Pretrained, examples: Sequence[Example], in_use: int
-    ) -> "OtherReference":
-        """`in_use` is the memory that the model in training holds meanwhile."""
-        pretrained = Pretrained(str(config.reference_model))
-        pretrained.gpu_dtype = config.dtype
-        encoder = pretrained.encoder(
-            config.max_seq_length, max(config.max_image_tokens, pretrained.imaging.fewest_image_tokens)
-        )
-        theirs = []
-        for example in examples:
-            where = example.conversation.where
-            try:
-                theirs.append(encoder.encode(example.conversation, {i.source: i.info for i in example.images}).example)
-            except RowError as error:
-                raise InputError(f"{where}, as --reference-model {pretrained.name} sees it: {error}") from None
-            own, other = _target_tokens(policy, example), _target_tokens(pretrained, theirs[-1])
-            if own != other:
-                raise InputError(
-                    f"{where}: {policy.name} makes the target tokens {own[:12]} of its answers, and --reference-model "
-                    f"{pretrained.name} makes {other[:12]}. DPO compares their probabilities of the same tokens, so "
-                    "use a reference with the same tokenizer and chat template."
-                )
-        footprint = Footprint(outline(pretrained, _bits(config, pretrained)))
-        footprint.resident += in_use
-        return cls(pretrained, theirs, MemoryPlan(footprint, pretrained.imaging, theirs, config), config)
-
-    def log_probabilities(self, rows: Sequence[int], interrupted: Callable[[], bool]) -> mx.array:
-        """Its weights are in memory only during this call."""
-        network = load_network(self.pretrained, _bits(self.config, self.pretrained))
-        store = open_store(cache_folder(self.config), self.config.cache_size_gb)
-        features = Features(self.pretrained, network, "projector", store)
-        return log_probabilities(network, features, self.memory, self.examples, rows, interrupted)
+    def log_probabilities(self, policy: Engine, rows: Sequence[int], interrupted: Callable[[], bool]) -> mx.array:
+        """(examples, 2), with zeros outside `rows`. Another model's weights are in memory only during this call."""
+        engine = load_model(self.spec).engine.for_inference(policy.store) if self.spec else policy
+        table = np.zeros((len(self.examples), 2), np.float32)
+        parts = (part for group in chunks(rows, PAIRS_AT_ONCE) for part in self.memory.split(self.examples, group))
+        with progress(total=len(rows), desc="Reference", unit="pair", leave=False) as bar:
+            for part in parts:
+                if interrupted():
+                    break
+                pairs = engine.log_probabilities(part.examples)
+                table[part.indices] = [[side.sum().item() for side in pair] for pair in pairs]
+                bar.update(len(pairs))
+        return mx.array(table)
 
 
-def _bits(config: TrainConfig, pretrained: Pretrained) -> int | None:
-    return None if pretrained.quantization() else config.quantization_bits
+def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[Example], in_use: int) -> Reference:
+    """--reference-model, with its own template and preprocessing. `in_use` is the memory that the policy holds."""
+    spec = describe(config.reference_model, dtype=config.dtype, max_seq_length=config.max_seq_length)
+    pretrained = spec.pretrained
+    spec = spec.with_settings(
+        max_image_tokens=max(config.max_image_tokens, pretrained.imaging.fewest_image_tokens),
+        quantization_bits=None if pretrained.quantization() else config.quantization_bits,
+    )
+    theirs = []
+    for example in examples:
+        where, infos = example.conversation.where, {image.source: image.info for image in example.images}
+        try:
+            theirs.append(spec.encoder.encode(example.conversation, infos).example)
+        except RowError as error:
+            raise InputError(f"{where}, as --reference-model {pretrained.name} sees it: {error}") from None
+        own, other = _target_tokens(policy, example), _target_tokens(spec, theirs[-1])
+        if own != other:
+            raise InputError(
+                f"{where}: {policy.pretrained.name} makes the target tokens {own[:12]} of its answers, and "
+                f"--reference-model {pretrained.name} makes {other[:12]}. DPO compares their probabilities of the "
+                "same tokens, so use a reference with the same tokenizer and chat template."
+            )
+    footprint = Footprint(outline(spec))
+    footprint.resident += in_use
+    return Reference(theirs, MemoryPlan(footprint, pretrained.imaging, theirs, config), spec)
 
 
-def _target_tokens(pretrained: Pretrained, example: Example) -> list[str | None]:
-    vocabulary = pretrained.renderer.vocabulary
+def _target_tokens(spec: ModelSpec, example: Example) -> list[str | None]:
+    vocabulary = spec.encoder.renderer.vocabulary
     return [vocabulary.token(i) for sequence in example.sequences for i in sequence.ids[sequence.is_target].tolist()]

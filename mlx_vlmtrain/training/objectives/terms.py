@@ -11,15 +11,14 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from safetensors import safe_open
 
-from ...adapters.adapter_file import TERMS_FILE, TERMS_VERSION
+from ...adapters.adapter_file import read_terms
 from ...data.collate import Batch
 from ...data.example import Example
 from ...errors import InputError
-from ...models.tensors import read_tensors
+from ...loader import ModelSpec
 from ...system.console import warn
-from ...system.files import require_version
+from ...system.own_files import TERMS_FILE
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class LossTerm(nn.Module):
 
     def __call__(self, row: RowStates) -> mx.array:
         """A scalar."""
-        raise NotImplementedError(f"{type(self).__name__} needs a __call__(self, row) that returns its loss.")
+        raise InputError(f"{type(self).__name__} needs a __call__(self, row) that returns its loss.")
 
 
 class Terms(nn.Module):
@@ -68,19 +67,18 @@ class Terms(nn.Module):
                 raise InputError(f"Two loss terms are of class {type(term).__name__}. Give each a class of its own.")
             self[name] = term
 
-    def build(self, width: int, seed: int) -> None:
+    def start(self, spec: ModelSpec, adapter: Path | None = None) -> None:
         for index, term in enumerate(self.values()):
-            mx.random.seed(seed + index)
-            term.build(width)
+            mx.random.seed(spec.seed + index)
+            term.build(spec.pretrained.width)
         self.set_dtype(mx.float32)
+        if adapter:
+            self._load(adapter)
 
-    def load(self, folder: Path) -> None:
+    def _load(self, folder: Path) -> None:
         """What an adapter's folder holds of these terms."""
         file = folder / TERMS_FILE
-        stored = read_tensors(file) if self and file.exists() else {}
-        if stored:
-            with safe_open(file, "numpy") as opened:
-                require_version(int((opened.metadata() or {}).get("format_version", 1)), TERMS_VERSION, file)
+        stored = read_terms(folder) if self else {}
         for name, term in self.items():
             own = [(key.removeprefix(f"{name}."), value) for key, value in stored.items() if key.startswith(f"{name}.")]
             if own:
@@ -102,7 +100,7 @@ class Terms(nn.Module):
         return [shapes, weights, [[example.conversation.fields.get(name) for name in read] for example in examples]]
 
     def sums(self, examples: Sequence[Example], batch: Batch, hidden: mx.array, features: mx.array) -> list[mx.array]:
-        """`hidden` has every row of the batch. A term that applies to none gives zero, and so zero gradients."""
+        """`hidden` has every slot of the batch. A term that applies to none gives zero, and so zero gradients."""
         totals = [mx.array(0.0) for _ in self]
         ends = accumulate(len(example.sequences) for example in examples)
         for example, end in zip(examples, ends):
@@ -111,7 +109,8 @@ class Terms(nn.Module):
             for index, term in enumerate(self.values()):
                 if term.applies_to(fields):
                     row = row or _states(example, sequence, batch, hidden, features)
-                    if not isinstance(value := term(row), mx.array) or value.size != 1:
+                    value = term(row)
+                    if not isinstance(value, mx.array) or value.size != 1:
                         raise InputError(f"{type(term).__name__} must return an mx.array of one value, not {value!r}.")
                     totals[index] += value.reshape(())
         return totals
@@ -119,18 +118,20 @@ class Terms(nn.Module):
 
 def _states(example: Example, sequence: int, batch: Batch, hidden: mx.array, features: mx.array) -> RowStates:
     packing, width = batch.packing, hidden.shape[-1]
-    rows = packing.sequence_slots[sequence]
-    feature_of_row = np.full(len(packing.tokens), -1)
-    feature_of_row[packing.image_slots] = np.arange(len(packing.image_slots))
-    image_rows = np.flatnonzero(feature_of_row[rows] >= 0)
-    own = features[mx.array(feature_of_row[rows[image_rows]]), :width] if len(image_rows) else mx.zeros((0, width))
+    slots = packing.sequence_slots[sequence]
+    feature_in_slot = np.full(len(packing.tokens), -1)
+    feature_in_slot[packing.image_slots] = np.arange(len(packing.image_slots))
+    image_tokens = np.flatnonzero(feature_in_slot[slots] >= 0)  # counted from the row's start
+    own = (
+        features[mx.array(feature_in_slot[slots[image_tokens]]), :width] if len(image_tokens) else mx.zeros((0, width))
+    )
     targets = packing.target_outputs[packing.target_offsets[sequence] : packing.target_offsets[sequence + 1]]
     return RowStates(
-        tokens=mx.array(packing.tokens[rows]),
-        hidden=hidden[mx.array(rows)].astype(mx.float32),
-        target_rows=mx.array(np.searchsorted(rows, targets)),
+        tokens=mx.array(packing.tokens[slots]),
+        hidden=hidden[mx.array(slots)].astype(mx.float32),
+        target_rows=mx.array(np.searchsorted(slots, targets)),
         image_features=own.astype(mx.float32),
         image_offsets=tuple(accumulate((image.geometry.tokens for image in example.images), initial=0)),
-        image_rows=mx.array(image_rows),
+        image_rows=mx.array(image_tokens),
         fields=example.conversation.fields,
     )

@@ -1,0 +1,65 @@
+"""One prompt, as a user gives it, to the tokens of its answer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ..arguments import checked_call, wrong_type
+from ..data.conversation import Turn
+from ..data.media.images import image_source, inspect_image
+from ..data.readers import ReadOptions, read
+from ..errors import InputError
+from ..generation.sampler import Sampling
+from ..loader import LoadedModel
+from ..system.console import warn
+
+
+@partial(checked_call, title="generate")
+def answer_tokens(
+    model: LoadedModel,
+    prompt: Any,
+    images: Any,
+    /,
+    *,
+    system: str | None = None,
+    max_tokens: int = 512,
+    temperature: float = 0.0,
+    seed: int = 0,
+    thinking: bool = False,
+) -> Iterator[int]:
+    if max_tokens < 1 or temperature < 0 or seed < 0:
+        raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
+    record, encoder = model.spec.record, model.spec.encoder
+    prompt = (record.prompt or record.question) if prompt is None else prompt
+    images = [] if images is None else list(images) if isinstance(images, list | tuple | Iterator) else [images]
+    turns = _turns(prompt, images, record.system if system is None else system)
+    placed = [encoder.place(source, inspect_image(source)) for turn in turns for source in turn.images]
+    sequence = encoder.prompt(turns, placed, thinking)
+    count = 0
+    for tokens in model.engine.for_inference().sample([sequence], Sampling(max_tokens, temperature, seed)):
+        count += 1
+        yield tokens[0]
+    if count == max_tokens:
+        warn(f"The answer stopped at the limit of {max_tokens} tokens. Raise it with --max-tokens.")
+    elif sequence.length + count > encoder.capacity.context:
+        warn(f"The answer stopped at the end of the model's context, {encoder.capacity.context} tokens.")
+
+
+def _turns(prompt: Any, images: list[Any], system: str | None) -> Sequence[Turn]:
+    if prompt is None:
+        raise InputError("No prompt is given, and no adapter records one question for all its rows. Give --prompt.")
+    if isinstance(prompt, str):
+        question = Turn("user", (*map(image_source, images), prompt))
+        return [Turn("system", (system,)), question] if system else [question]
+    messages = [prompt] if isinstance(prompt, Mapping) else prompt
+    if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
+        raise wrong_type("prompt", prompt, "text, or a list of messages with a role and content")
+    # Messages are read as a training row's are, so they need an answer to end with.
+    row = {"messages": [*messages, {"role": "assistant", "content": "?"}], "images": images}
+    source = read([row], ReadOptions(system=system))
+    if source.bad:
+        raise InputError(f"The prompt cannot be used: {source.bad[0].cause}. Fix: {source.bad[0].fix}.")
+    *turns, answer = source.rows[0].turns
+    if answer.text != "?" or turns[-1].role != "user":
+        raise InputError("The prompt's last message is not the user's, so there is nothing to answer. Remove it.")
+    return turns

@@ -1,0 +1,45 @@
+"""Do everything that lora does before its first update, then stop. No weights are fetched."""
+
+import json
+import os
+import sys
+
+from ..config import TrainConfig
+from ..errors import TrainingError
+from ..system.console import say
+from .command import Arguments
+from .flags import parse_training, parser_for
+
+
+def command(argv: Arguments) -> None:
+    parser = parser_for("check", __doc__)
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    parser.add_argument("--self-test", action="store_true", help="instead, compare this device with the CPU")
+    given = parse_training(parser, argv)
+    if given.pop("self_test"):
+        return _self_test(given["json"])
+    as_json, model, data = given.pop("json"), given.pop("model", None), given.pop("data", None)
+
+    from ..api.trainer import Trainer
+    from . import demo
+
+    config = TrainConfig(**given)
+    trainer = demo.trainer(model, config) if data is None else Trainer(model, data, config)
+    summary = trainer.check()
+    print(json.dumps(summary.to_dict(), indent=2) if as_json else summary.text(color=sys.stdout.isatty()))
+
+
+def _self_test(as_json: bool) -> None:
+    os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products, by about the tolerance
+    from ..kernels import device
+    from ..training.self_test import self_test
+
+    caveat = "" if device.on_gpu() else " There is no GPU, so this tests little."
+    say(f"Comparing {device.name()} with the CPU.{caveat}")
+    results = self_test()
+    if as_json:
+        print(json.dumps([{"passed": result.passed, "result": str(result)} for result in results]))
+    else:
+        print(*results, sep="\n")
+    if not all(result.passed for result in results):
+        raise TrainingError("This device does not give the CPU's numbers. Upgrade mlx, and report it if that persists.")

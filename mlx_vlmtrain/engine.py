@@ -1,0 +1,97 @@
+"""Examples in; hidden states, log-probabilities and samples out. Everything that runs a network goes through here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from .data.collate import Batch, Packing, pack
+from .data.example import Example, TokenSequence
+from .data.imaging import Imaging
+from .generation.sampler import Ending, Sampling, sample
+from .kernels import device
+from .models.feature_store import FeatureStore
+from .models.features import Features
+from .models.head import target_losses
+from .models.network import Network
+
+
+class Output(NamedTuple):
+    features: mx.array  # (features, width) as they enter the decoder
+    hidden: mx.array  # (output slots, width) after the decoder's final norm
+    losses: mx.array  # (targets,) the negative log-likelihood of each label
+
+
+@dataclass
+class Engine:
+    network: Network
+    imaging: Imaging
+    ending: Ending
+    vision_settings: tuple[Any, ...] = ()  # all that image features depend on besides the weights and the image
+    store: FeatureStore | None = None
+    trains: bool = True
+    _features: Features | None = field(default=None, init=False)
+
+    def for_training(self, store: FeatureStore | None) -> "Engine":
+        """On the same network. It keeps what the frozen part of the vision side makes of each image."""
+        return replace(self, store=store, trains=True)
+
+    def for_inference(self, store: FeatureStore | None = None) -> "Engine":
+        """On the same network, for as long as no weight changes. It keeps what the whole vision side makes."""
+        return replace(self, store=store, trains=False)
+
+    def pack(self, examples: Iterable[Example], share_prefixes: bool = True) -> Packing:
+        return pack([sequence for example in examples for sequence in example.sequences], self.imaging, share_prefixes)
+
+    def batch(self, packing: Packing) -> Batch:
+        """Adds the images. Call this outside the gradient: it runs the frozen part of the vision side."""
+        return self._current_features().batch(packing)
+
+    def prefetch(self, examples: Iterable[Example]) -> None:
+        """Starts to decode the images of examples that will be needed soon."""
+        self._current_features().decode_ahead(image for example in examples for image in example.images)
+
+    def forward(self, batch: Batch) -> Output:
+        """Differentiable."""
+        features = self.network.image_features(batch)
+        hidden = self.network(batch, features=features)
+        return Output(features, hidden, target_losses(self.network.head, hidden, batch))
+
+    def log_probabilities(self, examples: Sequence[Example]) -> list[list[mx.array]]:
+        """Of each target token, for each sequence of each example. There is no gradient."""
+        packing = self.pack(examples)
+        batch = self.batch(packing)
+        self.network.eval()
+        with device.gradient_free():
+            values = -self.forward(batch).losses
+        mx.eval(values)
+        by_sequence = (values[start:end] for start, end in pairwise(packing.target_offsets))
+        return [list(islice(by_sequence, len(example.sequences))) for example in examples]
+
+    def logits(self, example: Example) -> mx.array:
+        """(targets, vocabulary). There is no gradient."""
+        batch = self.batch(self.pack([example], share_prefixes=False))
+        self.network.eval()
+        with device.gradient_free():
+            return self.network.head(self.network(batch))
+
+    def sample(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> Iterator[dict[int, int]]:
+        """Yields the next token of each unfinished prompt, by the prompt's index."""
+        self.network.eval()
+        return sample(self.network, self.batch(pack(prompts, self.imaging)), sampling, self.ending)
+
+    def complete(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> list[list[int]]:
+        """The tokens of each prompt's answer."""
+        answers: list[list[int]] = [[] for _ in prompts]
+        for tokens in self.sample(prompts, sampling):
+            for index, token in tokens.items():
+                answers[index].append(token)
+        return answers
+
+    def _current_features(self) -> Features:
+        cut = self.network.frozen_cut() if self.trains else "projector"
+        if self._features is None or self._features.cut != cut:  # a user may have unfrozen more since the last batch
+            self._features = Features(self.network, self.imaging, cut, self.store, self.vision_settings)
+        return self._features

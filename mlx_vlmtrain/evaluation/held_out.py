@@ -1,0 +1,67 @@
+"""The rows to score an adapter on, read as its run read them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..adapters.adapter_file import Record
+from ..config import TrainConfig
+from ..data.example import Example, examples_digest
+from ..data.readers import ReadOptions
+from ..data.splits import load_held_out, load_splits, read_options
+from ..errors import InputError
+from ..loader import ModelSpec
+from ..runs.adapters import run_of
+from ..system.own_files import METRICS_FILE, RECORD_FILE, TERMS_FILE
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    examples: Sequence[Example]
+    files: Sequence[Path]  # that they were read from
+    config: TrainConfig  # that they were read with
+
+    def inputs(self, spec: ModelSpec) -> list[Path]:
+        """Every file that scoring these rows rests on."""
+        images = [Path(image.source.name) for example in self.examples for image in example.images]
+        run = run_of(spec.adapter.folder) if spec.adapter else None
+        of_the_run = [run[0] / name for name in (RECORD_FILE, METRICS_FILE, TERMS_FILE)] if run else []
+        return [*self.files, *images, *spec.files(), *of_the_run]
+
+
+def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
+    """What `config` says, and else what the adapter's run did."""
+    options = read_options(config)
+    return replace(
+        options,
+        prompt=record.prompt if config.prompt is None else config.prompt,
+        system=record.system if config.system is None else config.system,
+        box_format=config.box_format or record.box_format,
+        box_frame=config.box_frame or record.box_frame,
+        preferences=options.preferences or record.algorithm not in (None, "sft"),
+        trained_columns=record.columns,
+        trained_subset=record.subset,
+    )
+
+
+def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> HeldOut:
+    """Of `data`, or if that is None, of the adapter's run. `settings` are fields of TrainConfig."""
+    if data is not None:
+        config = TrainConfig(**settings)
+        return HeldOut(*load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config)), config)
+    run = run_of(spec.adapter.folder) if spec.adapter else None
+    if run is None or run[1].data is None:
+        adapter = spec.adapter.folder if spec.adapter else "This model"
+        raise InputError(f"{adapter} does not record a data file to take held-out rows from. Give --data.")
+    folder, record = run
+    recorded = record.settings()
+    data = recorded.pop("data")
+    config = TrainConfig(**recorded | dict(settings))
+    splits = load_splits(data, None, spec.encoder, config, spec.record.prompt)
+    if examples_digest(splits.validation) != (record.identity or {})["validation data"]:
+        raise InputError(
+            f"{data} does not give the rows that the run in {folder} held out: the data has changed, or the "
+            "validation rows were passed in Python. Give the held-out rows with --data."
+        )
+    return HeldOut(splits.validation, splits.files, config)

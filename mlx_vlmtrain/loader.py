@@ -1,0 +1,147 @@
+"""The one way to get a model: describe it, which reads only small files, and then load the description."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+
+from .adapters.adapter_file import AdapterFiles, Record, save_adapter, save_terms
+from .adapters.adapter_loading import apply_adapter, read_adapter
+from .adapters.tuning import Tuning, adapters, apply_tuning, materialize
+from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig
+from .data.encode import Encoder
+from .engine import Engine
+from .errors import InputError
+from .generation.sampler import Ending
+from .models.network import Network
+from .models.pretrained.pretrained import Pretrained
+from .models.pretrained.weights import attach_weights, load_network, outline_network
+from .system.console import warn
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    pretrained: Pretrained
+    record: Record  # its precision, its budgets and how it is asked: all that an adapter saved from it will say
+    adapter: AdapterFiles | None = None
+    tuning: Tuning | None = None  # what is trainable, which may be more than the adapter holds
+    seed: int = 0  # for adapters that are new
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        max_seq_length = self.record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
+        return self.pretrained.encoder(max_seq_length, self.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS)
+
+    @property
+    def base(self) -> "ModelSpec":
+        return replace(self, adapter=None, tuning=None)
+
+    def with_settings(self, **settings: Any) -> "ModelSpec":
+        return replace(self, record=replace(self.record, **settings))
+
+    def files(self) -> list[Path]:
+        adapter = [self.adapter.weights_file, self.adapter.config_file] if self.adapter else []
+        return [*adapter, *self.pretrained.folder.iterdir()]
+
+
+def describe(model: StrPath | None, adapter: AdapterFiles | None = None, **settings: Any) -> ModelSpec:
+    """`settings` are fields of Record. Those that are None or absent, and the model itself, come from the adapter."""
+    saved = adapter.record if adapter else Record()
+    pretrained = _recorded_base(saved) if model is None else Pretrained(model)
+    images = pretrained.image_settings
+    if saved.image_settings and saved.image_settings != images.values:
+        warn(f"{images.file} differs from the image settings that the adapter was trained with. The file's are used.")
+    record = replace(
+        saved,
+        base_model=pretrained.name,
+        base_revision=pretrained.revision,
+        model_type=pretrained.model_type,
+        image_settings=images.values,
+        max_image_tokens=saved.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS,
+        max_seq_length=saved.max_seq_length or DEFAULT_MAX_SEQ_LENGTH,
+    )
+    given = {name: value for name, value in settings.items() if value is not None}
+    TrainConfig(**given)  # which checks their values
+    return ModelSpec(pretrained, replace(record, **given), adapter)
+
+
+def _recorded_base(record: Record) -> Pretrained:
+    if record.base_model is None:
+        raise InputError("No model is named, and no adapter records one. Give --model, such as --model smolvlm.")
+    try:
+        return Pretrained(record.base_model, record.base_revision)
+    except InputError as error:
+        raise InputError(f"The adapter's base model cannot be opened; say where it is with --model. {error}") from None
+
+
+def outline(spec: ModelSpec) -> Network:
+    """The network that `load_model` would give, with nothing in it evaluated and no weights fetched."""
+    network = outline_network(spec.pretrained, spec.record.quantization_bits, spec.record.dtype)
+    _tune(network, spec)
+    return network
+
+
+def load_model(spec: ModelSpec) -> "LoadedModel":
+    pretrained, encoder = spec.pretrained, spec.encoder  # first, so that a wrong budget is refused before the wait
+    network = load_network(pretrained, spec.record.quantization_bits, spec.record.dtype)
+    ending = Ending(encoder.renderer.stop_ids, encoder.capacity.context)
+    engine = Engine(network, encoder.imaging, ending, (pretrained.raw_config, pretrained.image_settings.values))
+    model = LoadedModel(spec.base, engine)
+    model.tune(spec)
+    return model
+
+
+def _tune(network: Network, spec: ModelSpec) -> Tuning | None:
+    if spec.adapter:
+        saved = read_adapter(spec.adapter, spec.pretrained, network)
+        apply_adapter(saved, spec.pretrained, network, spec.tuning, spec.seed)
+        return spec.tuning or saved.tuning
+    if spec.tuning:
+        apply_tuning(network, spec.tuning, spec.seed)
+    return spec.tuning
+
+
+@dataclass
+class LoadedModel:
+    spec: ModelSpec  # with `tuning` filled in, if there is an adapter
+    engine: Engine
+    terms: nn.Module | None = None  # users' loss terms, which are saved with the adapter
+
+    def tune(self, spec: ModelSpec) -> None:
+        """Turns `spec.base`, which this is, into `spec`."""
+        self.spec = replace(spec, tuning=_tune(self.engine.network, spec))
+        materialize(self.engine.network)
+
+    def save_adapter(self, folder: Path) -> None:
+        spec = self.spec
+        if spec.tuning is None:
+            raise InputError("This model has no adapter to save. Train it, or call add_adapters first.")
+        save_adapter(folder, self.engine.network, spec.pretrained.family, spec.tuning, spec.record)
+        if self.terms:
+            save_terms(folder, self.terms)
+
+    @contextmanager
+    def untuned(self) -> Iterator[Engine]:
+        """The base model. It shares this one's weights, unless more than the projector trained whole."""
+        network, tuning = self.engine.network, self.spec.tuning
+        whole = {path.split(".")[0] for path in tuning.whole} if tuning else set()
+        if whole - {"projector"}:
+            yield load_model(self.spec.base).engine
+            return
+        wrapped, projector = adapters(network), network.projector
+        try:
+            if wrapped:
+                network.update_modules(tree_unflatten([(path, adapter.linear) for path, adapter in wrapped.items()]))
+            if whole:
+                network.projector = attach_weights(self.spec.pretrained).projector
+                network.projector.set_dtype(network.dtype)
+            yield self.engine
+        finally:
+            network.projector = projector
+            if wrapped:
+                network.update_modules(tree_unflatten(list(wrapped.items())))

@@ -1,0 +1,45 @@
+"""A row as the model is given it."""
+
+from itertools import groupby
+
+from ..data.encode import Encoder
+from ..data.example import Example, TokenSequence
+from ..data.tokens import Vocabulary
+from .html import fragment
+
+SAMPLE_CHARACTERS = 600  # of each stretch
+
+
+class RenderedRow:
+    """A training row after the chat template. `sequences` holds stretches of text, and whether each is trained."""
+
+    def __init__(self, example: Example, encoder: Encoder) -> None:
+        self.where, self.length, self.targets = str(example.conversation.where), example.length, example.targets
+        self.sequences = [marked_text(sequence, encoder.renderer.vocabulary) for sequence in example.sequences]
+        self._images, self._imaging = example.images, encoder.imaging
+
+    def __repr__(self) -> str:
+        texts = ("".join(f"[[{text}]]" if trained else text for text, trained in item) for item in self.sequences)
+        return "\n\n".join(texts)
+
+    def _repr_html_(self) -> str:
+        return fragment("run.jinja", "row_cell", self, self._images, self._imaging)
+
+
+def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[str, bool]]:
+    """Stretches of text, each trained or not. A run of image tokens is written once, with its length."""
+    ids, counts = sequence.ids.tolist(), (crop.tokens for crop in sequence.crops)
+    image_token, stretches, start = vocabulary.token(sequence.image_token_id), [], 0
+    kinds = zip(sequence.is_target.tolist(), sequence.ids == sequence.image_token_id)
+    for (trained, is_image), run in groupby(kinds):
+        end = start + len(list(run))
+        if is_image:
+            text = "".join(f"{image_token}×{next(counts)}" for _ in range(start, end))
+        else:  # decoded after the token before, since some tokenizers drop a leading space
+            before = max(start - 1, 0)
+            text = vocabulary.decode(ids[before:end])[len(vocabulary.decode(ids[before:start])) :]
+        if len(text) > SAMPLE_CHARACTERS:
+            text = f"{text[: SAMPLE_CHARACTERS // 2]} … {text[-SAMPLE_CHARACTERS // 2 :]}"
+        stretches.append((text, trained))
+        start = end
+    return stretches

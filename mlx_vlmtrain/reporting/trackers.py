@@ -1,0 +1,97 @@
+"""Callbacks that show a run as it goes: the progress bar, TensorBoard and wandb."""
+
+import time
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..system.console import progress, say, warn
+from ..training.callbacks import Callback
+
+
+class ProgressBar(Callback):
+    def on_start(self, run: Mapping[str, Any]) -> None:
+        self._bar = progress(total=run["summary"]["updates"], initial=run["step"], unit="update")
+
+    def on_update(self, metrics: Mapping[str, Any]) -> None:
+        if "skipped_rows" in metrics:
+            rows = ", ".join(metrics["skipped_rows"])
+            warn(f"Update {metrics['step']} was skipped: its loss or gradient is not finite. Its rows: {rows}")
+        figures = "loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, {peak_memory_gb:.2f} GB".format(**metrics)
+        self._bar.set_postfix_str(figures, refresh=False)
+        self._bar.update()
+
+    def on_validation(self, metrics: Mapping[str, Any]) -> None:
+        say(f"Update {metrics['step']}: validation loss {metrics['val_loss']:.4f}")
+
+    def on_end(self, status: str) -> None:
+        self._bar.close()
+
+
+def _extra(module: str, name: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(
+            f"--report-to {name} needs an extra. In the project's folder: pip install '.[{name}]'"
+        ) from None
+
+
+def _scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if name != "step" and isinstance(value, int | float)}
+
+
+class TensorBoard(Callback):
+    """Writes the events itself: SummaryWriter's `flush` leaves its queue unwritten, so a kill would leave a gap."""
+
+    def __init__(self) -> None:
+        self._events = _extra("tensorboardX.proto.event_pb2", "tensorboard")
+        self._records = _extra("tensorboardX.record_writer", "tensorboard")
+
+    def on_start(self, run: Mapping[str, Any]) -> None:
+        folder = Path(run["output_path"], "tensorboard").absolute()
+        folder.mkdir(exist_ok=True)
+        self._file = self._records.RecordWriter(f"{folder}/events.out.tfevents.{time.time_ns()}")
+        self._write(file_version="brain.Event:2")
+        # A start hides what an earlier process logged from this step on.
+        self._write(step=run["step"] + 1, session_log={"status": self._events.SessionLog.START})
+
+    def on_update(self, metrics: Mapping[str, Any]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in _scalars(metrics).items()]
+        self._write(step=metrics["step"], summary={"value": values})
+
+    on_validation = on_update
+
+    def on_end(self, status: str) -> None:
+        self._file.close()
+
+    def _write(self, **fields: Any) -> None:
+        self._file.write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
+        self._file.flush()
+
+
+class WeightsAndBiases(Callback):
+    def __init__(self) -> None:
+        self._library = _extra("wandb", "wandb")
+
+    def on_start(self, run: Mapping[str, Any]) -> None:
+        folder = Path(run["output_path"])
+        try:
+            self._run = self._library.init(
+                name=folder.name, dir=folder, config=run["config"], id=run["id"], resume="allow"
+            )
+        except self._library.Error as error:
+            raise InputError(f"wandb cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+
+    def on_update(self, metrics: Mapping[str, Any]) -> None:
+        self._run.log(_scalars(metrics), step=metrics["step"])
+
+    on_validation = on_update
+
+    def on_end(self, status: str) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
+
+
+REPORTERS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}

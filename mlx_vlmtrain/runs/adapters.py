@@ -1,0 +1,70 @@
+"""An adapter as part of a run: whether it is whole and current, and what the run knows of it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..adapters.adapter_file import AdapterFiles, find_adapter, read_terms
+from ..config import StrPath
+from ..errors import InputError
+from ..models.tensors import read_tensors
+from ..system.console import warn
+from ..system.own_files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE
+from ..training.progress import FINAL
+from .checkpoints import Checkpoints, holds_adapter
+from .record import RunRecord, read_record
+
+_READING_SETTINGS = ("prompt", "algorithm", "columns", "subset", "box_format", "box_frame")
+
+
+def run_of(adapter: Path) -> tuple[Path, RunRecord] | None:
+    """The run whose folder this is, or whose best/ or checkpoint."""
+    adapter = adapter.resolve()
+    levels = 2 if adapter.parent.name == CHECKPOINTS_FOLDER else 1 if adapter.name == BEST_FOLDER else 0
+    for folder in (adapter, *adapter.parents[:levels]):
+        try:
+            record = read_record(folder / RECORD_FILE)
+        except InputError:
+            warn(f"{folder / RECORD_FILE} cannot be read, so what it says of this adapter is left out.")
+            return None
+        if record and record.identity:
+            return folder, record
+    return None
+
+
+def open_adapter(path: StrPath) -> AdapterFiles:
+    """`find_adapter`, which also tells of a run that did not finish. Only its checkpoints are then sure to be new."""
+    given = Path(path).expanduser()
+    folder = given.parent if given.is_file() else given
+    home, record = run_of(folder) or (None, None)
+    if record is None or home != folder.resolve() or record.status in FINAL:
+        return find_adapter(path)
+    status = "is running, or was killed" if record.status == "running" else f"has the status {record.status!r}"
+    latest = next(reversed(Checkpoints(folder).folders()), None)
+    advice = f"Repeat its command to finish it{f', or give --adapter-path {latest}' if latest else ''}."
+    if not (folder / CONFIG_FILE).exists():
+        raise InputError(f"The run in {folder} {status}, and has not written its adapter. {advice}")
+    files = find_adapter(path)
+    if latest and not holds_adapter(latest, files.weights_file):
+        warn(f"The run in {folder} {status}. Its adapter is stale: its latest checkpoint is newer. {advice}")
+    else:
+        warn(f"The run in {folder} {status}, so its adapter is not the final one. Repeat its command to finish it.")
+    return files
+
+
+def with_run_settings(files: AdapterFiles) -> AdapterFiles:
+    """Migrates an adapter that does not say how its data was read. Its run's record does, if that is beside it."""
+    run = None if files.record.algorithm else run_of(files.folder)
+    if run is None:
+        return files
+    settings = {name: run[1].config[name] for name in _READING_SETTINGS}
+    return replace(files, record=replace(files.record, **settings))
+
+
+def damage_of(folder: Path) -> str | None:
+    """Why the adapter in `folder` cannot be read, if it cannot."""
+    try:
+        read_tensors(find_adapter(folder).weights_file)
+        read_terms(folder)
+    except InputError as error:
+        return str(error).partition(". ")[0]
+    return None

@@ -1,0 +1,102 @@
+"""What makes a run the same run: a rerun must match it, and it names the default folder."""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..config import TrainConfig, changed_settings
+from ..data.example import examples_digest
+from ..models.pretrained.pretrained import Pretrained
+from ..options import flag
+from ..training.job import Job
+
+_SAMPLE_BYTES = 2**16
+# Every identity has these. Any other setting is there only if it is used, so that a new one changes no old identity.
+_ALWAYS_LISTED = (
+    *("val_fraction", "columns", "prompt", "system", "box_format", "box_frame", "subset", "split", "max_seq_length"),
+    *("max_image_tokens", "train_type", "lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_projector"),
+    *("train_vision", "quantization_bits", "dtype", "algorithm", "beta", "epochs", "iters", "batch_size"),
+    *("learning_rate", "projector_learning_rate", "vision_learning_rate", "lr_schedule", "min_learning_rate"),
+    *("warmup_steps", "weight_decay", "grad_clip", "group_by_image", "seed"),
+)
+
+
+def identity_of(job: Job) -> dict[str, Any]:
+    pretrained, start, reference = job.spec.pretrained, job.spec.adapter, job.course.reference
+    return {
+        "model": _weights_digest(pretrained),
+        "reference model": _weights_digest(reference.spec.pretrained) if reference and reference.spec else None,
+        "loss terms": job.terms_description and _digest(job.terms_description),
+        "model settings": _digest(pretrained.raw_config, pretrained.image_settings.values),
+        "starting adapter": start and _sample_digest([start.weights_file]),
+        "training data": examples_digest(job.course.train),
+        "validation data": examples_digest(job.course.validation),
+        **_result_settings(job.config),
+    }
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Between two identities. A setting that one lacks has its default."""
+    defaults, found = vars(TrainConfig()), []
+    for name in {**first, **second}:
+        old, new = first.get(name, defaults.get(name)), second.get(name, defaults.get(name))
+        if old != new:
+            found.append(f"{flag(name) if name in defaults else f'the {name}'} ({old} against {new})")
+    return found
+
+
+def default_folder(model: str, data: str | None, identity: Mapping[str, Any]) -> Path:
+    name = f"{Path(model).name}-{Path(data or 'rows').stem}-{_digest(identity)[:8]}"
+    return Path("runs") / re.sub(r"[^\w.]+", "-", name.lower())
+
+
+def command_line(model: str, data: str | None, config: TrainConfig) -> str:
+    """The command that repeats a run."""
+    words = ["python", "-m", "mlx_vlmtrain.lora"]
+    for name, value in {"model": model, "data": data, **changed_settings(config)}.items():
+        if value is None or name == "overwrite":
+            continue
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+            continue
+        if isinstance(value, dict):
+            value = tuple(f"{role}={column}" for role, column in value.items())
+        items = value if isinstance(value, tuple) else [str(value)]
+        if any(item.startswith("-") for item in items):  # as a word of its own, it would be taken for a flag
+            words += [f"{flag(name)}={item}" for item in items]
+        else:
+            words += [flag(name), *items]
+    return shlex.join(words)
+
+
+def _result_settings(config: TrainConfig) -> dict[str, Any]:
+    """The settings that decide what is learned, as JSON holds them."""
+    shaping = {spec.name for spec in fields(config) if spec.metadata["option"].shapes_result}
+    used = sorted(shaping.intersection(changed_settings(config)))
+    values = {name: getattr(config, name) for name in (*_ALWAYS_LISTED, *used)}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _digest(*values: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(values).encode())
+
+
+def _weights_digest(pretrained: Pretrained) -> str:
+    return pretrained.revision or _sample_digest(sorted(pretrained.folder.glob("*.safetensors")))
+
+
+def _sample_digest(files: Iterable[Path]) -> str:
+    """Of pieces spread over each file: enough to tell weights apart without reading gigabytes."""
+    digest = xxhash.xxh3_64()
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(size // 256, _SAMPLE_BYTES)):
+                stream.seek(offset)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

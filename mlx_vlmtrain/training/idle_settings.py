@@ -1,0 +1,42 @@
+"""Settings that were given and can have no effect. The run goes on, but the user should hear of it."""
+
+from collections.abc import Iterator
+
+from ..adapters.tuning import Tuning
+from ..config import TrainConfig, changed_settings
+from ..data.splits import Splits
+from ..options import flag
+
+
+def idle_settings(config: TrainConfig, tuning: Tuning, splits: Splits, steps: int) -> Iterator[str]:
+    trained = {path.split(".")[0] for path in (*tuning.adapted, *tuning.whole)}
+    is_constant, used = config.lr_schedule == "constant", splits.used_options
+    # The settings, whether they are idle, and why.
+    rules = [
+        (["vision_learning_rate"], "tower" not in trained, "without --train-vision"),
+        (["projector_learning_rate"], "projector" not in trained, "without --train-projector"),
+        (["lora_rank", "lora_alpha"], tuning.kind == "full", "with --train-type full"),
+        (["min_learning_rate"], is_constant, "with --lr-schedule constant"),
+        (["beta"], config.algorithm == "sft", "without --algorithm dpo or orpo"),
+        (["epochs"], config.iters is not None, "beside --iters"),
+        (["cache_dir", "cache_size_gb"], not config.cache, "with --no-cache"),
+        (["steps_per_eval"], not splits.validation, "with no validation rows"),
+        (["prompt"], "prompt" not in used, "since every row has its own question"),
+        (["system"], config.system and "system" not in used, "since every row has its own system message"),
+        (["box_format"], "box_format" not in used, "since no row has boxes"),
+        (["box_frame"], "box_frame" not in used, "since no row has boxes"),
+        (["image_root"], "image_root" not in used, "since no image has a relative path"),
+        (["encoding"], "encoding" not in used, "since no text file is read"),
+    ]
+    given = changed_settings(config)
+    for name, value in given.items():
+        reasons = [reason for names, is_idle, reason in rules if name in names and is_idle]
+        if value == "" and name != "system":  # an empty system message turns an adapter's off
+            yield f"{flag(name)} is empty, so it is ignored. If it came from a shell variable, check that it is set."
+        elif reasons:
+            yield f"{flag(name)} has no effect {reasons[0]}."
+    if (config.warmup_steps or 0) > steps:
+        yield (
+            f"--warmup-steps {config.warmup_steps} is longer than the run's {steps} updates, so the learning rate "
+            "never reaches its peak. Lower it."
+        )
