@@ -16,7 +16,7 @@ from ..models.feature_store import open_store
 from ..models.tensors import Tensors
 from ..system import macos, signals
 from ..system.console import say, warn
-from ..system.own_files import REPORT_FILE
+from ..system.own_files import BEST_FOLDER, REPORT_FILE
 from ..training.callbacks import Callback
 from ..training.job import Job
 from ..training.learner import Learner
@@ -160,7 +160,16 @@ class Run:
             return None
         if record.status == "stopped early" and not record.progress.is_out_of_patience(self._job.config.early_stopping):
             return None  # the user now allows it longer
-        if damage := damage_of(self.folder.path):
+        best = self.folder.path / BEST_FOLDER
+        damage = damage_of(self.folder.path)
+        if not damage and best.exists():
+            damage = damage_of(best)
+            if damage and record.progress.best_step != record.progress.step:
+                warn(
+                    f"{damage}. It was the adapter of update {record.progress.best_step}. Remove {best}, or restore it."
+                )
+                damage = None
+        if damage:
             warn(f"{damage}. The run is taken up from its last checkpoint, to write its adapter again.")
             return None
         return {"status": record.status, "progress": asdict(record.progress)}

@@ -68,8 +68,16 @@ def test_an_adapter_gives_the_same_losses_and_exports():
     assert export_adapter(FOLDERS["finished"], "hf", "fused", model="model").logit_difference < 1e-3
 
 
-def test_a_finished_run_is_scored_on_the_rows_that_it_held_out(capsys):
-    words = ["--adapter-path", FOLDERS["finished"], "--model", "model", "--json", "--max-tokens", "1"]
+def test_an_adapter_has_the_prompt_and_columns_of_its_run():
+    scores = load("model", FOLDERS["finished"]).evaluate("data/captions.csv", max_tokens=1)
+    assert {(row.question, *row.references) for row in scores.predictions} >= {("What colour is this?", "red")}
+
+
+@pytest.mark.parametrize("directory", [".", "data"])
+def test_a_finished_run_is_scored_on_the_rows_that_it_held_out(capsys, monkeypatch, directory):
+    adapter, model = Path(FOLDERS["finished"]).resolve(), Path("model").resolve()
+    monkeypatch.chdir(directory)
+    words = ["--adapter-path", str(adapter), "--model", str(model), "--json", "--max-tokens", "1"]
     assert run_command(evaluate.command, words) == 0
     scores = json.loads(capsys.readouterr().out)
     assert scores["tuned"]["loss"] == pytest.approx(EXPECTED["losses"]["finished"]["val_loss 4"], abs=ROUNDING)

@@ -3,6 +3,7 @@
 # ruff: noqa: F811 (the fixture is imported)
 
 import _thread
+import json
 import os
 import signal
 import subprocess
@@ -12,9 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from survival_tools import PATIENCE, At, children, exit_codes, files, log, record, runs, saved_steps  # noqa: F401
+from survival_tools import CHILD, PATIENCE, At, children, exit_codes, files, log, outcome, record, runs, saved_steps  # noqa: F401
 
-from mlx_vlmtrain import InputError, TrainingError
+from mlx_vlmtrain import Callback, InputError, TrainingError
 from mlx_vlmtrain.system import macos, signals
 
 
@@ -46,6 +47,31 @@ def test_a_notebook_interrupt_saves_and_the_same_trainer_continues(runs):
     assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
     assert trainer.train().finished
     runs.assert_resumes()
+
+
+@pytest.mark.parametrize("event", ["on_update", "on_validation"])
+def test_ctrl_c_is_acknowledged_at_once_and_honoured_even_at_the_last_validation(runs, capsys, event):
+    def interrupt(metrics):
+        if metrics["step"] == 6:
+            signal.raise_signal(signal.SIGINT)
+            assert "Stopping as soon as" in capsys.readouterr().err
+
+    callback = Callback()
+    setattr(callback, event, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        runs.trainer(callback).train()
+    assert record()["status"] == ("interrupted" if event == "on_update" else "finished")
+    runs.assert_resumes()
+
+
+def test_a_closed_stderr_does_not_end_a_run(runs):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, CHILD, json.dumps([{"flags": runs.flags()}])]
+    done = subprocess.run(command, stderr=writer, stdout=subprocess.PIPE, text=True, timeout=PATIENCE)
+    os.close(writer)
+    assert (done.returncode, done.stdout[:20]) == (0, "Finished at update 6")
+    assert outcome("rank0/run") == outcome(runs.unbroken)
 
 
 def test_a_second_ctrl_c_stops_at_once(runs):

@@ -1,3 +1,4 @@
+import gc
 import math
 import shutil
 
@@ -181,11 +182,21 @@ class TestMemory:
 
     def test_a_tight_budget_splits_and_recomputes_with_the_same_result(self, tiny):
         folder = tiny("qwen3_5")
-        free = train(folder, list(self.ROWS), iters=1, output_path="free").check()
-        tight = train(folder, list(self.ROWS), iters=1, output_path="tight", max_memory_gb=self.least(folder)).check()
+        limit = self.least(folder)
+
+        def summary_and_peak(name, **settings):
+            gc.collect()
+            others = mx.get_active_memory() / device.GB  # what earlier tests still hold
+            summary = train(folder, list(self.ROWS), iters=1, output_path=name, **settings).check()
+            return summary, metrics(name)[0]["peak_memory_gb"] - others
+
+        (free, free_peak), (tight, tight_peak) = (
+            summary_and_peak("free"),
+            summary_and_peak("tight", max_memory_gb=limit),
+        )
+        assert limit / 2 < tight_peak <= limit < free_peak / 2
         assert (free.micro_batches, free.recompute_layers) == (1, False)
         assert (tight.micro_batches, tight.recompute_layers) == (4, True)
-        assert tight.peak_memory_gb <= tight.memory_limit_gb
         assert_close(first_moments("tight"), first_moments("free"))
 
     def test_limits_leave_headroom_on_a_mac(self, monkeypatch):
