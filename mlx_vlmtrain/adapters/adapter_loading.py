@@ -1,6 +1,6 @@
 """Put a saved adapter on a network. Anything that does not match is an error, never an adapter that does nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -31,69 +31,88 @@ class SavedAdapter:
 
 def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) -> SavedAdapter:
     """Checks names against `network`, which may be an outline."""
-    family, trained_on = pretrained.family, files.record.model_type
-    if trained_on and BY_MODEL_TYPE.get(trained_on) is not family:
-        raise _mismatch(
-            files, pretrained, f"it is for model type {trained_on}, and the model is {pretrained.model_type}"
-        )
-    ours = files.config.get(RECORD_KEY, {})
-    if ours and (layers := files.config.get("num_layers")) != len(network.decoder.layers):
-        raise _mismatch(
-            files, pretrained, f"it is for {layers} decoder layers, and the model has {len(network.decoder.layers)}"
-        )
-    stored = {name: tensor for name, tensor in read_tensors(files.weights_file).items() if not family.is_unused(name)}
+    _check_base(files, pretrained, len(network.decoder.layers))
+    stored = read_tensors(files.weights_file)
+    stored = {name: tensor for name, tensor in stored.items() if not pretrained.family.is_unused(name)}
     listed: list[str] = []
     if files.is_peft:
-        kind, rank, scale, dropout = peft_format.read_settings(files.config, files.config_file)
-        stored = dict(peft_format.from_peft(name, tensor) for name, tensor in stored.items())
-        for name in peft_format.frozen_copies(files.config, stored):
-            del stored[name]
+        tuning = peft_format.read_settings(files.config, files.config_file)
+        stored = peft_format.trained_tensors(files.config, stored)
     else:
-        kind, rank, scale, dropout, listed = _mlx_settings(files)
+        tuning, listed = _mlx_settings(files)
 
+    parameters = {name for name, _ in tree_flatten(network.parameters()) if not name.endswith((".scales", ".biases"))}
     # A tied head counts: an adapter that tunes it unties it.
     adaptable = {"lm_head", *(path for path, module in linears(network).items() if not isinstance(module, Embedding))}
-    parameters = {name for name, _ in tree_flatten(network.parameters()) if not name.endswith((".scales", ".biases"))}
+    tensors, adapted = _place(stored, files, pretrained, parameters, set() if tuning.kind == "full" else adaptable)
+    _check_listed(files, pretrained, listed, adapted)
+    if not tensors:
+        raise _mismatch(files, pretrained, "it holds no tensors")
+    if tuning.kind == "full":
+        _check_lacking(files, pretrained, parameters - tensors.keys())
+
+    whole = _trained_whole(files, tensors, parameters, is_tied="lm_head" not in network)
+    recorded = files.config.get(RECORD_KEY, {}).get("trained_whole")
+    if tuning.kind == "full" and recorded is not None:  # the file holds the frozen parts too
+        whole &= {*recorded, "lm_head"}
+    return SavedAdapter(files, replace(tuning, adapted=tuple(sorted(adapted)), whole=tuple(sorted(whole))), tensors)
+
+
+def _check_base(files: AdapterFiles, pretrained: Pretrained, layers: int) -> None:
+    trained_on, trained_layers = files.record.model_type, files.config.get("num_layers")
+    if trained_on and BY_MODEL_TYPE.get(trained_on) is not pretrained.family:
+        cause = f"it is for model type {trained_on}, and the model is {pretrained.model_type}"
+        raise _mismatch(files, pretrained, cause)
+    if files.config.get(RECORD_KEY) and trained_layers != layers:
+        raise _mismatch(files, pretrained, f"it is for {trained_layers} decoder layers, and the model has {layers}")
+
+
+def _place(
+    stored: Tensors, files: AdapterFiles, pretrained: Pretrained, parameters: set[str], adaptable: set[str]
+) -> tuple[Tensors, set[str]]:
+    """The tensors under our names, and the paths of the linears that they adapt."""
     tensors: Tensors = {}
     adapted, unmatched = set(), set()
     for name, tensor in stored.items():
-        path, _, leaf = (family.our_name(name) or "").rpartition(".")
+        path, _, leaf = (pretrained.family.our_name(name) or "").rpartition(".")
         path, leaf = path.removesuffix(".linear"), _EARLY_NAMES.get(leaf, leaf)
         own = f"{path}.{leaf}"
-        if leaf in ADAPTER_TENSORS and path in adaptable and kind != "full":
+        if leaf in ADAPTER_TENSORS and path in adaptable:
             adapted.add(path)
         elif own not in parameters and own != HEAD:
             unmatched.add(name)
-        tensors[own] = to_ours(family, own, tensor, files.is_peft)
+        tensors[own] = to_ours(pretrained.family, own, tensor, files.is_peft)
     if unmatched:
         raise _mismatch(files, pretrained, f"the model has no place for {some(unmatched)}")
-    endings = {family.their_name(path, "mlx") for path in adapted}
-    if absent := [key for key in listed if not any(f".{name}".endswith(f".{key}") for name in endings)]:
-        raise _mismatch(
-            files, pretrained, f"{files.config_file.name} lists {some(absent)}, for which it has no tensors"
-        )
-    if not tensors:
-        raise _mismatch(files, pretrained, "it holds no tensors")
-    if kind == "full" and (lacking := parameters - tensors.keys()):
-        raise _mismatch(files, pretrained, f"it lacks {some(family.their_name(name, 'mlx') for name in lacking)}")
+    return tensors, adapted
 
-    held = {name for name in tensors if name in parameters or name == HEAD}
-    if "lm_head" not in network and EMBEDDING in held:
+
+def _check_listed(files: AdapterFiles, pretrained: Pretrained, listed: list[str], adapted: set[str]) -> None:
+    names = ["." + pretrained.family.their_name(path, "mlx") for path in adapted]
+    absent = [key for key in listed if not any(name.endswith(f".{key}") for name in names)]
+    if absent:
+        cause = f"{files.config_file.name} lists {some(absent)}, for which it has no tensors"
+        raise _mismatch(files, pretrained, cause)
+
+
+def _check_lacking(files: AdapterFiles, pretrained: Pretrained, lacking: set[str]) -> None:
+    if lacking:
+        names = [pretrained.family.their_name(name, "mlx") for name in lacking]
+        raise _mismatch(files, pretrained, f"it lacks {some(names)}")
+
+
+def _trained_whole(files: AdapterFiles, tensors: Tensors, parameters: set[str], is_tied: bool) -> set[str]:
+    """The fewest paths that name the model's tensors in the file, so that one saved norm does not train a decoder.
+
+    A head that only repeats a tied embedding is removed from `tensors`.
+    """
+    held = tensors.keys() & {*parameters, HEAD}
+    if is_tied and EMBEDDING in held:
         if HEAD in held and mx.array_equal(tensors[HEAD], tensors[EMBEDDING]):
             held.remove(HEAD)
             del tensors[HEAD]
         elif files.is_peft and not files.config.get("ensure_weight_tying"):
             held.add(HEAD)  # PEFT trained a copy of the embedding, and left the head as it was
-    whole = _covering(held, parameters)
-    if kind == "full" and "trained_whole" in ours:  # the file holds the frozen parts too
-        whole = {part for part in whole if part in ours["trained_whole"] or part == "lm_head"}
-    return SavedAdapter(
-        files, Tuning(kind, rank, scale, dropout, tuple(sorted(adapted)), tuple(sorted(whole))), tensors
-    )
-
-
-def _covering(held: set[str], parameters: set[str]) -> set[str]:
-    """The fewest paths that name these tensors and no others, so that one saved norm does not train a decoder."""
 
     def ancestors(name: str) -> list[str]:
         parts = name.split(".")
@@ -114,8 +133,7 @@ def apply_adapter(
     apply_tuning(network, tuning or saved, seed)
     present = dict(tree_flatten(network.parameters()))
     needed = {name for name in trained_tensors(network) if name.rpartition(".")[0] in saved.adapted}
-    if missing := needed - adapter.tensors.keys():
-        raise _mismatch(files, pretrained, f"it lacks {some(pretrained.family.their_name(n, 'mlx') for n in missing)}")
+    _check_lacking(files, pretrained, needed - adapter.tensors.keys())
     loaded = {}
     for name, tensor in adapter.tensors.items():
         path, _, leaf = name.rpartition(".")
@@ -128,11 +146,12 @@ def apply_adapter(
     set_tensors(network, loaded)
 
 
-def _mlx_settings(files: AdapterFiles) -> tuple[str, int, float, float, list[str]]:
+def _mlx_settings(files: AdapterFiles) -> tuple[Tuning, list[str]]:
+    """With no paths yet, and the modules that the config lists."""
     config = files.config
     kind, lora = config.get("fine_tune_type", "lora"), config.get("lora_parameters")
     if kind == "full":
-        return kind, 0, 0.0, 0.0, []
+        return Tuning(kind, 0, 0.0, 0.0, adapted=(), whole=()), []
     if lora is None and _is_positive(config.get("rank")) and _is_positive(config.get("alpha")):
         lora = {**config, "scale": config["alpha"] / config["rank"]}
         warn(f"{files.config_file} records no scale. Using alpha / rank = {lora['scale']:g}, as mlx-vlm 0.8 does.")
@@ -143,7 +162,7 @@ def _mlx_settings(files: AdapterFiles) -> tuple[str, int, float, float, list[str
             f"{files.config_file} needs fine_tune_type lora, dora or full, and lora_parameters with a rank and a scale "
             "above zero. Restore the file that training wrote."
         )
-    return kind, rank, scale, lora.get("dropout", 0.0), lora.get("keys") or []
+    return Tuning(kind, rank, scale, lora.get("dropout", 0.0), adapted=(), whole=()), lora.get("keys") or []
 
 
 def _is_positive(value: object) -> bool:

@@ -20,9 +20,9 @@ class TokenDropout:
     def prepare(self, packing: Packing, seeds: Sequence[Sequence[int]]) -> None:
         """One seed for each sequence of the next batch."""
         keys = np.empty((len(packing.tokens), 2), np.uint32)
-        for rows, seed in zip(packing.sequence_slots, seeds, strict=True):
-            keys[rows] = np.random.default_rng(seed).integers(2**32, size=(len(rows), 2), dtype=np.uint32)
-        # A layer sees either every row or, at the decoder's end, the output rows.
+        for slots, seed in zip(packing.sequence_slots, seeds, strict=True):
+            keys[slots] = np.random.default_rng(seed).integers(2**32, size=(len(slots), 2), dtype=np.uint32)
+        # A layer sees either every slot or, at the decoder's end, the output slots.
         self._keys = {len(chosen): mx.array(chosen) for chosen in (keys[packing.output_slots], keys)}
 
     def __call__(self, x: mx.array, layer: int) -> mx.array:

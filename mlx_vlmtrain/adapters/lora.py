@@ -25,7 +25,8 @@ class LoRALinear(nn.Module):
 
     def added(self, y: mx.array, x: mx.array) -> mx.array:
         # Scaling the narrow side, and adding within the product, spares two passes over the wide side.
-        return mx.addmm(y, (x @ self.lora_a.astype(x.dtype)) * self.scale, self.lora_b.astype(x.dtype))
+        narrow = (x @ self.lora_a.astype(x.dtype)) * self.scale  # (tokens, rank)
+        return mx.addmm(y, narrow, self.lora_b.astype(x.dtype))
 
     def fused_weight(self) -> mx.array:
         """In float32."""
@@ -53,10 +54,10 @@ class DoRALinear(LoRALinear):
         return weight * (self.m / mx.maximum(mx.linalg.norm(weight, axis=1), 1e-12))[:, None]
 
     def _gain(self) -> mx.array:
-        """m over the row norms of W + s(AB)', by expanding the square, so that no matrix of W's size is formed."""
+        """m over each output's norm in W + s(AB)', by expanding the square, so that no matrix of W's size is formed."""
         a, b = mx.stop_gradient(self.lora_a), mx.stop_gradient(self.lora_b) * self.scale
         weight = self.linear.scales if self.linear.quantization else self.linear.weight
         dtype = weight.dtype if mx.issubdtype(weight.dtype, mx.floating) else mx.float32
-        cross = self.linear.product(a.T.astype(dtype)).astype(mx.float32)
+        cross = self.linear.product(a.T.astype(dtype)).astype(mx.float32)  # (WA)': (rank, outputs)
         squared = self._squared_norms + (b * (2 * cross + (a.T @ a) @ b)).sum(axis=0)
         return self.m * mx.rsqrt(mx.maximum(squared, 1e-24))

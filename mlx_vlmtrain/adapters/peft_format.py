@@ -1,12 +1,13 @@
-"""How PEFT names and lays out an adapter."""
+"""How PEFT names an adapter's settings and tensors."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from ..errors import InputError
+from ..models.tensors import Tensors
+from .tuning import Tuning
 
 PREFIX = "base_model.model."
 _SUFFIXES = {".lora_a": ".lora_A.weight", ".lora_b": ".lora_B.weight", ".m": ".lora_magnitude_vector"}
@@ -18,11 +19,11 @@ _UNSUPPORTED = (
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its kin also rewrite the base weights
 
 
-def read_settings(config: dict[str, Any], file: Path) -> tuple[str, int, float, float]:
-    """Kind, rank, scale and dropout."""
+def read_settings(config: dict[str, Any], file: Path) -> Tuning:
+    """With no paths yet: the tensors give those."""
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
-        unsupported.append(f"init_lora_weights {start}")
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        unsupported.append(f"init_lora_weights {config['init_lora_weights']}")
     if config["peft_type"] != "LORA" or unsupported:
         raise InputError(
             f"{file} uses {', '.join(unsupported) or config['peft_type']}, which is not supported. "
@@ -32,15 +33,18 @@ def read_settings(config: dict[str, Any], file: Path) -> tuple[str, int, float, 
     if not isinstance(rank, int) or rank < 1 or not isinstance(alpha, int | float):
         raise InputError(f"{file} has r {rank} and lora_alpha {alpha}. Restore the file that PEFT wrote.")
     scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
-    return "dora" if config.get("use_dora") else "lora", rank, scale, config.get("lora_dropout") or 0.0
+    kind = "dora" if config.get("use_dora") else "lora"
+    return Tuning(kind, rank, scale, config.get("lora_dropout") or 0.0, adapted=(), whole=())
 
 
-def frozen_copies(config: dict[str, Any], names: Collection[str]) -> list[str]:
+def trained_tensors(config: dict[str, Any], stored: Tensors) -> Tensors:
     """With an adapter on the head, PEFT also saves the head and the embedding, though it trained neither."""
-    if not any(name.endswith("lm_head.lora_a") for name in names):
-        return []
+    tensors = dict(from_peft(name, tensor) for name, tensor in stored.items())
+    if not any(name.endswith("lm_head.lora_a") for name in tensors):
+        return tensors
     trained = tuple(f"{module}.weight" for module in config.get("modules_to_save") or ())
-    return [n for n in names if n.endswith(("lm_head.weight", "embed_tokens.weight")) and not n.endswith(trained)]
+    copies = ("lm_head.weight", "embed_tokens.weight")
+    return {name: tensor for name, tensor in tensors.items() if name.endswith(trained) or not name.endswith(copies)}
 
 
 def from_peft(name: str, tensor: mx.array) -> tuple[str, mx.array]:

@@ -20,23 +20,23 @@ Cut = Literal["pixels", "tower", "projector"]
 class Packing:
     """The indices of a batch, in NumPy, so that it can be measured before any pixel is read."""
 
-    tokens: np.ndarray  # (rows,)
-    positions: np.ndarray  # (axes, rows)
-    offsets: tuple[int, ...]  # segment i is rows offsets[i] to offsets[i + 1]
+    tokens: np.ndarray  # (slots,)
+    positions: np.ndarray  # (axes, slots)
+    offsets: tuple[int, ...]  # segment i is slots offsets[i] to offsets[i + 1]
     parents: tuple[int | None, ...]  # the segment that each one continues
     images: tuple[PlacedImage, ...]
     image_slots: np.ndarray  # (features,)
-    output_slots: np.ndarray  # the rows, in order, whose hidden states are needed
+    output_slots: np.ndarray  # the slots, in order, whose hidden states are needed
     target_outputs: np.ndarray  # (targets,) indices into output_slots
     labels: np.ndarray  # (targets,)
     target_offsets: tuple[int, ...]  # of each sequence, into labels
-    sequence_slots: tuple[np.ndarray, ...]  # the row of each token of each sequence
+    sequence_slots: tuple[np.ndarray, ...]  # the slot of each token of each sequence
 
 
 def pack(
     sequences: Sequence[TokenSequence], imaging: Imaging, share_prefixes: bool = False, all_slots: bool = False
 ) -> Packing:
-    """A sequence with no targets is a prompt: its last row is its output."""
+    """A sequence with no targets is a prompt: its last slot is its output."""
     expanded = [sequence.expand() for sequence in sequences]
     # The last target is predicted, but nothing is predicted from it.
     inputs = [
@@ -46,33 +46,34 @@ def pack(
     segments = segments_of(sequences, inputs, share_prefixes)
     offsets = tuple(accumulate((segment.end - segment.start for segment in segments), initial=0))
 
-    tokens, positions = np.empty(offsets[-1], np.int32), np.empty((imaging.position_axes, offsets[-1]), np.int32)
     sequence_slots = tuple(np.empty(len(item.tokens), np.int32) for item in inputs)
     for segment, offset in zip(segments, offsets):
         for member in segment.members:
             sequence_slots[member][segment.start : segment.end] = offset + np.arange(segment.end - segment.start)
-    images: dict[int, tuple[PlacedImage, np.ndarray]] = {}
-    for sequence, item, rows in zip(sequences, inputs, sequence_slots):
-        tokens[rows] = item.tokens
-        positions[:, rows] = imaging.positions(item.image_index >= 0, sequence.crops)
-        for index, image in enumerate(sequence.images):
-            own_rows = rows[item.image_index == index]
-            images[int(own_rows[0])] = image, own_rows  # a shared image lands on the same rows
 
-    predicting = [
-        rows[item.is_target[1:]] if sequence.targets else rows[-1:]
-        for sequence, item, rows in zip(sequences, expanded, sequence_slots)
-    ]
-    output_slots, target_outputs = np.unique(np.concatenate(predicting), return_inverse=True)
+    tokens = np.empty(offsets[-1], np.int32)
+    positions = np.empty((imaging.position_axes, offsets[-1]), np.int32)
+    images: dict[int, tuple[PlacedImage, np.ndarray]] = {}  # by first slot, so that a shared image counts once
+    predicting = []
+    for sequence, whole, item, slots in zip(sequences, expanded, inputs, sequence_slots):
+        tokens[slots] = item.tokens
+        positions[:, slots] = imaging.positions(item.image_index >= 0, sequence.crops)
+        for index, image in enumerate(sequence.images):
+            image_slots = slots[item.image_index == index]
+            images[int(image_slots[0])] = image, image_slots
+        predicting.append(slots[whole.is_target[1:]] if sequence.targets else slots[-1:])
+
     if all_slots:
         output_slots, target_outputs = np.arange(len(tokens)), np.concatenate(predicting)
+    else:
+        output_slots, target_outputs = np.unique(np.concatenate(predicting), return_inverse=True)
     return Packing(
         tokens=tokens,
         positions=positions,
         offsets=offsets,
         parents=tuple(segment.parent for segment in segments),
         images=tuple(image for image, _ in images.values()),
-        image_slots=np.concatenate([np.empty(0, np.int32), *(rows for _, rows in images.values())]),
+        image_slots=np.concatenate([np.empty(0, np.int32), *(slots for _, slots in images.values())]),
         output_slots=output_slots,
         target_outputs=target_outputs,
         labels=np.concatenate([item.tokens[item.is_target] for item in expanded]),
@@ -82,16 +83,16 @@ def pack(
 
 
 class Batch:
-    """One flat stream of tokens, and one flat array of image features.
+    """One flat stream of tokens, and one flat array of image features. A slot is a place in the stream.
 
-    tokens            (rows,) every sequence, end to end, up to the token before its last target
+    tokens            (slots,) every sequence, end to end, up to the token before its last target
     sequence_offsets  sequence i is tokens[sequence_offsets[i] : sequence_offsets[i + 1]]; where a prefix is shared,
                       these bound the segments, and a sequence is a chain of segments
-    positions         (axes, rows)
+    positions         (axes, slots)
     image_features    (features, width); None while the projector or tower trains, since the step computes them
     image_offsets     image i is image_features[image_offsets[i] : image_offsets[i + 1]]
-    image_rows        (features,) the row of the stream that each feature belongs in
-    target_rows       (targets,) the rows that predict a target
+    image_rows        (features,) the slot of the stream that each feature belongs in
+    target_rows       (targets,) the slots that predict a target
     labels            (targets,) the tokens that they should predict
     """
 

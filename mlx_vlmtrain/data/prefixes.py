@@ -1,7 +1,7 @@
 """Find the tokens that sequences have in common at their start, so that they are computed once."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from .example import Expanded, TokenSequence
 SHORTEST_SHARED = 9  # a shorter prefix would not repay its own attention call
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """Tokens `start` to `end` of all the sequences in `members`, which follow the segment `parent`."""
 
     members: tuple[int, ...]
@@ -29,7 +28,8 @@ def segments_of(sequences: Sequence[TokenSequence], inputs: Sequence[Expanded], 
     for sequence, item in zip(sequences, inputs):
         # Placeholders are equal only if they stand for the same picture.
         pictures = [-1 - numbers.setdefault(image.key, len(numbers)) for image in sequence.images]
-        keys.append(np.where(item.image_index < 0, item.tokens, np.array([*pictures, 0])[item.image_index]))
+        picture_of_token = np.array([*pictures, 0])[item.image_index]  # text has index -1
+        keys.append(np.where(item.image_index < 0, item.tokens, picture_of_token))
 
     segments: list[Segment] = []
     pending: list[tuple[Sequence[int], int, int | None]] = [(range(len(keys)), 0, None)]
@@ -37,7 +37,8 @@ def segments_of(sequences: Sequence[TokenSequence], inputs: Sequence[Expanded], 
         branches: dict[bytes, list[int]] = {}
         for member in members:
             if len(keys[member]) > start:
-                branches.setdefault(keys[member][start : start + SHORTEST_SHARED].tobytes(), []).append(member)
+                opening = keys[member][start : start + SHORTEST_SHARED].tobytes()
+                branches.setdefault(opening, []).append(member)
         for branch in branches.values():
             shortest = min(len(keys[member]) for member in branch)
             stacked = np.stack([keys[member][start:shortest] for member in branch])

@@ -29,8 +29,7 @@ def mlx_vlm_config(pretrained: Pretrained, dtype: str, tied: bool, quantization:
     text["rope_scaling"] = None if is_plain else rope | {"type": rope["rope_type"]}
     if pretrained.family.mlx_config_is_flat:
         config = config.pop("text_config") | config
-    if vision["model_type"] == f"{pretrained.family.model_types[0]}_vision":  # transformers renames it as it reads
-        vision["model_type"] = pretrained.family.model_types[0]
+    vision["model_type"] = pretrained.family.mlx_vision_types.get(vision["model_type"], vision["model_type"])
     config = _describing(config, dtype, tied)
     if quantization:
         config["quantization"] = config["quantization_config"] = quantization._asdict()

@@ -35,26 +35,25 @@ def write_peft(folder: Path, pretrained: Pretrained, network: Network, tuning: T
     inside = tuple(f"{name}." for name in whole)
 
     # PEFT cannot put an adapter inside a module that it saves whole, so such an adapter is fused into it.
-    tensors = {
-        theirs: from_ours(family, name, tensor, to_torch=True)
-        for name, tensor in fused_tensors(network).items()
-        if (theirs := family.their_name(name, "transformers")).startswith(inside)
-    }
+    tensors = {}
+    for name, tensor in fused_tensors(network).items():
+        theirs = family.their_name(name, "transformers")
+        if theirs.startswith(inside):
+            tensors[theirs] = from_ours(family, name, tensor, to_torch=True)
     embedding = family.their_name("decoder.embed_tokens.weight", "transformers")
-    if ties_head := "lm_head" not in network and embedding in tensors:
+    ties_head = "lm_head" not in network and embedding in tensors
+    if ties_head:
         tensors[family.their_name("lm_head.weight", "transformers")] = tensors[embedding]
     targets = []
     for path, adapter in adapters(network).items():
-        if not f"{(theirs := family.their_name(path, 'transformers'))}.".startswith(inside):
+        theirs = family.their_name(path, "transformers")
+        if not f"{theirs}.".startswith(inside):
             targets.append(theirs)
             tensors |= {f"{theirs}.{leaf}": adapter[leaf] for leaf in ADAPTER_TENSORS if leaf in adapter}
     if not targets:
         raise no_adapter_error(source)
-    save_tensors(
-        folder / WEIGHTS_FILE,
-        dict(to_peft(name, tensor.astype(mx.float32)) for name, tensor in tensors.items()),
-        {"format": "pt"},
-    )
+    in_peft_form = dict(to_peft(name, tensor.astype(mx.float32)) for name, tensor in tensors.items())
+    save_tensors(folder / WEIGHTS_FILE, in_peft_form, {"format": "pt"})
 
     alpha = tuning.scale * tuning.rank
     config = {
@@ -82,7 +81,7 @@ def _whole_modules(network: Network, family: Family, tuning: Tuning) -> Iterator
     PEFT replaces each with a wrapper, which cannot stand in for a tensor or a list.
     """
     modules = dict(network.named_modules())
-    named = tuple(f"{row.ours}." for row in family.prefixes)
+    named = tuple(f"{prefix.ours}." for prefix in family.prefixes)
     callable_paths = {path for path in modules if f"{path}.".startswith(named)}
     for part in tuning.whole:
         below = {path for path in callable_paths if f"{path}.".startswith(f"{part}.")}

@@ -1,4 +1,4 @@
-"""Everything that differs between Metal and a CPU."""
+"""The facts of the device, and the choices that follow from them: Metal, or a CPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,63 +73,14 @@ def is_gradient_free() -> bool:
     return _gradient_free.get()
 
 
-def prefers_dense_product(rows: int) -> bool:
-    """A CPU's quantized product bypasses the BLAS, so beyond a few rows unpacking the weight first is faster."""
-    return rows > 4 and not on_gpu()
+def prefers_dense_product(tokens: int) -> bool:
+    """A CPU's quantized product bypasses the BLAS, so beyond a few tokens unpacking the weight first is faster."""
+    return tokens > 4 and not on_gpu()
 
 
-def cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
-    """In float32."""
-    if on_gpu():
-        return mx.fast.cross_entropy(logits, labels)
-    # The CPU's version adds the terms one by one, and over a real vocabulary drops 1e-4 of the loss.
-    logits = logits.astype(mx.float32)
-    fixed, labelled = mx.stop_gradient(logits), (mx.arange(len(logits)), labels)
-    top = fixed.max(axis=-1)
-    terms = mx.exp(fixed - top[:, None])
-    blocks = mx.pad(terms, [(0, 0), (0, -terms.shape[-1] % 256)]).reshape(len(terms), -1, 256)
-    total = blocks.sum(axis=-1).sum(axis=-1)
-    # Left to autodiff, the gradient would hold two more arrays of the logits' size.
-    loss: Any = mx.custom_function(lambda logits: mx.log(total) - (logits[labelled] - top))
-    loss.vjp(lambda _, cotangent, __: (terms * (cotangent / total)[:, None]).at[labelled].subtract(cotangent))
-    return loss(logits)
-
-
-# MLX's exponential is scalar on a CPU, about 20 times slower than NumPy's, and takes most of a vision tower's time.
-def _uses_numpy(x: mx.array) -> bool:
+def prefers_numpy(x: mx.array) -> bool:
+    """For an exponential. NumPy has no gradient, and on a small array does not repay the wait for its values."""
     return is_gradient_free() and not on_gpu() and x.dtype == mx.float32 and x.size > 4096
-
-
-# Under a gradient NumPy is out of reach, but MLX's `power` is still twice as fast as its `exp`.
-_power_sigmoid: Any = mx.custom_function(lambda x: 1 / (1 + mx.power(1 / np.e, x)))
-_power_sigmoid.vjp(lambda _, cotangent, y: cotangent * y * (1 - y))
-
-
-def sigmoid(x: mx.array) -> mx.array:
-    if not _uses_numpy(x):
-        return mx.sigmoid(x) if on_gpu() or x.dtype != mx.float32 else _power_sigmoid(x)
-    result = -x
-    view = np.array(result, copy=False)
-    with np.errstate(over="ignore"):
-        np.exp(view, out=view)
-    view += 1
-    np.reciprocal(view, out=view)
-    return result
-
-
-def fused_attention(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bool) -> mx.array:
-    """q is (batch, heads, queries, dim). Causal attention is aligned bottom-right."""
-    if causal or not _uses_numpy(q) or q.shape[1] != k.shape[1] or q.shape[2] < 256:
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal" if causal else None)
-    heads = []
-    for queries, keys, values in zip(*(x.flatten(0, 1) for x in (q * scale, k, v))):
-        weights = queries @ keys.T
-        view = np.array(weights, copy=False)
-        view -= view.max(axis=-1, keepdims=True)
-        np.exp(view, out=view)
-        heads.append(weights @ values / mx.array(view.sum(axis=-1, keepdims=True)))
-        mx.eval(heads[-1])
-    return mx.stack(heads).reshape(*q.shape[:3], -1)
 
 
 def images_per_encoding() -> int:

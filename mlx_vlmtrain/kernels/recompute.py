@@ -1,4 +1,4 @@
-"""Gradient checkpointing: keep a layer's input, and compute its activations again in the backward pass."""
+"""Recomputation: keep a layer's input, and compute its activations again in the backward pass."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
+
+from . import device
 
 
 def recomputed(module: nn.Module, function: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
@@ -16,10 +18,10 @@ def recomputed(module: nn.Module, function: Callable[[mx.array], mx.array], x: m
     """
     trained = dict(tree_flatten(module.trainable_parameters()))
 
-    def pure(*arrays: mx.array) -> mx.array:
+    def pure(x: mx.array, *parameters: mx.array) -> mx.array:
         # Parameters must be arguments: one that is captured gets a zero gradient, silently.
-        module.update(tree_unflatten(list(zip(trained, arrays[1:]))) if trained else {})
-        result = function(arrays[0])
+        module.update(tree_unflatten(list(zip(trained, parameters))) if trained else {})
+        result = function(x)
         module.update(tree_unflatten(list(trained.items())) if trained else {})
         return result
 
@@ -34,3 +36,12 @@ def recomputed(module: nn.Module, function: Callable[[mx.array], mx.array], x: m
 
 def run_layer(module: nn.Module, x: mx.array, *arguments: Any, recompute: bool) -> mx.array:
     return recomputed(module, lambda x: module(x, *arguments), x) if recompute else module(x, *arguments)
+
+
+def run_block(module: nn.Module, x: mx.array, *arguments: Any, recompute: bool) -> mx.array:
+    """As `run_layer`, for a tower. With no gradient, each block's activations go before the next block's come."""
+    if not device.is_gradient_free():
+        return run_layer(module, x, *arguments, recompute=recompute)
+    x = module(x, *arguments)
+    mx.async_eval(x)
+    return x

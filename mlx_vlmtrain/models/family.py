@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ..data.imaging import Imaging
@@ -15,7 +15,7 @@ class Prefix(NamedTuple):
     """One part of a network, as each kind of file names it."""
 
     ours: str
-    hub: str  # the published checkpoints
+    hub: str  # the published models
     transformers: str  # transformers in memory, and so PEFT adapters
     mlx: str  # mlx-vlm, and so our adapters
     also: tuple[str, ...] = ()
@@ -44,18 +44,23 @@ class Family:
     network: Callable[[Any], Network]
     prefixes: tuple[Prefix, ...]
     debug_size: DebugSize
-    decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
+    decoders: tuple[str, ...]  # the text model types that it computes
     unused_tensors: str = r"(?!)"  # in the files, but no part of the network
     one_added_in_mlx: str = r"(?!)"  # our tensors that MLX conversions store plus one
     mlx_config_is_flat: bool = False  # mlx-vlm reads the decoder's settings from the top level of config.json
     mlx_ties_head: bool = True  # if not, mlx-vlm needs a head in the files even where it equals the embedding
+    mlx_vision_types: Mapping[str, str] = field(default_factory=dict)  # transformers' name for the tower -> mlx-vlm's
+
+    def computes_decoder(self, model_type: str) -> bool:
+        """Some configs give their decoder the type of the whole model."""
+        return model_type in self.decoders or model_type.startswith(self.model_types)
 
     def our_name(self, name: str) -> str | None:
         """Our path for a tensor or module in any naming."""
         matches = [
-            (prefix, row.ours)
-            for row in self.prefixes
-            for prefix in (row.hub, row.transformers, row.mlx, *row.also)
+            (prefix, part.ours)
+            for part in self.prefixes
+            for prefix in (part.hub, part.transformers, part.mlx, *part.also)
             if _is_under(name, prefix)
         ]
         if not matches:
@@ -64,8 +69,8 @@ class Family:
         return ours + name[len(prefix) :]
 
     def their_name(self, name: str, naming: Naming) -> str:
-        row = max((row for row in self.prefixes if _is_under(name, row.ours)), key=lambda row: len(row.ours))
-        return getattr(row, naming) + name[len(row.ours) :]
+        part = max((part for part in self.prefixes if _is_under(name, part.ours)), key=lambda part: len(part.ours))
+        return getattr(part, naming) + name[len(part.ours) :]
 
     def is_unused(self, name: str) -> bool:
         return bool(re.search(rf"\.position_ids$|\.inv_freq$|{self.unused_tensors}", name))

@@ -17,7 +17,7 @@ PATCHES_PER_CALL = 4096  # attention's scratch space grows with the number of cr
 class Network(nn.Module):
     """The projector maps the tower's output to (crops, tokens, n x decoder width).
 
-    The first width replaces the placeholders' embeddings. Any further ones are added to the same rows after the
+    The first width replaces the placeholders' embeddings. Any further ones are added to the same slots after the
     decoder's first layers.
     """
 
@@ -40,9 +40,9 @@ class Network(nn.Module):
 
     def frozen_cut(self) -> Cut:
         """The last point of the vision side that training cannot change."""
-        if _trains(self.tower):
+        if trains(self.tower):
             return "pixels"
-        return "tower" if _trains(self.projector) else "projector"
+        return "tower" if trains(self.projector) else "projector"
 
     def encode(self, crops: Sequence[mx.array], start: Cut, end: Cut) -> list[mx.array]:
         """Carries each crop from one point of the vision side to a later one."""
@@ -60,11 +60,12 @@ class Network(nn.Module):
         return mx.concatenate(crops) if crops else mx.zeros((0, 0))
 
     def __call__(self, batch: Batch, stream: Stream | None = None, features: mx.array | None = None) -> mx.array:
-        """The hidden states of the batch's output rows."""
+        """The hidden states of the batch's output slots."""
         packing = batch.packing
-        x, additions = self.embed(batch.tokens), []
+        x = self.embed(batch.tokens)  # (slots, width)
+        additions = []
         if packing.images:
-            features = self.image_features(batch) if features is None else features
+            features = self.image_features(batch) if features is None else features  # (image slots, n x width)
             first, *deeper = mx.split(features, features.shape[-1] // x.shape[-1], axis=-1)
             x[batch.image_rows] = first  # the whole merge
             additions = [(batch.image_rows, values) for values in deeper]
@@ -72,10 +73,10 @@ class Network(nn.Module):
         return self.decoder(x, packing.positions, stream, additions, self.recompute and self.training)
 
     def embed(self, tokens: mx.array) -> mx.array:
-        return self.decoder.embed_tokens.rows(tokens).astype(self.dtype)
+        return self.decoder.embed_tokens.lookup(tokens).astype(self.dtype)
 
 
-def _trains(module: nn.Module) -> bool:
+def trains(module: nn.Module) -> bool:
     return bool(nn.utils.tree_flatten(module.trainable_parameters()))
 
 
@@ -89,6 +90,7 @@ def _stacked(module: nn.Module, crops: list[mx.array], patches: Callable[[tuple[
         size = max(PATCHES_PER_CALL // patches(shape), 1)
         for start in range(0, len(indices), size):
             group = indices[start : start + size]
-            outputs = mx.split(module(mx.stack([crops[index] for index in group])), len(group))
-            results.update(zip(group, (output.squeeze(0) for output in outputs)))
+            outputs = module(mx.stack([crops[index] for index in group]))
+            for index, output in zip(group, mx.split(outputs, len(group))):
+                results[index] = output.squeeze(0)
     return [results[index] for index in range(len(crops))]

@@ -1,4 +1,4 @@
-"""Read tensor files, and translate between their names and layouts and ours."""
+"""Read tensor files, and translate between their axis orders and ours."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path

@@ -13,12 +13,11 @@ from mlx_vlmtrain import Collator, InputError, TrainConfig, load
 from mlx_vlmtrain.data.collate import pack
 from mlx_vlmtrain.data.prepare import prepare_all
 from mlx_vlmtrain.data.readers import read
-from mlx_vlmtrain.kernels import device
-from mlx_vlmtrain.models import head
+from mlx_vlmtrain.kernels import cross_entropy, device, quantized, recompute
 from mlx_vlmtrain.models.features import Features
-from mlx_vlmtrain.models.layers import basic, decoder, vision
-from mlx_vlmtrain.models.layers.attention import attend
+from mlx_vlmtrain.models.layers import decoder
 from mlx_vlmtrain.models.layers.basic import Linear
+from mlx_vlmtrain.models.layers.stream import Stream
 from mlx_vlmtrain.models.pretrained.weights import load_network
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -74,27 +73,31 @@ def test_a_batch_is_flat(tiny):
 
 @every_family
 @pytest.mark.parametrize("settings", [{}, EVERYTHING], ids=["decoder", "everything"])
-def test_shared_prefixes_and_recomputed_layers_are_exact(tiny, family, settings):
+def test_shared_prefixes_and_recomputed_layers_are_exact(tiny, family, settings, monkeypatch):
     model = tuned(tiny(family), **settings)
     separate, shared = (batch_of(model, questions(), share) for share in (False, True))
     assert len(shared.tokens) < 0.7 * len(separate.tokens)
     assert len(shared.image_offsets) - 1 == 3
     expected_loss, expected = loss_and_gradients(model, separate)
-    for recompute in (False, True):
-        model.network.train().set_recompute(recompute)
+    redone, recomputed = set(), recompute.recomputed
+    monkeypatch.setattr(recompute, "recomputed", lambda layer, *rest: redone.add(id(layer)) or recomputed(layer, *rest))
+    layers = [*model.network.decoder.layers, *(model.network.tower.active_blocks() if settings else [])]
+    for enabled in (False, True):
+        model.network.train().set_recompute(enabled)
         loss, gradients = loss_and_gradients(model, shared)
+        assert redone == {id(layer) for layer in layers if enabled}
         assert loss == pytest.approx(expected_loss, abs=1e-5)
         assert_close(gradients, expected)
 
 
 @pytest.mark.parametrize("train_type", ["lora", "full"])
-def test_the_head_sees_only_target_rows_in_chunks(tiny, monkeypatch, train_type):
+def test_the_head_sees_only_target_slots_in_chunks(tiny, monkeypatch, train_type):
     model = tuned(tiny("idefics3"), train_type=train_type)
     batch = Collator(model)(ragged_rows())
     expected_loss, expected = loss_and_gradients(model, batch)
-    seen, cross_entropy = [], device.cross_entropy
-    monkeypatch.setattr(head, "CHUNK_TOKENS", 4)
-    monkeypatch.setattr(device, "cross_entropy", lambda x, y: seen.append(len(x)) or cross_entropy(x, y))
+    seen, whole = [], cross_entropy.cross_entropy
+    monkeypatch.setattr(cross_entropy, "CHUNK_TOKENS", 4)
+    monkeypatch.setattr(cross_entropy, "cross_entropy", lambda x, y: seen.append(len(x)) or whole(x, y))
     loss, gradients = loss_and_gradients(model, batch)
     assert max(seen) == 4 and sum(seen) == len(batch.labels) * (2 if train_type == "full" else 1)
     assert loss == pytest.approx(expected_loss, abs=1e-5)
@@ -103,14 +106,25 @@ def test_the_head_sees_only_target_rows_in_chunks(tiny, monkeypatch, train_type)
 
 def test_work_that_no_target_needs_is_skipped(tiny, monkeypatch):
     model = load(tiny("llava"))
-    rows_seen, call = {}, Linear.__call__
-    monkeypatch.setattr(Linear, "__call__", lambda self, x: rows_seen.update({id(self): len(x)}) or call(self, x))
+    slots_seen, call = {}, Linear.__call__
+    monkeypatch.setattr(Linear, "__call__", lambda self, x: slots_seen.update({id(self): len(x)}) or call(self, x))
     batch = Collator(model)(ragged_rows())
     model.target_losses(batch)
     last = model.network.decoder.layers[-1]
-    assert rows_seen[id(last.self_attn.k_proj)] == len(batch.tokens)
-    assert rows_seen[id(last.self_attn.q_proj)] == rows_seen[id(last.mlp.up_proj)] == len(batch.labels)
-    assert [id(block.mlp.fc1) in rows_seen for block in model.network.tower.encoder["layers"]] == [True, True, False]
+    assert slots_seen[id(last.self_attn.k_proj)] == len(batch.tokens)
+    assert slots_seen[id(last.self_attn.q_proj)] == slots_seen[id(last.mlp.up_proj)] == len(batch.labels)
+    assert [id(block.mlp.fc1) in slots_seen for block in model.network.tower.encoder["layers"]] == [True, True, False]
+
+
+def test_features_added_after_the_last_layer_reach_their_slots(tiny):
+    network, slots = load(tiny("llava")).network, mx.array([1, 3])
+    x = network.embed(mx.arange(6))
+    additions = [(slots, x[:2] + depth) for depth in range(len(network.decoder.layers))]
+
+    def hidden(output_slots):
+        return network.decoder(x, np.arange(6)[None], Stream([0, 6], [None], output_slots), additions)
+
+    assert mx.allclose(hidden(np.array([3, 4, 5])), hidden(np.arange(6))[3:], atol=1e-5)
 
 
 def test_no_gradient_flows_below_the_lowest_trained_layer(tiny, monkeypatch):
@@ -159,9 +173,9 @@ def test_bfloat16_stays_bfloat16_between_layers(tiny, family, train_type, monkey
 
     for owner, name in (
         (decoder, "run_layer"),
-        (vision, "run_layer"),
+        (recompute, "run_layer"),
         (Linear, "__call__"),
-        (device, "fused_attention"),
+        (mx.fast, "scaled_dot_product_attention"),
     ):
         monkeypatch.setattr(owner, name, watching(getattr(owner, name)))
     loss, gradients = loss_and_gradients(model, Collator(model)(ragged_rows()[1:2]))
@@ -170,40 +184,16 @@ def test_bfloat16_stays_bfloat16_between_layers(tiny, family, train_type, monkey
     assert loss == pytest.approx(expected, rel=0.05)
 
 
-def test_the_cpu_shortcuts_equal_mlx():
-    x, (q, k, v) = mx.random.normal((100, 100)) * 50, mx.random.normal((3, 2, 3, 300, 16))
-    with device.gradient_free():
-        assert mx.allclose(device.sigmoid(x), mx.sigmoid(x), atol=1e-6)
-        expected = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25)
-        assert mx.allclose(device.fused_attention(q, k, v, 0.25, causal=False), expected, atol=1e-5)
-
-
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_unpacked_quantized_product_equals_the_packed(tiny, monkeypatch, bits):
     model = tuned(tiny("qwen2_vl"), quantization_bits=bits)
     batch = Collator(model)(ragged_rows()[:3])
-    monkeypatch.setattr(basic, "UNPACKED_VALUES", 3000)
+    monkeypatch.setattr(quantized, "UNPACKED_VALUES", 3000)
     loss, gradients = loss_and_gradients(model, batch)
-    monkeypatch.setattr(device, "prefers_dense_product", lambda rows: False)
+    monkeypatch.setattr(device, "prefers_dense_product", lambda tokens: False)
     expected_loss, expected = loss_and_gradients(model, batch)
     assert loss == pytest.approx(expected_loss, abs=1e-4)
     assert_close(gradients, expected)
-
-
-def test_the_loss_keeps_the_small_terms_of_a_large_vocabulary():
-    logits = np.full((1, 151_936), -17.0, np.float32)
-    logits[0, 0] = 0
-    expected = np.log1p(151_935 * np.exp(-17.0))
-    assert device.cross_entropy(mx.array(logits), mx.array([0])).item() == pytest.approx(expected, abs=2e-5)
-
-
-def test_short_attention_keeps_large_scores_in_bfloat16():
-    q, k, v = (mx.random.normal((1, tokens, 2, 64), key=mx.random.key(n)) for n, tokens in enumerate((4, 30, 30)))
-    q[..., 0] = k[..., 0] = 50  # as Qwen2's biases make them
-    q, k, v = (x.astype(mx.bfloat16) for x in (q, k, v))
-    with device.gradient_free():
-        expected = attend(*(x.astype(mx.float32) for x in (q, k, v)), causal=True)
-    assert mx.allclose(attend(q, k, v, causal=True), expected, atol=0.01)
 
 
 def test_a_batch_from_before_the_projector_trained_is_refused(tiny):
@@ -212,13 +202,3 @@ def test_a_batch_from_before_the_projector_trained_is_refused(tiny):
     model.add_adapters(TrainConfig(train_projector=True))
     with pytest.raises(InputError, match="Collate the rows again"):
         model.target_losses(batch)
-
-
-def test_the_head_holds_no_more_logits_than_the_memory_prediction_counts():
-    rows, vocabulary = 32, 20_000
-    linear, hidden = Linear(8, vocabulary), mx.ones((rows, 8))
-    mx.eval(linear.parameters(), hidden)
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
-    mx.eval(mx.value_and_grad(lambda x: head._losses_with_gradient(linear, mx.arange(rows), x).sum())(hidden))
-    assert mx.get_peak_memory() - before <= head.LOGIT_COPIES * rows * vocabulary * 4 * device.memory_margin()

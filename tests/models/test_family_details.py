@@ -1,14 +1,29 @@
-"""What is peculiar to Idefics2 and Qwen3.5."""
+"""What is peculiar to LLaVA, Idefics2 and Qwen3.5."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from support import configs
 from support.oracle import Oracle
 from support.ours import loss_and_gradients, losses, tuned
 from support.rows import picture, ragged_rows, row
+from support.tiny import build
 
 from mlx_vlmtrain import Collator, load
+
+
+def test_llava_on_a_qwen2_decoder_has_its_biases(monkeypatch, tmp_path):
+    on_llama = configs.llava
+
+    def on_qwen2(tokenizer):
+        files = on_llama(tokenizer)
+        files["config"]["text_config"]["model_type"] = "qwen2"
+        return files
+
+    monkeypatch.setattr(configs, "llava", on_qwen2)
+    folder, rows = build("llava", tmp_path / "model"), ragged_rows()[:2]
+    assert losses(load(folder), rows).mean() == pytest.approx(Oracle(folder).loss(rows).item(), abs=1e-4)
 
 
 def test_idefics2_with_split_images(tiny):

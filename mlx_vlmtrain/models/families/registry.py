@@ -1,19 +1,7 @@
-"""The model families. A new one is a folder and a line here."""
+"""The model families. A new one is a folder, and its name here."""
 
-from importlib import import_module
+from . import idefics2, idefics3, llava, qwen2_5_vl, qwen2_vl, qwen3_5, qwen3_vl
 
-from ..family import Family
-
-_FOLDERS = (
-    "qwen2_vl",
-    "qwen2_5_vl",
-    "qwen3_vl",
-    "qwen3_5",
-    "idefics3",
-    "idefics2",
-    "llava",
-)
-
-FAMILIES: tuple[Family, ...] = tuple(import_module(f"{__package__}.{folder}").FAMILY for folder in _FOLDERS)
+FAMILIES = tuple(folder.FAMILY for folder in (qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_5, idefics3, idefics2, llava))
 BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
 ALIASES = {alias: repository for family in FAMILIES for alias, repository in family.aliases.items()}

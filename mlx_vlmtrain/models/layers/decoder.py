@@ -8,11 +8,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ...errors import InputError
+from ...kernels import device
 from ...kernels.recompute import run_layer
-from .attention import Rotation, inverse_frequencies
 from .basic import Embedding, GatedMLP, Linear, RMSNorm
-from .rope_scaling import ROPE_TYPES, scaled
+from .rotary import Rotary, Rotation, head_dim
 from .stream import Stream
 
 
@@ -23,23 +22,17 @@ class Pass:
     stream: Stream
     rotation: Rotation
     index: int
-    kept_rows: mx.array | None  # set in the last layer, where only the output rows still matter
+    kept_slots: mx.array | None  # set in the last layer, where only the output slots still matter
 
     def keep(self, x: mx.array) -> mx.array:
-        return x if self.kept_rows is None else x[self.kept_rows]
-
-    def attend(self, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        """q holds the kept rows; k and v hold all."""
-        trimmed = self.kept_rows is not None
-        q = (self.rotation if self.kept_rows is None else self.rotation.at(self.kept_rows))(q)
-        return self.stream.attend(self.index, q, self.rotation(k), v, trimmed).flatten(1)
-
-
-def head_dim(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return x if self.kept_slots is None else x[self.kept_slots]
 
 
 class SelfAttention(nn.Module):
+    """A mixer: the part of a layer in which tokens meet. Each kind also tells the memory prediction what it holds."""
+
+    projection_copies = 2  # arrays of its projections' size that are kept for the backward pass
+
     def __init__(self, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> None:
         super().__init__()
         self.heads, self.key_heads, self.dim = config.num_attention_heads, config.num_key_value_heads, head_dim(config)
@@ -56,21 +49,29 @@ class SelfAttention(nn.Module):
         return self.o_proj(self.mix(q, x, step))
 
     def mix(self, q: mx.array, x: mx.array, step: Pass) -> mx.array:
-        k, v = (project(x).reshape(-1, self.key_heads, self.dim) for project in (self.k_proj, self.v_proj))
+        """q holds the kept slots, and x all. Returns (kept slots, heads x dim)."""
+        k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
+        v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
         if "q_norm" in self:
             q, k = self.q_norm(q), self.k_norm(k)
-        return step.attend(q, k, v)
+        kept_rotation = Rotation(step.keep(step.rotation.cos), step.keep(step.rotation.sin))
+        q, k = kept_rotation(q), step.rotation(k)
+        return step.stream.attend(step.index, q, k, v, outputs_only=step.kept_slots is not None).flatten(1)
+
+    def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
+        """Values kept and passing, for segments of these sizes, where `share` of the queries are computed."""
+        kept, passing = device.attention_values(self.heads, queries, keys)
+        repeated = int(keys.sum() - queries.sum())  # a shared prefix's keys and values are copied for each branch
+        return kept * share + repeated * 2 * self.key_heads * self.dim, passing * share
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, config: Any, mixer: nn.Module, name: str = "self_attn", norm: type[RMSNorm] = RMSNorm) -> None:
         super().__init__()
-        width = config.hidden_size
+        width, bias = config.hidden_size, getattr(config, "mlp_bias", False)
         self.mixer_name = name
         self[name] = mixer
-        self.mlp = GatedMLP(
-            width, config.intermediate_size, width, config.hidden_act, getattr(config, "mlp_bias", False)
-        )
+        self.mlp = GatedMLP(width, config.intermediate_size, width, config.hidden_act, bias)
         self.input_layernorm = norm(width, config.rms_norm_eps)
         self.post_attention_layernorm = norm(width, config.rms_norm_eps)
 
@@ -83,39 +84,18 @@ class DecoderLayer(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Rotary:
-    """Each frequency follows one axis of the positions. Plain RoPE has one axis; M-RoPE has time, height and width."""
-
-    def __init__(self, config: Any, axis_of_frequency: np.ndarray | None = None) -> None:
-        rope = config.rope_parameters
-        if rope.get("rope_type", "default") not in ROPE_TYPES:
-            raise InputError(
-                f"config.json asks for {rope['rope_type']!r} RoPE scaling, which is not supported. "
-                "If it was only added for long inputs, remove it."
-            )
-        dims = int(head_dim(config) * rope.get("partial_rotary_factor", 1))
-        self._frequencies = scaled(inverse_frequencies(dims, rope["rope_theta"]), rope)
-        self._axes = np.zeros(dims // 2, int) if axis_of_frequency is None else axis_of_frequency
-
-    def __call__(self, positions: np.ndarray, dtype: mx.Dtype) -> Rotation:
-        return Rotation.of(positions[self._axes].T.astype(np.float32) * self._frequencies, dtype)
-
-
 class Decoder(nn.Module):
-    def __init__(self, config: Any, layers: list[DecoderLayer], rotary: Rotary, norm: type[RMSNorm] = RMSNorm) -> None:
+    def __init__(self, config: Any, layers: list[DecoderLayer], norm: type[RMSNorm] = RMSNorm) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = layers
         self.norm = norm(config.hidden_size, config.rms_norm_eps)
-        self.rotary = rotary
+        self.rotary = Rotary(config)
 
     @classmethod
-    def llama(cls, config: Any) -> "Decoder":
-        layers = [
-            DecoderLayer(config, SelfAttention(config, qkv_bias=config.model_type == "qwen2"))
-            for _ in range(config.num_hidden_layers)
-        ]
-        return cls(config, layers, Rotary(config))
+    def llama(cls, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> "Decoder":
+        mixers = [SelfAttention(config, qkv_bias, head_norm) for _ in range(config.num_hidden_layers)]
+        return cls(config, [DecoderLayer(config, mixer) for mixer in mixers])
 
     def __call__(
         self,
@@ -125,13 +105,14 @@ class Decoder(nn.Module):
         additions: Sequence[tuple[mx.array, mx.array]] = (),
         recompute: bool = False,
     ) -> mx.array:
-        """The hidden states of the stream's output rows. `additions[i]` is (rows, values) to add after layer i."""
-        rotation, output_slots = self.rotary(positions, x.dtype), mx.array(stream.output_slots)
-        trimmed = len(additions) < len(self.layers) and len(output_slots) < len(x)
+        """(slots, width) -> (output slots, width). `additions[i]` is (slots, values) to add after layer i."""
+        rotation = self.rotary(positions, x.dtype)
+        output_slots = mx.array(stream.output_slots)
+        trims_last_layer = len(additions) < len(self.layers) and len(output_slots) < len(x)
         for index, layer in enumerate(self.layers):
-            kept_rows = output_slots if trimmed and index == len(self.layers) - 1 else None
-            x = run_layer(layer, x, Pass(stream, rotation, index, kept_rows), recompute=recompute)
+            kept_slots = output_slots if trims_last_layer and layer is self.layers[-1] else None
+            x = run_layer(layer, x, Pass(stream, rotation, index, kept_slots), recompute=recompute)
             if index < len(additions):
-                rows, values = additions[index]
-                x = x.at[rows].add(values)
+                slots, values = additions[index]
+                x = x.at[slots].add(values)
         return self.norm(x if len(x) == len(output_slots) else x[output_slots])

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .attention import attend
+from ...kernels.attention import attend
 
 # (state or None, *inputs of one sequence) -> (outputs, state)
 Recurrence = Callable[..., tuple[mx.array, Any]]
@@ -20,44 +20,47 @@ Recurrence = Callable[..., tuple[mx.array, Any]]
 class Stream:
     def __init__(self, offsets: Sequence[int], parents: Sequence[int | None], output_slots: np.ndarray) -> None:
         self.offsets, self.output_slots = offsets, output_slots
+        self.sizes: list[int] = np.diff(offsets).tolist()
         self.paths: list[list[int]] = []  # for each segment: its ancestors, then itself
         for index, parent in enumerate(parents):
             self.paths.append([index] if parent is None else [*self.paths[parent], index])
 
     def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
-        """All are (rows, heads, dim). With `outputs_only`, q holds the output rows alone."""
+        """All are (slots, heads, dim). With `outputs_only`, q holds the output slots alone."""
         keys, values = self._histories(layer, k, v)
-        runs = self._output_runs() if outputs_only else [(i, n, 0) for i, n in enumerate(np.diff(self.offsets))]
+        runs = self._output_runs() if outputs_only else [(index, size, 0) for index, size in enumerate(self.sizes)]
+        sizes = [size for _, size, _ in runs]
         results = []
-        for queries, (segment, _, unseen) in zip(_split(q, [int(count) for _, count, _ in runs]), runs):
-            key, value = (x[segment][:-unseen] if unseen else x[segment] for x in (keys, values))
+        for queries, (segment, _, unseen) in zip(_split(q, sizes), runs):
+            key, value = keys[segment], values[segment]
+            if unseen:
+                key, value = key[:-unseen], value[:-unseen]
             results.append(attend(queries[None], key[None], value[None], causal=True).squeeze(0))
         return mx.concatenate(results)
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         """Runs each sequence from an empty state, so that nothing crosses from one to the next."""
-        histories = zip(*(self._with_ancestors(x) for x in inputs))
-        sizes = np.diff(self.offsets).tolist()
-        return mx.concatenate([recurrence(None, *history)[0][-size:] for history, size in zip(histories, sizes)])
+        results = []
+        for size, *history in zip(self.sizes, *map(self._with_ancestors, inputs)):
+            outputs, _ = recurrence(None, *history)
+            results.append(outputs[-size:])
+        return mx.concatenate(results)
 
     def _histories(self, layer: int, k: mx.array, v: mx.array) -> tuple[list[mx.array], list[mx.array]]:
         return self._with_ancestors(k), self._with_ancestors(v)
 
-    def _segments(self, x: mx.array) -> list[mx.array]:
-        return _split(x, np.diff(self.offsets).tolist())
-
     def _with_ancestors(self, x: mx.array) -> list[mx.array]:
-        segments = self._segments(x)
+        segments = _split(x, self.sizes)
         return [mx.concatenate([segments[index] for index in path]) for path in self.paths]
 
     def _output_runs(self) -> list[tuple[int, int, int]]:
-        """For each unbroken run of output rows: its segment, its length, and the rows of the segment after it."""
-        rows = self.output_slots
-        segments = np.searchsorted(self.offsets, rows, side="right") - 1
-        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(segments) != 0)) + 1
+        """For each unbroken run of output slots: its segment, its length, and the slots of the segment after it."""
+        slots = self.output_slots
+        segments = np.searchsorted(self.offsets, slots, side="right") - 1
+        breaks = np.flatnonzero((np.diff(slots) != 1) | (np.diff(segments) != 0)) + 1
         return [
             (int(segment[0]), len(run), self.offsets[segment[0] + 1] - int(run[-1]) - 1)
-            for run, segment in zip(np.split(rows, breaks), np.split(segments, breaks))
+            for run, segment in zip(np.split(slots, breaks), np.split(segments, breaks))
         ]
 
 
@@ -75,7 +78,7 @@ class CachedStream(Stream):
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         results = []
-        for cache, *own in zip(self.caches, *(self._segments(x) for x in inputs)):
+        for cache, *own in zip(self.caches, *(_split(x, self.sizes) for x in inputs)):
             result, cache[layer] = recurrence(cache.get(layer), *own)
             results.append(result)
         return mx.concatenate(results)
@@ -84,7 +87,7 @@ class CachedStream(Stream):
         from mlx_lm.models.cache import KVCache  # slow to import, and training has no use for it
 
         keys, values = [], []
-        for cache, key, value in zip(self.caches, self._segments(k), self._segments(v)):
+        for cache, key, value in zip(self.caches, _split(k, self.sizes), _split(v, self.sizes)):
             held = cache.setdefault(layer, KVCache())
             key, value = held.update_and_fetch(key.swapaxes(0, 1)[None], value.swapaxes(0, 1)[None])
             keys.append(key[0].swapaxes(0, 1))

@@ -5,9 +5,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ...kernels import device
-from ...kernels.recompute import run_layer
-from .attention import attend
+from ...kernels.attention import attend
+from ...kernels.recompute import run_block
 from .basic import MLP, LayerNorm, Linear
 
 
@@ -29,11 +28,7 @@ class Tower(nn.Module):
         return ""
 
     def run(self, block: nn.Module, x: mx.array, *arguments: Any) -> mx.array:
-        if not device.is_gradient_free():
-            return run_layer(block, x, *arguments, recompute=self.recompute)
-        x = block(x, *arguments)
-        mx.async_eval(x)  # frees each block's activations before the next is laid out
-        return x
+        return run_block(block, x, *arguments, recompute=self.recompute)
 
 
 class PatchEmbedding(nn.Module):
@@ -47,14 +42,15 @@ class PatchEmbedding(nn.Module):
             self.bias = mx.zeros(width)
 
     def __call__(self, pixels: mx.array) -> mx.array:
-        """(crops, height, width, 3) -> (crops, rows, columns, width). Pixels past the last whole patch are unused."""
+        """(crops, height, width, 3) -> (crops, down, across, width). Pixels past the last whole patch are unused."""
         crops, size = len(pixels), self.size
-        rows, columns = pixels.shape[1] // size, pixels.shape[2] // size
-        patches = pixels[:, : rows * size, : columns * size].reshape(crops, rows, size, columns, size * 3)
+        down, across = pixels.shape[1] // size, pixels.shape[2] // size
+        patches = pixels[:, : down * size, : across * size].reshape(crops, down, size, across, size * 3)
+        patches = patches.swapaxes(2, 3).flatten(3)  # (crops, down, across, size x size x 3)
         weight = self.weight
         if weight.ndim == 5:  # a still image is the same in every frame
             weight = weight.astype(mx.float32).sum(axis=1)
-        x = patches.swapaxes(2, 3).flatten(3) @ weight.flatten(1).astype(pixels.dtype).T
+        x = patches @ weight.flatten(1).astype(pixels.dtype).T
         return x + self.bias.astype(x.dtype) if "bias" in self else x
 
 
@@ -65,8 +61,9 @@ class EncoderAttention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (Linear(width, width, bias=True) for _ in range(4))
 
     def __call__(self, x: mx.array) -> mx.array:
-        q, k, v = (p(x).reshape(*x.shape[:2], self.heads, -1) for p in (self.q_proj, self.k_proj, self.v_proj))
-        return self.out_proj(attend(q, k, v, causal=False).flatten(2))
+        by_head = (*x.shape[:2], self.heads, -1)  # (crops, patches, heads, dim)
+        q, k, v = self.q_proj(x).reshape(by_head), self.k_proj(x).reshape(by_head), self.v_proj(x).reshape(by_head)
+        return self.out_proj(attend(q, k, v).flatten(2))
 
 
 class EncoderLayer(nn.Module):
@@ -87,24 +84,24 @@ class EncoderLayer(nn.Module):
 class EncoderTower(Tower):
     """A stack of EncoderLayers under a learned table of positions."""
 
-    extra_positions = 0  # rows of the table that are not patches
+    extra_positions = 0  # entries of the table that are not patches
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.patch_size, self.heads = config.patch_size, config.num_attention_heads
         self.width = self.output_width = config.hidden_size
         self.side = config.image_size // config.patch_size
+        self.depth = config.num_hidden_layers  # of the block whose output is read
         self.encoder = {"layers": [EncoderLayer(config) for _ in range(config.num_hidden_layers)]}
 
     def active_blocks(self) -> list[nn.Module]:
-        return self.encoder["layers"]
+        return self.encoder["layers"][: self.depth]
 
     def explain_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> str:
         if "position_embedding" not in name or found[0] == expected[0]:
             return ""
-        stored, implied = (
-            round((rows - self.extra_positions) ** 0.5) * self.patch_size for rows in (found[0], expected[0])
-        )
+        stored = round((found[0] - self.extra_positions) ** 0.5) * self.patch_size
+        implied = self.side * self.patch_size
         return (
             f"The position table has {found[0]} rows ({stored} px images), but the config implies {expected[0]} rows "
             f"({implied} px). Set vision_config.image_size to {stored}."

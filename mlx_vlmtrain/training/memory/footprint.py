@@ -15,10 +15,11 @@ from ...adapters.lora import DoRALinear, LoRALinear
 from ...data.collate import Packing
 from ...data.imaging import Crop
 from ...kernels import device
-from ...models.head import CHUNK_TOKENS, LOGIT_COPIES
-from ...models.layers.basic import UNPACKED_VALUES, Linear
+from ...kernels.cross_entropy import CHUNK_TOKENS, LOGIT_COPIES
+from ...kernels.quantized import UNPACKED_VALUES
 from ...models.layers.decoder import DecoderLayer
-from ...models.network import PATCHES_PER_CALL, Network
+from ...models.network import PATCHES_PER_CALL, Network, trains
+from ...models.pretrained.weights import linears
 from ..optimizer import UPDATE_BYTES
 
 
@@ -32,14 +33,6 @@ class Cost(NamedTuple):
 
 def _sizes(tree: dict) -> list[int]:
     return [array.nbytes for _, array in tree_flatten(tree)]
-
-
-def _linears(module: nn.Module) -> list[Linear]:
-    return [part for part in module.modules() if isinstance(part, Linear)]
-
-
-def _trains(module: nn.Module) -> bool:
-    return bool(_sizes(module.trainable_parameters()))
 
 
 def _stack(costs: Sequence[Cost], recompute: bool) -> float:
@@ -59,21 +52,20 @@ class Footprint:
         self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
         self.resident = self.weights + 2 * self.trained  # AdamW's two moments
         self._updating = self.trained + 4 * min(self.trained, max([UPDATE_BYTES, *trained]))
-        packed = [linear.inputs * linear.outputs for linear in _linears(network) if linear.quantization]
+        packed = [linear.inputs * linear.outputs for linear in linears(network).values() if linear.quantization]
         self.quantized = bool(packed)
-        self._unpacking = (
-            16 * min(max(packed, default=0), UNPACKED_VALUES) if device.prefers_dense_product(CHUNK_TOKENS) else 0
-        )
+        piece = min(max(packed, default=0), UNPACKED_VALUES)
+        self._unpacking = 16 * piece if device.prefers_dense_product(CHUNK_TOKENS) else 0
 
-        layers = network.decoder.layers
-        from_the_start = self._cut != "projector" or _trains(network.decoder.embed_tokens)
-        lowest = 0 if from_the_start else next((i for i, layer in enumerate(layers) if _trains(layer)), len(layers) - 1)
-        self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
         self._width = network.decoder.embed_tokens.inputs
+        layers = network.decoder.layers
+        from_the_start = self._cut != "projector" or trains(network.decoder.embed_tokens)
+        lowest = 0 if from_the_start else next((i for i, layer in enumerate(layers) if trains(layer)), len(layers) - 1)
+        self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
         self._feature_width = self._width * network.tower.output_width // network.tower.width
         blocks = network.tower.active_blocks()
         self._blocks = len(blocks)
-        self._tower_hidden = max(linear.outputs for linear in _linears(blocks[0].mlp)) if blocks else 0
+        self._tower_hidden = max(linear.outputs for linear in linears(blocks[0].mlp).values()) if blocks else 0
         self._block_extras = self._adapter_values(blocks[0]) if blocks else 0
 
     def working(self, packing: Packing, recompute: bool) -> int:
@@ -83,9 +75,8 @@ class Footprint:
         features = sum(map(self.feature_bytes, crops))
         activations = self._decoder(packing, recompute) + self._trained_vision(crops, recompute)
         # The gradients of earlier micro-batches stay; the new ones come as the activations go.
-        step = (
-            self.trained + self._unpacking + max(activations + self.trained * (1 if recompute else 0.3), self.trained)
-        )
+        backward = max(activations + self.trained * (1 if recompute else 0.3), self.trained)
+        step = self.trained + self._unpacking + backward
         if self.value_bytes < 4 and not recompute:
             step += self.trained / 2  # the 16-bit copies that the products read
         peak = max(step + 2 * features, self.trained + encoding + features, self._updating)
@@ -99,9 +90,9 @@ class Footprint:
 
     def _token_costs(self, layer: DecoderLayer) -> tuple[float, float]:
         """Values a token, kept and passing, without attention's scores or a recurrent state."""
-        width, hidden = layer.input_layernorm.weight.size, max(linear.outputs for linear in _linears(layer.mlp))
-        mixed = sum(linear.outputs for linear in _linears(layer.mixer)) - width
-        mixing = 9 * mixed if hasattr(layer.mixer, "state_size") else 2 * mixed
+        width, hidden = self._width, max(linear.outputs for linear in linears(layer.mlp).values())
+        mixed = sum(linear.outputs for linear in linears(layer.mixer).values()) - width
+        mixing = layer.mixer.projection_copies * mixed
         kept = 3 * hidden + 4.4 * width + mixing + self._adapter_values(layer)
         return kept, 5.9 * hidden + 4.4 * width + mixing / 2
 
@@ -114,23 +105,16 @@ class Footprint:
         queries, keys = np.diff(packing.offsets), np.diff(packing.offsets)
         for segment, parent in enumerate(packing.parents):
             keys[segment] += 0 if parent is None else keys[parent]
-        rows, repeated = len(packing.tokens), int(keys.sum() - queries.sum())
+        slots = len(packing.tokens)
+        entering = slots * self._width
         costs = []
-        for index, (mixer, kept, passing) in enumerate(self._layers):
-            share = len(packing.output_slots) / rows if index == len(self._layers) - 1 else 1
-            if hasattr(mixer, "state_size"):
-                extra = device.recurrence_values(mixer.state_size, int(keys.sum()))
-            else:
-                held, brief = device.attention_values(mixer.heads, queries, keys)
-                extra = held * share + repeated * 2 * mixer.key_heads * mixer.dim, brief * share
-            entering = rows * self._width
-            costs.append(
-                Cost(
-                    entering,
-                    2 * entering * (1 - share) + rows * share * kept + extra[0],
-                    rows * share * passing + extra[1],
-                )
-            )
+        for index, (mixer, token_kept, token_passing) in enumerate(self._layers):
+            # The last layer computes the output slots alone.
+            share = len(packing.output_slots) / slots if index == len(self._layers) - 1 else 1
+            mixing_kept, mixing_passing = mixer.mixing_values(queries, keys, share)
+            kept = 2 * entering * (1 - share) + slots * share * token_kept + mixing_kept
+            passing = slots * share * token_passing + mixing_passing
+            costs.append(Cost(entering, kept, passing))
         logits = min(len(packing.labels), CHUNK_TOKENS) * self._network.decoder.embed_tokens.outputs * LOGIT_COPIES
         at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + logits
         return max(_stack(costs, recompute), at_the_head) * self.value_bytes
@@ -156,7 +140,7 @@ class Footprint:
         # A projector's linears that read the tower's width see every patch; the others see tokens.
         values: float = 2 * patches * tower.output_width + sum(
             3 * linear.outputs * (patches if linear.inputs == tower.width else tokens)
-            for linear in _linears(self._network.projector)
+            for linear in linears(self._network.projector).values()
         )
         if self._cut == "pixels":
             held, brief = device.attention_values(tower.heads, sizes, sizes)

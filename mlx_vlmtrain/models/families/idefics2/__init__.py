@@ -1,7 +1,7 @@
 """Idefics2: crops of any shape, each resampled to a fixed number of tokens."""
 
 from ...family import DebugSize, Family
-from ..idefics3.network import PREFIXES
+from ..idefics3 import FAMILY as IDEFICS3
 from .imaging import ResampledImaging
 from .network import build
 
@@ -10,17 +10,12 @@ FAMILY = Family(
     aliases={"idefics2": "HuggingFaceM4/idefics2-8b"},
     imaging=ResampledImaging,
     network=build,
-    prefixes=PREFIXES,
+    prefixes=IDEFICS3.prefixes,
+    decoders=IDEFICS3.decoders,
     mlx_ties_head=False,
+    mlx_vision_types={"idefics2_vision": "idefics2"},
     debug_size=DebugSize(
-        vision={
-            "hidden_size": 64,
-            "intermediate_size": 64,
-            "num_attention_heads": 1,
-            "num_hidden_layers": 2,
-            "patch_size": 14,
-            "image_size": 56,
-        },
+        vision=IDEFICS3.debug_size.vision,
         images={"size": {"shortest_edge": 28, "longest_edge": 70}},
         other={
             "perceiver_config": {

@@ -1,8 +1,9 @@
 """SmolVLM and Idefics3: square tiles, and a pixel shuffle that trades patches for width."""
 
-from ...family import DebugSize, Family
+from ...family import DebugSize, Family, Prefix
+from ..llava import FAMILY as LLAVA
 from .imaging import TiledImaging
-from .network import PREFIXES, build
+from .network import build
 
 FAMILY = Family(
     model_types=("idefics3", "smolvlm"),
@@ -15,17 +16,17 @@ FAMILY = Family(
     },
     imaging=TiledImaging,
     network=build,
-    prefixes=PREFIXES,
+    prefixes=(
+        Prefix("decoder", "model.text_model", "model.text_model", "language_model"),
+        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
+        Prefix("tower", "model.vision_model", "model.vision_model", "vision_model"),
+        Prefix("projector", "model.connector", "model.connector", "connector"),
+    ),
+    decoders=LLAVA.decoders,
     mlx_ties_head=False,
+    mlx_vision_types={"idefics3_vision": "idefics3"},
     debug_size=DebugSize(
-        vision={
-            "hidden_size": 64,
-            "intermediate_size": 64,
-            "num_attention_heads": 1,
-            "num_hidden_layers": 2,
-            "patch_size": 14,
-            "image_size": 56,
-        },
+        vision=LLAVA.debug_size.vision,
         images={"max_image_size": {"longest_edge": 56}, "size": {"longest_edge": 112}},
     ),
 )

@@ -45,7 +45,8 @@ class TiledImaging(Imaging):
         return Geometry((tile,))
 
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
-        side, (rows, columns) = self._side, geometry.grid
+        side = self._side
+        rows, columns = geometry.grid
         image = self.resize(image, *self._first_size(*image.size))
         if rows:
             image = self.resize(image, columns * side, rows * side)

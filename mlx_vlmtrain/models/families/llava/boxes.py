@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from ....data.boxes.annotation import Box, Corners
 from ....data.boxes.box_style import NUMBER, BoxStyle
@@ -23,21 +22,3 @@ class FractionBoxes(BoxStyle):
             Box(label.lstrip(",; ").rstrip().removesuffix(":"), (float(x0), float(y0), float(x1), float(y1)))
             for label, x0, y0, x1, y1 in _BOX.findall(text)
         ]
-
-
-def centre_window(settings: Any, size: tuple[int, int], crop: tuple[int, int]) -> Corners:
-    """What `SquareLayout.crop` keeps of an image. Where it pads, the window reaches past the image."""
-    padded = (max(size),) * 2 if getattr(settings, "do_pad", False) else size
-    resized = list(padded)
-    if settings.do_resize and (edge := settings.size.get("shortest_edge")):
-        resized = [int(edge * side / min(padded)) for side in padded]
-    elif settings.do_resize:
-        resized = [settings.size["width"], settings.size["height"]]
-
-    def span(axis: int) -> tuple[float, float]:
-        start, margin = (resized[axis] - crop[axis]) // 2, (padded[axis] - size[axis]) // 2
-        low, high = ((at * padded[axis] / resized[axis] - margin) / size[axis] for at in (start, start + crop[axis]))
-        return low, high
-
-    (x0, x1), (y0, y1) = span(0), span(1)
-    return x0, y0, x1, y1

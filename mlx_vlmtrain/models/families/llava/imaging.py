@@ -8,7 +8,7 @@ from ....data.boxes.annotation import Corners
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
-from .boxes import FractionBoxes, centre_window
+from .boxes import FractionBoxes
 
 LONGEST_STRIP = 100  # times its width; scaling all of a longer one up would take gigabytes
 LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a square
@@ -42,22 +42,39 @@ class SquareImaging(Imaging):
         return Geometry((Crop(self._width, self._height, self.fewest_image_tokens),))
 
     def window(self, width: int, height: int) -> Corners:
-        return centre_window(self.processor, (width, height), (self._width, self._height))
+        """Where `crop` pads, the window reaches past the image."""
+        size, crop = (width, height), (self._width, self._height)
+        padded = (max(size), max(size)) if getattr(self.processor, "do_pad", False) else size
+        resized = self._resized(padded)
+        spans = []
+        for axis in (0, 1):
+            start, margin = (resized[axis] - crop[axis]) // 2, (padded[axis] - size[axis]) // 2
+            edges = (start, start + crop[axis])
+            spans.append([(edge * padded[axis] / resized[axis] - margin) / size[axis] for edge in edges])
+        (x0, x1), (y0, y1) = spans
+        return x0, y0, x1, y1
 
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         settings = self.processor
         if getattr(settings, "do_pad", False):  # the original LLaVA's way: pad to a square, with the mean colour
-            if (longest := max(image.size)) > LARGEST_SQUARE:
+            longest = max(image.size)
+            if longest > LARGEST_SQUARE:
                 image = self.resize(image, *(max(side * LARGEST_SQUARE // longest, 1) for side in image.size))
             square = Image.new("RGB", (max(image.size),) * 2, tuple(int(255 * mean) for mean in settings.image_mean))
             square.paste(image, ((square.width - image.width) // 2, (square.height - image.height) // 2))
             image = square
-        if settings.do_resize and (edge := settings.size.get("shortest_edge")):
+        if settings.do_resize and settings.size.get("shortest_edge"):
             image = _centre(image, *(min(side, LONGEST_STRIP * min(image.size)) for side in image.size))
-            image = self.resize(image, *(int(edge * side / min(image.size)) for side in image.size))
-        elif settings.do_resize:
-            image = self.resize(image, settings.size["width"], settings.size["height"])
+        image = self.resize(image, *self._resized(image.size))
         return [_centre(image, self._width, self._height)]
+
+    def _resized(self, size: tuple[int, int]) -> list[int]:
+        if not self.processor.do_resize:
+            return list(size)
+        wanted = self.processor.size
+        if wanted.get("shortest_edge"):
+            return [int(wanted["shortest_edge"] * side / min(size)) for side in size]
+        return [wanted["width"], wanted["height"]]
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:

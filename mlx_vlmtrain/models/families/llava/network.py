@@ -1,7 +1,6 @@
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ....errors import InputError
 from ...layers.basic import MLP, Embedding, LayerNorm, Parts
@@ -25,32 +24,29 @@ class ClipTower(EncoderTower):
         self.depth = feature_layer % (config.num_hidden_layers + 1)
         self.keeps_class_token = keeps_class_token
 
-    def active_blocks(self) -> list[nn.Module]:
-        return self.encoder["layers"][: self.depth]
-
     def __call__(self, pixels: mx.array) -> mx.array:
-        patches = self.embeddings["patch_embedding"](pixels).flatten(1, 2)
-        first = mx.broadcast_to(self.embeddings["class_embedding"].astype(patches.dtype), (len(patches), 1, self.width))
-        table = self.embeddings["position_embedding"].dense().astype(patches.dtype)
+        patches = self.embeddings.patch_embedding(pixels).flatten(1, 2)  # (crops, patches, width)
+        first = mx.broadcast_to(self.embeddings.class_embedding.astype(patches.dtype), (len(patches), 1, self.width))
+        table = self.embeddings.position_embedding.dense().astype(patches.dtype)
         x = self.pre_layrnorm(mx.concatenate([first, patches], axis=1) + table)
         for block in self.active_blocks():
             x = self.run(block, x)
         return x if self.keeps_class_token else x[:, 1:]
 
 
+def build_decoder(text: Any) -> Decoder:
+    """Any of this family's `decoders`. The Idefics families take the same ones."""
+    return Decoder.llama(text, qkv_bias=text.model_type == "qwen2")
+
+
 def build(config: Any) -> Network:
-    vision, text = config.vision_config, config.text_config
-    found = (vision.model_type, text.model_type, config.vision_feature_layer)
-    if (
-        found[0] != "clip_vision_model"
-        or found[1] not in ("llama", "mistral", "qwen2")
-        or not isinstance(found[2], int)
-    ):
+    vision, text, feature_layer = config.vision_config, config.text_config, config.vision_feature_layer
+    if vision.model_type != "clip_vision_model" or not isinstance(feature_layer, int):
         raise InputError(
-            "config.json describes a LLaVA with tower {}, decoder {} and feature layer {}, which is not supported. "
-            "Use one with a CLIP tower, a Llama-style decoder and one feature layer, such as LLaVA 1.5.".format(*found)
+            f"config.json describes a LLaVA with tower {vision.model_type} and feature layer {feature_layer}, which is "
+            "not supported. Use one with a CLIP tower and one feature layer, such as LLaVA 1.5."
         )
-    tower = ClipTower(vision, config.vision_feature_layer, config.vision_feature_select_strategy != "default")
+    tower = ClipTower(vision, feature_layer, keeps_class_token=config.vision_feature_select_strategy != "default")
     width = text.hidden_size
     projector = MLP(vision.hidden_size, width, width, config.projector_hidden_act, ("linear_1", "linear_2"))
-    return Network(tower, projector, Decoder.llama(text))
+    return Network(tower, projector, build_decoder(text))

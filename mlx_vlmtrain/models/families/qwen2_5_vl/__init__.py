@@ -2,8 +2,11 @@
 
 from ...family import DebugSize, Family
 from ..qwen2_vl import FAMILY as QWEN2_VL
-from .imaging import Qwen25Imaging
+from ..qwen2_vl.imaging import QwenImaging
+from .boxes import PixelBoxes
 from .network import build
+
+DEBUG_TOWER = {"depth": 2, "intermediate_size": 64, "num_heads": 1, "out_hidden_size": 128}
 
 FAMILY = Family(
     model_types=("qwen2_5_vl",),
@@ -12,20 +15,14 @@ FAMILY = Family(
         "qwen2.5-vl-3b": "Qwen/Qwen2.5-VL-3B-Instruct",
         "qwen2.5-vl-7b": "Qwen/Qwen2.5-VL-7B-Instruct",
     },
-    imaging=Qwen25Imaging,
+    imaging=lambda config, settings: QwenImaging(config, settings, PixelBoxes()),
     network=build,
     prefixes=QWEN2_VL.prefixes,
     mlx_config_is_flat=True,
+    decoders=("qwen2_5_vl_text", "qwen2"),
+    mlx_vision_types={"qwen2_5_vl_vision": "qwen2_5_vl"},
     debug_size=DebugSize(
-        vision={
-            "depth": 2,
-            "hidden_size": 80,
-            "intermediate_size": 64,
-            "num_heads": 1,
-            "out_hidden_size": 128,
-            "window_size": 56,
-            "fullatt_block_indexes": [1],
-        },
+        vision={**DEBUG_TOWER, "hidden_size": 80, "window_size": 56, "fullatt_block_indexes": [1]},
         images={},
         text=QWEN2_VL.debug_size.text,
     ),

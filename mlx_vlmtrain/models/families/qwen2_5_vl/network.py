@@ -6,10 +6,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ....kernels.attention import attend
 from ...layers.basic import GatedMLP, RMSNorm
 from ...network import Network
 from ..qwen2_vl.network import Merger, build_decoder
-from ..qwen2_vl.tower import Block, QwenTower, attend_everywhere
+from ..qwen2_vl.tower import Block, QwenTower
 
 
 class WindowedTower(QwenTower):
@@ -24,9 +25,9 @@ class WindowedTower(QwenTower):
         grid = self.patch_embed["proj"](pixels)
         tokens = self.merge_order(*grid.shape[1:3])
         windows = [
-            tokens[row : row + self.window, column : column + self.window].reshape(-1)
-            for row in range(0, tokens.shape[0], self.window)
-            for column in range(0, tokens.shape[1], self.window)
+            tokens[top : top + self.window, left : left + self.window].reshape(-1)
+            for top in range(0, tokens.shape[0], self.window)
+            for left in range(0, tokens.shape[1], self.window)
         ]
         # Windows at the edges are smaller. Side by side, those of one size share a call.
         windows.sort(key=len)
@@ -34,16 +35,20 @@ class WindowedTower(QwenTower):
         x, rotation = self.arrange(grid, order)
         in_windows = partial(_attend_in_windows, Counter(map(len, windows)))
         for index, block in enumerate(self.blocks):
-            x = self.run(block, x, rotation, attend_everywhere if index in self.full_attention else in_windows)
-        return x[:, mx.array(np.argsort(order)[tokens.reshape(-1)])]
+            mix = attend if index in self.full_attention else in_windows
+            x = self.run(block, x, rotation, mix)
+        place_of_patch = np.argsort(order)
+        return x[:, mx.array(place_of_patch[tokens.reshape(-1)])]  # back in the order that the merger reads
 
 
 def _attend_in_windows(counts: Counter[int], q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    """`counts` has the number of windows of each size, in the order that they lie in."""
     cuts = list(accumulate(size * count for size, count in counts.items()))[:-1]
+    groups = [mx.split(x, cuts, axis=1) if cuts else [x] for x in (q, k, v)]
     results = []
-    for size, *group in zip(counts, *(mx.split(x, cuts, axis=1) if cuts else [x] for x in (q, k, v))):
-        stacked = [x.reshape(-1, size, *x.shape[2:]) for x in group]
-        results.append(attend_everywhere(*stacked).reshape(group[0].shape))
+    for size, *qkv in zip(counts, *groups):
+        stacked = [x.reshape(-1, size, *x.shape[2:]) for x in qkv]  # (crops x windows, size, heads, dim)
+        results.append(attend(*stacked).reshape(qkv[0].shape))
     return mx.concatenate(results, axis=1)
 
 

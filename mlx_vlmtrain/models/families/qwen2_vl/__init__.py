@@ -1,8 +1,9 @@
 """Qwen2-VL: a native-resolution tower and M-RoPE."""
 
-from ...family import DebugSize, Family
+from ...family import DebugSize, Family, Prefix
+from .boxes import TokenBoxes
 from .imaging import QwenImaging
-from .network import build, prefixes
+from .network import build
 
 FAMILY = Family(
     model_types=("qwen2_vl",),
@@ -11,10 +12,17 @@ FAMILY = Family(
         "qwen2-vl-2b": "Qwen/Qwen2-VL-2B-Instruct",
         "qwen2-vl-7b": "Qwen/Qwen2-VL-7B-Instruct",
     },
-    imaging=QwenImaging,
+    imaging=lambda config, settings: QwenImaging(config, settings, TokenBoxes()),
     network=build,
-    prefixes=prefixes({"projector": "merger"}, hub_decoder="model", hub_tower="visual"),
+    prefixes=(
+        Prefix("decoder", "model", "model.language_model", "language_model.model"),
+        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
+        Prefix("tower", "visual", "model.visual", "vision_tower"),
+        Prefix("projector", "visual.merger", "model.visual.merger", "vision_tower.merger"),
+    ),
     mlx_config_is_flat=True,
+    decoders=("qwen2_vl_text", "qwen2"),
+    mlx_vision_types={"qwen2_vl_vision": "qwen2_vl"},
     debug_size=DebugSize(
         vision={"depth": 2, "embed_dim": 80, "num_heads": 1, "mlp_ratio": 1, "hidden_size": 128},
         images={},

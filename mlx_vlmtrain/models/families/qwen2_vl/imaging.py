@@ -10,7 +10,6 @@ from ....data.boxes.box_style import BoxStyle
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
-from .boxes import TokenBoxes
 
 WIDEST_ASPECT = 200  # transformers refuses a thinner strip; we squeeze it to this
 
@@ -22,16 +21,15 @@ class QwenImaging(Imaging):
         f"<|{name}_{end}|>" for name in ("box", "quad", "object_ref") for end in ("start", "end")
     )
     position_axes = 3
-    box_style: BoxStyle = TokenBoxes()
 
-    def __init__(self, config: Any, settings: ImageSettings) -> None:
+    def __init__(self, config: Any, settings: ImageSettings, box_style: BoxStyle) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
         values = {key: value for key, value in settings.values.items() if value is not None}
         if "min_pixels" in values.get("size", {}):
             values = {**values.pop("size"), **values}
         super().__init__(Qwen2VLImageProcessorPil(**values))
-        self._smart_resize = smart_resize
+        self.box_style, self._smart_resize = box_style, smart_resize
         self._settings, self._vision = settings, config.vision_config
         self.side = self._vision.patch_size * self._vision.spatial_merge_size  # pixels a token
 
@@ -39,14 +37,14 @@ class QwenImaging(Imaging):
         self._check_patches()
         width, height = min(width, WIDEST_ASPECT * height), min(height, WIDEST_ASPECT * width)
         least, most = self.processor.size["shortest_edge"], self.processor.size["longest_edge"]
-        rows, columns = self._grid(width, height, least, most)
-        if budget and rows * columns > budget:
+        down, across = self._grid(width, height, least, most)
+        if budget and down * across > budget:
             most = budget * self.side**2
-            rows, columns = self._grid(width, height, min(least, most), most)
+            down, across = self._grid(width, height, min(least, most), most)
             # Rounding up, or keeping one token across a strip, can overshoot.
-            while rows * columns > budget:
-                rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
-        return Geometry((Crop(columns * self.side, rows * self.side, rows * columns),))
+            while down * across > budget:
+                down, across = (down - 1, across) if down > across else (down, across - 1)
+        return Geometry((Crop(across * self.side, down * self.side, down * across),))
 
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         return [self.resize(image, crop.width, crop.height) for crop in geometry.crops]
@@ -54,9 +52,10 @@ class QwenImaging(Imaging):
     def positions(self, is_image: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
         """Text advances on all three axes. An image spreads over height and width, and text resumes past both."""
         positions = np.empty((3, len(is_image)), np.int32)
-        image_rows, done, position = np.flatnonzero(is_image), 0, 0
+        image_slots = np.flatnonzero(is_image)
+        done, position = 0, 0  # the first token that has no position yet, and the one that it gets
         for crop in crops:
-            start, image_rows = image_rows[0], image_rows[crop.tokens :]
+            start, image_slots = image_slots[0], image_slots[crop.tokens :]
             positions[:, done:start] = position + np.arange(start - done)
             position += start - done
             grid = np.indices((1, crop.height // self.side, crop.width // self.side)).reshape(3, -1)
@@ -77,7 +76,8 @@ class QwenImaging(Imaging):
 
     def _check_patches(self) -> None:
         for ours, towers in (("patch_size", "patch_size"), ("merge_size", "spatial_merge_size")):
-            if (given := getattr(self.processor, ours)) != (needed := getattr(self._vision, towers)):
+            given, needed = getattr(self.processor, ours), getattr(self._vision, towers)
+            if given != needed:
                 raise InputError(
                     f"{self._settings.file} has {ours} {given}, but {self._settings.config_file} has {towers} "
                     f"{needed}. Set {ours} to {needed}."

@@ -1,13 +1,11 @@
-from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ...family import Prefix
 from ...layers.basic import MLP, LayerNorm, Linear, RMSNorm, activation
-from ...layers.decoder import Decoder, DecoderLayer, Rotary, SelfAttention
+from ...layers.decoder import Decoder
 from ...network import Network
 from .tower import NORM_EPS, Block, QwenTower
 
@@ -26,37 +24,21 @@ class Merger(nn.Module):
         ]
 
     def __call__(self, x: mx.array) -> mx.array:
-        x = self.ln_q(x).reshape(len(x), -1, self.joined)
-        for layer in self.mlp:
-            x = layer(x)
-        return x
+        first, act, second = self.mlp
+        squares = self.ln_q(x).reshape(len(x), -1, self.joined)  # (crops, tokens, merge² x width)
+        return second(act(first(squares)))
 
 
 def build_decoder(text: Any) -> Decoder:
-    layers = [DecoderLayer(text, SelfAttention(text, qkv_bias=True)) for _ in range(text.num_hidden_layers)]
-    return Decoder(
-        text, layers, Rotary(text, np.repeat(range(3), text.rope_parameters.get("mrope_section", (16, 24, 24))))
-    )
+    decoder = Decoder.llama(text, qkv_bias=True)
+    # The first frequencies follow time, the next height and the last width.
+    decoder.rotary.axes = np.repeat(range(3), text.rope_parameters.get("mrope_section", (16, 24, 24)))
+    return decoder
 
 
 def build(config: Any) -> Network:
     vision, width = config.vision_config, config.vision_config.embed_dim
-    blocks = [
-        Block(width, vision.num_heads, MLP(width, int(width * vision.mlp_ratio), width, vision.hidden_act))
-        for _ in range(vision.depth)
-    ]
+    mlps = [MLP(width, int(width * vision.mlp_ratio), width, vision.hidden_act) for _ in range(vision.depth)]
+    blocks = [Block(width, vision.num_heads, mlp) for mlp in mlps]
     merger = Merger(width, vision.spatial_merge_size, vision.hidden_size)
     return Network(QwenTower(vision, width, blocks), merger, build_decoder(config.text_config))
-
-
-def prefixes(projector: Mapping[str, str], hub_decoder: str, hub_tower: str) -> tuple[Prefix, ...]:
-    """Qwen's files keep the projector's parts inside the tower."""
-    vision = {"tower": "", **{ours: f".{theirs}" for ours, theirs in projector.items()}}
-    return (
-        Prefix("decoder", hub_decoder, "model.language_model", "language_model.model"),
-        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
-        *(
-            Prefix(ours, hub_tower + part, f"model.visual{part}", f"vision_tower{part}")
-            for ours, part in vision.items()
-        ),
-    )

@@ -7,16 +7,13 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ...layers.attention import Rotation, attend, inverse_frequencies
+from ....kernels.attention import attend
 from ...layers.basic import LayerNorm, Linear, RMSNorm
+from ...layers.rotary import Rotation, inverse_frequencies
 from ...layers.vision import PatchEmbedding, Tower
 
 NORM_EPS = 1e-6
 Attend = Callable[[mx.array, mx.array, mx.array], mx.array]
-
-
-def attend_everywhere(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-    return attend(q, k, v, causal=False)
 
 
 class Block(nn.Module):
@@ -26,9 +23,11 @@ class Block(nn.Module):
         self.norm1, self.norm2 = norm(width, NORM_EPS), norm(width, NORM_EPS)
         self.attn = {"qkv": Linear(width, 3 * width, bias=True), "proj": Linear(width, width, bias=True)}
 
-    def __call__(self, x: mx.array, rotation: Rotation, mix: Attend = attend_everywhere) -> mx.array:
-        q, k, v = mx.split(self.attn["qkv"](self.norm1(x)).reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2)
-        x = x + self.attn["proj"](mix(rotation(q), rotation(k), v).flatten(2))
+    def __call__(self, x: mx.array, rotation: Rotation, mix: Attend = attend) -> mx.array:
+        qkv = self.attn["qkv"](self.norm1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        q, k, v = mx.split(qkv, 3, axis=2)  # each (crops, patches, heads, dim)
+        mixed = mix(rotation(q), rotation(k), v)
+        x = x + self.attn["proj"](mixed.flatten(2))
         return x + self.mlp(self.norm2(x))
 
 
@@ -50,15 +49,15 @@ class QwenTower(Tower):
             x = self.run(block, x, rotation)
         return x
 
-    def merge_order(self, rows: int, columns: int) -> np.ndarray:
-        """(token rows, token columns, patches a token): the patches that are merged into each token."""
+    def merge_order(self, down: int, across: int) -> np.ndarray:
+        """(tokens down, tokens across, patches a token): the patches that are merged into each token."""
         merge = self.merge
-        patches = np.arange(rows * columns).reshape(rows // merge, merge, columns // merge, merge)
-        return patches.swapaxes(1, 2).reshape(rows // merge, columns // merge, -1)
+        patches = np.arange(down * across).reshape(down // merge, merge, across // merge, merge)
+        return patches.swapaxes(1, 2).reshape(down // merge, across // merge, -1)
 
     def arrange(self, grid: mx.array, order: np.ndarray) -> tuple[mx.array, Rotation]:
         """The grid's patches as a sequence in this order, and the rotation that says where each one was."""
         order = order.reshape(-1)
-        places = np.stack(np.divmod(order, grid.shape[2]), axis=1).astype(np.float32)
+        places = np.stack(np.divmod(order, grid.shape[2]), axis=1).astype(np.float32)  # (patches, 2): y and x
         angles = places[:, :, None] * inverse_frequencies(self.width // self.heads // 2, 10000)
         return grid.flatten(1, 2)[:, mx.array(order)], Rotation.of(angles.reshape(len(order), -1), mx.float32)

@@ -2,12 +2,14 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ....kernels import device
+from ....kernels.sigmoid import sigmoid
 from ...layers.basic import Linear, Parts, RMSNorm, activation
 from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
 from ...network import Network
-from ..qwen3_vl.network import interleaved_rotary, with_vision
+from ..qwen3_vl.network import with_vision
 
 State = tuple[mx.array, mx.array]  # the convolution's last inputs, and the recurrent matrix
 
@@ -26,10 +28,12 @@ class GatedAttention(SelfAttention):
 
     def __call__(self, x: mx.array, step: Pass) -> mx.array:
         q, gate = mx.split(self.q_proj(step.keep(x)).reshape(-1, self.heads, 2 * self.dim), 2, axis=-1)
-        return self.o_proj(self.mix(q, x, step) * device.sigmoid(gate.flatten(1)))
+        return self.o_proj(self.mix(q, x, step) * sigmoid(gate.flatten(1)))
 
 
 class GatedDeltaNet(nn.Module):
+    projection_copies = 9
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.key_heads, self.key_dim = config.linear_num_key_heads, config.linear_key_head_dim
@@ -44,30 +48,31 @@ class GatedDeltaNet(nn.Module):
         self.norm = RMSNorm(self.dim, config.rms_norm_eps)
         self.act = activation(config.hidden_act)
 
-    @property
-    def state_size(self) -> int:
-        return self.heads * self.dim * self.key_dim
+    def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
+        return device.recurrence_values(self.heads * self.dim * self.key_dim, int(keys.sum()))
 
     def __call__(self, x: mx.array, step: Pass) -> mx.array:
         time_step = mx.logaddexp(self.in_proj_a(x).astype(mx.float32) + self.dt_bias, 0)
-        decay = mx.exp(-mx.exp(self.A_log.astype(mx.float32)) * time_step)
-        y = step.stream.recur(step.index, self._scan, self.in_proj_qkv(x), decay, mx.sigmoid(self.in_proj_b(x)))
+        decay = mx.exp(-mx.exp(self.A_log.astype(mx.float32)) * time_step)  # (slots, heads)
+        beta = mx.sigmoid(self.in_proj_b(x))  # how strongly each token writes to the state
+        y = step.stream.recur(step.index, self._scan, self.in_proj_qkv(x), decay, beta)
         gate = self.act(self.in_proj_z(step.keep(x)))
         return self.out_proj(self.norm(step.keep(y)).flatten(1) * gate)
 
     def _scan(self, state: State | None, qkv: mx.array, decay: mx.array, beta: mx.array) -> tuple[mx.array, State]:
-        """One sequence."""
-        taps = self.conv1d["weight"].squeeze(-1).T.astype(qkv.dtype)
+        """One sequence: a short causal convolution, then the gated delta rule."""
+        taps = self.conv1d.weight.squeeze(-1).T.astype(qkv.dtype)  # (taps, channels)
         length, keys = len(qkv), self.key_heads * self.key_dim
-        history = mx.concatenate([state[0] if state else mx.zeros((len(taps) - 1, qkv.shape[1]), qkv.dtype), qkv])
+        earlier, matrix = state or (mx.zeros((len(taps) - 1, qkv.shape[1]), qkv.dtype), None)
+        history = mx.concatenate([earlier, qkv])
         mixed = history[:length] * taps[0]
         for shift in range(1, len(taps)):
             mixed = mixed + history[shift : shift + length] * taps[shift]
         q, k, v = mx.split(self.act(mixed), [keys, 2 * keys], axis=-1)
-        q, k = (_unit_length(x.reshape(1, length, self.key_heads, -1)) for x in (q, k))
-        y, matrix = mx.fast.gated_delta_update(
-            q * self.key_dim**-0.5, k, v.reshape(1, length, self.heads, -1), decay[None], beta[None], state and state[1]
-        )
+        q = _unit_length(q.reshape(1, length, self.key_heads, -1)) * self.key_dim**-0.5
+        k = _unit_length(k.reshape(1, length, self.key_heads, -1))
+        v = v.reshape(1, length, self.heads, -1)
+        y, matrix = mx.fast.gated_delta_update(q, k, v, decay[None], beta[None], matrix)
         return y.squeeze(0).astype(qkv.dtype), (history[length:], matrix)
 
 
@@ -83,4 +88,4 @@ def build(config: Any) -> Network:
         else DecoderLayer(text, GatedAttention(text), "self_attn", CenteredNorm)
         for kind in text.layer_types
     ]
-    return with_vision(config.vision_config, Decoder(text, layers, interleaved_rotary(text), CenteredNorm))
+    return with_vision(config, Decoder(text, layers, CenteredNorm))

@@ -1,9 +1,12 @@
 """Qwen3-VL: interleaved M-RoPE, and features from inside the tower added to the first decoder layers (DeepStack)."""
 
-from ...family import DebugSize, Family
-from ..qwen2_vl.network import prefixes
-from .imaging import Qwen3Imaging
+from ....data.boxes.box_style import BoxStyle
+from ...family import DebugSize, Family, Prefix
+from ..qwen2_5_vl import DEBUG_TOWER
+from ..qwen2_vl.imaging import QwenImaging
 from .network import build
+
+_TAPS = "deepstack_merger_list"
 
 FAMILY = Family(
     model_types=("qwen3_vl",),
@@ -13,23 +16,19 @@ FAMILY = Family(
         "qwen3-vl-4b": "Qwen/Qwen3-VL-4B-Instruct",
         "qwen3-vl-8b": "Qwen/Qwen3-VL-8B-Instruct",
     },
-    imaging=Qwen3Imaging,
+    imaging=lambda config, settings: QwenImaging(config, settings, BoxStyle()),  # JSON, from 0 to 1000
     network=build,
-    prefixes=prefixes(
-        {"projector.merger": "merger", "projector.deepstack": "deepstack_merger_list"},
-        hub_decoder="model.language_model",
-        hub_tower="model.visual",
+    prefixes=(
+        Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),
+        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
+        Prefix("tower", "model.visual", "model.visual", "vision_tower"),
+        Prefix("projector.merger", "model.visual.merger", "model.visual.merger", "vision_tower.merger"),
+        Prefix("projector.deepstack", f"model.visual.{_TAPS}", f"model.visual.{_TAPS}", f"vision_tower.{_TAPS}"),
     ),
+    decoders=("qwen3_vl_text",),
+    mlx_vision_types={"qwen3_vl_vision": "qwen3_vl"},
     debug_size=DebugSize(
-        vision={
-            "depth": 2,
-            "hidden_size": 64,
-            "intermediate_size": 64,
-            "num_heads": 1,
-            "out_hidden_size": 128,
-            "num_position_embeddings": 16,
-            "deepstack_visual_indexes": [0],
-        },
+        vision={**DEBUG_TOWER, "hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
         images={"patch_size": 16},
         text={"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]}},
     ),

@@ -7,7 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ...layers.basic import MLP, Embedding, LayerNorm, RMSNorm
-from ...layers.decoder import Decoder, DecoderLayer, Rotary, SelfAttention, head_dim
+from ...layers.decoder import Decoder
 from ...network import Network
 from ..qwen2_vl.tower import NORM_EPS, Block, QwenTower
 
@@ -27,10 +27,9 @@ class TappedTower(QwenTower):
 
     def __call__(self, pixels: mx.array) -> mx.array:
         grid = self.patch_embed["proj"](pixels)
-        rows, columns = grid.shape[1:3]
-        x, rotation = self.arrange(
-            grid + self._positions(rows, columns).astype(grid.dtype), self.merge_order(rows, columns)
-        )
+        down, across = grid.shape[1:3]
+        grid = grid + self._positions(down, across).astype(grid.dtype)
+        x, rotation = self.arrange(grid, self.merge_order(down, across))
         tapped = []
         for index, block in enumerate(self.blocks):
             x = self.run(block, x, rotation)
@@ -38,7 +37,7 @@ class TappedTower(QwenTower):
                 tapped.append(x)
         return mx.concatenate([x, *tapped], axis=-1)
 
-    def _positions(self, rows: int, columns: int) -> mx.array:
+    def _positions(self, down: int, across: int) -> mx.array:
         """The square table, resized bilinearly. As two products it has no index to run past the table."""
         side = math.isqrt(self.pos_embed.outputs)
 
@@ -47,7 +46,7 @@ class TappedTower(QwenTower):
             return mx.array(np.maximum(1 - distances, 0).astype(np.float32))
 
         table = self.pos_embed.dense().reshape(side, -1)
-        return weights(columns) @ (weights(rows) @ table).reshape(rows, side, -1)
+        return weights(across) @ (weights(down) @ table).reshape(down, side, -1)
 
 
 class Merger(MLP):
@@ -70,24 +69,18 @@ class Projector(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         mergers = [self.merger, *self.deepstack]
-        return mx.concatenate([merge(part) for merge, part in zip(mergers, mx.split(x, len(mergers), axis=-1))], -1)
+        parts = mx.split(x, len(mergers), axis=-1)
+        return mx.concatenate([merge(part) for merge, part in zip(mergers, parts)], axis=-1)
 
 
-def interleaved_rotary(text: Any) -> Rotary:
-    """Frequencies go round time, height and width in turn; once an axis has its share, time takes its turns."""
-    rope = text.rope_parameters
-    axes = np.zeros(int(head_dim(text) * rope.get("partial_rotary_factor", 1)) // 2, int)
+def with_vision(config: Any, decoder: Decoder) -> Network:
+    # Frequencies go round time, height and width in turn; once an axis has its share, time takes its turns.
+    shares = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
     for axis in (1, 2):
-        axes[axis : 3 * rope.get("mrope_section", (24, 20, 20))[axis] : 3] = axis
-    return Rotary(text, axes)
-
-
-def with_vision(vision: Any, decoder: Decoder) -> Network:
-    tower = TappedTower(vision)
-    return Network(tower, Projector(vision, len(tower.taps)), decoder)
+        decoder.rotary.axes[axis : 3 * shares[axis] : 3] = axis
+    tower = TappedTower(config.vision_config)
+    return Network(tower, Projector(config.vision_config, len(tower.taps)), decoder)
 
 
 def build(config: Any) -> Network:
-    text = config.text_config
-    layers = [DecoderLayer(text, SelfAttention(text, head_norm=RMSNorm)) for _ in range(text.num_hidden_layers)]
-    return with_vision(config.vision_config, Decoder(text, layers, interleaved_rotary(text)))
+    return with_vision(config, Decoder.llama(config.text_config, head_norm=RMSNorm))

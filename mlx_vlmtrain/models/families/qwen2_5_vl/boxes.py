@@ -1,8 +1,7 @@
-"""Qwen2-VL's images, with boxes as JSON in pixels of the resized image."""
+"""Qwen2.5-VL writes boxes as JSON, in pixels of the resized image."""
 
 from ....data.boxes.box_style import BoxStyle
 from ....data.imaging import Geometry
-from ..qwen2_vl.imaging import QwenImaging
 
 
 class PixelBoxes(BoxStyle):
@@ -11,7 +10,3 @@ class PixelBoxes(BoxStyle):
     def extent(self, geometry: Geometry) -> tuple[int, int]:
         (crop,) = geometry.crops
         return crop.width, crop.height
-
-
-class Qwen25Imaging(QwenImaging):
-    box_style = PixelBoxes()

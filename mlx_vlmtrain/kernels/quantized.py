@@ -1,0 +1,56 @@
+"""The product with a quantized weight, which never exists whole in floats."""
+
+from functools import reduce
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from . import device
+
+UNPACKED_VALUES = 2**22  # of a weight at a time
+
+
+class Quantization(NamedTuple):
+    group_size: int
+    bits: int
+    mode: str = "affine"
+
+
+class Packed(NamedTuple):
+    """A quantized (outputs, inputs) weight."""
+
+    weight: mx.array
+    scales: mx.array  # (outputs, inputs / group_size)
+    biases: mx.array | None
+    quantization: Quantization
+
+    def unpack(self, outputs: mx.array | slice = slice(None)) -> mx.array:
+        biases = None if self.biases is None else self.biases[outputs]
+        return mx.dequantize(self.weight[outputs], self.scales[outputs], biases, *self.quantization)
+
+
+def plain_quantized_product(x: mx.array, packed: Packed) -> mx.array:
+    return x @ packed.unpack().T
+
+
+def quantized_product(x: mx.array, packed: Packed) -> mx.array:
+    if not device.prefers_dense_product(x.size // x.shape[-1]):
+        return mx.quantized_matmul(x, packed.weight, packed.scales, packed.biases, True, *packed.quantization)
+    # Left to autodiff, every unpacked piece would be kept for the backward pass.
+    product: Any = mx.custom_function(lambda x: _in_pieces(x, packed, transpose=True))
+    product.vjp(lambda _, cotangent, __: _in_pieces(cotangent, packed, transpose=False))
+    return product(x)
+
+
+def _in_pieces(x: mx.array, packed: Packed, transpose: bool) -> mx.array:
+    """x @ weight.T, or x @ weight, which carries a gradient back to the input."""
+    outputs, groups = packed.scales.shape
+    size = max(UNPACKED_VALUES // (groups * packed.quantization.group_size), 1)
+    results: list[mx.array] = []
+    for start in range(0, outputs, size):
+        part = slice(start, start + size)
+        # Waiting for the last product keeps one unpacked piece alive at a time.
+        waiting = mx.depends(packed.weight, results[-1] if results else x)
+        piece = packed._replace(weight=waiting).unpack(part).astype(x.dtype)
+        results.append(x @ piece.T if transpose else x[..., part] @ piece)
+    return mx.concatenate(results, axis=-1) if transpose else reduce(mx.add, results)

@@ -1,0 +1,214 @@
+"""Each kernel = the plain formula beside it, in value and gradient, on the CPU's branch and on the GPU's."""
+
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+from mlx_vlmtrain.kernels import attention, cross_entropy, device, quantized, recompute, sigmoid
+from mlx_vlmtrain.kernels.gated import gated, plain_gated
+
+
+@pytest.fixture
+def on_cpu():
+    """For the tests of memory, whose bounds were measured there."""
+    before = mx.default_device()
+    mx.set_default_device(mx.cpu)
+    yield
+    mx.set_default_device(before)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def branch(request, monkeypatch):
+    monkeypatch.setattr(device, "on_gpu", lambda: request.param == "gpu")
+    with mx.stream(mx.cpu if request.param == "cpu" else mx.default_device()):
+        yield request.param
+
+
+def normal(*shape, seed=0):
+    return mx.array(np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32))
+
+
+def assert_equal(kernel, plain, *inputs, module=None):
+    """With and without a gradient, to 1e-5 of each array's largest value. The parameters of `module` count too."""
+    module = nn.Module() if module is None else module
+    expected = plain(*inputs)
+    cotangent = normal(*expected.shape, seed=9)  # unequal, so that a gradient which ignores it is seen
+
+    def results(function):
+        def weighted(inputs, parameters):
+            module.update(parameters)
+            value = function(*inputs)
+            return (value * cotangent).sum(), value
+
+        parameters = module.trainable_parameters()
+        (_, value), gradients = mx.value_and_grad(weighted, argnums=(0, 1))(list(inputs), parameters)
+        module.update(parameters)
+        with device.gradient_free():
+            return dict(tree_flatten({"value": value, "gradient": gradients, "gradient-free": function(*inputs)}))
+
+    found = results(kernel)
+    for name, value in results(plain).items():
+        assert value.abs().max() > 0, name
+        np.testing.assert_allclose(found[name], value, atol=1e-5 * value.abs().max().item(), rtol=0, err_msg=name)
+
+
+def calls_of(monkeypatch, owner, name):
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: calls.append(args) or function(*args, **options))
+    return calls
+
+
+def test_sigmoid(branch, monkeypatch):
+    calls = [calls_of(monkeypatch, sigmoid, name) for name in ("_numpy_sigmoid", "_power_sigmoid")]
+    assert_equal(sigmoid.sigmoid, sigmoid.plain_sigmoid, 4 * normal(100, 100))
+    assert [bool(made) for made in calls] == [branch == "cpu"] * 2
+
+
+def test_sigmoid_saturates(branch):
+    x = mx.tile(mx.array([-200.0, 200.0]), 5000)
+    assert not mx.grad(lambda x: sigmoid.sigmoid(x).sum())(x).any()
+    with device.gradient_free():
+        assert mx.array_equal(sigmoid.sigmoid(x), x > 0)
+
+
+def silu(x):
+    return x * sigmoid.sigmoid(x)
+
+
+def test_gated_activation(branch):
+    assert_equal(partial(gated, silu), partial(plain_gated, silu), normal(50, 100), normal(50, 100, seed=1))
+
+
+@pytest.mark.parametrize("quantization", [(64, 4, "affine"), (32, 8, "affine"), (32, 4, "mxfp4")], ids=str)
+def test_quantized_product(branch, monkeypatch, quantization):
+    weight, scales, *biases = mx.quantize(normal(96, 128), *quantization)
+    packed = quantized.Packed(weight, scales, biases[0] if biases else None, quantized.Quantization(*quantization))
+    monkeypatch.setattr(quantized, "UNPACKED_VALUES", 40 * 128)  # pieces of 40, 40 and 16 outputs
+    calls = calls_of(monkeypatch, quantized.Packed, "unpack")
+    kernel = partial(quantized.quantized_product, packed=packed)
+    kernel(normal(2, 5, 128))
+    assert [part.start for _, part in calls] == ([0, 40, 80] if branch == "cpu" else [])
+    assert_equal(kernel, partial(quantized.plain_quantized_product, packed=packed), normal(2, 5, 128))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "key_heads"), [(8, 2), (9, 2), (256, 2), (256, 4)])
+def test_attention(branch, monkeypatch, queries, key_heads, causal):
+    few, in_numpy = (calls_of(monkeypatch, attention, name) for name in ("_few_queries", "_numpy_softmax"))
+    q = normal(2, queries, 4, 8)
+    k, v = (normal(2, queries + 5, key_heads, 8, seed=seed) for seed in (1, 2))
+    assert_equal(partial(attention.attend, causal=causal), partial(attention.plain_attend, causal=causal), q, k, v)
+    assert bool(few) == (queries == 8)
+    assert bool(in_numpy) == (branch == "cpu" and key_heads == 4 and not causal)
+
+
+def test_attention_survives_scores_whose_exponential_overflows(branch):
+    q, k, v = 8 + normal(3, 1, 256, 2, 16)
+    with device.gradient_free():
+        assert mx.allclose(attention.attend(q, k, v), attention.plain_attend(q, k, v), atol=1e-3)
+
+
+def test_short_attention_keeps_large_scores_in_bfloat16():
+    q, k, v = (mx.random.normal((1, tokens, 2, 64), key=mx.random.key(n)) for n, tokens in enumerate((4, 30, 30)))
+    q[..., 0] = k[..., 0] = 50  # as Qwen2's biases make them
+    q, k, v = (x.astype(mx.bfloat16) for x in (q, k, v))
+    expected = attention.plain_attend(*(x.astype(mx.float32) for x in (q, k, v)), causal=True)
+    assert mx.allclose(attention.attend(q, k, v, causal=True), expected, atol=0.01)
+
+
+def test_cross_entropy(branch):
+    labels = mx.array([0, 699, 256, 256, 3])
+    kernel = partial(cross_entropy.cross_entropy, labels=labels)
+    plain = partial(cross_entropy.plain_cross_entropy, labels=labels)
+    assert_equal(kernel, plain, 3 * normal(5, 700))
+    assert mx.allclose(kernel(normal(5, 700) + 100), plain(normal(5, 700)), atol=1e-4)  # exp(100) overflows
+
+
+def test_the_loss_keeps_the_small_terms_of_a_large_vocabulary():
+    logits = np.full((1, 151_936), -17.0, np.float32)
+    logits[0, 0] = 0
+    expected = np.log1p(151_935 * np.exp(-17.0))
+    assert cross_entropy.cross_entropy(mx.array(logits), mx.array([0])).item() == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_chunked_head(branch, trains):
+    tokens, head = 2 * cross_entropy.CHUNK_TOKENS + 7, nn.Linear(8, 50)
+    if not trains:
+        head.freeze()
+    labels = mx.arange(tokens) % 50
+    kernel = partial(cross_entropy.head_losses, head, labels=labels)
+    plain = partial(cross_entropy.plain_head_losses, head, labels=labels)
+    assert_equal(kernel, plain, normal(tokens, 8), module=head)
+
+
+@pytest.mark.parametrize("run", [recompute.run_layer, recompute.run_block])
+def test_recomputation(branch, monkeypatch, run):
+    layer = nn.Sequential(nn.Linear(8, 16), mx.tanh, nn.Linear(16, 8))
+    layer.layers[0].freeze(keys="bias")
+    calls = calls_of(monkeypatch, recompute, "recomputed")
+    assert_equal(partial(run, layer, recompute=True), layer, normal(5, 8), module=layer)
+    assert calls
+
+
+def peak_bytes(function, x):
+    mx.eval(x)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(mx.value_and_grad(lambda x: function(x).sum())(x))
+    return mx.get_peak_memory() - before
+
+
+def chunks_held(monkeypatch, chunks):
+    """The head's peak memory, in units of one chunk's logits."""
+    tokens, vocabulary = 32, 20_000
+    monkeypatch.setattr(cross_entropy, "CHUNK_TOKENS", tokens)
+    head = nn.Linear(8, vocabulary, bias=False).freeze()
+    mx.eval(head.parameters())
+    losses = partial(cross_entropy.head_losses, head, labels=mx.arange(chunks * tokens))
+    return peak_bytes(losses, mx.ones((chunks * tokens, 8))) / (tokens * vocabulary * 4)
+
+
+def test_a_chunk_holds_no_more_logits_than_the_memory_prediction_counts(monkeypatch):
+    assert chunks_held(monkeypatch, 1) <= cross_entropy.LOGIT_COPIES * device.memory_margin()
+
+
+def test_the_logits_of_many_chunks_never_exist_at_once(on_cpu, monkeypatch):
+    assert chunks_held(monkeypatch, 16) < 16
+
+
+def test_a_quantized_weight_is_never_unpacked_whole(on_cpu, monkeypatch):
+    weight = normal(2048, 512)
+    packed = quantized.Packed(*mx.quantize(weight), quantized.Quantization(64, 4))
+    mx.eval(packed[:3])
+    monkeypatch.setattr(quantized, "UNPACKED_VALUES", weight.size // 32)
+    assert peak_bytes(partial(quantized.quantized_product, packed=packed), normal(5, 512)) < weight.nbytes / 2
+
+
+def deep(step):
+    def function(x):
+        for _ in range(32):
+            x = step(x)
+        return x
+
+    return function
+
+
+def test_the_gated_activation_keeps_less_than_its_formula(on_cpu):
+    kernel, plain = (
+        peak_bytes(deep(lambda x, f=f: f(silu, x + 1, x + 2) / 8), normal(100, 200)) for f in (gated, plain_gated)
+    )
+    assert kernel < 0.8 * plain
+
+
+def test_recomputation_keeps_one_layer_at_a_time(on_cpu):
+    layer = nn.Sequential(nn.Linear(8, 512), mx.tanh, nn.Linear(512, 8)).freeze()
+    kernel, plain = (
+        peak_bytes(deep(partial(recompute.run_layer, layer, recompute=on)), normal(100, 8)) for on in (True, False)
+    )
+    assert kernel < 0.5 * plain
