@@ -1,3 +1,4 @@
+import doctest
 import re
 
 import pytest
@@ -24,3 +25,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_worked_example_shows_the_real_arrays(tiny):
+    text = (DOCS / "how-it-works.md").read_text().replace("```\n", "\n")
+    example = doctest.DocTestParser().get_doctest(text, {"TINY_QWEN2_VL": tiny("qwen2_vl")}, "how-it-works", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert not failed and attempted > 30

@@ -18,8 +18,8 @@ from ..system.console import warn
 def answer_tokens(
     model: LoadedModel,
     prompt: Any,
-    images: Any,
     /,
+    images: Any,
     *,
     system: str | None = None,
     max_tokens: int = 512,

@@ -94,6 +94,7 @@ class Batch:
     image_rows        (features,) the slot of the stream that each feature belongs in
     target_rows       (targets,) the slots that predict a target
     labels            (targets,) the tokens that they should predict
+    target_offsets    sequence i has labels[target_offsets[i] : target_offsets[i + 1]]
     """
 
     def __init__(self, packing: Packing, crops: Sequence[mx.array], cut: Cut) -> None:
@@ -105,6 +106,7 @@ class Batch:
         self.image_rows = mx.array(packing.image_slots)
         self.target_rows = mx.array(packing.output_slots[packing.target_outputs])
         self.labels = mx.array(packing.labels)
+        self.target_offsets = packing.target_offsets
         self.image_features: mx.array | None = None
         self.unfinished_crops = list(crops)
         if cut == "projector":

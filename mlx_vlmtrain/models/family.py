@@ -44,7 +44,7 @@ class Family:
     network: Callable[[Any], Network]
     prefixes: tuple[Prefix, ...]
     debug_size: DebugSize
-    decoders: tuple[str, ...]  # the text model types that it computes
+    decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
     unused_tensors: str = r"(?!)"  # in the files, but no part of the network
     one_added_in_mlx: str = r"(?!)"  # our tensors that MLX conversions store plus one
     mlx_config_is_flat: bool = False  # mlx-vlm reads the decoder's settings from the top level of config.json

@@ -27,7 +27,7 @@ def read_tensors(file: Path) -> Tensors:
     return tensors
 
 
-def is_torch_layout(tensors: Mapping[str, mx.array]) -> bool:
+def has_torch_axes(tensors: Mapping[str, mx.array]) -> bool:
     """PyTorch has a patch convolution's colour channels second; MLX has them last."""
     return any(tensor.ndim >= 4 and tensor.shape[1] == 3 and tensor.shape[-1] != 3 for tensor in tensors.values())
 

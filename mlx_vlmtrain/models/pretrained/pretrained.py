@@ -65,7 +65,7 @@ class Pretrained:
         config = self._from_files(AutoConfig, "config.json")
         # Gemma's or Granite's tensors would fit a Llama decoder, and give wrong numbers.
         decoder = config.text_config.model_type
-        if decoder not in self.family.decoders and not decoder.startswith(self.model_type):
+        if not self.family.computes_decoder(decoder):
             raise InputError(
                 f"{self.config_file} has a decoder of type {decoder!r}, which is not supported. "
                 f"Use a model whose text_config.model_type is one of {', '.join(self.family.decoders)}."

@@ -7,7 +7,7 @@ from ...errors import InputError
 from ...kernels import device
 from ..layers.basic import Linear, Quantization
 from ..network import Network
-from ..tensors import Tensors, is_torch_layout, read_tensors, some, to_ours
+from ..tensors import Tensors, has_torch_axes, read_tensors, some, to_ours
 from .pretrained import Pretrained
 
 GROUP_SIZE = 64
@@ -130,7 +130,7 @@ def _read(pretrained: Pretrained) -> tuple[Tensors, dict[str, str]]:
             if ours in tensors:
                 raise InputError(f"{name} in {file} repeats {origins[ours]}. Keep one set of weights in the folder.")
             tensors[ours], origins[ours] = tensor, f"{name} in {file}"
-    from_torch = is_torch_layout(tensors)
+    from_torch = has_torch_axes(tensors)
     return {name: to_ours(family, name, tensor, from_torch) for name, tensor in tensors.items()}, origins
 
 

@@ -11,7 +11,6 @@ FAMILY = Family(
     imaging=ResampledImaging,
     network=build,
     prefixes=IDEFICS3.prefixes,
-    decoders=IDEFICS3.decoders,
     mlx_ties_head=False,
     mlx_vision_types={"idefics2_vision": "idefics2"},
     debug_size=DebugSize(

@@ -22,7 +22,6 @@ FAMILY = Family(
         Prefix("tower", "model.vision_model", "model.vision_model", "vision_model"),
         Prefix("projector", "model.connector", "model.connector", "connector"),
     ),
-    decoders=LLAVA.decoders,
     mlx_ties_head=False,
     mlx_vision_types={"idefics3_vision": "idefics3"},
     debug_size=DebugSize(

@@ -22,7 +22,6 @@ FAMILY = Family(
         Prefix("tower", _TOWER, "model.vision_tower", _TOWER, also=("vision_tower", f"model.{_TOWER}")),
         Prefix("projector", "multi_modal_projector", "model.multi_modal_projector", "multi_modal_projector"),
     ),
-    decoders=("llama", "mistral", "qwen2"),
     debug_size=DebugSize(
         vision={
             "hidden_size": 64,

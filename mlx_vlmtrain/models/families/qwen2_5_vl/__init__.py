@@ -19,7 +19,6 @@ FAMILY = Family(
     network=build,
     prefixes=QWEN2_VL.prefixes,
     mlx_config_is_flat=True,
-    decoders=("qwen2_5_vl_text", "qwen2"),
     mlx_vision_types={"qwen2_5_vl_vision": "qwen2_5_vl"},
     debug_size=DebugSize(
         vision={**DEBUG_TOWER, "hidden_size": 80, "window_size": 56, "fullatt_block_indexes": [1]},

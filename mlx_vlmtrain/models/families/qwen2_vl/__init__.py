@@ -21,7 +21,6 @@ FAMILY = Family(
         Prefix("projector", "visual.merger", "model.visual.merger", "vision_tower.merger"),
     ),
     mlx_config_is_flat=True,
-    decoders=("qwen2_vl_text", "qwen2"),
     mlx_vision_types={"qwen2_vl_vision": "qwen2_vl"},
     debug_size=DebugSize(
         vision={"depth": 2, "embed_dim": 80, "num_heads": 1, "mlp_ratio": 1, "hidden_size": 128},

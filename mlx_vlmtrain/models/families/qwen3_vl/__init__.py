@@ -25,7 +25,6 @@ FAMILY = Family(
         Prefix("projector.merger", "model.visual.merger", "model.visual.merger", "vision_tower.merger"),
         Prefix("projector.deepstack", f"model.visual.{_TAPS}", f"model.visual.{_TAPS}", f"vision_tower.{_TAPS}"),
     ),
-    decoders=("qwen3_vl_text",),
     mlx_vision_types={"qwen3_vl_vision": "qwen3_vl"},
     debug_size=DebugSize(
         vision={**DEBUG_TOWER, "hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
