@@ -15,11 +15,21 @@ from ...kernels.attention import attend
 
 # (state or None, *inputs of one sequence) -> (outputs, state)
 Recurrence = Callable[..., tuple[mx.array, Any]]
+# What each layer remembers of some tokens: their keys and values, each (tokens, key heads, dim), or a recurrence's state.
+Past = dict[int, tuple[mx.array, mx.array]]
 
 
 class Stream:
-    def __init__(self, offsets: Sequence[int], parents: Sequence[int | None], output_slots: np.ndarray) -> None:
+    def __init__(
+        self,
+        offsets: Sequence[int],
+        parents: Sequence[int | None],
+        output_slots: np.ndarray,
+        pasts: Sequence[Past | None] = (),
+    ) -> None:
+        """`pasts[i]` stands for tokens that were computed earlier, and come before segment i and its ancestors."""
         self.offsets, self.output_slots = offsets, output_slots
+        self.pasts = list(pasts) or [None] * len(parents)
         self.sizes: list[int] = np.diff(offsets).tolist()
         self.paths: list[list[int]] = []  # for each segment: its ancestors, then itself
         for index, parent in enumerate(parents):
@@ -39,15 +49,20 @@ class Stream:
         return mx.concatenate(results)
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
-        """Runs each sequence from an empty state, so that nothing crosses from one to the next."""
+        """Runs each sequence from its own state, so that nothing crosses from one to the next."""
         results = []
-        for size, *history in zip(self.sizes, *map(self._with_ancestors, inputs)):
-            outputs, _ = recurrence(None, *history)
+        for size, past, *history in zip(self.sizes, self.pasts, *map(self._with_ancestors, inputs)):
+            outputs, _ = recurrence(past[layer] if past else None, *history)
             results.append(outputs[-size:])
         return mx.concatenate(results)
 
     def _histories(self, layer: int, k: mx.array, v: mx.array) -> tuple[list[mx.array], list[mx.array]]:
-        return self._with_ancestors(k), self._with_ancestors(v)
+        keys, values = self._with_ancestors(k), self._with_ancestors(v)
+        for index, past in enumerate(self.pasts):
+            if past:
+                keys[index] = mx.concatenate([past[layer][0], keys[index]])
+                values[index] = mx.concatenate([past[layer][1], values[index]])
+        return keys, values
 
     def _with_ancestors(self, x: mx.array) -> list[mx.array]:
         segments = _split(x, self.sizes)
