@@ -11,6 +11,25 @@ Role = Literal["system", "user", "assistant"]
 Part = str | ImageSource
 
 
+@dataclass(frozen=True, order=True, slots=True)
+class Place:
+    """Where a row is. Places sort as their rows lie in the data."""
+
+    file: str = ""  # or the split of rows in memory
+    line: int = 0
+    row: int = 0  # from 1, where there are no lines or a line holds several rows
+    image_id: str | None = None  # in a COCO file
+
+    def __str__(self) -> str:
+        if self.image_id is not None:
+            return f"{self.file} image {self.image_id}"
+        if self.line:
+            return f"{self.file}:{self.line}" + (f" (row {self.row})" if self.row else "")
+        if self.row:
+            return f"{self.file} row {self.row}".lstrip()
+        return self.file
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     role: Role
@@ -37,7 +56,7 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    where: str  # "train.jsonl:12"
+    where: Place
     turns: tuple[Turn, ...]
     other_answers: tuple[str, ...] = ()  # also right for the last turn: scored, never trained
     fields: Mapping[str, Any] = field(default_factory=dict)  # columns that the layout did not use
@@ -51,7 +70,7 @@ class Conversation:
 
 @dataclass(frozen=True, slots=True)
 class BadRow:
-    where: str
+    where: Place
     kind: str
     cause: str
     fix: str

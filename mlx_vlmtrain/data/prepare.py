@@ -43,14 +43,15 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
         result.changes.update(box_notes(encoded.example, encoder.imaging))
 
     for row in progress(source.rows, desc="Checking rows", unit=" rows", leave=False, delay=1):
-        faults = [fault for image in dict.fromkeys(row.images) if isinstance(fault := inspected[image], RowError)]
+        outcomes = [inspected[image] for image in dict.fromkeys(row.images)]
+        faults = [outcome for outcome in outcomes if isinstance(outcome, RowError)]
         if not faults:
             try:
                 add(row)
             except RowError as error:
                 faults.append(error)
         result.bad.extend(BadRow(row.where, fault.kind, fault.cause, fault.fix) for fault in faults)
-    result.bad.sort(key=_file_order)
+    result.bad.sort(key=lambda row: row.where)
     return result
 
 
@@ -64,13 +65,12 @@ def prepare_all(source: Source, encoder: Encoder, cache_dir: Path | None) -> Pre
 
 def tell_apart(training: Prepared, validation: Prepared) -> None:
     """Marks the validation's bad rows where their place, such as `row 3`, could be read as a training row's."""
-    if validation.bad:
-        places = [*(example.conversation.where for example in training.examples), *(row.where for row in training.bad)]
-        files = {_file_of(place) for place in places}
-        validation.bad = [
-            replace(row, where=f"validation {row.where}") if _file_of(row.where) in files else row
-            for row in validation.bad
-        ]
+    files = {example.conversation.where.file for example in training.examples}
+    files.update(row.where.file for row in training.bad)
+    for index, row in enumerate(validation.bad):
+        if row.where.file in files:
+            marked = replace(row.where, file=f"validation {row.where.file}".rstrip())
+            validation.bad[index] = replace(row, where=marked)
 
 
 def count_rows(bad: Sequence[BadRow]) -> int:
@@ -88,12 +88,3 @@ def describe_bad_rows(bad: Sequence[BadRow]) -> str:
         if len(rows) > SHOWN_PER_KIND:
             lines.append(f"  and {len(rows) - SHOWN_PER_KIND:,} more")
     return "\n".join(lines)
-
-
-def _file_of(place: str) -> str:
-    return place.rstrip("0123456789")
-
-
-def _file_order(row: BadRow) -> tuple[str, int]:
-    name = _file_of(row.where)
-    return name, int(row.where[len(name) :][:18] or 0)

@@ -6,7 +6,7 @@ from reader_samples import PNG, QA, chat, jsonl, write
 
 from mlx_vlmtrain.data.boxes.annotation import Box
 from mlx_vlmtrain.data.readers import ReadOptions, read
-from mlx_vlmtrain.data.readers.detection import DEFAULT_PROMPT
+from mlx_vlmtrain.data.readers.layouts.detection import DEFAULT_PROMPT
 from mlx_vlmtrain.errors import InputError
 
 CAT = Box("cat", (10, 20, 40, 60))
@@ -39,8 +39,8 @@ def test_coco_faults_name_the_image(tmp_path):
     good = coco()["annotations"][0]
     annotations = [good | {"category_id": 8}, good | {"image_id": 9}, good | {"image_id": 2, "bbox": [5, 5, 0, 3]}]
     source = read(write(tmp_path / "c.json", json.dumps(coco(3, annotations=annotations))))
-    assert [row.where for row in source.rows] == ["c.json image 3"]
-    assert [(bad.where[-1], bad.kind) for bad in source.bad] == [
+    assert [str(row.where) for row in source.rows] == ["c.json image 3"]
+    assert [(str(bad.where)[-1], bad.kind) for bad in source.bad] == [
         ("1", "invalid box"),
         ("2", "invalid box"),
         ("9", "missing image"),
@@ -123,5 +123,5 @@ def test_ms_swift_tags(question, answer, refs, labels, inline):
 )
 def test_invalid_boxes_are_bad_rows(row, cause):
     source = read([ROW, row], XYXY)
-    assert [bad.where for bad in source.bad] == ["row 2"]
+    assert [str(bad.where) for bad in source.bad] == ["row 2"]
     assert cause in str(source.bad[0])

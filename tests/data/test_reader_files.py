@@ -1,6 +1,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 import unicodedata
 
 import datasets
@@ -10,6 +12,7 @@ from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 from reader_samples import PNG, QA, answers, chat, jsonl, outline, write
 
+from mlx_vlmtrain.data.conversation import Place
 from mlx_vlmtrain.data.media.images import open_image
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError
@@ -25,7 +28,7 @@ def test_tables_as_they_are_saved(tmp_path, encoding, delimiter):
     body = "Receipts, March\n\n" + TABLE.format(delimiter).replace("question", " QUESTION ") + delimiter * 2 + "\n"
     source = read(write(tmp_path / "d.csv", body.replace("\n", "\r\n").encode(encoding)))
     assert answers(source) == CELLS
-    assert source.rows[0].where == "d.csv:4"
+    assert str(source.rows[0].where) == "d.csv:4"
     assert ("Windows-1252" in source.description) == (encoding == "cp1252")
     assert ("semicolons" in source.description) == (delimiter == ";")
 
@@ -34,7 +37,7 @@ def test_broken_table_rows(tmp_path):
     body = 'question,answer\nQ,"a\nb"\nQ,1,50\nQ\nQ,é\nQ,ü\nQ,@\nQ,"open\nQ,A\n'.encode().replace(b"@", b"\xff")
     limit = csv.field_size_limit()
     source = read(write(tmp_path / "d.csv", body))
-    found = [(bad.where[6:], bad.kind) for bad in source.bad]
+    found = [(str(bad.where)[6:], bad.kind) for bad in source.bad]
     assert found == [("4", "broken CSV"), ("5", "no answer"), ("8", "invalid text"), ("9", "broken CSV")]
     assert csv.field_size_limit() == limit
 
@@ -60,7 +63,7 @@ def test_array_rows_keep_their_lines_across_chunks(tmp_path):
     rows = [QA | {"answer": "x" * (1_100_000 if i == 5 else 900) + str(i)} for i in range(1500)]
     source = read(write(tmp_path / "d.json", json.dumps(rows, indent=1)))
     assert answers(source) == [row["answer"] for row in rows]
-    assert [row.where for row in source.rows] == [f"d.json:{2 + 5 * i}" for i in range(1500)]
+    assert [str(row.where) for row in source.rows] == [f"d.json:{2 + 5 * i}" for i in range(1500)]
 
 
 @pytest.mark.parametrize(
@@ -81,6 +84,48 @@ def test_array_rows_keep_their_lines_across_chunks(tmp_path):
 def test_faults_of_a_whole_file(tmp_path, name, body, message):
     with pytest.raises(InputError, match=message):
         read(write(tmp_path / name, body))
+
+
+def test_places_are_spelled_and_sorted_as_the_rows_lie():
+    places = {
+        "row 3": Place(row=3),
+        "c.json image 7": Place("c.json", row=2, image_id="7"),
+        "c.json image 10": Place("c.json", row=3, image_id="10"),
+        "cat/1.png": Place("cat/1.png"),
+        "d.json:9": Place("d.json", 9),
+        "d.json:9 (row 2)": Place("d.json", 9, 2),
+        "d.json:10": Place("d.json", 10),
+        "train row 3": Place("train", row=3),
+    }
+    assert [f"{place}" for place in sorted(reversed(places.values()))] == list(places)
+
+
+def test_rows_that_share_a_line_are_numbered(tmp_path):
+    source = read(write(tmp_path / "d.json", json.dumps([QA, QA])))
+    assert [str(row.where) for row in source.rows] == ["d.json:1", "d.json:1 (row 2)"]
+
+
+def test_plain_files_do_not_import_datasets(tmp_path):
+    jsonl(tmp_path / "train.jsonl", QA)
+    write(tmp_path / "val.csv", "question,answer\nQ,A")
+    write(tmp_path / "README.md", "---\nlicense: mit\n---")
+    script = "import sys; from mlx_vlmtrain.data.readers import read; read('.'); sys.exit('datasets' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_json_features_keep_their_numbers():
+    rows = [{"question": "Q", "answer": answer} for answer in ({"total": 0.3}, "text")]
+    assert answers(read(datasets.Dataset.from_list(rows, on_mixed_types="use_json"))) == ['{"total": 0.3}', "text"]
+
+
+@pytest.mark.parametrize(
+    ("configs", "message"),
+    [("[{data_files: ../d.jsonl}]", "outside its folder"), ("[{data_dir: /}]", "outside"), ("[7]", "cannot be read")],
+)
+def test_faults_of_a_card(tmp_path, configs, message):
+    write(tmp_path / "README.md", f"---\nconfigs: {configs}\n---\n")
+    with pytest.raises(InputError, match=message):
+        read(tmp_path)
 
 
 def labelled(*labels):
@@ -133,7 +178,7 @@ def test_folders_made_on_a_mac(tmp_path):
         write(tmp_path / "images" / name, PNG)
     source = read(tmp_path / "images", ASK)
     assert [row.turns[1].text for row in source.rows] == ["café", "test"]
-    assert [bad.where for bad in source.bad] == ["loose.png"]
+    assert [str(bad.where) for bad in source.bad] == ["loose.png"]
     source = read(jsonl(tmp_path / "d.jsonl", QA | {"image": "images\\café\\é 1.JPG"}))
     assert open_image(source.rows[0].images[0]).size == (4, 2)
 
@@ -141,7 +186,7 @@ def test_folders_made_on_a_mac(tmp_path):
 def test_captions_without_partners_are_reported(tmp_path):
     for name, content in {"a.png": PNG, "a.txt": "A\r\n", "b.png": PNG, "c.txt": "C", "README.txt": "R"}.items():
         write(tmp_path / name, content)
-    assert [(bad.where, bad.kind) for bad in read(tmp_path, ASK).bad] == [
+    assert [(str(bad.where), bad.kind) for bad in read(tmp_path, ASK).bad] == [
         ("b.png", "no answer"),
         ("c.txt", "missing image"),
     ]

@@ -136,8 +136,8 @@ def test_images_fill_their_placeholders_in_order():
 )
 def test_bad_rows_are_reported_by_line(tmp_path, row, kind):
     source = read(jsonl(tmp_path / "d.jsonl", QA | {"label": "x"}, "", row, QA))
-    assert [(bad.where, bad.kind) for bad in source.bad] == [("d.jsonl:3", kind)]
-    assert [row.where for row in source.rows] == ["d.jsonl:1", "d.jsonl:4"]
+    assert [(str(bad.where), bad.kind) for bad in source.bad] == [("d.jsonl:3", kind)]
+    assert [str(row.where) for row in source.rows] == ["d.jsonl:1", "d.jsonl:4"]
 
 
 def test_weights_and_reasoning():

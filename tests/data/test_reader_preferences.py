@@ -104,7 +104,7 @@ def test_earlier_answers_are_only_context(row):
 )
 def test_bad_pairs(row, cause):
     source = read([PAIR, row], PAIRS)
-    assert [bad.where for bad in source.bad] == ["row 2"]
+    assert [str(bad.where) for bad in source.bad] == ["row 2"]
     assert cause in source.bad[0].cause
 
 

@@ -11,8 +11,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from reader_samples import PNG, QA, chat, encoded, write
+from reader_samples import PNG, QA, answers, chat, encoded, outline, write
 
+from mlx_vlmtrain.data.conversation import Place
 from mlx_vlmtrain.data.media.images import image_source, inspect_image, open_image
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError, RowError
@@ -42,19 +43,23 @@ def edited(data, changes):
 
 
 def check(data, prompt=None):
-    with contextlib.suppress(InputError):
-        source = read(data, ReadOptions(prompt=prompt))
-        for row in source.rows:
-            assert any(turn.is_target and turn.text.strip() for turn in row.turns)
-            "".join(turn.text for turn in row.turns).encode()
-        return source
+    source = read(data, ReadOptions(prompt=prompt))
+    for row in source.rows:
+        assert any(turn.is_target and turn.text.strip() for turn in row.turns)
+        "".join(turn.text for turn in row.turns).encode()
+    return source
 
 
 @quick
-@given(st.lists(rows, max_size=3), st.sampled_from([None, "Q"]))
-def test_any_rows(data, prompt):
-    if source := check(data, prompt):
-        assert len(source.rows) + len(source.bad) == len(data)
+@given(st.lists(rows, max_size=3), st.integers(0, 3), st.sampled_from([None, "Q"]))
+def test_any_rows(data, at, prompt):
+    """Whatever its neighbours are, a sound row is read, and every other row is accounted for."""
+    at = min(at, len(data))
+    data = [*data[:at], chat("Q", "A", image="a.png"), *data[at:]]
+    source = check(data, prompt)
+    assert sorted(item.where for item in (*source.rows, *source.bad)) == [Place(row=i + 1) for i in range(len(data))]
+    (sound,) = (row for row in source.rows if row.where.row == at + 1)
+    assert outline(sound) == [("user", "<a.png>", "Q"), ("assistant", "A")]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +77,23 @@ def samples():
 @quick
 @given(sample=st.integers(0, 6), changes=edits, name=st.sampled_from(["d.csv", "d.json", "d.jsonl"]))
 def test_any_file(tmp_path, samples, sample, changes, name):
-    check(write(tmp_path / name, edited(samples[sample], changes)))
+    with contextlib.suppress(InputError):
+        check(write(tmp_path / name, edited(samples[sample], changes)))
+
+
+@pytest.mark.parametrize("name", ["d.csv", "d.json", "d.jsonl"])
+def test_the_files_are_sound_before_their_edits(tmp_path, samples, name):
+    found = [answers(check(write(tmp_path / name, sample))) for sample in samples[1:]]
+    assert found == [["A"] * count for count in (2, 1, 1, 2, 2, 1)]
+
+
+@quick
+@given(st.binary(max_size=12).filter(lambda junk: not set(junk) & set(b"\r\n\0")))
+def test_junk_in_one_line_costs_no_other(tmp_path, junk):
+    sound = json.dumps(QA | {"answer": "é" * 12}, ensure_ascii=False).encode() + b"\n"
+    source = check(write(tmp_path / "d.jsonl", sound * 9 + b"{" + junk + b"\n" + sound))
+    assert [row.turns[1].text for row in source.rows] == ["é" * 12] * 10
+    assert [str(bad.where) for bad in source.bad] == ["d.jsonl:10"]
 
 
 @quick
@@ -83,6 +104,7 @@ def test_an_image_that_passes_inspection_opens(form, changes):
         source = image_source(edited(encoded(Image.new("RGB", (9, 5), "red"), form), changes))
         info = inspect_image(source)
     except RowError:
+        assert changes
         return
     assert open_image(source).size == (info.width, info.height)
 
@@ -90,7 +112,7 @@ def test_an_image_that_passes_inspection_opens(form, changes):
 CAPPED = """
 import pathlib, resource, sys
 import psutil
-from mlx_vlmtrain.data.images import image_source, open_image
+from mlx_vlmtrain.data.media.images import image_source, open_image
 from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.errors import InputError
 

@@ -13,19 +13,16 @@ from PIL import Image
 
 from ...errors import InputError, RowError
 from ...system.console import counted, progress
-from ..conversation import BadRow, Conversation
+from ..conversation import BadRow, Conversation, Place
+from ..media.image_sources import FileImage
 from .columns import Columns, listed
-from .detection import with_tagged_boxes
 from .layouts import choose_layout
-from .objects import with_names
-from .row_layout import RowLayout
-from .source import ReadOptions, Record, Source, Table
+from .layouts.detection import with_tagged_boxes
+from .layouts.layout import Layout
+from .layouts.objects import with_names
+from .source import IMAGE_SUFFIXES, Reading, Record, Source, Table
 from .values import native
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
-    *(".heic", ".heif", ".avif", ".jp2", ".ppm", ".pgm", ".pbm"),
-)
 _SAMPLE_ROWS = 8
 
 
@@ -34,13 +31,13 @@ class _Shape:
     """The rows that have one set of keys. JSON rows need not agree, so no schema is taken from the first."""
 
     columns: Columns
-    layout: RowLayout | RowError
+    layout: Layout | RowError
     objects: str | None = None  # a column that may fill tags in the text
     positions: list[int] = field(default_factory=list)
 
 
-def collect(name: str, tables: Iterable[Table], options: ReadOptions) -> Source:
-    collector = _Collector(name, options)
+def collect(name: str, tables: Iterable[Table], reading: Reading) -> Source:
+    collector = _Collector(name, reading)
     with progress(desc="Reading rows", unit="row", leave=False, delay=1) as bar:
         for table in tables:
             records = iter(table.records)
@@ -50,27 +47,26 @@ def collect(name: str, tables: Iterable[Table], options: ReadOptions) -> Source:
             for where, row in itertools.chain(sample, records):
                 collector.add(where, row, table)
                 bar.update()
-            collector.notes += table.notes
     return collector.source()
 
 
 class _Collector:
-    def __init__(self, name: str, options: ReadOptions) -> None:
-        self.name, self.options = name, options
-        self.chosen = dict(options.columns)
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self.reading = name, reading
+        options = reading.options
+        self.chosen, self.trained = dict(options.columns), options.trained_columns
         self.shapes: dict[tuple[str, ...], _Shape] = {}
         self.results: list[Conversation | BadRow] = []
-        self.notes: list[str] = []
         self.image_root = Path(options.image_root).expanduser() if options.image_root else None
 
     def find_image_column(self, sample: list[Record], table: Table) -> None:
         """An image column with an unusual name is found by its cells, or the model would train blind."""
-        trial = _Collector(self.name, self.options)
+        trial = _Collector(self.name, self.reading)
         rows = [row for _, row in sample if isinstance(row, Mapping)]
-        if any(Columns(map(str, row), self.chosen).candidates("image") for row in rows):
+        if any(Columns(map(str, row), self.chosen, self.trained).candidates("image") for row in rows):
             return
         for row in rows:
-            trial.add("", row, Table([], table.root))
+            trial.add(Place(), row, Table([], table.root))
         if any(isinstance(result, Conversation) and result.images for result in trial.results):
             return
         unused = {name for shape in trial.shapes.values() for name in shape.columns.unused}
@@ -80,7 +76,7 @@ class _Collector:
         if found:
             self.chosen["image"] = found[0]
 
-    def add(self, where: str, row: Any, table: Table) -> None:
+    def add(self, where: Place, row: Any, table: Table) -> None:
         try:
             if isinstance(row, RowError):
                 raise row
@@ -98,16 +94,18 @@ class _Collector:
             for column in (*shape.columns.taken.get("boxes", ()), *shape.columns.taken.get("labels", ())):
                 cells[column] = with_names(cells.get(column), column, table.class_names)
             conversation = shape.layout.read(where, cells, self.image_root or table.root)
-            if shape.objects and (tagged := with_tagged_boxes(conversation, cells[shape.objects], self.options)):
-                conversation, shape.columns.taken["objects"] = tagged, [shape.objects]
+            if shape.objects:
+                tagged = with_tagged_boxes(conversation, cells[shape.objects], self.reading)
+                if tagged:
+                    conversation, shape.columns.taken["objects"] = tagged, [shape.objects]
             self.results.append(conversation)
         except RowError as error:
             self.results.append(BadRow(where, error.kind, error.cause, error.fix))
 
     def _new_shape(self, names: tuple[str, ...], uniform: bool) -> _Shape:
-        columns = Columns(names, self.chosen)
+        columns = Columns(names, self.chosen, self.trained)
         try:
-            layout = choose_layout(columns, self.options)
+            layout = choose_layout(columns, self.reading)
             shape = _Shape(columns, layout, next(iter(columns.called("objects")), None))
         except RowError as error:
             shape = _Shape(columns, error)
@@ -119,17 +117,19 @@ class _Collector:
     def _check_columns(self) -> None:
         shapes = list(self.shapes.values())
         names = list(dict.fromkeys(name for shape in shapes for name in shape.columns.names))
-        if shapes and (missing := Columns(names, self.chosen).missing()):
+        missing = Columns(names, self.chosen, self.trained).missing()
+        if shapes and missing:
             raise InputError(f"{self.name} has no column {missing[0]!r}. Fix: give --columns one of {listed(names)}.")
         if shapes and all(isinstance(shape.layout, RowError) for shape in shapes):
-            raise InputError(f"{self.name}: {max(shapes, key=lambda shape: len(shape.positions)).layout}")
+            commonest = max(shapes, key=lambda shape: len(shape.positions))
+            raise InputError(f"{self.name}: {commonest.layout}")
 
     def _refuse_stand_ins(self) -> None:
         """A row that lacks the file's answer column must not be trained on its `label` or `text` instead."""
         passed_over = {
             name: shape.columns.taken["answer"][0]
             for shape in self.shapes.values()
-            if "answer" in shape.columns.taken and isinstance(shape.layout, RowLayout)
+            if "answer" in shape.columns.taken and isinstance(shape.layout, Layout)
             for name in shape.columns.unused
         }
         for shape in self.shapes.values():
@@ -146,23 +146,27 @@ class _Collector:
         self._check_columns()
         self._refuse_stand_ins()
         rows = [result for result in self.results if isinstance(result, Conversation)]
-        if not any(row.images for row in rows) and not any("image" in s.columns.taken for s in self.shapes.values()):
+        has_image_column = any("image" in shape.columns.taken for shape in self.shapes.values())
+        if not has_image_column and not any(row.images for row in rows):
             found = sorted({name for row in rows for name, cell in row.fields.items() if _is_image(cell)})
             if found:
                 raise self._unclear_images(found)
         bad = [result for result in self.results if isinstance(result, BadRow)]
-        return Source(self.name, self._describe(), rows, bad)
+        if any(isinstance(image, FileImage) for row in rows for image in row.images):
+            self.reading.use("image_root")
+        files, used_options = tuple(dict.fromkeys(self.reading.files)), frozenset(self.reading.used_options)
+        return Source(self.name, self._describe(), rows, bad, files=files, used_options=used_options)
 
     def _describe(self) -> str:
         counts: Counter[str] = Counter()
         unused: dict[str, None] = {}
         for shape in self.shapes.values():
-            if isinstance(shape.layout, RowLayout) and shape.positions:
+            if isinstance(shape.layout, Layout) and shape.positions:
                 counts[shape.layout.describe()] += len(shape.positions)
                 unused.update(dict.fromkeys(shape.columns.unused))
         parts = [f"{text} in {counted(n, 'row')}" if len(counts) > 1 else text for text, n in counts.most_common(5)]
         parts += [f"unused columns: {listed(unused)}"] if unused else []
-        return "; ".join([*parts, *dict.fromkeys(self.notes)]) or "no readable row"
+        return "; ".join([*parts, *dict.fromkeys(self.reading.notes)]) or "no readable row"
 
     def _unclear_images(self, names: list[str]) -> InputError:
         return InputError(

@@ -52,10 +52,14 @@ def listed(names: Iterable[object]) -> str:
 class Columns:
     """The columns of a row. A layout takes those that it reads; the rest become the row's fields."""
 
-    def __init__(self, names: Iterable[str], chosen: Mapping[str, str]) -> None:
+    def __init__(self, names: Iterable[str], chosen: Mapping[str, str], trained: Mapping[str, str]) -> None:
+        """Both are by role. A `chosen` column must be there; a `trained` one applies if it is, and is free."""
         self.names = list(names)
-        self.chosen = chosen
+        self.chosen = dict(chosen)
         self.taken: dict[str, list[str]] = {}  # by role
+        free = set(self.unused)
+        self.chosen = {role: text for role, text in trained.items() if free.issuperset(self._spelled(role, text))}
+        self.chosen.update(chosen)
 
     @property
     def unused(self) -> list[str]:
@@ -70,14 +74,17 @@ class Columns:
     def candidates(self, role: str) -> list[str]:
         if role in self.chosen:
             return self._named(role)
-        found = next(filter(None, (self.called(*rank.split()) for rank in NAMES[role])), [])
+        by_rank = (self.called(*rank.split()) for rank in NAMES[role])
+        found = next(filter(None, by_rank), [])
         if role == "image" and all(plain(name) == "image" for name in found):
-            numbers = {name: _NUMBERED_IMAGE.fullmatch(plain(name)) for name in self.unused}
-            found += [name for _, name in sorted((int(match[1]), name) for name, match in numbers.items() if match)]
+            matches = {name: _NUMBERED_IMAGE.fullmatch(plain(name)) for name in self.unused}
+            numbered = sorted((int(match[1]), name) for name, match in matches.items() if match)
+            found += [name for _, name in numbered]
         return found
 
     def take_all(self, role: str) -> list[str]:
-        if found := self.candidates(role):
+        found = self.candidates(role)
+        if found:
             self.taken[role] = found
         return found
 
@@ -93,7 +100,9 @@ class Columns:
         return [name for role in self.chosen for name in self._named(role) if name not in self.names]
 
     def _named(self, role: str) -> list[str]:
+        return self._spelled(role, self.chosen[role])
+
+    def _spelled(self, role: str, text: str) -> list[str]:
         spelled = {plain(name): name for name in self.names}
-        text = self.chosen[role]
         wanted = text.split("+") if role == "image" and plain(text) not in spelled else [text]
         return [name if name in self.names else spelled.get(plain(name), name) for name in wanted]

@@ -1,4 +1,7 @@
-"""Hub datasets. Their files are fetched and read like any folder, so cells stay text and no script is run."""
+"""Hub datasets, fetched and then read like any folder.
+
+`load_dataset` would turn the CSV cell 007 into 7, fetch every split, and fail a whole file for one bad row.
+"""
 
 import glob
 import posixpath
@@ -6,8 +9,8 @@ import re
 from pathlib import Path
 
 from ...errors import InputError
-from .cards import declared_subset
-from .files import DATA_SUFFIXES
+from .cards import CARD_FILE, declared_subset
+from .formats import DATA_SUFFIXES
 from .source import ReadOptions
 from .splits import choose_splits
 
@@ -20,7 +23,7 @@ def is_hub_id(text: str) -> bool:
 
 def fetch_dataset(repo: str, options: ReadOptions, validation: bool) -> Path:
     """The dataset's folder in the hub's cache, with at least the files of the splits that will be read."""
-    subset = declared_subset(_download(repo, ["README.md"]), options.subset, repo)
+    subset = declared_subset(_download(repo, [CARD_FILE]), options, repo)
     if subset is None or not subset.patterns:
         return _download(repo, None)
     splits = choose_splits(repo, subset.patterns, options.split, validation)

@@ -1,13 +1,18 @@
 """What goes into a reader, what passes between its halves, and what comes out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError, RowError
-from ..conversation import BadRow, Conversation
-from .columns import NAMES
+from ..conversation import BadRow, Conversation, Place
+from .columns import KNOWN, NAMES, plain
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".heic", ".heif", ".avif", ".jp2", ".ppm", ".pgm", ".pbm"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,11 @@ class ReadOptions:
             if not isinstance(column, str) or not column.strip():
                 raise InputError(f"--columns names no column for {role}. Fix: write {role}=NAME.")
 
+    def known_columns(self) -> frozenset[str]:
+        """The plain names by which a header or a row is recognised."""
+        named = [*self.columns.values(), *self.trained_columns.values()]
+        return KNOWN | {plain(part) for column in named for part in (column, *column.split("+"))}
+
 
 @dataclass
 class Source:
@@ -46,15 +56,34 @@ class Source:
     used_options: frozenset[str] = frozenset()  # those of ReadOptions that some row needed, by name
 
 
-Record = tuple[str, Any | RowError]  # where it is, and the row or the reason that it could not be parsed
+@dataclass
+class Reading:
+    """The options for one source, and what reading it has touched so far."""
+
+    options: ReadOptions
+    files: list[Path] = field(default_factory=list)
+    used_options: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)  # for the description
+
+    def use(self, option: str) -> Any:
+        """An option's value, at a point where it makes a difference."""
+        self.used_options.add(option)
+        return getattr(self.options, option)
+
+
+Record = tuple[Place, Any | RowError]  # a row, or the reason that it could not be parsed
+ClassNames = dict[str, list[str]]  # by column, or by `column.key` inside one
 
 
 @dataclass
 class Table:
-    """Raw rows from one file or object. Formats make tables, and layouts give their columns a meaning."""
+    """The records of one file or object."""
 
     records: Iterable[Record]
     root: Path | None = None  # where relative image paths start
-    notes: list[str] = field(default_factory=list)  # for the description; may grow while records are read
     uniform: bool = False  # every row has the same columns
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column
+    class_names: ClassNames = field(default_factory=dict)
+
+
+def numbered(rows: Iterable[Any], file: str) -> Iterator[Record]:
+    return ((Place(file, row=number), row) for number, row in enumerate(rows, 1))

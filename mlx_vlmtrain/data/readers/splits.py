@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Iterable
 
 from ...errors import InputError
 from .columns import listed
-from .source import Table
+from .source import Reading, Table
 
 # By name, each read only if it is chosen. Data without splits has the one name WHOLE.
-Splits = dict[str, Callable[[], Iterable[Table]]]
+Splits = dict[str, Callable[[Reading], Iterable[Table]]]
 WHOLE = ""
 
+# `datasets` takes "eval" for a test split, which would end the validation of such data.
 _KINDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
@@ -24,7 +25,8 @@ def kind_of(name: str) -> str | None:
 
 def split_in(stem: str) -> str | None:
     """The split that a file name such as `receipts_val` or `train-00000-of-00002` stands for."""
-    if shard := re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*", stem):
+    shard = re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*", stem)
+    if shard:
         return None if shard[1] == "data" else shard[1]
     return next((word for word in re.split(r"[^a-z]+", stem.lower()) if word in _KINDS), None)
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import InputError, RowError
-from ..boxes.annotation import Annotation, Box, Corners
-from . import values
-from .columns import listed, plain
-from .source import ReadOptions
+from ....errors import InputError, RowError
+from ...boxes.annotation import Annotation, Box, Corners
+from ...conversation import Place
+from .. import values
+from ..columns import listed, plain
+from ..source import Reading
 
 BOX_KEYS = ("bbox", "bboxes", "box", "boxes")
 LABEL_KEYS = ("ref", "category_name", "name", "category", "categories", "label", "labels", "class", "category_id")
@@ -52,20 +53,19 @@ def object_columns(cell: Any) -> dict[str, Any] | None:
     return {plain(key): [item.get(key) for item in objects] for key in keys}
 
 
-def from_objects(objects: dict[str, Any], where: str, options: ReadOptions, labels: Any = None) -> Annotation:
+def from_objects(objects: dict[str, Any], where: Place, reading: Reading, labels: Any = None) -> Annotation:
     """Hugging Face's `{bbox, category}` or ms-swift's `{ref, bbox}`."""
     boxes = next((box_list(objects[key]) for key in BOX_KEYS if key in objects), None)
     if boxes is None and not all(values.is_blank(values.native(value)) for value in objects.values()):
         raise invalid(f"the objects have no `bbox` (their keys are {listed(objects)})", "give each a bbox and a label")
-    labels = label_list(
-        next((objects[key] for key in LABEL_KEYS if key in objects), None) if labels is None else labels
-    )
-    form = options.box_format
+    if labels is None:
+        labels = next((objects[key] for key in LABEL_KEYS if key in objects), None)
+    labels = label_list(labels)
+    form = _SWIFT_TYPES.get(str(objects["bbox_type"])) if "bbox_type" in objects else reading.use("box_format")
     if "bbox_type" in objects:
-        if (form := _SWIFT_TYPES.get(str(objects["bbox_type"]))) is None:
-            raise invalid(
-                f"the bbox_type is {reprlib.repr(objects['bbox_type'])}", f"use one of {listed(_SWIFT_TYPES)}"
-            )
+        if form is None:
+            cause = f"the bbox_type is {reprlib.repr(objects['bbox_type'])}"
+            raise invalid(cause, f"use one of {listed(_SWIFT_TYPES)}")
     elif "ref" in objects:
         form = form or _SWIFT_TYPES["real"]  # ms-swift's default
         labels = labels * len(boxes or ()) if len(labels) == 1 else labels
@@ -78,11 +78,11 @@ def from_objects(objects: dict[str, Any], where: str, options: ReadOptions, labe
             "the model should answer, name the column that is with --columns answer=NAME."
         )
     crowds = items(objects.get("iscrowd", objects.get("is_crowd")), "iscrowd")
-    return annotation(boxes or [], labels, crowds, form or "xyxy", options)
+    return annotation(boxes or [], labels, crowds, form or "xyxy", reading)
 
 
 def annotation(
-    boxes: Sequence[Any], labels: Sequence[Any], is_crowd: Sequence[Any], form: str, options: ReadOptions
+    boxes: Sequence[Any], labels: Sequence[Any], is_crowd: Sequence[Any], form: str, reading: Reading
 ) -> Annotation:
     if len(labels) != len(boxes) or len(is_crowd) not in (0, len(boxes)):
         name, count = ("labels", len(labels)) if len(labels) != len(boxes) else ("iscrowd", len(is_crowd))
@@ -92,7 +92,7 @@ def annotation(
     crowds: list[Box] = []
     for box, label, crowd in zip(boxes, labels, is_crowd or [0] * len(boxes)):
         (crowds if crowd in (1, "1") else objects).append(Box(label_text(label), _corners(box, order, unit)))
-    return Annotation(tuple(objects), tuple(crowds), _SCALES[unit], options.box_frame)
+    return Annotation(tuple(objects), tuple(crowds), _SCALES[unit], reading.use("box_frame"))
 
 
 def label_text(label: Any) -> str:
@@ -117,8 +117,9 @@ def declared_size(width: Any, height: Any) -> tuple[float, float] | None:
 
 
 def _corners(box: Any, order: str, unit: str) -> Corners:
-    given = box if isinstance(box := values.native(box), list) else []
-    numbers = [number for value in given if (number := _number(value)) is not None]
+    box = values.native(box)
+    given = box if isinstance(box, list) else []
+    numbers = [number for number in map(_number, given) if number is not None]
     if not len(given) == len(numbers) == 4:
         raise invalid(f"the box {reprlib.repr(box)} is not four finite numbers")
     if not unit and max(numbers) <= 1 and max(numbers[2:]) > 0:
@@ -137,12 +138,14 @@ def with_names(cell: Any, column: str, class_names: Mapping[str, Sequence[str]])
     """The cell with its ClassLabel ids as names. Those inside a column are listed as `column.key`."""
     if not any(name.partition(".")[0] == column for name in class_names) or isinstance(cell, str):
         return cell
-    if isinstance(cell := values.native(cell), list):
+    cell = values.native(cell)
+    if isinstance(cell, list):
         return [with_names(item, column, class_names) for item in cell]
     if isinstance(cell, Mapping):
         inner = {name.partition(".")[2]: names for name, names in class_names.items() if name.startswith(f"{column}.")}
         return {key: with_names(item, key, inner) if plain(key) in LABEL_KEYS else item for key, item in cell.items()}
-    if isinstance(cell, int) and (names := class_names.get(column)):
+    names = class_names.get(column)
+    if isinstance(cell, int) and names:
         if not 0 <= cell < len(names):
             raise invalid(f"the class id {cell} has no name", "label the box, or use a split with labels")
         return names[cell]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import RowError
-from ..conversation import Part, Role
-from ..media.images import image_source
-from .columns import PAIR_NAMES, listed, plain
-from .values import answers, as_list, as_text, is_blank, looks_like_list, native
+from ....errors import RowError
+from ...conversation import Part, Role
+from ...media.images import image_source
+from ..columns import PAIR_NAMES, listed, plain
+from ..values import answers, as_list, as_text, is_blank, looks_like_list, native
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -92,7 +92,8 @@ def read_answer(value: Any, column: str, root: Path | None) -> tuple[list[Draft]
         value = unpacked(value)
     elif plain(column) in ("answers", "captions") and looks_like_list(value):
         value = as_list(value, "the list of answers")
-    if is_messages(value) and (drafts := read_messages(value, root)):
+    drafts = read_messages(value, root) if is_messages(value) else []
+    if drafts:
         return drafts, []
     if isinstance(value, list) and value and isinstance(value[0], Mapping) and "type" in value[0] and is_parts(value):
         return [draft("assistant", value, root)], []
@@ -124,7 +125,8 @@ def _read_message(message: dict[str, Any], number: int, root: Path | None) -> li
         raise RowError("unsupported content", f"message {number} calls a tool", "write the call as the answer's text")
     content = message.get("content", message.get("value", message.get("text")))
     result = draft(role, content, root)
-    if role == "user" and not is_blank(own := native(message.get("images", message.get("image")))):  # as Ollama does
+    own = native(message.get("images", message.get("image")))  # as Ollama has them
+    if role == "user" and not is_blank(own):
         result.parts[:0] = [image_source(image, root) for image in (own if isinstance(own, list) else [own])]
     elif role == "user" and is_blank(native(content)):
         fix = "write the question, or <image> to ask with the image alone"

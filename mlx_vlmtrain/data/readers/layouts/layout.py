@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...errors import RowError
-from ..conversation import Conversation
-from ..media.images import ImageSource, image_source
-from . import pairs, values
-from .columns import Columns, listed, plain
+from ....errors import RowError
+from ...conversation import Conversation, Place
+from ...media.images import ImageSource, image_source
+from .. import values
+from ..columns import Columns, listed, plain
+from ..source import Reading
+from . import pairs
 from .messages import Draft, is_false, read_answer
-from .source import ReadOptions
 from .turns import finish
 
 Row = Mapping[str, Any]
@@ -20,18 +21,18 @@ Row = Mapping[str, Any]
 _UNSUPPORTED = ("video", "videos", "audio", "audios", "tools")
 
 
-class RowLayout(ABC):
+class Layout(ABC):
     """Reads the rows that have one set of columns. The constructor takes the columns that it needs."""
 
     name: str
 
-    def __init__(self, columns: Columns, options: ReadOptions) -> None:
-        self.columns, self.options = columns, options
+    def __init__(self, columns: Columns, reading: Reading) -> None:
+        self.columns, self.reading, self.options = columns, reading, reading.options
         self._images = columns.take_all("image")
         self._system = columns.take("system")
         # Naming `chosen` as the answer is how one asks for supervised tuning on it.
-        named = {plain(options.columns.get(role)) for role in ("answer", "messages")}
-        self._rejected = [] if "chosen" in named and not options.preferences else columns.take_all("rejected")
+        named = {plain(columns.chosen.get(role)) for role in ("answer", "messages")}
+        self._rejected = [] if "chosen" in named and not self.options.preferences else columns.take_all("rejected")
         self._rejected_images = columns.called("rejected_images") if "chosen" not in named or self._rejected else []
         self._fields = columns.unused
         self._verdicts = columns.called("label", "kto_tag")
@@ -49,7 +50,7 @@ class RowLayout(ABC):
         roles = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.columns.taken.items())
         return f"{'preference pairs' if self._rejected and self.options.preferences else self.name} ({roles})"
 
-    def read(self, where: str, row: Row, root: Path | None) -> Conversation:
+    def read(self, where: Place, row: Row, root: Path | None) -> Conversation:
         self._refuse_untrainable(row)
         rejected = [name for name in self._rejected if not values.is_blank(row[name])]
         pairs.check_kind(rejected, "chosen" in self.columns.taken, self.options)
@@ -59,19 +60,18 @@ class RowLayout(ABC):
         values.check_text("".join(others))
         fields = {sys.intern(name): row[name] for name in self._fields if values.is_light(row[name])}
         if not rejected:
-            return Conversation(where, finish(drafts, images, system, self.options), tuple(others), fields)
+            return Conversation(where, finish(drafts, images, system, self.reading), tuple(others), fields)
         replies, more = read_answer(row[rejected[0]], rejected[0], root)
         if more or rejected[1:]:
             raise RowError("malformed pair", "the row has several rejected answers", "give each pair its own row")
         sides = pairs.sides(drafts, replies)
-        turns, worse = pairs.join(*(finish(side, images, system, self.options) for side in sides))
+        turns, worse = pairs.join(*(finish(side, images, system, self.reading) for side in sides))
         return Conversation(where, turns, tuple(others), fields, None if self.options.only_scored else worse)
 
     def _refuse_untrainable(self, row: Row) -> None:
         for name in self._rejected_images:
-            if (other := values.image_values(row[name])) and [other] != [
-                values.image_values(row.get(own)) for own in self._images
-            ]:
+            other = values.image_values(row[name])
+            if other and [other] != [values.image_values(row.get(own)) for own in self._images]:
                 cause = f"the row has {name!r}, so its sides differ before the answer"
                 raise RowError("malformed pair", cause, "give both answers the same images")
         for name in self._verdicts:

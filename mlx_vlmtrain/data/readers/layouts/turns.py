@@ -2,19 +2,20 @@
 
 import re
 
-from ...errors import RowError
-from ...system.console import counted
-from .. import limits
-from ..conversation import Part, Turn
-from ..media.image_sources import ImageSource, SpooledImage
+from ....errors import RowError
+from ....system.console import counted
+from ... import limits
+from ...conversation import Part, Turn
+from ...media.image_sources import ImageSource, SpooledImage
+from ..json_parser import too_large
+from ..source import Reading
+from ..values import check_text
 from .messages import Draft, Slot
-from .source import ReadOptions
-from .values import check_text, too_large
 
-_TAG = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # the line break beside a tag is layout, not text
+_TAG = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # the line break beside a tag is spacing, not text
 
 
-def finish(drafts: list[Draft], images: list[ImageSource], system: str, options: ReadOptions) -> tuple[Turn, ...]:
+def finish(drafts: list[Draft], images: list[ImageSource], system: str, reading: Reading) -> tuple[Turn, ...]:
     texts = [part for draft in drafts for part in (*draft.parts, draft.reasoning) if isinstance(part, str)]
     if sum(map(len, texts)) + len(system) > limits.MAX_TEXT_CHARS:
         raise too_large(f"{limits.MAX_TEXT_CHARS:,} characters of text")
@@ -24,11 +25,11 @@ def finish(drafts: list[Draft], images: list[ImageSource], system: str, options:
     _place_images(drafts, images)
     turns = [Turn(draft.role, _joined(draft.parts), draft.context_only, draft.reasoning) for draft in drafts]
     turns = [turn for turn in turns if turn.role != "system" or turn.images or turn.text.strip()]
-    if options.prompt:
-        _add_prompt(turns, options.prompt)
-    system = system if system.strip() else options.system or ""
-    if system and turns and turns[0].role != "system":
-        turns.insert(0, Turn("system", (system,)))
+    _add_prompt(turns, reading)
+    if turns and turns[0].role != "system":
+        system = system if system.strip() else reading.use("system")
+        if system:
+            turns.insert(0, Turn("system", (system,)))
     _check(turns)
     return tuple(turns)
 
@@ -48,7 +49,8 @@ def _expand_tags(drafts: list[Draft]) -> None:
 def _place_images(drafts: list[Draft], images: list[ImageSource]) -> None:
     places = [(draft, i) for draft in drafts for i, part in enumerate(draft.parts) if not isinstance(part, str)]
     if not places:
-        if first := next((draft for draft in drafts if draft.role == "user"), None):
+        first = next((draft for draft in drafts if draft.role == "user"), None)
+        if first:
             first.parts[:0] = images
         return
     given = [draft.parts[i] for draft, i in places]
@@ -81,11 +83,13 @@ def _joined(parts: list[Part | Slot]) -> tuple[Part, ...]:
     return tuple(joined)
 
 
-def _add_prompt(turns: list[Turn], prompt: str) -> None:
-    """Asks `prompt` if nothing is asked before the first answer."""
+def _add_prompt(turns: list[Turn], reading: Reading) -> None:
+    """Asks --prompt if nothing is asked before the first answer."""
     end = next((i for i, turn in enumerate(turns) if turn.role == "assistant"), 0)
     asked = [turn for turn in turns[:end] if turn.role == "user"]
-    if asked and turns[end - 1] is asked[-1] and not any(turn.text.strip() for turn in asked):
+    is_wordless = asked and turns[end - 1] is asked[-1] and not any(turn.text.strip() for turn in asked)
+    prompt = reading.use("prompt") if is_wordless else None
+    if prompt:
         if not any(turn.images for turn in asked):
             raise RowError("no question", "the row has neither a question nor an image", "add one of them")
         turns[end - 1] = Turn("user", (*asked[-1].images, prompt))

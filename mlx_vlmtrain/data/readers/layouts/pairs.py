@@ -2,11 +2,20 @@
 
 from dataclasses import replace
 
-from ...errors import RowError
-from ..conversation import Turn
-from ..media.images import ImageSource
+from ....errors import RowError
+from ...conversation import Turn
+from ...media.images import ImageSource
+from ..columns import Columns, plain
+from ..source import ReadOptions
 from .messages import Draft
-from .source import ReadOptions
+
+
+def take_chosen(columns: Columns) -> str | None:
+    """Beside a rejected answer, `chosen` outranks every other answer. Alone, it is only a last resort."""
+    if "answer" in columns.chosen or plain(columns.chosen.get("messages")) == "chosen":
+        return None
+    supervised = columns.candidates("messages") or columns.candidates("answer")
+    return columns.take("chosen") if columns.candidates("rejected") or not supervised else None
 
 
 def check_kind(rejected: list[str], has_chosen: bool, options: ReadOptions) -> None:

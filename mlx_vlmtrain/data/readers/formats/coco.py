@@ -10,20 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...errors import InputError, RowError
-from .. import limits
-from . import objects
-from .source import ReadOptions, Record
-from .values import broken_json
+from ....errors import InputError, RowError
+from ... import limits
+from ...conversation import Place
+from ..json_parser import broken_json
+from ..layouts import objects
+from ..source import Reading, Record
+from .data_file import DataFile
 
 _LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
 _KEY = re.compile(r'"(file_name|category_id)"\s*:')
 
 
 def is_coco(document: Any) -> bool:
-    if not isinstance(document, dict) or not isinstance(images := document.get("images"), list):
-        return False
-    return "annotations" in document and all(isinstance(image, dict) for image in images[:1])
+    images = document.get("images") if isinstance(document, dict) and "annotations" in document else None
+    return isinstance(images, list) and all(isinstance(image, dict) for image in images[:1])
 
 
 def load_large(file: TextIO, start: str, path: Path) -> dict[str, Any] | None:
@@ -58,9 +59,8 @@ def _without_masks(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def coco_records(
-    document: dict[str, Any], path: Path, name: str, options: ReadOptions, notes: list[str]
-) -> Iterator[Record]:
+def records(document: dict[str, Any], file: DataFile) -> Iterator[Record]:
+    name, reading = file.name, file.reading
     images, annotations, categories = (_section(document, key, name) for key in ("images", "annotations", "categories"))
     if not images:
         raise InputError(f"{name} is a COCO file with no images. Fix: export the annotations again.")
@@ -68,27 +68,27 @@ def coco_records(
         raise InputError(f"{name} is a COCO file with no boxes. Fix: give the file of instances, which has `bbox`.")
     names: dict[str, Any] = {}
     for category in categories:
-        if names.setdefault(key := str(category.get("id")), category.get("name")) != category.get("name"):
+        key = str(category.get("id"))
+        if names.setdefault(key, category.get("name")) != category.get("name"):
             raise InputError(f"{name}: two COCO categories have the id {key[:40]}. Fix: give each its own.")
     by_image: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for item in annotations:
         by_image[str(item.get("image_id"))].append(item)
     ids = Counter(str(image.get("id")) for image in images)
-    folder = "" if options.image_root else _image_folder(path, images)
-    notes.append("COCO, whose boxes are xywh in pixels" + (f", with images in {folder}" if folder else ""))
-    for image in images:
+    folder = "" if reading.options.image_root else _image_folder(file.path, images)
+    reading.notes.append("COCO, whose boxes are xywh in pixels" + (f", with images in {folder}" if folder else ""))
+    for number, image in enumerate(images, 1):
         key = str(image.get("id"))
+        where = Place(name, row=number, image_id=key[:40])
         try:
             if ids[key] > 1 or "id" not in image:
                 raise RowError("ambiguous image", "the image has no id of its own", "give each image a different id")
-            row = _row(image, by_image.get(key, []), names, folder, options)
+            yield where, _row(image, by_image.get(key, []), names, folder, reading)
         except RowError as error:
-            yield f"{name} image {key[:40]}", error
-        else:
-            yield f"{name} image {key[:40]}", row
-    for key in (key for key in by_image if key not in ids):
-        cause = "annotations refer to this id, which is not among the images"
-        yield f"{name} image {key[:40]}", RowError("missing image", cause, "add the image, or remove its annotations")
+            yield where, error
+    cause = "annotations refer to this id, which is not among the images"
+    orphan = RowError("missing image", cause, "add the image, or remove its annotations")
+    yield from ((Place(name, row=len(images) + 1, image_id=key[:40]), orphan) for key in by_image if key not in ids)
 
 
 def _section(document: dict[str, Any], key: str, name: str) -> list[dict[str, Any]]:
@@ -99,9 +99,10 @@ def _section(document: dict[str, Any], key: str, name: str) -> list[dict[str, An
 
 
 def _row(
-    image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, Any], folder: str, options: ReadOptions
+    image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, Any], folder: str, reading: Reading
 ) -> dict[str, Any]:
-    if not isinstance(file := image.get("file_name"), str) or not file:
+    file = image.get("file_name")
+    if not isinstance(file, str) or not file:
         raise RowError("missing image", "the image has no file_name", "add it")
     for item in own:
         if str(item.get("category_id")) not in names:
@@ -110,14 +111,14 @@ def _row(
     labels = [names[str(item.get("category_id"))] for item in own]
     boxes, crowds = ([item.get(key) for item in own] for key in ("bbox", "iscrowd"))
     size = objects.declared_size(image.get("width"), image.get("height"))
-    annotation = replace(objects.annotation(boxes, labels, crowds, "xywh", options), size=size)
+    annotation = replace(objects.annotation(boxes, labels, crowds, "xywh", reading), size=size)
     return {"image": file if "://" in file else os.path.join(folder, file), "objects": annotation}
 
 
 def _image_folder(path: Path, images: list[dict[str, Any]]) -> str:
     """The usual place that holds the first images. COCO's own annotations/instances_val2017.json has ../val2017."""
     split = path.stem.rpartition("_")[2]
-    files = [file for image in images[:20] if isinstance(file := image.get("file_name"), str)]
+    files = [image["file_name"] for image in images[:20] if isinstance(image.get("file_name"), str)]
     for folder in ("", split, f"images/{split}", "images", "data", f"../{split}", f"../images/{split}", "../images"):
         if any(os.path.isfile(os.path.join(path.parent, folder, file)) for file in files):
             return folder

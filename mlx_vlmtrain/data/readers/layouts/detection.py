@@ -5,31 +5,33 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...errors import RowError
-from ...system.console import counted
-from ..boxes.annotation import BOX_TAG, REF_TAG, Annotation
-from ..conversation import Conversation
-from . import objects, values
-from .columns import Columns
+from ....errors import RowError
+from ....system.console import counted
+from ...boxes.annotation import BOX_TAG, REF_TAG, Annotation
+from ...conversation import Conversation, Place
+from .. import values
+from ..columns import Columns
+from ..source import Reading
+from . import objects
+from .layout import Layout, Row
 from .messages import Draft, draft
-from .row_layout import Row, RowLayout
-from .source import ReadOptions
 
 DEFAULT_PROMPT = "Detect every object in the image, and give its label and bounding box."
 _TAGS = re.compile(f"{REF_TAG}|{BOX_TAG}")
 _NOT_PROSE = re.compile(rf"{REF_TAG}|{BOX_TAG}|bbox_2d|label|json|\W")
 
 
-class Detection(RowLayout):
+class Detection(Layout):
     """An image and its boxes, with no written answer."""
 
     name = "detection"
 
-    def __init__(self, columns: Columns, options: ReadOptions) -> None:
+    def __init__(self, columns: Columns, reading: Reading) -> None:
         self._boxes, self._labels = columns.take("boxes") or "", columns.take("labels")
         self._question = columns.take("question")
         self._size = columns.called("width", "image_width")[:1] + columns.called("height", "image_height")[:1]
-        super().__init__(columns, replace(options, prompt=options.prompt or DEFAULT_PROMPT))
+        options = replace(reading.options, prompt=reading.options.prompt or DEFAULT_PROMPT)
+        super().__init__(columns, replace(reading, options=options))
 
     @staticmethod
     def fits(columns: Columns) -> bool:
@@ -37,16 +39,14 @@ class Detection(RowLayout):
         if "boxes" in columns.chosen:
             return True
         answers = set(columns.candidates("answer")) - set(columns.candidates("labels"))
-        written = (
-            answers or "answer" in columns.chosen or columns.candidates("messages") or columns.candidates("chosen")
-        )
-        return bool(columns.candidates("boxes")) and not written
+        has_turns = columns.candidates("messages") or columns.candidates("chosen")
+        return bool(columns.candidates("boxes")) and not (answers or has_turns or "answer" in columns.chosen)
 
     def drafts(self, row: Row, root: Path | None) -> tuple[list[Draft], list[str]]:
         question = row.get(self._question) if self._question else None
         return [draft("user", question, root), Draft("assistant", [BOX_TAG])], []
 
-    def read(self, where: str, row: Row, root: Path | None) -> Conversation:
+    def read(self, where: Place, row: Row, root: Path | None) -> Conversation:
         conversation, cell = super().read(where, row, root), row.get(self._boxes)
         if isinstance(cell, Annotation):  # from a COCO file
             return _annotated(conversation, cell)
@@ -57,16 +57,17 @@ class Detection(RowLayout):
         found = {"bbox": cell} if found is None else found
         own_labels = any(key in found for key in objects.LABEL_KEYS)
         labels = row.get(self._labels) if self._labels and not own_labels else None
-        annotation = objects.from_objects(found, where, self.options, labels)
+        annotation = objects.from_objects(found, where, self.reading, labels)
         size = objects.declared_size(*(row[name] for name in self._size)) if len(self._size) == 2 else None
         refs = tuple(map(objects.label_text, objects.label_list(found.get("ref"))))
         return _annotated(conversation, replace(annotation, size=size, refs=refs))
 
 
-def with_tagged_boxes(conversation: Conversation, cell: Any, options: ReadOptions) -> Conversation | None:
+def with_tagged_boxes(conversation: Conversation, cell: Any, reading: Reading) -> Conversation | None:
     """ms-swift's grounding rows: text with <ref-object> and <bbox> tags, and the `objects` that fill them."""
     tags = [tag for turn in conversation.turns for tag in _TAGS.findall(turn.text)]
-    if not tags or values.is_blank(cell) or (found := objects.object_columns(cell)) is None:
+    found = objects.object_columns(cell) if tags and not values.is_blank(cell) else None
+    if found is None:
         return None
     refs = tuple(map(objects.label_text, objects.label_list(found.get("ref"))))
     boxes = objects.box_list(found.get("bbox"))
@@ -76,7 +77,7 @@ def with_tagged_boxes(conversation: Conversation, cell: Any, options: ReadOption
             raise RowError("placeholder mismatch", cause, "give one for each tag")
     answer = conversation.turns[-1].text
     labels = _labels(tags, refs, answer)
-    annotation = objects.from_objects({"ref": [], **found}, conversation.where, options, labels)
+    annotation = objects.from_objects({"ref": [], **found}, conversation.where, reading, labels)
     # An answer that is nothing but its boxes is a list of objects, which each family has its own way to write.
     is_list = boxes and answer.count(BOX_TAG) == len(boxes) and not _NOT_PROSE.sub("", answer)
     return _annotated(conversation, replace(annotation, refs=refs, inline=not is_list))
@@ -98,10 +99,9 @@ def _labels(tags: list[str], refs: tuple[str, ...], answer: str) -> list[str]:
 
 
 def _annotated(conversation: Conversation, annotation: Annotation) -> Conversation:
-    if (count := len(conversation.images)) != 1:
-        raise objects.invalid(
-            f"the row has boxes and {counted(count, 'image')}", "give each such row exactly one image"
-        )
+    if len(conversation.images) != 1:
+        cause = f"the row has boxes and {counted(len(conversation.images), 'image')}"
+        raise objects.invalid(cause, "give each such row exactly one image")
     if conversation.rejected:
         raise objects.invalid("a preference pair has structured boxes", "write both answers out as text")
     return replace(conversation, annotation=annotation)

@@ -5,16 +5,15 @@ import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TextIO
 
-from ...errors import InputError, RowError
-from ...system.console import counted
-from .. import limits
-from .columns import KNOWN, plain
-from .source import ReadOptions, Record, Table
-from .textfiles import bounded_lines, check_decoded, open_text, row_too_long
-from .values import too_large
+from ....errors import InputError, RowError
+from ....system.console import counted
+from ... import limits
+from ...conversation import Place
+from ..columns import plain
+from ..json_parser import too_large
+from ..source import Record
+from .data_file import DataFile, check_decoded, check_row_length
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _HEADER_WITHIN = 50  # lines
@@ -29,27 +28,22 @@ class _Header:
     spaced: bool  # typed with a space after each delimiter
 
 
-def csv_table(path: Path, name: str, options: ReadOptions) -> Table:
-    notes: list[str] = []
-    return Table(_records(path, name, options, notes), path.parent, notes, uniform=True)
-
-
-def _records(path: Path, name: str, options: ReadOptions, notes: list[str]) -> Iterator[Record]:
-    known = KNOWN | {plain(part) for column in options.columns.values() for part in (column, *column.split("+"))}
-    with open_text(path, notes) as file:
-        lines = list(itertools.islice(io.StringIO(file.read(1 << 16)), _HEADER_WITHIN))
-        header = _find_header(lines, known)
-        if header is None:
-            return
-        used = [plain(column) for column in header.names if plain(column) in known]
-        if twice := next((column for column in used if used.count(column) > 1), None):
-            raise InputError(f"{name}:{header.line}: two columns are named {twice!r}. Fix: rename one of them.")
-        if header.delimiter != ("\t" if path.suffix.lower() == ".tsv" else ","):
-            notes.append(f"separated by {_DELIMITERS[header.delimiter]}")
-        if header.line > 1:
-            notes.append(f"header on line {header.line}")
-        file.seek(0)
-        yield from _rows(file, name, header, notes)
+def records(file: DataFile) -> Iterator[Record]:
+    known = file.reading.options.known_columns()
+    with file.text() as text:
+        opening = io.StringIO(text.read(1 << 16))
+    header = _find_header(opening.readlines()[:_HEADER_WITHIN], known)
+    if header is None:
+        return
+    used = [plain(column) for column in header.names if plain(column) in known]
+    twice = [column for column in used if used.count(column) > 1]
+    if twice:
+        raise InputError(f"{file.name}:{header.line}: two columns are named {twice[0]!r}. Fix: rename one of them.")
+    if header.delimiter != ("\t" if file.path.suffix.lower() == ".tsv" else ","):
+        file.reading.notes.append(f"separated by {_DELIMITERS[header.delimiter]}")
+    if header.line > 1:
+        file.reading.notes.append(f"header on line {header.line}")
+    yield from _rows(file, header)
 
 
 def _find_header(lines: list[str], known: frozenset[str]) -> _Header | None:
@@ -64,7 +58,8 @@ def _find_header(lines: list[str], known: frozenset[str]) -> _Header | None:
             names = [cell.strip() for cell in cells]
             while names and not names[-1]:
                 names.pop()
-            if width := sum(map(bool, names)):
+            width = sum(map(bool, names))
+            if width:
                 hits = sum(plain(column) in known for column in names) if width > 1 else 0
                 spaced = width > 1 and line.count(delimiter + " ") >= line.count(delimiter)
                 rank = (min(hits, 2), width > 1, -number, width)
@@ -72,32 +67,29 @@ def _find_header(lines: list[str], known: frozenset[str]) -> _Header | None:
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
-def _rows(file: TextIO, name: str, header: _Header, notes: list[str]) -> Iterator[Record]:
-    start, size, repeats = header.line + 1, 0, 0
+def _rows(file: DataFile, header: _Header) -> Iterator[Record]:
+    size, repeats = 0, 0
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for line in itertools.islice(bounded_lines(file, name), header.line, None):
+        for _, line in itertools.islice(file.lines(), header.line, None):
             size += len(line)
-            if size > limits.MAX_ROW_CHARS:
-                raise InputError(f"{name}:{start}: {row_too_long()}")
+            check_row_length(size, where)
             if line.count(header.delimiter) > limits.MAX_ROW_VALUES:
-                raise InputError(f"{name}:{start}: {too_large(f'{limits.MAX_ROW_VALUES:,} cells')}")
+                raise InputError(f"{where}: {too_large(f'{limits.MAX_ROW_VALUES:,} cells')}")
             yield line
 
     reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     while True:
-        start, size = header.line + reader.line_num + 1, 0
+        where, size = Place(file.name, header.line + reader.line_num + 1), 0
         # The limit is process-wide, and its default is too small for a data: URL.
         usual_limit = csv.field_size_limit(limits.MAX_ROW_CHARS)
         try:
             cells = next(reader, None)
         except csv.Error:
             end = header.line + reader.line_num
-            cause = (
-                "a quote is out of place" if end == start else f"a quote is left open, and swallows lines up to {end}"
-            )
-            yield f"{name}:{start}", RowError("broken CSV", cause, _QUOTING)
+            fault = "out of place" if end == where.line else f"left open, and swallows lines up to {end}"
+            yield where, RowError("broken CSV", f"a quote is {fault}", _QUOTING)
             continue
         finally:
             csv.field_size_limit(usual_limit)
@@ -106,9 +98,9 @@ def _rows(file: TextIO, name: str, header: _Header, notes: list[str]) -> Iterato
         if [cell.strip("\ufeff ") for cell in cells[: len(header.names)]] == header.names:
             repeats += 1  # files that were joined, each with its header
         elif "".join(cells).strip().strip("\x1a"):
-            yield f"{name}:{start}", _row(cells, header)
+            yield where, _row(cells, header)
     if repeats:
-        notes.append(f"{counted(repeats, 'repeated header')} skipped")
+        file.reading.notes.append(f"{counted(repeats, 'repeated header')} skipped")
 
 
 def _row(cells: list[str], header: _Header) -> dict[str, str] | RowError:

@@ -1,0 +1,44 @@
+"""Formats turn a file's bytes into records. To add one, write a module with `fits` and `records`, and list it here."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ....errors import InputError
+from ..source import ClassNames, Reading, Record, Table
+from . import arrow, csv_files, json_files
+from .data_file import DataFile
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]  # by which its files are found in a folder
+    fits: Callable[[DataFile], bool]
+    records: Callable[[DataFile], Iterable[Record]]
+    uniform: bool  # every row has the same columns
+
+
+FORMATS = (  # the first that fits is used, so those that are not text come first
+    Format(arrow.SUFFIXES, arrow.fits, arrow.records, uniform=True),
+    Format(json_files.SUFFIXES, json_files.fits, json_files.records, uniform=False),
+    Format((".csv", ".tsv"), lambda file: True, csv_files.records, uniform=True),
+)
+DATA_SUFFIXES = tuple(suffix for form in FORMATS for suffix in form.suffixes)
+_REFUSED = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or a zip archive. Fix: save it as CSV, or unpack it",
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"): "compressed. Fix: unpack it first",
+    (b"\x89PNG", b"\xff\xd8\xff"): "an image. Fix: give a file of rows, or a folder of images",
+    (b"version https://git-lfs",): "a Git LFS pointer, not the data. Fix: run `git lfs pull`",
+}
+
+
+def file_table(path: Path, name: str, reading: Reading, class_names: ClassNames | None = None) -> Table:
+    """One data file, read by what it holds rather than by its extension."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file. Fix: save the data to a file, and give its path.")
+    file = DataFile(path, name, reading)
+    file.class_names.update(class_names or {})
+    for marks, message in _REFUSED.items():
+        if file.start.startswith(marks):
+            raise InputError(f"{path} is {message}.")
+    form = next(form for form in FORMATS if form.fits(file))
+    return Table(form.records(file), path.parent, form.uniform, file.class_names)

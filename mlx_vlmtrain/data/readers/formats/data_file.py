@@ -1,0 +1,69 @@
+"""A file as the formats are handed it."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TextIO
+
+from ....errors import InputError, RowError
+from ... import limits
+from ...conversation import Place
+from ..json_parser import too_large
+from ..source import ClassNames, Reading
+from .encoding import BYTE_ORDER_MARKS, detect_encoding
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class DataFile:
+    def __init__(self, path: Path, name: str, reading: Reading) -> None:
+        self.path, self.name, self.reading = path, name, reading
+        self.class_names: ClassNames = {}  # for a format to fill before its first record
+        with path.open("rb") as file:
+            self.start = file.read(4096)
+        reading.files.append(path)
+
+    @cached_property
+    def encoding(self) -> str:
+        given = self.reading.use("encoding")
+        encoding = codecs.lookup(given or detect_encoding(self.path, self.start)).name
+        encoding = "utf-8-sig" if encoding == "utf-8" else encoding
+        if self.start.startswith(BYTE_ORDER_MARKS) and given and encoding != detect_encoding(self.path, self.start):
+            raise InputError(f"{self.path} is marked as another encoding than {given}. Fix: leave out --encoding.")
+        if encoding != "utf-8-sig":
+            self.reading.notes.append(f"read as {encoding.upper().replace('CP125', 'Windows-125')}")
+        return encoding
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        """Every kind of line end is read as \\n. Bytes that do not fit are left for `check_decoded`."""
+        errors = "surrogatepass" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        try:
+            with self.path.open(encoding=self.encoding, errors=errors) as text:
+                yield text
+        except UnicodeError as error:
+            fix = "name its encoding with --encoding, or save it as UTF-8"
+            raise InputError(f"{self.path} is not valid text ({error}). Fix: {fix}.") from error
+
+    def lines(self) -> Iterator[tuple[Place, str]]:
+        """A line past the limit ends the reading: finding its end could take any time."""
+        with self.text() as text:
+            for number, line in enumerate(iter(lambda: text.readline(limits.MAX_ROW_CHARS + 1), ""), 1):
+                place = Place(self.name, number)
+                check_row_length(len(line), place)
+                yield place, line
+
+
+def check_decoded(text: str) -> None:
+    found = None if text.isascii() else _UNDECODED.search(text)
+    if found:
+        cause = f"the byte 0x{ord(found[0]) - 0xDC00:02X} does not fit the encoding in which the file is read"
+        raise RowError("invalid text", cause, "retype that character, or name the file's encoding with --encoding")
+
+
+def check_row_length(characters: int, place: Place) -> None:
+    if characters > limits.MAX_ROW_CHARS:
+        raise InputError(f"{place}: {too_large(f'{limits.MAX_ROW_CHARS // limits.MB} MB')}")

@@ -1,0 +1,34 @@
+"""A column of messages: TRL, OpenAI, LLaVA, ShareGPT, the_cauldron."""
+
+from pathlib import Path
+
+from ..columns import Columns, plain
+from ..source import Reading
+from . import pairs
+from .layout import Layout, Row
+from .messages import Draft, read_answer, read_messages
+
+
+class Chat(Layout):
+    def __init__(self, columns: Columns, reading: Reading) -> None:
+        self._messages = columns.take("messages") or ""
+        # A prompt in messages, with its answer in a column of its own.
+        self._answer = columns.take("answer") if "answer" in columns.chosen else pairs.take_chosen(columns)
+        self.name = {"conversations": "ShareGPT conversations", "texts": "user/assistant pairs"}.get(
+            plain(self._messages), "chat messages"
+        )
+        super().__init__(columns, reading)
+
+    @staticmethod
+    def fits(columns: Columns) -> bool:
+        named = columns.chosen
+        return bool(columns.candidates("messages")) and ("messages" in named or "question" not in named)
+
+    def drafts(self, row: Row, root: Path | None) -> tuple[list[Draft], list[str]]:
+        drafts = read_messages(row.get(self._messages), root)
+        if not self._answer:
+            return drafts, []
+        replies, others = read_answer(row.get(self._answer), self._answer, root)
+        if "chosen" in self.columns.taken and drafts and drafts[-1].parts == replies[-1].parts:
+            drafts.pop()  # the messages already end with the chosen answer
+        return pairs.after(drafts, replies), others
