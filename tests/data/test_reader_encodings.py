@@ -41,6 +41,12 @@ def test_other_code_pages_are_named(tmp_path, encoding, answer):
         assert answers(read(data, ReadOptions(prompt="Q", encoding=encoding))) == [answer]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_stray_nul_costs_only_its_row(tmp_path, encoding):
+    source = read(table(tmp_path, "caf\0é\nQ,é", encoding))
+    assert ([row.turns[1].text for row in source.rows], source.bad[0].kind) == (["é"], "invalid text")
+
+
 def test_bytes_that_do_not_fit_the_named_encoding(tmp_path):
     options = ReadOptions(prompt="Q", encoding="utf-8")
     (bad,) = read(table(tmp_path / "table", "café", "cp1252", rows_before=1), options).bad

@@ -88,7 +88,7 @@ def test_the_files_are_sound_before_their_edits(tmp_path, samples, name):
 
 
 @quick
-@given(st.binary(max_size=12).filter(lambda junk: not set(junk) & set(b"\r\n\0")))
+@given(st.binary(max_size=12).filter(lambda junk: not set(junk) & set(b"\r\n")))
 def test_junk_in_one_line_costs_no_other(tmp_path, junk):
     sound = json.dumps(QA | {"answer": "é" * 12}, ensure_ascii=False).encode() + b"\n"
     source = check(write(tmp_path / "d.jsonl", sound * 9 + b"{" + junk + b"\n" + sound))

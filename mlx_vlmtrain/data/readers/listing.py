@@ -33,8 +33,9 @@ def files_under(folder: Path, seen: set[Path] | None = None) -> list[Path]:
         return []
     seen.add(folder.resolve())
     paths = entries(folder)
-    files = [path for path in paths if not path.is_dir()]
-    return files + [file for path in paths if path.is_dir() for file in files_under(path, seen)]
+    folders = dict.fromkeys(filter(Path.is_dir, paths))
+    files = [path for path in paths if path not in folders]
+    return files + [file for inner in folders for file in files_under(inner, seen)]
 
 
 def without_output(files: set[Path], root: Path) -> list[Path]:

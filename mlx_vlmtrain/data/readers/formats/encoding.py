@@ -14,13 +14,14 @@ BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, c
 _CANDIDATES = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
 _EVIDENCE = 1 << 14  # bytes of lines that are not ASCII
 _MAX_SCAN = 256 * limits.MB
+_CONTROLS = bytes(range(32)).replace(b"\n", b"")  # one stray NUL would make chardet say UTF-16
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4,}")  # Western text has only an accent here and there
 _MAC_ACCENTS = re.compile(rb"[\x81\x87-\x8a\x8d-\x90\x9d\x9f]")  # next to unused in Windows-1252
 
 
 def detect_encoding(path: Path, start: bytes) -> str:
     """`start` is the file's first bytes, which are enough if they hold a mark, or the NULs of UTF-16."""
-    start_is_enough = start.startswith(BYTE_ORDER_MARKS) or start.count(0) > 2
+    start_is_enough = start.startswith(BYTE_ORDER_MARKS) or start.count(0) > 2 + len(start) / 400
     sample = start if start_is_enough else _without_damage(_telling_lines(path))
     encoding = chardet.detect(sample, include_encodings=("ascii", *_CANDIDATES), compat_names=False)["encoding"]
     if encoding is None:
@@ -41,7 +42,7 @@ def _telling_lines(path: Path) -> bytes:
             chunk += file.readline(1 << 16)
             if not chunk.isascii():
                 sample += b"".join(line + b"\n" for line in chunk.splitlines() if not line.isascii())
-    return sample
+    return sample.translate(None, _CONTROLS)
 
 
 def _without_damage(sample: bytes) -> bytes:
