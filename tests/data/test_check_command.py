@@ -113,6 +113,12 @@ def test_validation_rows_are_told_from_training_rows_of_the_same_number(model):
         Trainer(model, rows, val_data=rows)
 
 
+def test_validation_rows_in_a_file_of_another_name_need_no_mark(model, capsys):
+    held_out = jsonl([asks("absent.jpg")], "held.jsonl")
+    assert run(model, jsonl([{"question": "Q", "answer": "A"}]), "--val-data", held_out) == 2
+    assert "\n  held.jsonl:1: " in capsys.readouterr().err
+
+
 def test_the_summary(model, capsys):
     rows = [row([picture(56, 84), "Colour?"], "red", "Sure?", "yes"), row([picture(560, 560), "Q"], "A"), row("Q", "A")]
     arguments = (model, write_rows(rows), "--max-image-tokens", 100, "--batch-size", 2)

@@ -125,3 +125,13 @@ def test_invalid_boxes_are_bad_rows(row, cause):
     source = read([ROW, row], XYXY)
     assert [str(bad.where) for bad in source.bad] == ["row 2"]
     assert cause in str(source.bad[0])
+
+
+@pytest.mark.parametrize(("form", "box"), [("xywh", [10, 20, 30, 40]), ("cxcywh", [25, 40, 30, 40])])
+def test_each_format_gives_the_same_corners(form, box):
+    assert read([ROW | {"boxes": [box]}], ReadOptions(box_format=form)).rows[0].annotation.boxes == (CAT,)
+
+
+def test_coco_images_that_share_an_id(tmp_path):
+    source = read(write(tmp_path / "c.json", json.dumps(coco(images=coco(1)["images"] * 2))))
+    assert [bad.kind for bad in source.bad] == ["ambiguous image"] * 2

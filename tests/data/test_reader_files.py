@@ -232,3 +232,28 @@ def test_hub_datasets(tmp_path, monkeypatch):
     for name, message in {"someone/pets": "'pets', 'codes'", "someone/else": "404", "my/d.csv": "not exist"}.items():
         with pytest.raises(InputError, match=message):
             read(name)
+
+
+def test_joined_tables_repeat_their_header(tmp_path):
+    source = read(write(tmp_path / "d.csv", "question,answer\nQ,A\n" * 2))
+    assert (answers(source), "1 repeated header" in source.description) == (["A", "A"], True)
+
+
+def test_rows_under_their_ids(tmp_path):
+    assert answers(read(write(tmp_path / "d.json", json.dumps({"x": QA, "y": QA | {"answer": "B"}})))) == ["A", "B"]
+
+
+def test_only_shards_are_joined(tmp_path):
+    for name in ("part-1", "part-2"):
+        jsonl(tmp_path / f"{name}.jsonl", QA | {"answer": name})
+    assert answers(read(tmp_path)) == ["part-1", "part-2"]
+    jsonl(tmp_path / "other.jsonl", QA)
+    with pytest.raises(InputError, match="several data files"):
+        read(tmp_path)
+
+
+def test_parquet_rows_past_the_limit(tmp_path, monkeypatch):
+    datasets.Dataset.from_list([QA | {"answer": "x" * 2000}]).to_parquet(tmp_path / "d.parquet")
+    monkeypatch.setattr("mlx_vlmtrain.data.limits.MAX_PACKED_ROW_BYTES", 1000)
+    with pytest.raises(InputError, match="over the limit"):
+        read(tmp_path / "d.parquet")

@@ -77,6 +77,7 @@ def test_types_and_layouts_may_vary_inside_a_file(tmp_path):
         chat("<image>\r\nQ", "A", image="a.png", images=["a.png"]),
         {"messages": '[{"role": "User", "content": "Q"}, {"role": "assistant", "content": "A"}]', "image": "a.png"},
         {"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}, "image": "a.png"},
+        {"messages": [{"role": "user", "content": "Q", "images": ["a.png"]}, {"role": "assistant", "content": "A"}]},
         QA | {"label": True, "rejected_response": None, "videos": []},
     ],
 )
@@ -119,6 +120,7 @@ def test_images_fill_their_placeholders_in_order():
         (QA | {"question": ""}, "no question"),
         ({"messages": [{"role": "robot", "content": "Q"}]}, "unknown role"),
         (chat([{"type": "video", "video": "a.mp4"}], "A"), "unsupported content"),
+        ({"messages": [{"role": "assistant", "content": "A", "tool_calls": [{}]}]}, "unsupported content"),
         (chat("Q", "\ud83d"), "invalid text"),
         (chat("\ufdd0", "A"), "invalid text"),
         (chat("Q" * 2_000_001, "A"), "row too large"),
@@ -140,9 +142,10 @@ def test_bad_rows_are_reported_by_line(tmp_path, row, kind):
     assert [str(row.where) for row in source.rows] == ["d.jsonl:1", "d.jsonl:4"]
 
 
-def test_weights_and_reasoning():
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"train": "false"}])
+def test_weights_and_reasoning(mark):
     row = chat("Q", "A", "R", "B")
-    row["messages"][1]["weight"] = 0
+    row["messages"][1] |= mark
     row["messages"][3]["reasoning_content"] = "because"
     turns = only(row).turns
     assert [turn.is_target for turn in turns] == [False, False, False, True]
@@ -189,3 +192,8 @@ def test_options_settle_what_cannot_be_detected(tmp_path):
 def test_unclear_columns_stop_the_reading(row, columns, message):
     with pytest.raises(InputError, match=message):
         read([row], ReadOptions(columns=columns))
+
+
+def test_numbered_image_columns_are_in_numeric_order():
+    row = only(chat("Q", "A", image_10="c.png", image_2="b.png", image_1="a.png"))
+    assert outline(row)[0] == ("user", "<a.png>", "<b.png>", "<c.png>", "Q")
