@@ -44,10 +44,16 @@ def test_exif_rotation_in_every_form(tmp_path, form, orientation):
         assert image.tobytes() == upright.tobytes() == ImageOps.exif_transpose(image).tobytes()
 
 
-def test_heic_is_upright():
-    buffer = io.BytesIO()
-    pillow_heif.from_pillow(Image.new("RGB", (64, 32), "red")).save(buffer, exif=turned(6).tobytes())
-    image = opened(buffer.getvalue())
+@pytest.mark.parametrize("brand", [None, b"mif1"])  # either format may give this one as its main brand
+@pytest.mark.parametrize("form", ["HEIC", "AVIF"])
+def test_heic_and_avif_are_upright(form, brand):
+    buffer, red = io.BytesIO(), Image.new("RGB", (64, 32), "red")
+    if form == "HEIC":
+        pillow_heif.from_pillow(red).save(buffer, exif=turned(6).tobytes())
+    else:
+        red.save(buffer, form, exif=turned(6))
+    data = buffer.getvalue()
+    image = opened(data[:8] + brand + data[12:] if brand else data)
     assert image.size == (32, 64)
     assert image.getpixel((5, 5))[0] > 240
 

@@ -1,124 +1,86 @@
-"""Images at http(s) addresses: fetched once, within limits of time and size."""
+"""The bytes at an http(s) address, within limits of time and size."""
 
-import functools
 import io
 import os
-import tempfile
+import re
 import time
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import Any
 
-import xxhash
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
 
-from ...errors import InputError, RowError
+from ...errors import RowError
 from .. import limits
-from .image_sources import FileImage, ImageSource, check_byte_count, spool
-
-if TYPE_CHECKING:
-    import httpx
-
-_copies: dict[str, ImageSource] = {}  # by URL
+from .image_sources import check_byte_count
 
 
-@dataclass(frozen=True, slots=True)
-class RemoteImage(ImageSource):
-    url: str
-
-    @property
-    def name(self) -> str:
-        # A password or a signed query does not belong in a report.
-        scheme, _, rest = self.url.partition("?")[0].partition("://")
-        host, slash, path = rest.partition("/")
-        return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
-
-    def open(self) -> IO[bytes]:
-        return self.fetch(None).open()
-
-    def stamp(self) -> str:
-        return self.fetch(None).stamp()
-
-    def fetch(self, folder: Path | None) -> ImageSource:
-        """The local copy, which is downloaded if there is none. It outlives the process only in `folder`."""
-        copy = _copies.get(self.url)
-        if isinstance(copy, FileImage) and not os.path.exists(copy.path):  # the cache was cleared
-            copy = None
-        if folder is not None:
-            path = folder.absolute() / xxhash.xxh3_128_hexdigest(self.url.encode())
-            if not path.exists():
-                _save(copy.read() if copy else self._download(), path)
-            copy = FileImage(str(path))
-        _copies[self.url] = copy = copy or spool(self._download(), self.name)
-        return copy
-
-    def forget(self) -> None:
-        """Drops the copy, so that an error page served in place of the image is not kept for good."""
-        copy = _copies.pop(self.url, None)
-        if isinstance(copy, FileImage):
-            Path(copy.path).unlink(missing_ok=True)
-
-    def _download(self) -> bytes:
-        import httpx
-
-        deadline = time.monotonic() + limits.DOWNLOAD_TOTAL_SECONDS
-        url = self.url
-        try:
-            # Redirects are followed here, because httpx would read their bodies without a cap.
-            for _ in range(limits.MAX_REDIRECTS + 1):
-                with _client().stream("GET", url, timeout=limits.DOWNLOAD_SILENCE_SECONDS) as response:
-                    if response.next_request is None:
-                        return self._body(response, deadline)
-                    url = str(response.next_request.url)
-        except RowError:
-            raise
-        except httpx.TimeoutException as error:
-            raise self._failed(f"no reply for {limits.DOWNLOAD_SILENCE_SECONDS:g} s") from error
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
-            raise self._failed(str(error) or type(error).__name__) from error
-        raise self._failed(f"more than {limits.MAX_REDIRECTS} redirects")
-
-    def _body(self, response: "httpx.Response", deadline: float) -> bytes:
-        if response.status_code != 200:
-            raise self._failed(f"HTTP {response.status_code}")
-        # One layer of gzip grows a chunk a thousandfold at most; other encodings have no such bound.
-        if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip"):
-            raise self._failed("the server compressed it in a way that was not asked for")
-        self._check_size(int(response.headers.get("content-length", 0)))
-        body = io.BytesIO()
-        for chunk in response.iter_bytes():
-            self._check_size(body.tell() + len(chunk))
-            if time.monotonic() > deadline:
-                raise self._failed(f"not finished after {limits.DOWNLOAD_TOTAL_SECONDS:g} s")
-            body.write(chunk)
-        check_byte_count(self.name, body.tell())
-        return body.getvalue()
-
-    def _check_size(self, size: int) -> None:
-        if size > limits.MAX_DOWNLOAD_BYTES:
-            cause = f"{self.name} is over the download limit of {limits.MAX_DOWNLOAD_BYTES // limits.MB} MB"
-            raise RowError("image too large", cause, "download it yourself and give its path")
-
-    def _failed(self, reason: str) -> RowError:
-        fix = "check the address and the connection, or download the image and give its path"
-        return RowError("download failed", f"{self.name} could not be downloaded ({reason})", fix)
+class _Retry(urllib3.Retry):
+    def increment(self, *arguments: Any, **details: Any) -> "_Retry":
+        if details.get("response") is not None:
+            details["response"].close()  # or urllib3 reads an error page to its end, however long
+        return super().increment(*arguments, **details)
 
 
-@functools.cache
-def _client() -> "httpx.Client":
-    import httpx
+_RETRIES = _Retry(
+    total=limits.MAX_RETRIES,
+    connect=1,  # the first retry has no pause, so being offline is reported quickly
+    read=1,
+    status_forcelist=(408, 429, 500, 502, 503, 504),
+    backoff_factor=0.5,
+    retry_after_max=limits.MAX_RETRY_PAUSE_SECONDS,
+    raise_on_status=False,
+)
+_CONNECTIONS = HTTPAdapter(max_retries=_RETRIES)  # threads can share these, but not a Session
 
-    return httpx.Client(headers={"User-Agent": "mlx-vlmtrain", "Accept-Encoding": "identity"})
 
-
-def _save(data: bytes, path: Path) -> None:
-    """Writes under another name first, so that no process ever finds half a download."""
+def download(url: str, name: str) -> bytes:
+    session = requests.Session()
+    session.mount("http://", _CONNECTIONS)
+    session.mount("https://", _CONNECTIONS)
+    session.max_redirects = limits.MAX_REDIRECTS
+    session.headers["User-Agent"] = "mlx-vlmtrain"
+    session.headers["Accept-Encoding"] = "identity"
+    # requests reads a redirect's body without a cap, unless it is closed first.
+    session.hooks["response"].append(lambda response, **_: response.close() if response.is_redirect else None)
+    certificates = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR") or True
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
-            file.write(data)
-        os.replace(file.name, path)
-    except OSError as error:
-        raise InputError(
-            f"Downloads cannot be saved in {path.parent} ({error.strerror}). "
-            "Fix: choose another --cache-dir, or pass --no-cache."
-        ) from error
+        with session.get(url, stream=True, timeout=limits.DOWNLOAD_SILENCE_SECONDS, verify=certificates) as response:
+            return _body(response, name)
+    except RowError:
+        raise
+    except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+        raise _failed(name, _reason(error)) from error
+
+
+def _body(response: requests.Response, name: str) -> bytes:
+    if response.status_code != 200:
+        raise _failed(name, f"HTTP {response.status_code}")
+    deadline = time.monotonic() + limits.DOWNLOAD_TOTAL_SECONDS
+    declared_size = int(response.headers.get("content-length", 0))
+    body = io.BytesIO()
+    # iter_content waits for a whole chunk, so a trickle would outlast the deadline.
+    while chunk := response.raw.read1(limits.MB, decode_content=True):
+        body.write(chunk)
+        if max(declared_size, body.tell()) > limits.MAX_DOWNLOAD_BYTES:
+            cause = f"{name} is over the download limit of {limits.MAX_DOWNLOAD_BYTES // limits.MB} MB"
+            raise RowError("image too large", cause, "download it yourself and give its path")
+        if time.monotonic() > deadline:
+            raise _failed(name, f"not finished after {limits.DOWNLOAD_TOTAL_SECONDS:g} s")
+    check_byte_count(name, body.tell())
+    return body.getvalue()
+
+
+def _reason(error: BaseException) -> str:
+    """The first error of the chain. Those around it quote the address, which may hold a secret."""
+    earlier = error.__cause__ or error.__context__
+    if earlier is not None:
+        return _reason(earlier)
+    if isinstance(error, TimeoutError):
+        return f"no reply for {limits.DOWNLOAD_SILENCE_SECONDS:g} s"
+    return re.sub(r"\S+://.*", "this address", str(error)) or type(error).__name__
+
+
+def _failed(name: str, reason: str) -> RowError:
+    fix = "check the address and the connection, or download the image and give its path"
+    return RowError("download failed", f"{name} could not be downloaded ({reason})", fix)

@@ -1,4 +1,4 @@
-"""Where the bytes of an image are: in a file, or in this process's spool."""
+"""Where the bytes of an image are: in a file, in this process's spool, or at an http(s) address."""
 
 import io
 import os
@@ -8,13 +8,20 @@ import threading
 import unicodedata
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 import xxhash
 
 from ...errors import InputError, RowError
+from ...system.files import replacing
 from .. import limits
+
+_spool_file = cache(lambda: tempfile.TemporaryFile())  # noqa: SIM115 (unnamed, so even a kill leaves nothing)
+_spool_lock = threading.Lock()
+_spooled: dict[str, tuple[int, int]] = {}  # the offset and size of each digest's bytes
+_copies: dict[str, "ImageSource"] = {}  # of downloads, by URL; the bytes are on disk
 
 
 class ImageSource(ABC):
@@ -101,54 +108,84 @@ def _respell(path: str) -> str:
 @dataclass(frozen=True, slots=True)
 class SpooledImage(ImageSource):
     digest: str
-    label: str = field(compare=False)
-
-    @property
-    def name(self) -> str:
-        return self.label
+    name: str = field(compare=False)
 
     def open(self) -> IO[bytes]:
-        return io.BytesIO(_SPOOL.get(self.digest))
+        offset, size = _spooled[self.digest]
+        return io.BytesIO(os.pread(_spool_file().fileno(), size, offset))
 
     def stamp(self) -> str:
         return self.digest
 
 
-class _Spool:
-    """One unnamed temporary file, so the system reclaims it however the process ends."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._file: IO[bytes] | None = None
-        self._spans: dict[str, tuple[int, int]] = {}
-
-    def put(self, data: bytes) -> str:
-        digest = xxhash.xxh3_128_hexdigest(data)
-        with self._lock:
-            if digest not in self._spans:
-                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
-                offset = self._file.seek(0, os.SEEK_END)
-                self._file.write(data)
-                self._file.flush()
-                self._spans[digest] = offset, len(data)
-        return digest
-
-    def get(self, digest: str) -> bytes:
-        assert self._file is not None
-        offset, size = self._spans[digest]
-        return os.pread(self._file.fileno(), size, offset)
-
-
-_SPOOL = _Spool()
-
-
 def spool(data: bytes, name: str) -> SpooledImage:
     """Moves an image's bytes out of memory. Equal bytes are stored once."""
     check_byte_count(name, len(data))
+    digest = xxhash.xxh3_128_hexdigest(data)
     try:
-        return SpooledImage(_SPOOL.put(data), name)
+        with _spool_lock:
+            if digest not in _spooled:
+                file = _spool_file()
+                offset = file.seek(0, os.SEEK_END)
+                file.write(data)
+                file.flush()
+                _spooled[digest] = offset, len(data)
     except OSError as error:
         raise InputError(
             f"Embedded images cannot be written to {tempfile.gettempdir()} ({error.strerror}). "
             "Fix: free some space there, or set TMPDIR to a folder on a larger disk."
+        ) from error
+    return SpooledImage(digest, name)
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteImage(ImageSource):
+    url: str
+
+    @property
+    def name(self) -> str:
+        # A password or a signed query does not belong in a report.
+        scheme, _, rest = self.url.partition("?")[0].partition("://")
+        host, slash, path = rest.partition("/")
+        return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+
+    def open(self) -> IO[bytes]:
+        return self.fetch().open()
+
+    def stamp(self) -> str:
+        return self.fetch().stamp()
+
+    def fetch(self, folder: Path | None = None) -> ImageSource:
+        """The local copy, which is downloaded if there is none. It outlives the process only in `folder`."""
+        from .downloads import download  # requests is slow to import, and most data has no use for it
+
+        copy = _copies.get(self.url)
+        if isinstance(copy, FileImage) and not os.path.exists(copy.path):  # the cache was cleared
+            copy = None
+        if folder is not None:
+            path = folder.absolute() / xxhash.xxh3_128_hexdigest(self.url.encode())
+            if not path.exists():
+                _save(copy.read() if copy else download(self.url, self.name), path)
+            copy = FileImage(str(path))
+        elif copy is None:
+            copy = spool(download(self.url, self.name), self.name)
+        _copies[self.url] = copy
+        return copy
+
+    def forget(self) -> None:
+        """Drops the copy, so that an error page served in place of the image is not kept for good."""
+        copy = _copies.pop(self.url, None)
+        if isinstance(copy, FileImage):
+            Path(copy.path).unlink(missing_ok=True)
+
+
+def _save(data: bytes, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, durable=False) as scratch:
+            scratch.write_bytes(data)
+    except OSError as error:
+        raise InputError(
+            f"Downloads cannot be saved in {path.parent} ({error.strerror}). "
+            "Fix: choose another --cache-dir, or pass --no-cache."
         ) from error

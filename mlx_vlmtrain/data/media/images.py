@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import hashlib
 import io
 import os
 import re
@@ -18,8 +19,7 @@ from PIL import Image, ImageFile
 
 from ...errors import RowError
 from . import pixels
-from .downloads import RemoteImage
-from .image_sources import FileImage, ImageSource, spool
+from .image_sources import FileImage, ImageSource, RemoteImage, spool
 
 __all__ = ["ImageInfo", "ImageSource", "image_source", "inspect_image", "open_image"]
 
@@ -29,6 +29,9 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]{1,20})://")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD)[A-Za-z0-9+/=\s]{40,}")  # JPEG, PNG, WebP, GIF
 _UNPRINTABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the gap stands for undecodable bytes of file names
 _MAX_ADDRESS = 8192
+_MAX_PIXELS_DECODING = 64_000_000
+_decoding: list[int] = []  # the pixels of each image that a thread is decoding
+_decoding_changed = threading.Condition()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,15 +44,13 @@ class ImageInfo:
 
 def image_source(value: Any, root: Path | None = None) -> ImageSource:
     """A handle on `value` that opens no file and no connection. Relative paths start at `root`."""
-    if isinstance(value, str):
-        return _from_text(value.strip(), root)
     name = _EMBEDDED
     if isinstance(value, Mapping):
         if isinstance(value.get("path"), str) and value["path"]:
             name = f"{_EMBEDDED} {value['path'][-200:]!r}"
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key) is not None), value)
-        if isinstance(value, str):
-            return _from_text(value.strip(), root)
+    if isinstance(value, str):
+        return _from_text(value.strip(), root)
     if isinstance(value, ImageSource):
         return value
     if isinstance(value, os.PathLike):
@@ -66,7 +67,9 @@ def image_source(value: Any, root: Path | None = None) -> ImageSource:
 def _from_text(text: str, root: Path | None) -> ImageSource:
     if text[:5].lower() == "data:":
         header, _, payload = text.partition(",")
-        return _from_base64(payload) if header.lower().endswith(";base64") else _from_percent(payload)
+        if header.lower().endswith(";base64"):
+            return _from_base64(payload)
+        return spool(unquote_to_bytes(payload.encode(errors="replace")), _EMBEDDED)
     if _BARE_BASE64.fullmatch(text):
         return _from_base64(text)
     scheme = _SCHEME.match(text)
@@ -81,11 +84,8 @@ def _from_text(text: str, root: Path | None) -> ImageSource:
     raise RowError("not an image", f"the address {reprlib.repr(text)} cannot be fetched", _FORMS)
 
 
-def _from_percent(payload: str) -> ImageSource:
-    return spool(unquote_to_bytes(payload.encode(errors="replace")), _EMBEDDED)
-
-
 def _from_base64(payload: str) -> ImageSource:
+    # urllib's reader of data: URLs skips wrong characters in silence, and knows no unpadded or URL-safe base64.
     try:
         compact = "".join(unquote(payload).split()).rstrip("=")
         data = base64.b64decode(compact + "=" * (-len(compact) % 4), altchars=b"-_", validate=True)
@@ -106,22 +106,23 @@ def _from_path(text: str, root: Path | None) -> ImageSource:
 
 def _encode(image: Image.Image) -> bytes:
     pixels.check_size(image, "the PIL image")
-    if isinstance(image, ImageFile.ImageFile) and image.tile and not image.tell() and not image.decoderconfig:
-        # Opened but not loaded: decoding would leave the pixels of every image in the caller's list.
-        if image.fp is not None and not image.fp.closed and image.format in ("JPEG", "MPO", "PNG"):
+    if isinstance(image, ImageFile.ImageFile) and image.format in ("JPEG", "MPO", "PNG"):
+        # Decoding one that is not loaded yet would leave the pixels of every image in the caller's list.
+        is_untouched = image.tile and not image.tell() and not image.decoderconfig
+        if is_untouched and image.fp is not None and not image.fp.closed:
             image.fp.seek(0)
             return image.fp.read()
-        if image.filename and image.format in ("JPEG", "MPO", "PNG"):
+        if is_untouched and image.filename:
             return Path(os.fsdecode(image.filename)).read_bytes()
     buffer = io.BytesIO()
-    pixels.as_seen(image).save(buffer, "PNG", compress_level=1)
+    pixels.as_seen(image, in_place=False).save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()
 
 
 def open_image(source: ImageSource) -> Image.Image:
     """The image upright, in 8-bit RGB, with transparency on white."""
     with source.open() as file, pixels.decoding(source.name):
-        return pixels.as_seen(pixels.open_header(file, source.name))
+        return pixels.as_seen(pixels.open_header(file, source.name), in_place=True)
 
 
 def inspect_image(source: ImageSource) -> ImageInfo:
@@ -129,42 +130,31 @@ def inspect_image(source: ImageSource) -> ImageInfo:
     with source.open() as file, pixels.decoding(source.name):
         image = pixels.open_header(file, source.name)
         width, height = image.size
-        with _DECODING.reserve(width * height), contextlib.closing(image):
+        with _room_to_decode(width * height), contextlib.closing(image):
             if image.format in ("JPEG", "MPO"):
                 image.draft(None, (1, 1))  # reads every coefficient, but writes 1/64 of the pixels
                 image.load()
             else:
                 image.load()
                 width, height = image.size  # some decoders turn the image themselves
-            if (orientation := pixels.orientation(image)) >= 5:
-                width, height = height, width
+            orientation = pixels.orientation(image)
             pixels.to_rgb(image.crop((0, 0, 1, 1)))  # a mode that cannot be converted must fail now
-            digest = xxhash.xxh3_128()
-            with source.open() as again:  # Pillow may have closed the first
-                while chunk := again.read(1 << 20):
-                    digest.update(chunk)
+        with source.open() as again:  # Pillow may have closed the first
+            digest = hashlib.file_digest(again, xxhash.xxh3_128)  # type: ignore[call-overload]
+    if orientation >= 5:
+        width, height = height, width
     return ImageInfo(digest.hexdigest(), width, height, orientation)
 
 
-class _PixelBudget:
+@contextlib.contextmanager
+def _room_to_decode(count: int) -> Iterator[None]:
     """Lets threads decode many small images at once, and a huge one only alone."""
-
-    def __init__(self, total: int) -> None:
-        self._total = self._free = total
-        self._changed = threading.Condition()
-
-    @contextlib.contextmanager
-    def reserve(self, count: int) -> Iterator[None]:
-        count = min(count, self._total)
-        with self._changed:
-            self._changed.wait_for(lambda: self._free >= count)
-            self._free -= count
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free += count
-                self._changed.notify_all()
-
-
-_DECODING = _PixelBudget(64_000_000)
+    with _decoding_changed:
+        _decoding_changed.wait_for(lambda: not _decoding or sum(_decoding) + count <= _MAX_PIXELS_DECODING)
+        _decoding.append(count)
+    try:
+        yield
+    finally:
+        with _decoding_changed:
+            _decoding.remove(count)
+            _decoding_changed.notify_all()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from ...errors import RowError
 from .. import limits
@@ -15,15 +15,6 @@ from .. import limits
 # Pillow knows many more, some of which (EPS) it decodes by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_TRANSPOSES = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 Image.init()
 
@@ -44,32 +35,24 @@ def decoding(name: str) -> Iterator[None]:
 
 def open_header(file: IO[bytes], name: str) -> ImageFile.ImageFile:
     """Identifies the format by content and checks the size, without decoding."""
-    image = _identify(file, name)
-    check_size(image, name)
-    return image
-
-
-def _identify(file: IO[bytes], name: str) -> ImageFile.ImageFile:
-    # Image.open warns about a 100-megapixel photo, and only process-wide settings silence it.
-    start = file.read(16)
+    # Image.open needs process-wide settings to read HEIC, or a 100-megapixel photo without a warning.
+    start = file.read(128)
     file.seek(0)
-    is_heif = start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS
-    for factory, accepts in (Image.OPEN[form] for form in _FORMATS if form in Image.OPEN):
-        if accepts is not None and accepts(start) is True:
-            try:
-                return factory(file, "")
-            except (SyntaxError, OSError):
-                if not is_heif:  # AVIF shares brands with HEIF
-                    raise
-                file.seek(0)
-    if is_heif:
+    readers = [Image.OPEN[form] for form in _FORMATS if form in Image.OPEN]
+    factory = next((factory for factory, accepts in readers if accepts and accepts(start) is True), None)
+    is_avif = b"avif" in start or b"avis" in start  # it shares brands with HEIF
+    if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and not is_avif:
         from pillow_heif import HeifImageFile
 
-        return HeifImageFile(file)
+        factory = HeifImageFile
     if start.startswith(b"version https://"):
         raise RowError("not an image", f"{name} is a Git LFS pointer, not the image", "run `git lfs pull`")
-    cause = f"{name} is not an image in a known format (it starts with {start!r})"
-    raise RowError("not an image", cause, "save it as JPEG, PNG, WebP, TIFF or HEIC")
+    if factory is None:
+        cause = f"{name} is not an image in a known format (it starts with {start[:16]!r})"
+        raise RowError("not an image", cause, "save it as JPEG, PNG, WebP, TIFF or HEIC")
+    image = factory(file, "")
+    check_size(image, name)
+    return image
 
 
 def check_size(image: Image.Image, name: str) -> None:
@@ -87,19 +70,20 @@ def orientation(image: Image.Image) -> int:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):
         return 1  # viewers, too, show a photo with damaged EXIF as it is stored
-    return value if isinstance(value, int) and value in _TRANSPOSES else 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
-def as_seen(image: Image.Image) -> Image.Image:
-    """Never changes `image`, but may share its pixels."""
+def as_seen(image: Image.Image, in_place: bool) -> Image.Image:
+    """`in_place` lets it change and return `image` itself, which saves a copy of up to 700 MB."""
     image.load()
-    transpose = _TRANSPOSES.get(orientation(image))
+    turn = orientation(image)
     seen = to_rgb(image)
-    if transpose is not None:
-        seen = seen.transpose(transpose)
-    elif seen is image:
-        seen = image._new(image.im)  # free of the file and its EXIF, without copying up to 700 MB
-    seen.info = {}  # or a later exif_transpose would turn it again
+    if seen is image and not in_place:
+        seen = image.copy()
+    seen.info = {}  # exif_transpose fails on damaged metadata, so it is shown nothing but the turn
+    if turn != 1:
+        seen.getexif()[ExifTags.Base.Orientation] = turn
+        ImageOps.exif_transpose(seen, in_place=True)
     return seen
 
 
@@ -130,9 +114,10 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         high = 65535
     elif low == 0:  # 32-bit pixels declare no range: take the smallest usual one that holds them
-        high = next((top for top in ((1, 255, 65535) if image.mode == "F" else (255, 65535)) if high <= top), high)
+        usual_tops = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+        high = next((top for top in usual_tops if high <= top), high)
     values -= low
     values *= 255 / ((high - low) or 1)
-    if isinstance(clear := image.info.get("transparency"), int):
-        values[stored == clear] = 255
+    if isinstance(image.info.get("transparency"), int):
+        values[stored == image.info["transparency"]] = 255
     return Image.fromarray(np.rint(values, out=values).clip(0, 255, out=values).astype(np.uint8))
