@@ -38,7 +38,8 @@ class Encoder:
     def __init__(self, renderer: Renderer, capacity: Capacity, max_seq_length: int, max_image_tokens: int) -> None:
         self.renderer, self.imaging, self.capacity = renderer, renderer.imaging, capacity
         self.max_seq_length, self.max_image_tokens = max_seq_length, max_image_tokens
-        if max_image_tokens < (fewest := self.imaging.fewest_image_tokens):
+        fewest = self.imaging.fewest_image_tokens
+        if max_image_tokens < fewest:
             raise InputError(
                 f"--max-image-tokens is {max_image_tokens}, but this model makes at least {fewest} tokens of an "
                 f"image. Use --max-image-tokens {fewest} or more."
@@ -72,8 +73,10 @@ class Encoder:
             return without(dropped).example.length <= self.max_seq_length
 
         # A search, since each try renders every exchange that it keeps.
-        encoded = without(0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits))
-        if (length := encoded.example.length) > self.max_seq_length:
+        fewest_dropped = 0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits)
+        encoded = without(fewest_dropped)
+        length = encoded.example.length
+        if length > self.max_seq_length:
             raise RowError(
                 "too long",
                 f"it needs {length} tokens at the least, and --max-seq-length is {self.max_seq_length}",
@@ -101,10 +104,9 @@ class Encoder:
             return build([image._replace(geometry=self._shrink(image, cap)) for image in images])
 
         example = build(images)
-        if example.length <= self.max_seq_length or not images:
-            return example
-        caps = range(max(SHRINK_FLOOR, self.imaging.fewest_image_tokens), max(i.geometry.tokens for i in images))
-        if not caps:
+        largest = max((image.geometry.tokens for image in images), default=0)
+        caps = range(max(SHRINK_FLOOR, self.imaging.fewest_image_tokens), largest)
+        if example.length <= self.max_seq_length or not caps:
             return example
         first_too_long = bisect_left(caps, True, key=lambda cap: capped(cap).length > self.max_seq_length)
         return capped(caps[max(first_too_long - 1, 0)])
@@ -119,11 +121,12 @@ class Encoder:
 
     def _check_capacity(self, sequence: TokenSequence) -> None:
         capacity = self.capacity
-        if (largest := int(sequence.ids.max())) >= capacity.vocabulary:
+        largest = int(sequence.ids.max())
+        if largest >= capacity.vocabulary:
             raise RowError(
                 "token past the embedding",
                 f"the tokenizer (tokenizer.json) gives id {largest} for {self.renderer.vocabulary.token(largest)!r}, "
-                f"but the embedding has {capacity.vocabulary} rows (vocab_size in {capacity.config_file})",
+                f"but the embedding has {capacity.vocabulary} entries (vocab_size in {capacity.config_file})",
                 "use the tokenizer files that belong to these weights",
             )
         if sequence.length > capacity.context:

@@ -47,8 +47,9 @@ class TokenSequence:
     def expand(self) -> Expanded:
         """Each placeholder becomes its run of tokens, and the target mask grows with it."""
         is_crop = self.ids == self.image_token_id
-        repeats, image_index = np.ones(len(self.ids), int), np.full(len(self.ids), -1)
+        repeats = np.ones(len(self.ids), int)
         repeats[is_crop] = [crop.tokens for crop in self.crops]
+        image_index = np.full(len(self.ids), -1)
         image_index[is_crop] = [index for index, image in enumerate(self.images) for _ in image.geometry.crops]
         return Expanded(*(np.repeat(column, repeats) for column in (self.ids, self.is_target, image_index)))
 

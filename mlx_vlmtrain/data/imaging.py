@@ -25,7 +25,7 @@ class Geometry:
     """How one image is presented to the model."""
 
     crops: tuple[Crop, ...]
-    grid: tuple[int, int] = (0, 0)  # rows and columns of tiles, where the image is tiled
+    grid: tuple[int, int] = (0, 0)  # tiles down and across, where the image is tiled
 
     @property
     def tokens(self) -> int:
@@ -41,11 +41,11 @@ class Imaging(ABC):
     box_style = BoxStyle()
 
     def __init__(self, processor: Any) -> None:
-        self.processor = processor  # transformers' image processor: the checkpoint's settings, with its defaults
+        self.processor = processor  # transformers' image processor: the model's settings, with its defaults
 
     @abstractmethod
     def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
-        """The checkpoint's own treatment of this size if that is within `budget` tokens, else the nearest that is."""
+        """The model's own treatment of this size if that is within `budget` tokens, else the nearest that is."""
 
     @abstractmethod
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:

@@ -1,7 +1,7 @@
 """Which rows go in which update. Pure functions of the examples, the seed and the step."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -20,9 +20,13 @@ def content_key(example: Example) -> str:
 
 def image_groups(examples: Sequence[Example]) -> list[list[int]]:
     """Rows that open with the same image. A row without images is a group of its own."""
+    return _grouped(example.images[0].key if example.images else row for row, example in enumerate(examples))
+
+
+def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     groups: dict[Hashable, list[int]] = {}
-    for index, example in enumerate(examples):
-        groups.setdefault(example.images[0].key if example.images else index, []).append(index)
+    for row, key in enumerate(keys):
+        groups.setdefault(key, []).append(row)
     return list(groups.values())
 
 
@@ -90,11 +94,9 @@ def _linked_by_images(examples: Sequence[Example]) -> list[list[int]]:
     first_seen: dict[Hashable, int] = {}
     for row, example in enumerate(examples):
         for link in [image.info.digest for image in example.images] or [content_key(example)]:
-            leader[find(row)] = find(first_seen.setdefault(link, row))
-    components: dict[int, list[int]] = {}
-    for row in range(len(examples)):
-        components.setdefault(find(row), []).append(row)
-    return list(components.values())
+            earlier = first_seen.setdefault(link, row)
+            leader[find(row)] = find(earlier)
+    return _grouped(find(row) for row in range(len(examples)))
 
 
 def rank_share(examples: Sequence[Example], rows: Sequence[int], rank: int, ranks: int) -> list[int]:

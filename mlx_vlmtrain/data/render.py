@@ -1,4 +1,4 @@
-"""From a conversation to tokens and targets, through the checkpoint's own chat template."""
+"""From a conversation to tokens and targets, through the model's own chat template."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -44,7 +44,8 @@ class Renderer:
         self.image_token_id = image_token_id
 
         ids = {tokenizer.eos_token_id, self.vocabulary.token_id(imaging.end_of_turn or ""), *eos_ids}
-        stops = {i: token for i in ids if i is not None and (token := self.vocabulary.token(i))}
+        spellings = {token_id: self.vocabulary.token(token_id) for token_id in ids if token_id is not None}
+        stops = {token_id: token for token_id, token in spellings.items() if token}
         self.stop_ids = frozenset(stops)
         self._stop = re.compile("|".join(map(re.escape, stops.values())))
         template_ends_turns = self._stop.search(template) or "eos_token" in template
@@ -63,33 +64,33 @@ class Renderer:
         for index, turn in enumerate(turns):
             if not turn.is_target:
                 continue
-            thoughts, reply = _split_thoughts(messages[index])
-            thinking = bool(thoughts)
-            prompt = self._apply(messages[:index], generation_prompt=True, thinking=thinking)
-            text = self._apply(messages[: index + 1], generation_prompt=False, thinking=thinking)
-            stop = self._stop.search(text, len(prompt)) if text.startswith(prompt) else None
-            if stop is None:
-                raise RowError(
-                    "chat template",
-                    f"the chat template does not write turn {index + 1} as its generation prompt, then the answer, "
-                    "then an end-of-turn token",
-                    "use the model's published template, and put a user turn before each answer",
-                )
-            text = text[: stop.end()]
-            answers: tuple[Span, ...] = ((len(prompt), len(text)),)
-            written = text[len(prompt) :]
-            if reply not in written:
-                raise RowError(
-                    "chat template",
-                    f"the chat template leaves out or alters the answer in turn {index + 1}",
-                    "use the model's published template",
-                )
-            lost = any(thought not in written[: written.rindex(reply)] for thought in thoughts)
-            if result and prompt.startswith(result[-1].text):
+            text, start, lost = self._through_answer(messages[: index + 1])
+            answers: tuple[Span, ...] = ((start, len(text)),)
+            if result and text[:start].startswith(result[-1].text):  # the history stands, so one sequence trains both
                 earlier = result.pop()
                 answers, lost = earlier.answers + answers, lost or earlier.lost_reasoning
             result.append(Transcript(text, answers, self._count_images(text, turns[: index + 1]), lost))
         return result
+
+    def _through_answer(self, messages: list[dict[str, Any]]) -> tuple[str, int, bool]:
+        """The text up to the end of the last message, where that answer starts, and whether it lost its reasoning."""
+        thoughts, reply = _split_thoughts(messages[-1])
+        prompt = self._apply(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
+        text = self._apply(messages, generation_prompt=False, thinking=bool(thoughts))
+        stop = self._stop.search(text, len(prompt))
+        if stop is None or not text.startswith(prompt):
+            raise RowError(
+                "chat template",
+                f"the chat template does not write turn {len(messages)} as its generation prompt, then the answer, "
+                "then an end-of-turn token",
+                "use the model's published template, and put a user turn before each answer",
+            )
+        written = text[len(prompt) : stop.end()]
+        if reply not in written:
+            cause = f"the chat template leaves out or alters the answer in turn {len(messages)}"
+            raise RowError("chat template", cause, "use the model's published template")
+        before_reply = written[: written.rindex(reply)]
+        return prompt + written, len(prompt), any(thought not in before_reply for thought in thoughts)
 
     def tokenize(self, transcript: Transcript, images: Sequence[PlacedImage]) -> TokenSequence:
         images = tuple(images[: transcript.image_count])
@@ -97,12 +98,12 @@ class Renderer:
         written, ends = self._encode(text, in_answer)
         opening = self.vocabulary.opening(text)
         ids = opening + written
-        is_target = [False] * len(opening) + [
-            bool(in_answer[end - 1]) and token not in self._never_targets for token, end in zip(written, ends)
-        ]
-        growth = sum(crop.tokens - 1 for image in images for crop in image.geometry.crops)
+        is_target = [False] * len(opening)
+        for token, end in zip(written, ends):
+            is_target.append(bool(in_answer[end - 1]) and token not in self._never_targets)
+        length = len(ids) + sum(crop.tokens - 1 for image in images for crop in image.geometry.crops)
         return TokenSequence(
-            np.array(ids, np.int32), np.array(is_target), self.image_token_id, images, len(ids) + growth, sum(is_target)
+            np.array(ids, np.int32), np.array(is_target), self.image_token_id, images, length, sum(is_target)
         )
 
     def _encode(self, text: str, in_answer: bytearray) -> tuple[list[int], list[int]]:
@@ -110,7 +111,8 @@ class Renderer:
         encoding = self.vocabulary.encode(text)
         ends = [end for _, end in encoding.offsets]
         # In generation a prompt is tokenized alone, so its last line break must not merge with an answer's first.
-        merged = sorted({match.end() - 1 for match in re.finditer(b"\0\1", in_answer)}.difference(ends))
+        answer_starts = {match.end() - 1 for match in re.finditer(b"\0\1", in_answer)}
+        merged = sorted(answer_starts.difference(ends))
         if not merged:
             return encoding.ids, ends
         ids, ends = [], []
@@ -166,7 +168,8 @@ class Renderer:
         return str(text)
 
     def _count_images(self, text: str, turns: Sequence[Turn]) -> int:
-        given, written = sum(len(turn.images) for turn in turns), text.count(self.imaging.image_token)
+        given = sum(len(turn.images) for turn in turns)
+        written = text.count(self.imaging.image_token)
         if written != given:
             raise RowError(
                 "chat template",
@@ -178,6 +181,7 @@ class Renderer:
 
 def _split_thoughts(message: dict[str, Any]) -> tuple[list[str], str]:
     """An answer's reasoning, given beside it or in a block that opens it, and the reply that follows."""
-    block, _, reply = "".join(part.get("text", "") for part in message["content"]).rpartition(END_THINK)
+    text = "".join(part.get("text", "") for part in message["content"])
+    block, _, reply = text.rpartition(END_THINK)
     thoughts = (message.get("reasoning_content", "").strip(), block.strip().removeprefix(THINK).strip())
     return [thought for thought in thoughts if thought], reply.strip()

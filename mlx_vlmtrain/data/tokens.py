@@ -1,4 +1,4 @@
-"""The checkpoint's tokenizer, arranged so that users' text never becomes a control token."""
+"""The model's tokenizer, arranged so that users' text never becomes a control token."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,8 @@ class Vocabulary:
         self._tokenizer.no_truncation()
         # Post-processors trim whitespace from offsets, so BOS is added here instead.
         self._tokenizer.post_processor = None
-        self._bos = tokenizer.bos_token if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] else ""
+        adds_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
+        self._bos = tokenizer.bos_token if adds_bos else ""
         self._bos_id: int = tokenizer.bos_token_id
 
         added = self._tokenizer.get_added_tokens_decoder().values()
@@ -33,7 +34,7 @@ class Vocabulary:
         self.control_ids = frozenset(self._tokenizer.token_to_id(token) for token in control)
         # A part that ends with the start of a control token could be completed by the next part.
         starts = {token[:size] for token in control for size in range(1, len(token))}
-        whole, unfinished = ("|".join(map(re.escape, sorted(group))) or "(?!)" for group in (control, starts))
+        whole, unfinished = _any_of(control), _any_of(starts)
         first = re.escape("".join(sorted({token[0] for token in control})))
         self._first_character = re.compile(f"[{first}]")
         self._control_start = re.compile(rf"(?=[{first}])(?={whole}|(?:{unfinished})\Z)(.)", re.DOTALL)
@@ -60,3 +61,7 @@ class Vocabulary:
 
     def token(self, token_id: int) -> str | None:
         return self._tokenizer.id_to_token(token_id)
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts))) or "(?!)"

@@ -26,14 +26,15 @@ def score_answer(
 ) -> dict[str, Ratio]:
     """Each measure takes the reference that suits it best."""
     answer, references = answer.strip(), [reference.strip() for reference in references]
-    edits = min(((Levenshtein.distance(answer, r), max(len(r), 1)) for r in references), key=lambda e: e[0] / e[1])
-    similarity = max(Levenshtein.normalized_similarity(_folded(answer), _folded(r)) for r in references)
+    edits = [(Levenshtein.distance(answer, reference), max(len(reference), 1)) for reference in references]
+    similarity = max(Levenshtein.normalized_similarity(answer, text, processor=_folded) for text in references)
     scores: dict[str, Ratio] = {
         "exact_match": (answer in references, 1),
         "anls": (similarity if similarity > ANLS_THRESHOLD else 0, 1),
-        "cer": edits,
+        "cer": min(edits, key=lambda ratio: ratio[0] / ratio[1]),
     }
-    if by_field and (wanted := [fields for text in references if (fields := _json_fields(text)) is not None]):
+    wanted = [fields for fields in map(_json_fields, references) if fields is not None] if by_field else []
+    if wanted:
         given = _json_fields(answer)
         verdicts = [{name: (given or {}).get(name) == value for name, value in fields.items()} for fields in wanted]
         best = max(verdicts, key=lambda verdict: sum(verdict.values()) / len(verdict))
@@ -47,8 +48,9 @@ def score_answer(
 def check_names(own: Mapping[str, Metric]) -> None:
     if not isinstance(own, Mapping) or not all(isinstance(name, str) and callable(own[name]) for name in own):
         raise InputError("metrics must map names to functions, such as {'short': lambda answer, references: ...}.")
-    if taken := [name for name in own if name in RESERVED or name.startswith(FIELD)]:
-        raise InputError(f"The name {taken[0]!r} in metrics belongs to a built-in score. Choose another.")
+    for name in own:
+        if name in RESERVED or name.startswith(FIELD):
+            raise InputError(f"The name {name!r} in metrics belongs to a built-in score. Choose another.")
 
 
 def _number(name: str, value: Any) -> float:
@@ -75,8 +77,10 @@ def total(rows: Sequence[Mapping[str, Ratio]]) -> dict[str, Any]:
 
 def _wilson(share: float, count: int, z: float = 1.96) -> list[float]:
     """Unlike a bootstrap, it keeps a width at 0% and 100%."""
+    centre = share + z**2 / (2 * count)
     spread = z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5
-    return [min(max((share + z**2 / (2 * count) + s) / (1 + z**2 / count), 0.0), 1.0) for s in (-spread, spread)]
+    ends = np.array([centre - spread, centre + spread]) / (1 + z**2 / count)
+    return ends.clip(0, 1).tolist()
 
 
 def _bootstrap(parts: np.ndarray, wholes: np.ndarray) -> list[float]:

@@ -35,8 +35,8 @@ def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
         return annotation
     stored = _is_stored(annotation, info)
     size = _stored_size(info) if stored else (info.width, info.height)
-    if annotation.scale is None and annotation.size not in (None, size):
-        cause = f"the boxes are for {_shown(annotation.size)} pixels, but the image is {_shown(size)}"
+    if annotation.scale is None and annotation.size is not None and annotation.size != size:
+        cause = "the boxes are for {:g}x{:g} pixels, but the image is {:g}x{:g}".format(*annotation.size, *size)
         fix = "use the image that was labelled, or scale the boxes and the declared size to this one"
         turned = annotation.size == size[::-1] and info.orientation >= 5
         raise RowError("invalid box", cause, "leave out --box-frame" if turned else fix)
@@ -51,10 +51,6 @@ def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
 
 def _stored_size(info: ImageInfo) -> tuple[int, int]:
     return (info.height, info.width) if info.orientation >= 5 else (info.width, info.height)
-
-
-def _shown(size: tuple[float, float] | None) -> str:
-    return "x".join(f"{side:g}" for side in size or ())
 
 
 def _is_stored(annotation: Annotation, info: ImageInfo) -> bool:
@@ -105,10 +101,14 @@ def clipped(corners: Corners) -> Corners | None:
 
 def into(window: Corners, corners: Corners) -> Corners:
     """From fractions of the image to fractions of a window on it."""
-    x0, y0, x1, y1 = ((value - window[i % 2]) / (window[i % 2 + 2] - window[i % 2]) for i, value in enumerate(corners))
-    return x0, y0, x1, y1
+    left, top, right, bottom = window
+    width, height = right - left, bottom - top
+    x0, y0, x1, y1 = corners
+    return (x0 - left) / width, (y0 - top) / height, (x1 - left) / width, (y1 - top) / height
 
 
 def out_of(window: Corners, corners: Corners) -> Corners:
-    x0, y0, x1, y1 = (window[i % 2] + value * (window[i % 2 + 2] - window[i % 2]) for i, value in enumerate(corners))
-    return x0, y0, x1, y1
+    left, top, right, bottom = window
+    width, height = right - left, bottom - top
+    x0, y0, x1, y1 = corners
+    return left + x0 * width, top + y0 * height, left + x1 * width, top + y1 * height

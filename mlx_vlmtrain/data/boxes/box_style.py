@@ -35,11 +35,12 @@ class BoxStyle:
 
     def parse(self, text: str, geometry: "Geometry") -> list[Box]:
         """Every whole box in the text, which may have prose or a code fence around it, or be cut short."""
-        return [
-            Box(str(item.get("label", "")), self.fractions(numbers, geometry))
-            for item in _json_objects(text)
-            if _are_corners(numbers := item.get("bbox_2d", item.get("bbox")))
-        ]
+        boxes = []
+        for item in _json_objects(text):
+            numbers = item.get("bbox_2d", item.get("bbox"))
+            if _are_corners(numbers):
+                boxes.append(Box(str(item.get("label", "")), self.fractions(numbers, geometry)))
+        return boxes
 
     def rounded(self, corners: Corners, geometry: "Geometry") -> list[int]:
         """At least one step wide and high, so that a tiny object keeps an area."""

@@ -51,14 +51,16 @@ def with_boxes(conversation: Conversation, images: Sequence[PlacedImage], imagin
     turns = [filled(turn) for turn in conversation.turns]
     if not annotation.inline:
         turns[-1] = replace(turns[-1], parts=(style.write(seen, image.geometry) if seen else NO_OBJECTS,))
-    boxes, labels = [list(box.corners) for box in annotation.boxes], [box.label for box in annotation.boxes]
+    boxes = [list(box.corners) for box in annotation.boxes]
+    labels = [box.label for box in annotation.boxes]
     fields = {**conversation.fields, "boxes": boxes, "labels": labels}
     return replace(conversation, turns=tuple(turns), fields=fields, annotation=annotation)
 
 
 def _in_view(boxes: Sequence[Box], image: PlacedImage, imaging: Imaging) -> list[Box]:
     window = imaging.window(image.info.width, image.info.height)
-    return [Box(box.label, corners) for box in boxes if (corners := clipped(into(window, box.corners)))]
+    visible = [(box.label, clipped(into(window, box.corners))) for box in boxes]
+    return [Box(label, corners) for label, corners in visible if corners]
 
 
 def read_boxes(answer: str, image: PlacedImage, imaging: Imaging) -> list[Box]:
@@ -70,7 +72,8 @@ def read_boxes(answer: str, image: PlacedImage, imaging: Imaging) -> list[Box]:
 def box_notes(example: Example, imaging: Imaging) -> list[str]:
     """What the user should hear about this row's boxes, as keys for `box_warnings`."""
     conversation, images = example.conversation, example.images
-    if (annotation := conversation.annotation) is None:
+    annotation = conversation.annotation
+    if annotation is None:
         drifts = (
             imaging.box_style.in_pixels
             and any(image.geometry.crops[0][:2] != (image.info.width, image.info.height) for image in images)
@@ -79,7 +82,7 @@ def box_notes(example: Example, imaging: Imaging) -> list[str]:
         return ["resized_text_boxes"] if drifts else []
     window = imaging.window(images[0].info.width, images[0].info.height)
     cropped = any(not 0 <= value <= 1 for box in annotation.boxes for value in into(window, box.corners))
-    return ["crowds"] * bool(annotation.crowds) + ["cropped_boxes"] * cropped
+    return [note for note, applies in (("crowds", annotation.crowds), ("cropped_boxes", cropped)) if applies]
 
 
 def box_warnings(counts: Mapping[str, int]) -> list[str]:

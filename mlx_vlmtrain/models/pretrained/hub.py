@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import httpx  # the hub's own client, whose errors are not those of the httpx package
+from huggingface_hub.utils import httpx  # exported for catching the errors of whichever client the hub uses
 
 from ...errors import InputError
 
