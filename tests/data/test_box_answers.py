@@ -138,3 +138,20 @@ def test_a_batch_of_images_with_no_objects_trains(tiny):
     train(tiny("qwen2_vl"), rows, iters=2, batch_size=2)
     first, second = metrics("run")
     assert 0 < second["loss"] < first["loss"]
+
+
+def test_a_box_may_pass_the_edge_by_one_percent(tiny):
+    rows = [row(picture(), [[0, 0, right, 1000]]) for right in (2020, 2021)]
+    result = prepared(tiny("qwen2_vl"), rows, box_format="xyxy")
+    assert (len(result.examples), [bad.kind for bad in result.bad]) == (1, ["invalid box"])
+
+
+def test_a_tiny_object_keeps_an_area(tiny):
+    item = example(tiny("qwen3_vl"), row(picture(), [[800, 999.8, 800.2, 1000]]), box_format="xyxy")
+    assert json.loads(item.conversation.turns[-1].text)[0]["bbox_2d"] == [400, 999, 401, 1000]
+
+
+def test_prose_cannot_refer_to_a_box_that_is_cropped_away(tiny):
+    objects = {"bbox": [[0, 0, 0.1, 0.1]], "bbox_type": "norm1"}
+    (bad,) = prepared(tiny("llava"), [chat("What is in <bbox>?", "A cat.", image=picture(), objects=objects)]).bad
+    assert "leaves out" in bad.cause

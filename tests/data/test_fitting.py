@@ -2,9 +2,10 @@
 
 import io
 import re
+from dataclasses import replace
 
 import pytest
-from checking_tools import altered, example, prepared, targets
+from checking_tools import altered, example, prepared, pretrained, targets
 from PIL import Image
 from support.ours import metrics, train
 from support.rows import picture, row
@@ -100,3 +101,18 @@ def test_a_row_that_cannot_fit_names_the_length_it_needs(tiny, family, turns):
     needed = int(re.search(r"--max-seq-length (\d+) or more", result.bad[0].fix)[1])
     assert example(tiny(family), row(*turns), length=needed).length == needed
     assert prepared(tiny(family), [row(*turns)], length=needed - 1).bad[0].kind == "too long"
+
+
+def test_an_image_shrinks_no_further_than_it_must(tiny):
+    folder, item = tiny("qwen2_vl"), row([photo(560, 560), "Q"], "A")
+    exact = example(folder, item, image_tokens=12 * 12).length
+    assert image_tokens(example(folder, item, length=exact)) == [12 * 12]
+    assert image_tokens(example(folder, item, length=exact - 1)) == [11 * 11]
+
+
+def test_other_answers_drop_with_their_exchange(tiny):
+    whole = example(tiny("qwen2_vl"), row("Q", "one", "Q", "two"))
+    conversation = replace(whole.conversation, other_answers=("2",))
+    for length, kept in [(whole.length, ("2",)), (whole.length - 1, ())]:
+        encoded = pretrained(tiny("qwen2_vl")).encoder(length, 1280).encode(conversation, {})
+        assert encoded.example.conversation.other_answers == kept

@@ -46,6 +46,14 @@ def test_a_damaged_index_heals(tmp_path, decoded, damage):
     assert len(decoded) == 2
 
 
+def test_the_orientation_is_remembered(tmp_path, decoded):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    source = image_source(encoded(Image.new("RGB", (4, 2)), exif=exif))
+    assert [inspect_images([source], tmp_path)[source].orientation for _ in range(2)] == [6, 6]
+    assert len(decoded) == 1
+
+
 def test_an_unusable_cache_only_warns(tmp_path, capsys):
     assert inspect_images([image_source(PNG)], write(tmp_path / "file", ""))[image_source(PNG)].width == 4
     assert "cannot be used" in capsys.readouterr().err

@@ -10,6 +10,7 @@ import xxhash
 from PIL import Image, ImageOps
 from reader_samples import PNG, encoded, write
 
+from mlx_vlmtrain.data import limits
 from mlx_vlmtrain.data.media.images import ImageInfo, image_source, inspect_image, open_image
 from mlx_vlmtrain.errors import RowError
 
@@ -121,3 +122,37 @@ def test_a_100_megapixel_photo_is_fine():
     source = image_source(encoded(Image.new("L", (12_000, 8_400)), "JPEG"))
     with warnings.catch_warnings(action="error"):
         assert inspect_image(source).width == 12_000
+
+
+def test_the_pixel_limit_is_exact(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_IMAGE_PIXELS", 8)
+    assert opened(PNG).size == (4, 2)
+    with pytest.raises(RowError, match="is 3x3; the limit"):
+        opened(encoded(Image.new("L", (3, 3))))
+
+
+def test_the_callers_image_is_left_as_it_was():
+    image = Image.open(io.BytesIO(encoded(NOISE, "JPEG", exif=turned(6))))
+    image.load()
+    assert opened(image).size == (48, 64)
+    assert (image.size, image.getexif()[0x0112]) == ((64, 48), 6)
+
+
+def test_a_transparent_16_bit_grey_is_white():
+    assert opened(encoded(Image.new("I;16", (1, 1), 257), transparency=257)).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_base64_may_be_url_safe_and_unpadded():
+    assert image_source("data:image/png;base64,-_8").read() == b"\xfb\xff"
+
+
+def test_a_path_is_found_as_another_system_spells_it(tmp_path):
+    write(tmp_path / "scans" / "e\u0301.png", PNG)
+    assert image_source("scans\\\u00e9.png", tmp_path).read() == PNG
+
+
+def test_two_dots_after_a_link_lead_to_its_targets_parent(tmp_path):
+    write(tmp_path / "real" / "a.png", PNG)
+    (tmp_path / "real" / "labels").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "real" / "labels")
+    assert image_source("../a.png", tmp_path / "link").read() == PNG

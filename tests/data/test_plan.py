@@ -78,3 +78,14 @@ def test_ranks_divide_an_update_among_them(count, ranks):
     assert sorted(row for share in shares for row in share) == list(range(count))
     loads = [sum(10 + row for row in share) for share in shares]
     assert max(loads) - min(loads) < 10 + count
+
+
+def test_a_seed_gives_the_rows_that_stored_runs_rely_on():
+    rows = rows_about([[row % 7] for row in range(10)])
+    assert Plan(rows, 2, 3, True).epoch(1) == [[9, 2], [7, 0], [4, 5], [6, 3], [1, 8]]
+    assert [hold_out(rows, 0.3, seed) for seed in (0, 1)] == [{9, 2, 4}, {0, 5, 7}]
+
+
+def test_the_longest_rows_are_shared_out_first():
+    rows = rows_about([[]] * 3, texts=[0, 1, 11])  # 10, 11 and 21 tokens
+    assert [rank_share(rows, range(3), rank, 2) for rank in range(2)] == [[2], [0, 1]]

@@ -210,6 +210,13 @@ def test_reasoning_that_an_instruct_template_drops_is_counted(tiny):
     result = prepared(tiny("qwen3_vl"), rows)
     assert [targets(tiny("qwen3_vl"), item) for item in result.examples] == [["it is red<|im_end|>"]] * 3
     assert result.changes["rows_with_dropped_reasoning"] == 2
+    only_earlier = with_reasoning(row("Q1", "one", "Q2", "two"), "hmm", "")
+    assert prepared(tiny("qwen3_vl"), [only_earlier]).changes["rows_with_dropped_reasoning"] == 1
+
+
+def test_a_control_token_that_the_template_writes_in_an_answer_is_not_trained(tiny):
+    folder = altered(tiny("qwen2_vl"), TEMPLATES["qwen2_vl"].replace("part.text", "part.text + '<|vision_end|>'"))
+    assert targets(folder, example(folder, row("Q", "one"))) == ["one", "<|im_end|>"]
 
 
 @pytest.mark.parametrize(
@@ -267,7 +274,7 @@ def test_a_template_that_loses_part_of_a_row_makes_it_a_bad_row(tiny, old, new, 
     assert cause in bad.cause
 
 
-def test_a_checkpoints_own_code_is_not_run(tiny):
+def test_a_models_own_code_is_not_run(tiny):
     folder = altered(tiny("qwen2_vl"), auto_map={"AutoImageProcessor": "own.Own"})
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')\nclass Own: pass\n")
     maps = {"config.json": {"AutoConfig": "own.Own"}, "tokenizer_config.json": {"AutoTokenizer": ["own.Own"] * 2}}

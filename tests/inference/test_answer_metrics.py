@@ -10,6 +10,7 @@ from mlx_vlmtrain.evaluation.scores import Evaluation, Prediction
     [
         (" red\n", ["red"], 1, 1, (0, 3)),
         ("Red  Car", ["red car"], 0, 1, (3, 7)),
+        ("STRASSE", ["straße"], 0, 1, (7, 6)),
         ("kitten", ["sitting"], 0, 4 / 7, (3, 7)),
         ("abxy", ["abcd"], 0, 0, (2, 4)),  # exactly half is not enough
         ("", ["abc"], 0, 0, (3, 3)),
@@ -45,6 +46,8 @@ def test_json_takes_the_best_reference():
     references = ['{"a": 1, "b": 2}', '{"a": 3, "c": 4}', "unreadable"]
     scores = total([score_answer('{"a": 3, "c": 5}', references, {})])
     assert scores["field_accuracy"] == 0.5 and scores["fields"] == {"a": 1, "c": 0}
+    all_of_few, most_of_many = '{"a": 1}', '{"a": 1, "b": 2, "c": 3}'
+    assert score_answer('{"a": 1, "b": 2}', [most_of_many, all_of_few], {})["field_accuracy"] == (1, 1)
     assert score_answer("unreadable", references, {})["exact_match"] == (1, 1)
 
 
