@@ -104,10 +104,10 @@ def test_a_row_that_cannot_fit_names_the_length_it_needs(tiny, family, turns):
 
 
 def test_an_image_shrinks_no_further_than_it_must(tiny):
-    folder, item = tiny("qwen2_vl"), row([photo(560, 560), "Q"], "A")
-    exact = example(folder, item, image_tokens=12 * 12).length
-    assert image_tokens(example(folder, item, length=exact)) == [12 * 12]
-    assert image_tokens(example(folder, item, length=exact - 1)) == [11 * 11]
+    folder, item = tiny("qwen2_vl"), row([photo(1400, 140), "Q"], "A")  # a strip's sizes come in small steps
+    exact = example(folder, item, image_tokens=3 * 35).length
+    assert image_tokens(example(folder, item, length=exact)) == [3 * 32]
+    assert image_tokens(example(folder, item, length=exact - 1)) == [3 * 31]
 
 
 def test_other_answers_drop_with_their_exchange(tiny):
