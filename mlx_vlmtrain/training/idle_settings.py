@@ -25,7 +25,7 @@ def idle_settings(config: TrainConfig, tuning: Tuning, splits: Splits, steps: in
         (["system"], config.system and "system" not in used, "since every row has its own system message"),
         (["box_format"], "box_format" not in used, "since no row has boxes"),
         (["box_frame"], "box_frame" not in used, "since no row has boxes"),
-        (["image_root"], "image_root" not in used, "since no image has a relative path"),
+        (["image_root"], "image_root" not in used, "since no image is given by its path"),
         (["encoding"], "encoding" not in used, "since no text file is read"),
     ]
     given = changed_settings(config)

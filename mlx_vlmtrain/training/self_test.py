@@ -10,7 +10,7 @@ from PIL import Image
 
 from ..adapters.tuning import apply_tuning, choose_tuning
 from ..config import TrainConfig
-from ..data.conversation import Conversation
+from ..data.conversation import Conversation, Place
 from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.imaging import Imaging
 from ..data.media.images import image_source, inspect_image
@@ -138,7 +138,7 @@ def _examples(imaging: Imaging, random: np.random.Generator) -> list[Example]:
         length = len(ids) + sum(crop.tokens - 1 for crop in crops)
         is_target = np.arange(len(ids)) >= len(ids) - answer
         sequence = TokenSequence(np.array(ids, np.int32), is_target, IMAGE_TOKEN, tuple(images), length, answer)
-        return Example(Conversation("the self-test", ()), (sequence,))
+        return Example(Conversation(Place("the self-test"), ()), (sequence,))
 
     wide, tall = picture(140, 84), picture(40, 70)
     return [example([], 2), example([wide], 12), example([wide], 3), example([tall, wide], 1)]

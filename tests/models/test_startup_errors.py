@@ -109,7 +109,7 @@ def test_token_past_the_embedding(tiny):
     tokenizer, rows = Pretrained(folder).tokenizer, Pretrained(folder).config.text_config.vocab_size
     tokenizer.add_tokens([f"[new{number}]" for number in range(100)])
     tokenizer.save_pretrained(folder)
-    fragments = [f"id {len(tokenizer) - 1}", f"{rows} rows", "tokenizer.json", "config.json", "use the tokenizer"]
+    fragments = [f"id {len(tokenizer) - 1}", f"{rows} entries", "tokenizer.json", "config.json", "use the tokenizer"]
     assert_does_not_start(folder, row("What?", "[new99]"), *fragments)
     assert start(folder, TEXT)
 

@@ -53,7 +53,7 @@ def _subset(text: str, options: ReadOptions, data: str) -> Subset | None:
     if name not in configs:
         problem = f"has no subset {name!r}" if name else f"has {len(configs)} subsets"
         raise InputError(f"{data} {problem}. Fix: give --hf-dataset-config one of {listed(configs)}.")
-    infos = DatasetInfosDict.from_dataset_card_data(card)
+    infos = DatasetInfosDict.from_dataset_card_data(card) if "class_label" in text else {}
     info = infos.get(name, None if "default" in configs else infos.get("default"))  # one with no name holds for all
     files = configs[name].get("data_files")
     patterns = sanitize_patterns(files) if files else {}

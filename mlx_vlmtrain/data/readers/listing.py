@@ -16,7 +16,7 @@ _RUN_NAMES = {own_files.RECORD_FILE, *own_files.RESULT_FILES, *_ADAPTER_NAMES}
 _RUN_NAMES |= {own_files.BEST_FOLDER, own_files.CHECKPOINTS_FOLDER, "tensorboard", "wandb"}
 _WEIGHTS = re.compile(r"(adapters|adapter_model|model(-\d+-of-\d+)?)\.safetensors")
 _CACHED = re.compile(  # matched against "folder/name"
-    r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.sqlite(-\w+)?)"
+    r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.(txt|sqlite(-\w+)?))"
     r"|features-v\d+/.+\.safetensors|downloads/([0-9a-f]{32}|\w+\.part)"
 )
 

@@ -25,11 +25,11 @@ class ReadOptions:
     split: str | None = None
     preferences: bool = False  # rows must be pairs; otherwise they must not be
     only_scored: bool = False  # either kind will do, and a pair gives its chosen side
+    either_kind: bool = False  # either kind will do, and a pair keeps both sides
     box_format: str | None = None
     box_frame: str | None = None
     encoding: str | None = None
-    either_kind: bool = False
-    trained_prompt: str | None = None
+    trained_prompt: str | None = None  # a starting adapter's, for rows with no question that are not of boxes
     # How an adapter's run read its data. Each holds where this data has that column or subset, and none is given above.
     trained_columns: Mapping[str, str] = field(default_factory=dict)
     trained_subset: str | None = None
@@ -71,6 +71,9 @@ class Reading:
         """An option's value, at a point where it makes a difference."""
         self.used_options.add(option)
         return getattr(self.options, option)
+
+    def prompt(self) -> str | None:
+        return self.use("prompt") or self.use("trained_prompt")
 
 
 Record = tuple[Place, Any | RowError]  # a row, or the reason that it could not be parsed

@@ -1,6 +1,7 @@
 """Parquet and Arrow, read in small batches with their images still encoded."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ from ..source import ClassNames, Record, numbered
 from .data_file import DataFile
 
 SUFFIXES = (".parquet", ".arrow")
+_NEEDED = re.compile("'(ClassLabel|Json)'")
 BATCH_ROWS = 16  # of photos, perhaps
 
 
@@ -70,13 +72,14 @@ def _ipc(file: Any) -> tuple[Any, Iterable[Any]]:
 
 
 def _features(schema: Any) -> Any:
-    if b"huggingface" not in (schema.metadata or {}):  # spares importing `datasets`, which is slow
+    """Those that change how a cell is read. `datasets` is slow to import, and fails on a type that it lacks."""
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    needed = {name: kind for name, kind in (info.get("features") or {}).items() if _NEEDED.search(repr(kind))}
+    if not needed:
         return {}
     from datasets import Features
 
-    # from_arrow_schema forgets the names of a class column that was cast, and fails on types that it lacks.
-    info = json.loads(schema.metadata[b"huggingface"]).get("info", {})
-    return Features.from_dict(info.get("features") or {})
+    return Features.from_dict(needed)  # from_arrow_schema forgets the names of a class column that was cast
 
 
 def class_names(feature: Any, column: str = "") -> ClassNames:

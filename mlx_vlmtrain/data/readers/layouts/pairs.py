@@ -25,6 +25,8 @@ def check_kind(rejected: list[str], has_chosen: bool, options: ReadOptions) -> N
     if has_chosen and not rejected:
         fix = "add it, or train on the chosen answers with --algorithm sft --columns answer=chosen"
         raise RowError("half a pair", "the row has no rejected answer", fix)
+    if options.either_kind:
+        return
     if rejected and not options.preferences:
         alone = "--columns answer=chosen" if has_chosen else f"{rejected[0]!r} removed"
         fix = f"train on pairs with --algorithm dpo (or orpo), or on the better answer alone with {alone}"

@@ -23,7 +23,7 @@ class QuestionAnswer(Layout):
         }.get((plain(self._question), plain(self._answer)), "columns")
         super().__init__(columns, reading)
         may_hold_prompt = "chosen" in columns.taken or plain(self._answer) == "chosen"
-        if self._question is None and not may_hold_prompt and not reading.use("prompt"):
+        if self._question is None and not may_hold_prompt and not reading.prompt():
             fix = 'give one for all rows, as in --prompt "Describe the image.", or name it with --columns question=NAME'
             raise RowError("no question", f"none of the columns ({listed(columns.names)}) is a question", fix)
 
@@ -32,7 +32,8 @@ class QuestionAnswer(Layout):
         return bool(columns.candidates("answer") or columns.candidates("chosen"))
 
     def describe(self) -> str:
-        return super().describe() + ("" if self._question or not self.options.prompt else ", asking --prompt")
+        asked = "--prompt" if self.options.prompt else self.options.trained_prompt and "the adapter's prompt"
+        return super().describe() + (f", asking {asked}" if asked and not self._question else "")
 
     def drafts(self, row: Row, root: Path | None) -> tuple[list[Draft], list[str]]:
         drafts = read_history(row.get(self._history), root) if self._history else []
@@ -48,7 +49,7 @@ class QuestionAnswer(Layout):
         if not values.is_blank(extra):
             texts = (values.as_text(question, "the question"), values.as_text(extra, "the input"))
             question = "\n".join(filter(None, texts))
-        if values.is_blank(question) and not self.reading.use("prompt"):
+        if values.is_blank(question) and not self.reading.prompt():
             raise RowError("no question", "the question is empty", "write it, or give one for such rows with --prompt")
         if isinstance(question, list) and len(question) > 1 and all(isinstance(item, str) for item in question):
             raise RowError("not text", f"the row has a list of {len(question)} questions", "give each its own row")

@@ -88,7 +88,7 @@ def _add_prompt(turns: list[Turn], reading: Reading) -> None:
     end = next((i for i, turn in enumerate(turns) if turn.role == "assistant"), 0)
     asked = [turn for turn in turns[:end] if turn.role == "user"]
     is_wordless = asked and turns[end - 1] is asked[-1] and not any(turn.text.strip() for turn in asked)
-    prompt = reading.use("prompt") if is_wordless else None
+    prompt = reading.prompt() if is_wordless else None
     if prompt:
         if not any(turn.images for turn in asked):
             raise RowError("no question", "the row has neither a question nor an image", "add one of them")
