@@ -2,11 +2,20 @@
 
 from dataclasses import replace
 
-from ...errors import RowError
-from ..conversation import Turn
-from ..media.images import ImageSource
+from ....errors import RowError
+from ...conversation import Turn
+from ...media.images import ImageSource
+from ..columns import Columns, plain
+from ..source import ReadOptions
 from .messages import Draft
-from .source import ReadOptions
+
+
+def take_chosen(columns: Columns) -> str | None:
+    """Beside a rejected answer, `chosen` outranks every other answer. Alone, it is only a last resort."""
+    if "answer" in columns.chosen or plain(columns.chosen.get("messages")) == "chosen":
+        return None
+    supervised = columns.candidates("messages") or columns.candidates("answer")
+    return columns.take("chosen") if columns.candidates("rejected") or not supervised else None
 
 
 def check_kind(rejected: list[str], has_chosen: bool, options: ReadOptions) -> None:
@@ -16,6 +25,8 @@ def check_kind(rejected: list[str], has_chosen: bool, options: ReadOptions) -> N
     if has_chosen and not rejected:
         fix = "add it, or train on the chosen answers with --algorithm sft --columns answer=chosen"
         raise RowError("half a pair", "the row has no rejected answer", fix)
+    if options.either_kind:
+        return
     if rejected and not options.preferences:
         alone = "--columns answer=chosen" if has_chosen else f"{rejected[0]!r} removed"
         fix = f"train on pairs with --algorithm dpo (or orpo), or on the better answer alone with {alone}"
