@@ -36,7 +36,7 @@ def parse_args() -> argparse.Namespace:
         "--work-dir",
         type=Path,
         default=Path(tempfile.gettempdir()) / "mlx-vlmtrain-bench",
-        help="holds checkpoints (10 GB without Metal), logs and measurements (default: %(default)s)",
+        help="holds models (10 GB without Metal), logs and measurements (default: %(default)s)",
     )
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="WORKLOAD", help=", ".join(names))
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES), help="the trainers to run")

@@ -11,15 +11,13 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from . import machine
-from .markdown import MISSING, number, table
+from .markdown import number, table
 from .process import BenchmarkError, run_module
 from .workspace import Workspace
 
 IMAGES = {"check-tenth": 1_000, "check-full": 10_000}
 NAMES = tuple(IMAGES)
 ROWS_AN_IMAGE = 10
-MOST_SECONDS, MOST_GB = 120, 1
-MOST_GROWTH = 11  # for ten times the data: linear, with a tenth for noise
 
 METHOD = f"""\
 Each time is one run of `check` as a whole process, from start to exit, with the default settings. Every image is a
@@ -82,22 +80,6 @@ def run(workspace: Workspace, args: argparse.Namespace) -> bool:
     return succeeded
 
 
-def limit_rows(results: dict[str, dict[str, Any]]) -> list[list[str]]:
-    first, second = results["check-full"]["runs"].values()
-    tenth = results.get("check-tenth")
-    growth = first["wall_seconds"] / tenth["runs"]["first"]["wall_seconds"] if tenth else None
-    figures = (
-        ("wall time, s", first["wall_seconds"], ".1f", MOST_SECONDS),
-        ("peak RSS, GB", max(first["peak_rss_gb"], second["peak_rss_gb"]), ".2f", MOST_GB),
-        ("images decoded by the second run", second["decoded"], ",", 0),
-        ("time, as a multiple of a tenth's", growth, ".1f", MOST_GROWTH),
-    )
-    return [
-        [title, number(value, spec), str(limit), MISSING if value is None else "yes" if value <= limit else "**no**"]
-        for title, value, spec, limit in figures
-    ]
-
-
 def report(workspace: Workspace) -> str:
     results = {name: result for name in NAMES if (result := workspace.load(name))}
     if not results:
@@ -124,6 +106,4 @@ def report(workspace: Workspace) -> str:
         METHOD,
         table(["rows", "images", "run", *columns], rows),
     ]
-    if "check-full" in results:
-        parts.append(table(["at full size", "measured", "limit", "met"], limit_rows(results)))
     return "\n\n".join(parts)

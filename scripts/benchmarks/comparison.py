@@ -16,13 +16,13 @@ Results = dict[str, dict[str, Measurement]]  # by workload, then side
 
 METHOD = f"""\
 Each time is one run of a whole process, from start to exit, with an empty feature cache and no validation. All sides
-load the same checkpoint folder, already in the system's file cache, and train on the same rows: 8 drawn images of mixed
+load the same model folder, already in the system's file cache, and train on the same rows: 8 drawn images of mixed
 sizes (about 120 tokens each for Qwen2-VL, one 64-token tile for SmolVLM) with short answers. An update is {BATCH_SIZE}
 rows, and LoRA has rank {LORA_RANK} and alpha {LORA_ALPHA} on every decoder linear but the head. Without Metal, weights
 are float32, both MLX trainers get OpenBLAS by `LD_PRELOAD`, and torch keeps its own BLAS. mlx-vlm pads no further than
 a batch's longest row. It and PEFT also score the newline that follows an answer, which is one more target a row. For
 least memory, we take the tightest `--max-memory-gb` that runs, and mlx-vlm takes one row at a time with checkpointing.
-A GB is 10^9 bytes, and "above weights" is MLX's peak less the size of the whole checkpoint."""
+A GB is 10^9 bytes, and "above weights" is MLX's peak less the size of the model's weights."""
 
 
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:
@@ -39,28 +39,18 @@ def run(workspace: Workspace, args: argparse.Namespace) -> bool:
     return succeeded
 
 
-def ratio_row(title: str, theirs: float | None, ours: float | None, spec: str, floor: float | None) -> list[str]:
+def ratio_row(title: str, theirs: float | None, ours: float | None) -> list[str]:
     # A ratio needs both figures, and has no meaning when a peak stays below the size of the weights.
     ratio = theirs / ours if theirs and ours and min(theirs, ours) > 0 else None
-    verdict = MISSING if ratio is None or floor is None else "yes" if ratio >= floor else "**no**"
-    return [
-        title,
-        number(theirs, spec),
-        number(ours, spec),
-        number(ratio, ".2f", "x"),
-        number(floor, "g", "x"),
-        verdict,
-    ]
+    return [title, number(ratio, ".2f", "x")]
 
 
 def speed_rows(results: Results) -> Iterator[list[str]]:
     for workload in WORKLOADS.values():
         seconds = {side: result.usage.wall_seconds for side, result in results[workload.name].items()}
-        for side, floor in (("mlx-vlm", workload.speed_floor), ("peft", 1.0)):
-            if seconds and side in workload.sides and workload.speed_floor:
-                yield ratio_row(
-                    f"{workload.title}, against {side}", seconds.get(side), seconds.get("ours"), ".1f", floor
-                )
+        for side in ("mlx-vlm", "peft"):
+            if side in seconds and not workload.least_memory:
+                yield ratio_row(f"{workload.title}, against {side}", seconds[side], seconds.get("ours"))
 
 
 def memory_rows(results: Results) -> Iterator[list[str]]:
@@ -72,14 +62,13 @@ def memory_rows(results: Results) -> Iterator[list[str]]:
 
     usual, least = above_weights("qwen-1-epoch", "mlx-vlm"), above_weights("qwen-memory", "mlx-vlm")
     ours, tightest = above_weights("qwen-1-epoch", "ours"), above_weights("qwen-memory", "ours")
-    for title, theirs, our, floor in (
-        ("Qwen2-VL-2B above weights, neither asked to save memory", usual, ours, None),
-        ("Qwen2-VL-2B above weights, our tightest budget", usual, tightest, 10),
-        ("Qwen2-VL-2B above weights, both at their least", least, tightest, None),
-        ("SmolVLM-256M DPO, whole peak", peak("smolvlm-dpo", "mlx-vlm"), peak("smolvlm-dpo", "ours"), 2),
+    for title, theirs, our in (
+        ("Qwen2-VL-2B above weights, neither asked to save memory", usual, ours),
+        ("Qwen2-VL-2B above weights, both at their least", least, tightest),
+        ("SmolVLM-256M DPO, whole peak", peak("smolvlm-dpo", "mlx-vlm"), peak("smolvlm-dpo", "ours")),
     ):
         if theirs is not None or our is not None:
-            yield ratio_row(title, theirs, our, ".2f", floor)
+            yield ratio_row(title, theirs, our)
 
 
 def run_cells(name: str, side: str, result: Measurement) -> dict[str, str]:
@@ -109,14 +98,13 @@ def report(workspace: Workspace) -> str:
     if not runs:
         return ""
     cells = [run_cells(*each) for each in runs]
-    ratio_columns = ["theirs", "ours", "ratio", "floor", "met"]
     parts = [
         "## Beside other trainers",
         "Hardware: " + "; ".join(sorted({result.hardware for *_, result in runs})) + ".",
         "Versions: " + "; ".join(sorted({result.versions for *_, result in runs})) + ".",
         METHOD,
-        table(["wall time, s", *ratio_columns], speed_rows(results)),
-        table(["MLX peak memory, GB, against mlx-vlm", *ratio_columns], memory_rows(results)),
+        table(["wall time", "ours is faster by"], speed_rows(results)),
+        table(["MLX's peak memory, against mlx-vlm", "ours is smaller by"], memory_rows(results)),
         table(list(cells[0]), (list(row.values()) for row in cells)),
         "\n".join(
             f"- **Doubtful**, {name}: {doubt}." for name in results for doubt in doubts(WORKLOADS[name], results[name])

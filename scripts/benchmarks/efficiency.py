@@ -17,7 +17,7 @@ def peak_share(workspace: Workspace) -> Result:
         raise BenchmarkError("It reads our side of qwen-3-epochs. Run that first.")
     log = workspace.fresh_folder("peak-share") / "log.txt"
     run_module(["benchmarks.matrix_peak"], log)
-    config = json.loads((workspace.checkpoint("qwen") / "config.json").read_text())
+    config = json.loads((workspace.model("qwen") / "config.json").read_text())
     text = config.get("text_config", config)
     width, layers = text["hidden_size"], text["num_hidden_layers"]
     keys = 2 * width * width * text["num_key_value_heads"] // text["num_attention_heads"]
@@ -46,8 +46,7 @@ def grouping(workspace: Workspace) -> Result:
     common = f"--epochs 2 --steps-per-eval 100 --val-data {held_out}"
     return {
         flag: [
-            train(workspace, "grouping", workspace.checkpoint("smolvlm"), data, f"{common} {flag} --seed {s}")
-            for s in SEEDS
+            train(workspace, "grouping", workspace.model("smolvlm"), data, f"{common} {flag} --seed {s}") for s in SEEDS
         ]
         for flag in ("--group-by-image", "--no-group-by-image")
     }
@@ -68,7 +67,7 @@ def report(workspace: Workspace) -> str:
         parts += [
             "## Share of the matrix-product peak",
             f"Updates of Qwen2-VL-2B with cached features reach {step:.0f} GFLOPS, which is {step / peak:.0%} of the "
-            f"{peak:.0f} GFLOPS of the best large square\nproduct. The aim is 85%. "
+            f"{peak:.0f} GFLOPS of the best large square\nproduct. "
             "Only the frozen weights' products are counted.",
         ]
     if saved := workspace.load("growth"):

@@ -44,7 +44,7 @@ def read_weights(model: Path) -> None:
 def measure(workspace: Workspace, workload: Workload, side: str) -> Measurement:
     name = f"{workload.name}.{side}"
     print(f"{name}: running", file=sys.stderr)
-    job = Job(workload, workspace.checkpoint(workload.model), workspace.data(workload), workspace.fresh_folder(name))
+    job = Job(workload, workspace.model(workload.model), workspace.data(workload), workspace.fresh_folder(name))
     read_weights(job.model)
     usage, training = SIDES[side](job)
     origin = workspace.origin(workload.model)

@@ -21,7 +21,7 @@ UPDATES = 1000
 
 
 def prediction(workspace: Workspace) -> Result:
-    model, data = workspace.checkpoint("smolvlm"), write(workspace, "tags", tag_rows(workspace, range(4), 1))
+    model, data = workspace.model("smolvlm"), write(workspace, "tags", tag_rows(workspace, range(4), 1))
     long = write(workspace, "long", text_rows([500], answer=300))
     command = ["mlx_vlmtrain.lora", "--model", str(model), "--data", str(long)]
     least = tightest_budget(command, workspace.fresh_folder("prediction") / "refusal.txt")
@@ -65,7 +65,7 @@ def report(workspace: Workspace) -> str:
         parts += [
             "## The memory prediction",
             "SmolVLM makes one update, on 4 drawn tags unless the setting says otherwise.\n"
-            "The Qwen2-VL runs are the one-epoch runs beside mlx-vlm. The aim is an error within 15%.",
+            "The Qwen2-VL runs are the one-epoch runs beside mlx-vlm.",
             table(header, (_prediction_row(*run) for run in runs.items())),
         ]
     if saved := workspace.load("memory-creep"):

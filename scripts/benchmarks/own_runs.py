@@ -98,7 +98,7 @@ def text_rows(lengths: Iterable[int], answer: int = 4) -> Iterable[dict[str, Any
 
 def shallow_smolvlm(workspace: Workspace) -> Path:
     """SmolVLM with its first few decoder layers: real widths, in a seventh of the time."""
-    source, folder = workspace.checkpoint("smolvlm"), workspace.root / "models" / "smolvlm-shallow"
+    source, folder = workspace.model("smolvlm"), workspace.root / "models" / "smolvlm-shallow"
     if not (folder / "model.safetensors").exists():
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
         config = json.loads((folder / "config.json").read_text())

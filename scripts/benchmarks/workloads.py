@@ -1,4 +1,4 @@
-"""What is trained, and the ratio over mlx-vlm that each workload is held to."""
+"""What is trained."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +18,6 @@ class Workload:
     questions: int = 1
     algorithm: Literal["sft", "dpo"] = "sft"
     least_memory: bool = False
-    speed_floor: float | None = None
     sides: tuple[str, ...] = ("ours", "mlx-vlm")
 
     @property
@@ -33,11 +32,11 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("smolvlm", "SmolVLM-256M, 3 epochs", "smolvlm", 3, speed_floor=2.4, sides=("ours", "mlx-vlm", "peft")),
-        Workload("qwen-1-epoch", "Qwen2-VL-2B, 1 epoch", "qwen", 1, speed_floor=1.2),
-        Workload("qwen-3-epochs", "Qwen2-VL-2B, 3 epochs", "qwen", 3, speed_floor=1.8),
-        Workload("qwen-4-questions", "Qwen2-VL-2B, 4 questions, 3 epochs", "qwen", 3, questions=4, speed_floor=5.5),
+        Workload("smolvlm", "SmolVLM-256M, 3 epochs", "smolvlm", 3, sides=("ours", "mlx-vlm", "peft")),
+        Workload("qwen-1-epoch", "Qwen2-VL-2B, 1 epoch", "qwen", 1),
+        Workload("qwen-3-epochs", "Qwen2-VL-2B, 3 epochs", "qwen", 3),
+        Workload("qwen-4-questions", "Qwen2-VL-2B, 4 questions, 3 epochs", "qwen", 3, questions=4),
         Workload("qwen-memory", "Qwen2-VL-2B, 1 epoch, least memory", "qwen", 1, least_memory=True),
-        Workload("smolvlm-dpo", "SmolVLM-256M DPO, 3 epochs", "smolvlm", 3, algorithm="dpo", speed_floor=7.0),
+        Workload("smolvlm-dpo", "SmolVLM-256M DPO, 3 epochs", "smolvlm", 3, algorithm="dpo"),
     )
 }

@@ -1,4 +1,4 @@
-"""The work folder: checkpoints, rows, each run's files and the finished measurements."""
+"""The work folder: models, rows, each run's files and the finished measurements."""
 
 import json
 import shutil
@@ -17,12 +17,12 @@ class Workspace:
     root: Path
     sources: dict[str, str]
 
-    def checkpoint(self, model: str) -> Path:
+    def model(self, model: str) -> Path:
         folder, source = self.root / "models" / model, self.sources[model]
         if not folder.exists():
-            # MLX's CPU backend has a fast matrix product for float32 only, and mlx-vlm keeps the checkpoint's dtype.
+            # MLX's CPU backend has a fast matrix product for float32 only, and mlx-vlm keeps the model's dtype.
             dtype = [] if machine.ON_MAC else ["--float32"]
-            run_module(["benchmarks.checkpoints", source, str(folder), *dtype], folder.with_suffix(".log"), blas=False)
+            run_module(["benchmarks.models", source, str(folder), *dtype], folder.with_suffix(".log"), blas=False)
         if (built_from := self.origin(model)["source"]) != source:
             raise BenchmarkError(f"{folder} was made from {built_from}. Pass that as --{model}, or another --work-dir.")
         return folder

@@ -77,7 +77,7 @@ def prepare(model: str, folder: Path, float32: bool) -> None:
     weights = sorted(source.glob("*.safetensors"))
     rewrite = float32 or not weights
 
-    # Built beside its place and then renamed, so that an interrupted build is never taken for a checkpoint.
+    # Built beside its place and then renamed, so that an interrupted build is never taken for a model.
     partial = folder.with_name(folder.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -91,7 +91,7 @@ def prepare(model: str, folder: Path, float32: bool) -> None:
         for file in weights:
             (partial / file.name).symlink_to(file.resolve())
 
-    # One tile an image, set in the checkpoint because that is the one place all sides read.
+    # One tile an image, set in the model because that is the one place all sides read.
     preprocessor = partial / "preprocessor_config.json"
     if preprocessor.exists() and json.loads(preprocessor.read_text()).get("do_image_splitting"):
         update_json(preprocessor, do_image_splitting=False)
