@@ -1,4 +1,4 @@
-"""The checkpoint folders that every side loads.
+"""The model folders that every side loads.
 
 Run as a module, in a process of its own: a child's peak RSS starts from its parent's, so the parent stays small.
 """

@@ -2,7 +2,8 @@ import pytest
 
 from mlx_vlmtrain import InputError
 from mlx_vlmtrain.evaluation.metrics import check_names, score_answer, total
-from mlx_vlmtrain.evaluation.scores import Evaluation, Prediction
+from mlx_vlmtrain.evaluation.scores import Prediction, Scores
+from mlx_vlmtrain.reporting.evaluation import Evaluation
 
 
 @pytest.mark.parametrize(
@@ -96,10 +97,10 @@ def test_the_verdict_rule(tuned, swapped, uses):
         return Prediction("", "", (), images, {}, scores)
 
     rows = [prediction(row, images) for images in (("a picture",), ()) for row in range(10)]
-    assert Evaluation({}, {}, {}, rows, None).uses_images is uses
+    assert Scores({}, {}, {}, rows).uses_images is uses
 
 
 def test_the_table_copes_with_variants_whose_fields_differ():
     base, tuned = (total([score_answer(answer, ['{"a": 1}', '{"b": 2}'], {})]) for answer in ("?", '{"b": 2}'))
-    name, cells = Evaluation(base, tuned, None, [], None).table()[-1]
+    name, cells = Evaluation(base, tuned, None, [], None, ()).table()[-1]
     assert (name, [value for value, _ in cells]) == ("field b", ["-", "1.000", "-"])
