@@ -60,6 +60,8 @@ class TrainConfig:
     lora_alpha: float = tuning(UnsetFloat(16), "the adapters' scale is alpha / rank", above=0)
     lora_dropout: float = tuning(0.0, "dropout before the decoder's adapters", least=0, below=1)
     target_modules: Sequence[str] = tuning((), "names or patterns of layers (every decoder linear but the head)")
+    num_layers: int | None = tuning(None, "tune only this many of the decoder's top layers (all, as with -1)", least=-1)
+    fast: bool = tuning(False, "run each picture once through the frozen decoder, and train on the text after it")
     train_projector: bool = tuning(False, "also train the projector, whole")
     train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
     quantization_bits: int | None = tuning(None, "quantize the decoder as it loads", choices=(4, 8))
@@ -103,7 +105,7 @@ class TrainConfig:
         None, "most memory for weights and training (what the device allows)", above=0)
     cache: bool = machine(True, "keep image features and image checks on disk")
     cache_dir: StrPath | None = machine(None, "where (~/.cache/mlx_vlmtrain)")
-    cache_size_gb: float = machine(DEFAULT_CACHE_SIZE_GB, "most disk for image features", above=0)
+    cache_size_gb: float = machine(DEFAULT_CACHE_SIZE_GB, "most disk for image features and --fast's prefixes", above=0)
     wire_memory: bool = machine(True, "on a Mac, keep the model from being paged out")
     relax_gpu_watchdog: bool = machine(False, "on a Mac, avoid 'Impacting Interactivity' aborts; the desktop may lag")
     rank_timeout: float = machine(600.0, "seconds to wait for another rank before giving up", above=0)
@@ -119,6 +121,8 @@ class TrainConfig:
                 "--train-type full trains the whole decoder in float32. Drop --quantization-bits, --target-modules "
                 "and --lora-dropout, or use lora."
             )
+        if self.num_layers == 0:
+            raise InputError("--num-layers is 0, which would tune no layer. Give 1 or more, or leave it out for all.")
         if self.reference_model and self.algorithm != "dpo":
             raise InputError("--reference-model is for DPO alone. Add --algorithm dpo, or drop it.")
         unknown = set(self.report_to) - {"tensorboard", "wandb"}

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from .adapters.frozen_prefixes import FrozenPrefixes
 from .data.collate import Batch, Packing, pack
-from .data.example import Example, TokenSequence
+from .data.example import Example, PlacedImage, TokenSequence
 from .data.imaging import Imaging
+from .data.prefixes import picture_prefix
 from .generation.sampler import Ending, Sampling, sample
 from .kernels import device
 from .models.feature_store import FeatureStore
@@ -32,26 +34,36 @@ class Engine:
     vision_settings: tuple[Any, ...] = ()  # all that image features depend on besides the weights and the image
     store: FeatureStore | None = None
     trains: bool = True
+    prefix_allowance: int = 0  # the bytes of the store that frozen prefixes may take
     _features: Features | None = field(default=None, init=False)
+    _prefixes: FrozenPrefixes | None = field(default=None, init=False)
 
-    def for_training(self, store: FeatureStore | None) -> "Engine":
+    def for_training(self, store: FeatureStore | None, prefix_allowance: int = 0) -> "Engine":
         """On the same network. It keeps what the frozen part of the vision side makes of each image."""
-        return replace(self, store=store, trains=True)
+        return replace(self, store=store, trains=True, prefix_allowance=prefix_allowance)
 
     def for_inference(self, store: FeatureStore | None = None) -> "Engine":
         """On the same network, for as long as no weight changes. It keeps what the whole vision side makes."""
         return replace(self, store=store, trains=False)
 
-    def pack(self, examples: Iterable[Example], share_prefixes: bool = True) -> Packing:
-        return pack([sequence for example in examples for sequence in example.sequences], self.imaging, share_prefixes)
+    def pack(self, examples: Iterable[Example], share_prefixes: bool = True, freeze_prefixes: bool = False) -> Packing:
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        return pack(sequences, self.imaging, share_prefixes, freeze_prefixes=freeze_prefixes)
 
     def batch(self, packing: Packing) -> Batch:
-        """Adds the images. Call this outside the gradient: it runs the frozen part of the vision side."""
-        return self._current_features().batch(packing)
+        """Adds the images. Call this outside the gradient: it runs the frozen part of the vision side, and prefixes."""
+        features = self._current_features()
+        batch = features.batch(packing)
+        if packing.prefixes:
+            self._prefixes = self._prefixes or FrozenPrefixes(
+                self.network, self.imaging, features, self.prefix_allowance
+            )
+            batch.pasts = [self._prefixes.of(prefix) for prefix in packing.prefixes]
+        return batch
 
     def prefetch(self, examples: Iterable[Example]) -> None:
         """Starts to decode the images of examples that will be needed soon."""
-        self._current_features().decode_ahead(image for example in examples for image in example.images)
+        self._current_features().decode_ahead(image for example in examples for image in self._needed_images(example))
 
     def forward(self, batch: Batch) -> Output:
         """Differentiable."""
@@ -59,9 +71,9 @@ class Engine:
         hidden = self.network(batch, features=features)
         return Output(features, hidden, target_losses(self.network.head, hidden, batch))
 
-    def log_probabilities(self, examples: Sequence[Example]) -> list[list[mx.array]]:
+    def log_probabilities(self, examples: Sequence[Example], freeze_prefixes: bool = False) -> list[list[mx.array]]:
         """Of each target token, for each sequence of each example. There is no gradient."""
-        packing = self.pack(examples)
+        packing = self.pack(examples, freeze_prefixes=freeze_prefixes)
         batch = self.batch(packing)
         self.network.eval()
         with device.gradient_free():
@@ -89,6 +101,13 @@ class Engine:
             for index, token in tokens.items():
                 answers[index].append(token)
         return answers
+
+    def _needed_images(self, example: Example) -> Sequence[PlacedImage]:
+        if self._prefixes:
+            prefix = picture_prefix(example.sequences[0], self.imaging.closing_tokens)
+            if prefix and prefix in self._prefixes:
+                return example.images[len(prefix.images) :]
+        return example.images
 
     def _current_features(self) -> Features:
         cut = self.network.frozen_cut() if self.trains else "projector"

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import mlx.nn as nn
-from mlx.utils import tree_unflatten
 
 from .adapters.adapter_file import AdapterFiles, Record, save_adapter, save_terms
 from .adapters.adapter_loading import apply_adapter, read_adapter
-from .adapters.tuning import Tuning, adapters, apply_tuning, materialize
+from .adapters.tuning import Tuning, apply_tuning, materialize, without_adapters
 from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig
 from .data.encode import Encoder
 from .engine import Engine
@@ -133,15 +132,12 @@ class LoadedModel:
         if whole - {"projector"}:
             yield load_model(self.spec.base).engine
             return
-        wrapped, projector = adapters(network), network.projector
-        try:
-            if wrapped:
-                network.update_modules(tree_unflatten([(path, adapter.linear) for path, adapter in wrapped.items()]))
-            if whole:
-                network.projector = attach_weights(self.spec.pretrained).projector
-                network.projector.set_dtype(network.dtype)
-            yield self.engine
-        finally:
-            network.projector = projector
-            if wrapped:
-                network.update_modules(tree_unflatten(list(wrapped.items())))
+        projector = network.projector
+        with without_adapters(network):
+            try:
+                if whole:
+                    network.projector = attach_weights(self.spec.pretrained).projector
+                    network.projector.set_dtype(network.dtype)
+                yield self.engine
+            finally:
+                network.projector = projector

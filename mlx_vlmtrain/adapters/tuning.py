@@ -1,6 +1,7 @@
 """What is trained: which layers get adapters, and which parts train whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -32,12 +33,13 @@ class Tuning:
 
 def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuning:
     whole = ["projector"] if config.train_projector else []
+    top = _top_layers(config, network)
     if config.train_type == "full":
-        whole += [part for part in ("decoder", "lm_head") if part in network]
+        whole += top or [part for part in ("decoder", "lm_head") if part in network]
         whole += ["tower"] if config.train_vision else []
         adapted = []
     else:
-        adapted = _adapted_paths(network, family, config.target_modules, config.train_vision)
+        adapted = _adapted_paths(network, family, config.target_modules, config.train_vision, top)
     scale = config.lora_alpha / config.lora_rank
     return Tuning(config.train_type, config.lora_rank, scale, config.lora_dropout, tuple(adapted), tuple(whole))
 
@@ -49,17 +51,33 @@ def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family
     for name, value in fixed.items():
         if given.get(name, value) != value:
             raise InputError(f"{flag(name)} is {given[name]}, but the adapter {file} has {value}. Drop the flag.")
+    top = tuple(f"{path}." for path in _top_layers(config, network))
+    lower = [
+        path for path in (*saved.adapted, *saved.whole) if path.startswith("decoder") and not f"{path}.".startswith(top)
+    ]
+    if top and lower:
+        raise InputError(f"--num-layers is {len(top)}, but the adapter {file} also tunes {lower[0]}. Drop the flag.")
     asked = choose_tuning(replace(config, train_type=saved.kind), family, network)
     added = [path for path in asked.adapted if config.target_modules or path.startswith("tower.")]
     adapted, whole = sorted({*saved.adapted, *added}), sorted({*saved.whole, *asked.whole})
     return replace(saved, dropout=config.lora_dropout, adapted=tuple(adapted), whole=tuple(whole))
 
 
-def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vision: bool) -> list[str]:
+def _top_layers(config: TrainConfig, network: Network) -> list[str]:
+    """Those that --num-layers chooses; none if it sets no limit."""
+    count = len(network.decoder.layers)
+    if config.num_layers is None or config.num_layers == -1:
+        return []
+    if config.num_layers > count:
+        raise InputError(f"--num-layers is {config.num_layers}, but the decoder has {count}. Give {count} or fewer.")
+    return [f"decoder.layers.{index}" for index in range(count - config.num_layers, count)]
+
+
+def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vision: bool, top: list[str]) -> list[str]:
     candidates = {path: module for path, module in linears(network).items() if not isinstance(module, Embedding)}
     active = {id(module) for block in network.tower.active_blocks() for module in block.modules()}
     in_tower = [path for path, module in candidates.items() if id(module) in active] if vision else []
-    in_decoder = [path for path in candidates if path.startswith("decoder.")]
+    in_decoder = [path for path in candidates if path.startswith(tuple(f"{part}." for part in top or ["decoder"]))]
     if not targets:
         return [*in_decoder, *in_tower]
 
@@ -72,6 +90,7 @@ def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vis
             raise InputError(
                 f"--target-modules {target!r} matches no layer that can take an adapter. Use one of {names}, or a "
                 f"pattern such as 'layers.1.*'.{'' if vision else ' Layers of the tower also need --train-vision.'}"
+                + (f" --num-layers allows only the top {len(top)} layers." if top else "")
             )
         chosen |= matched
     if chosen.isdisjoint(in_tower):
@@ -87,7 +106,7 @@ def _matches(family: Family, path: str, pattern: str) -> bool:
 def apply_tuning(network: Network, tuning: Tuning, seed: int = 0) -> None:
     """Leaves exactly the tuned tensors trainable, in float32. The network's output does not change."""
     whole = tuning.whole
-    if "lm_head" in network and tuning.kind == "full":
+    if "lm_head" in network and tuning.kind == "full" and "decoder" in whole:
         whole = (*whole, "lm_head")  # the weights may hold a head that the config, and so an outline, lacks
     elif "lm_head" not in network and "lm_head" in (*whole, *tuning.adapted):
         _untie_head(network)
@@ -125,6 +144,18 @@ def _untie_head(network: Network) -> None:
 
 def adapters(network: Network) -> dict[str, LoRALinear]:
     return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, LoRALinear)))
+
+
+@contextmanager
+def without_adapters(network: Network) -> Iterator[None]:
+    wrapped = adapters(network)
+    if wrapped:
+        network.update_modules(tree_unflatten([(path, adapter.linear) for path, adapter in wrapped.items()]))
+    try:
+        yield
+    finally:
+        if wrapped:
+            network.update_modules(tree_unflatten(list(wrapped.items())))
 
 
 def attach_dropout(network: Network, rate: float) -> TokenDropout:

@@ -22,7 +22,7 @@ from ..reporting.notebook import notebook_callbacks
 from ..reporting.rendered_row import RenderedRow
 from ..reporting.result import TrainResult
 from ..reporting.summary import Summary, summarize
-from ..reporting.trackers import REPORTERS, ProgressBar
+from ..reporting.trackers import REPORTERS, Pace, ProgressBar
 from ..runs.adapters import open_adapter
 from ..runs.folder import RunFolder
 from ..runs.run import Run, failure_noted
@@ -63,11 +63,18 @@ class Trainer:
             self._ranks.join()
             reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if self.is_leader]
             start = open_adapter(config.adapter_path) if config.adapter_path else None
-            self._job = prepare_job(model, start, data, val_data, config, terms)
+            self._job = prepare_job(model, start, data, val_data, config, terms, self._ranks.size)
             self._run = Run(self._job, self._ranks, _name(model), _name(data), _name(val_data))
         self.config, self.output_path = self._job.config, self._run.folder.path
         self._report = Report(self.output_path, self._job.spec.pretrained.imaging)
-        self._callbacks = [self._report, *callbacks, *reporters, *notebook_callbacks(), ProgressBar()]
+        self._callbacks = [
+            self._report,
+            *callbacks,
+            *reporters,
+            *notebook_callbacks(),
+            ProgressBar(),
+            Pace(self._job.timing),
+        ]
         self._model: Model | None = None
         self._found_finished = False  # so the model is to be read from the folder
 

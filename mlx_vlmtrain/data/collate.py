@@ -10,10 +10,12 @@ import numpy as np
 
 from .example import Expanded, PlacedImage, TokenSequence
 from .imaging import Imaging
-from .prefixes import segments_of
+from .prefixes import picture_prefix, segments_of
 
 # Where the frozen part of the vision side ends: what a batch carries for each crop.
 Cut = Literal["pixels", "tower", "projector"]
+# What each layer remembers of some tokens: keys and values, each (tokens, key heads, dim), or a recurrence's state.
+Past = dict[int, tuple[mx.array, mx.array]]
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,43 @@ class Packing:
     labels: np.ndarray  # (targets,)
     target_offsets: tuple[int, ...]  # of each sequence, into labels
     sequence_slots: tuple[np.ndarray, ...]  # the slot of each token of each sequence
+    prefixes: tuple[TokenSequence, ...]  # frozen, and so not in the stream
+    segment_prefixes: tuple[int | None, ...]  # the one that comes before each segment and its ancestors
+
+    def attention_sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The number of queries, and of keys, of each segment."""
+        queries = np.diff(self.offsets)
+        keys = queries.copy()
+        for segment, (parent, prefix) in enumerate(zip(self.parents, self.segment_prefixes)):
+            if parent is not None:
+                keys[segment] += keys[parent]
+            elif prefix is not None:
+                keys[segment] += self.prefixes[prefix].length
+        return queries, keys
 
 
 def pack(
-    sequences: Sequence[TokenSequence], imaging: Imaging, share_prefixes: bool = False, all_slots: bool = False
+    sequences: Sequence[TokenSequence],
+    imaging: Imaging,
+    share_prefixes: bool = False,
+    all_slots: bool = False,
+    freeze_prefixes: bool = False,
 ) -> Packing:
     """A sequence with no targets is a prompt: its last slot is its output."""
-    expanded = [sequence.expand() for sequence in sequences]
+    frozen = [picture_prefix(item, imaging.closing_tokens) if freeze_prefixes else None for item in sequences]
+    prefixes = {prefix.key: prefix for prefix in frozen if prefix}
+    roots = [list(prefixes).index(prefix.key) if prefix else None for prefix in frozen]
+    expanded, own_positions = [], []
+    for sequence, prefix in zip(sequences, frozen):
+        whole, start = sequence.expand(), prefix.length if prefix else 0
+        expanded.append(Expanded(*(column[start:] for column in whole)))
+        own_positions.append(imaging.positions(whole.image_index >= 0, sequence.crops)[:, start:])
     # The last target is predicted, but nothing is predicted from it.
     inputs = [
         Expanded(*(column[:-1] for column in item)) if sequence.targets else item
         for sequence, item in zip(sequences, expanded)
     ]
-    segments = segments_of(sequences, inputs, share_prefixes)
+    segments = segments_of(sequences, inputs, share_prefixes, roots)
     offsets = tuple(accumulate((segment.end - segment.start for segment in segments), initial=0))
 
     sequence_slots = tuple(np.empty(len(item.tokens), np.int32) for item in inputs)
@@ -55,12 +81,13 @@ def pack(
     positions = np.empty((imaging.position_axes, offsets[-1]), np.int32)
     images: dict[int, tuple[PlacedImage, np.ndarray]] = {}  # by first slot, so that a shared image counts once
     predicting = []
-    for sequence, whole, item, slots in zip(sequences, expanded, inputs, sequence_slots):
+    for sequence, whole, item, slots, own in zip(sequences, expanded, inputs, sequence_slots, own_positions):
         tokens[slots] = item.tokens
-        positions[:, slots] = imaging.positions(item.image_index >= 0, sequence.crops)
+        positions[:, slots] = own[:, : len(slots)]
         for index, image in enumerate(sequence.images):
             image_slots = slots[item.image_index == index]
-            images[int(image_slots[0])] = image, image_slots
+            if len(image_slots):  # or it is in a frozen prefix
+                images[int(image_slots[0])] = image, image_slots
         predicting.append(slots[whole.is_target[1:]] if sequence.targets else slots[-1:])
 
     if all_slots:
@@ -79,6 +106,8 @@ def pack(
         labels=np.concatenate([item.tokens[item.is_target] for item in expanded]),
         target_offsets=tuple(accumulate((sequence.targets for sequence in sequences), initial=0)),
         sequence_slots=sequence_slots,
+        prefixes=tuple(prefixes.values()),
+        segment_prefixes=tuple(roots[segment.members[0]] for segment in segments),
     )
 
 
@@ -99,6 +128,7 @@ class Batch:
 
     def __init__(self, packing: Packing, crops: Sequence[mx.array], cut: Cut) -> None:
         self.packing, self.cut = packing, cut
+        self.pasts: list[Past] = []  # of packing.prefixes
         self.tokens = mx.array(packing.tokens)
         self.sequence_offsets = packing.offsets
         self.positions = mx.array(packing.positions)

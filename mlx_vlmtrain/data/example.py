@@ -1,6 +1,6 @@
 """A row as tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,6 +43,11 @@ class TokenSequence:
     @property
     def crops(self) -> list[Crop]:
         return [crop for image in self.images for crop in image.geometry.crops]
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for sequences of the same tokens and pictures."""
+        return self.ids.tobytes(), *(image.key for image in self.images)
 
     def expand(self) -> Expanded:
         """Each placeholder becomes its run of tokens, and the target mask grows with it."""

@@ -37,6 +37,7 @@ class Imaging(ABC):
     end_of_turn: str | None = None  # where the tokenizer's EOS does not already say so
     content_tokens: frozenset[str] = frozenset()  # special tokens that users may write, such as box markers
     fewest_image_tokens = 1
+    closing_tokens = 1  # that mark an image's end
     position_axes = 1
     box_style = BoxStyle()
 

@@ -19,8 +19,23 @@ class Segment(NamedTuple):
     parent: int | None
 
 
-def segments_of(sequences: Sequence[TokenSequence], inputs: Sequence[Expanded], share: bool) -> list[Segment]:
-    """A tree of segments, parents first. Without sharing, each sequence is one segment."""
+def picture_prefix(sequence: TokenSequence, closing_tokens: int) -> TokenSequence | None:
+    """The sequence through the last image before its first answer, with that image's closing mark."""
+    predicting = int(sequence.is_target.argmax()) - 1  # the token that predicts the first target has to be trained
+    crops = np.flatnonzero(sequence.ids[: max(predicting, 0)] == sequence.image_token_id)
+    if not len(crops):
+        return None
+    end = min(int(crops[-1]) + 1 + closing_tokens, predicting)
+    crop_counts = np.cumsum([len(image.geometry.crops) for image in sequence.images])
+    images = sequence.images[: np.searchsorted(crop_counts, len(crops)) + 1]
+    length = end - len(crops) + sum(image.geometry.tokens for image in images)
+    return TokenSequence(sequence.ids[:end], sequence.is_target[:end], sequence.image_token_id, images, length, 0)
+
+
+def segments_of(
+    sequences: Sequence[TokenSequence], inputs: Sequence[Expanded], share: bool, roots: Sequence[Hashable]
+) -> list[Segment]:
+    """A tree of segments, parents first. Only sequences with one root share; without sharing, each is one segment."""
     if not share:
         return [Segment((index,), 0, len(item.tokens), None) for index, item in enumerate(inputs)]
     numbers: dict[Hashable, int] = {}
@@ -32,7 +47,8 @@ def segments_of(sequences: Sequence[TokenSequence], inputs: Sequence[Expanded], 
         keys.append(np.where(item.image_index < 0, item.tokens, picture_of_token))
 
     segments: list[Segment] = []
-    pending: list[tuple[Sequence[int], int, int | None]] = [(range(len(keys)), 0, None)]
+    trees = ([index for index, own in enumerate(roots) if own == root] for root in dict.fromkeys(roots))
+    pending: list[tuple[Sequence[int], int, int | None]] = [(members, 0, None) for members in trees]
     for members, start, parent in pending:
         branches: dict[bytes, list[int]] = {}
         for member in members:

@@ -1,5 +1,6 @@
 """The facts of the device, and the choices that follow from them: Metal, or a CPU."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,6 +36,18 @@ def advise_once() -> None:
 def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
     """On a CPU only float32 reaches the BLAS; 16-bit products are 30 times slower."""
     return stored if on_gpu() else mx.float32
+
+
+@cache
+def product_speed(dtype: mx.Dtype) -> float:
+    """Operations a second, in the quickest of a few large matrix products."""
+    side = 4096 if mx.default_device().type == mx.DeviceType.gpu else 768 if dtype == mx.float32 else 128
+    matrix, seconds = mx.ones((side, side), dtype), []
+    for _ in range(4):
+        started = time.perf_counter()
+        mx.eval(matrix @ matrix)
+        seconds.append(time.perf_counter() - started)
+    return 2 * side**3 / min(seconds)
 
 
 def memory_budget() -> int:

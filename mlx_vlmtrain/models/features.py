@@ -30,9 +30,9 @@ class Features:
         self, network: Network, imaging: Imaging, cut: Cut, store: FeatureStore | None, settings: tuple[object, ...]
     ) -> None:
         self._network, self._imaging, self.cut = network, imaging, cut
-        self._store = None if cut == "pixels" else store
+        self.store = None if cut == "pixels" else store
         self._decoding: dict[Hashable, Future[list[np.ndarray]]] = {}
-        if self._store:
+        if self.store:
             frozen = [network.tower, network.projector] if cut == "projector" else [network.tower]
             weights = digest_arrays(
                 array for module in frozen for _, array in sorted(tree_flatten(module.parameters()))
@@ -50,7 +50,7 @@ class Features:
         for image in images:
             if len(self._decoding) >= DECODED_AHEAD:
                 return
-            if image.key not in self._decoding and not (self._store and self._key(image) in self._store):
+            if image.key not in self._decoding and not (self.store and self.key(image) in self.store):
                 self._decoding[image.key] = _DECODERS.submit(_pixels, image, self._imaging)
 
     def of(self, images: Sequence[PlacedImage]) -> dict[Hashable, list[mx.array]]:
@@ -58,7 +58,7 @@ class Features:
         found: dict[Hashable, list[mx.array]] = {}
         missing = []
         for key, image in {image.key: image for image in images}.items():
-            crops = self._store.get(self._key(image)) if self._store else None
+            crops = self.store.get(self.key(image)) if self.store else None
             if crops:
                 found[key] = crops
                 self._decoding.pop(key, None)
@@ -71,8 +71,8 @@ class Features:
             encoded = iter(self._encode(group))
             for image in group:
                 found[image.key] = list(islice(encoded, len(image.geometry.crops)))
-                if self._store:
-                    self._store.put(self._key(image), found[image.key])
+                if self.store:
+                    self.store.put(self.key(image), found[image.key])
         return found
 
     def _encode(self, images: Sequence[PlacedImage]) -> list[mx.array]:
@@ -86,7 +86,7 @@ class Features:
         mx.eval(encoded)
         return encoded
 
-    def _key(self, image: PlacedImage) -> str:
+    def key(self, image: PlacedImage) -> str:
         return xxhash.xxh3_128_hexdigest(repr((self._identity, image.key)).encode())
 
 

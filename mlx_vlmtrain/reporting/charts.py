@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..runs.metrics import MetricsFile
+from .parting import parting_of
 
 MOST_POINTS, MOST_DOTS = 240, 30  # of a line
 _MACHINE = {
@@ -21,7 +22,7 @@ _MACHINE = {
     "Tokens a second": {"tokens_per_second": ""},
     "Memory, GB": {"peak_memory_gb": "MLX peak", "process_memory_gb": "process"},
 }
-_COUNTS = ("step", "epoch", "rows", "tokens", "seconds")
+_COUNTS = ("step", "epoch", "rows", "tokens", "seconds", "frozen_seconds")
 
 
 class Line(NamedTuple):
@@ -46,11 +47,14 @@ class History:
     def __init__(self, folder: Path) -> None:
         self._series: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self.skipped = 0
+        self.parting: str | None = None  # at the last validation
         for metrics in MetricsFile(folder):
             self.add(metrics)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         self.skipped += "skipped_rows" in metrics
+        if "val_loss" in metrics:
+            self.parting = parting_of(metrics)
         for name, value in metrics.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 self._series[name].append((metrics["step"], value))
@@ -59,11 +63,13 @@ class History:
         return [value for _, value in self._series.get(name, ())]
 
     def loss_chart(self) -> Chart | None:
-        return self._chart("Loss", {"loss": "training", "val_loss": "validation"})
+        return self._chart(
+            "Loss", {"loss": "training", "val_loss": "validation", "val_frozen_prefix_loss": "frozen prefix"}
+        )
 
     def other_charts(self) -> list[Chart]:
         """Whatever the objective and the loss terms logged, then the optimizer and the machine."""
-        known = {"loss", *_COUNTS, *(name for names in _MACHINE.values() for name in names)}
+        known = {"loss", "frozen_prefix_loss", *_COUNTS, *(name for names in _MACHINE.values() for name in names)}
         extra = {
             name.replace("_", " ").capitalize(): {name: "training", f"val_{name}": "validation"}
             for name in (name.removeprefix("val_") for name in self._series)

@@ -7,6 +7,7 @@ from typing import Any
 from ..config import TrainConfig
 from ..data.imaging import Imaging
 from ..runs.record import RunRecord, read_record
+from ..system.console import duration
 from ..system.files import replacing
 from ..system.own_files import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE
 from .charts import History
@@ -53,17 +54,11 @@ def _figures(record: RunRecord, history: History, evaluation: Evaluation | None)
     figures.append(("Updates", f"{len(seconds):,}", f"of {record.summary['updates']:,}"))
     if sum(seconds):
         speed = sum(history.values("input_tokens")) / sum(seconds)
-        figures.append(("Time in updates", _duration(sum(seconds)), f"{speed:,.0f} tokens a second"))
+        figures.append(("Time in updates", duration(sum(seconds)), f"{speed:,.0f} tokens a second"))
     if peaks:
         predicted = record.summary["peak_memory_gb"]
         figures.append(("Peak memory", f"{max(peaks):.2f} GB", f"{predicted:.2f} GB predicted"))
     return figures
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def _settings(config: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:

@@ -11,10 +11,11 @@ import numpy as np
 from ..data.boxes.grounding import box_warnings
 from ..data.example import Example, PlacedImage
 from ..data.imaging import Imaging
-from ..data.plan import content_key
+from ..data.plan import chunks, content_key
 from ..kernels import device
-from ..system.console import counted
+from ..system.console import counted, duration
 from ..training.job import Job
+from ..training.learner import MEASURED_AT_ONCE
 from .html import fragment
 from .rendered_row import marked_text
 
@@ -56,6 +57,9 @@ class Summary:
     feature_cache_gb: float
     warnings: list[str]
     sample: list[tuple[str, bool]]  # stretches of the first row, and whether each is trained
+    fast: bool = False
+    minutes: float | None = None  # an estimate, for an empty cache
+    other_minutes: float | None = None  # with --fast if it is off, and the reverse; None if it cannot be used
     _preview: tuple[Sequence[PlacedImage], Imaging | None] = field(default=((), None), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -71,6 +75,7 @@ class Summary:
             images += f"{self.images_over_budget:,} resized to fit --max-image-tokens"
         lengths = ", ".join(f"{name} {value:,}" for name, value in self.length.items())
         fitting = "up to " + counted(self.micro_batches, "part") + " an update"
+        tokens = ", on the text after the pictures" if self.fast else ""
         return [
             ("Model", f"{self.model} on {self.device}"),
             ("Data", f"{self.data}: {self.layout}"),
@@ -82,16 +87,23 @@ class Summary:
                 for key, how in _CHANGES.items()
                 if self.changes[key]
             ),
-            ("Training", f"{self.tuning}, {self.trainable_parameters:,} parameters"),
+            ("Training", f"{self.tuning}, {self.trainable_parameters:,} parameters{tokens}"),
             ("Updates", f"{self.updates:,} of up to {counted(self.batch_size, 'row')}"),
             (
                 "Memory",
                 f"about {self.peak_memory_gb:.3g} GB at the peak ({self.weights_gb:.3g} GB of weights), within "
                 f"{self.memory_limit_gb:.3g} GB; {fitting}{', layers recomputed' if self.recompute_layers else ''}",
             ),
-            ("Disk", f"{_size(self.feature_cache_gb)} of cached image features"),
+            ("Disk", f"{_size(self.feature_cache_gb)} of cached image features{' and prefixes' if self.fast else ''}"),
+            *([("Time", self._time(self.minutes))] if self.minutes is not None else []),
             *(("Warning", warning) for warning in self.warnings),
         ]
+
+    def _time(self, minutes: float) -> str:
+        estimate = f"about {duration(60 * minutes)} with an empty cache"
+        if self.other_minutes is None:
+            return estimate
+        return f"{estimate}; about {duration(60 * self.other_minutes)} {'without' if self.fast else 'with'} --fast"
 
     def text(self, color: bool = False) -> str:
         start, end = ("\033[1;30;42m", "\033[0m") if color else ("[[", "]]")
@@ -127,12 +139,16 @@ def summarize(job: Job) -> Summary:
     )
     surveyed = min(course.steps, max(SURVEYED_UPDATES, 3 * course.plan.updates_per_epoch))
     peak, micro_batches = memory.peak(splits.train, course.plan, surveyed)
-    cached = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
-    cache_gb = cached / device.GB if config.cache else 0
+    if config.fast:
+        groups = chunks(range(len(splits.validation)), MEASURED_AT_ONCE)
+        peak = max(peak, memory.as_served().measuring_peak(splits.validation, groups))
+    cache_gb = sum(job.cache_needs()) / device.GB if config.cache else 0
     warnings = _overlaps(splits.train, splits.validation) + box_warnings(splits.changes)
     if cache_gb > config.cache_size_gb:
-        warnings.append(f"The features need {cache_gb:.3g} GB. Raise --cache-size-gb, or some are computed each epoch.")
-    if not memory.share_prefixes:
+        warnings.append(f"The cache needs {cache_gb:.3g} GB. Raise --cache-size-gb, or some pictures run each epoch.")
+    if config.fast and not splits.validation:
+        warnings.append("With no validation rows, nothing checks that --fast's adapter does as well when it is served.")
+    if not memory.share_prefixes and not config.fast:
         warnings.append("With dropout, rows that start alike are computed separately, since each has its own masks.")
     parts = (
         [f"{tuning.kind} of rank {tuning.rank} on {counted(len(tuning.adapted), 'layer')}"] if tuning.adapted else []
@@ -165,6 +181,9 @@ def summarize(job: Job) -> Summary:
         feature_cache_gb=min(cache_gb, config.cache_size_gb),
         warnings=warnings,
         sample=marked_text(splits.train[0].sequences[0], encoder.renderer.vocabulary),
+        fast=config.fast,
+        minutes=job.timing.remaining() / 60,
+        other_minutes=job.other_timing.remaining() / 60 if job.other_timing else None,
         _preview=(list(images.values())[:: len(images) // 6 + 1], encoder.imaging),
     )
 

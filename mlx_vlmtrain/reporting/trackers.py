@@ -2,13 +2,19 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from ..errors import InputError
-from ..system.console import progress, say, warn
+from ..system.console import duration, progress, say, warn
 from ..training.callbacks import Callback
+from ..training.timing import Timing
+from .parting import parting_of
+
+TIMED_UPDATES = 3
 
 
 class ProgressBar(Callback):
@@ -25,9 +31,34 @@ class ProgressBar(Callback):
 
     def on_validation(self, metrics: Mapping[str, Any]) -> None:
         say(f"Update {metrics['step']}: validation loss {metrics['val_loss']:.4f}")
+        parting = parting_of(metrics)
+        if parting:
+            warn(parting)
 
     def on_end(self, status: str) -> None:
         self._bar.close()
+
+
+class Pace(Callback):
+    """Corrects the summary's estimate, once a few updates have been timed."""
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
+
+    def on_start(self, run: Mapping[str, Any]) -> None:
+        self._timed: list[Mapping[str, Any]] = []
+
+    def on_update(self, metrics: Mapping[str, Any]) -> None:
+        if len(self._timed) == TIMED_UPDATES:
+            return
+        self._timed.append(metrics)
+        if len(self._timed) == TIMED_UPDATES and metrics["step"] < self._timing.course.steps:
+            # The median, since the first update also compiles and warms up.
+            update = median(line["seconds"] - line["frozen_seconds"] for line in self._timed)
+            look = median(line["frozen_seconds"] / line["rows"] for line in self._timed)
+            validation = self._timing.validation * update / self._timing.update
+            measured = replace(self._timing, update=update, first_look=look, validation=validation)
+            say(f"At this pace, about {duration(measured.remaining(metrics['step']))} are left.")
 
 
 def _extra(module: str, name: str) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..errors import InputError, TrainingError
+from ..kernels.device import GB
 from ..loader import LoadedModel
 from ..models.feature_store import open_store
 from ..models.tensors import Tensors
@@ -121,7 +122,9 @@ class Run:
     def train(self, model: LoadedModel, summary: dict[str, Any], callbacks: Sequence[Callback]) -> tuple[str, Progress]:
         """Call this while the folder is claimed, with the model at its start. An interrupt saves, and is raised."""
         job, ranks = self._job, self._ranks
-        learner = Learner(model.engine.for_training(open_store(job.config)), job.loss, job.memory, ranks, job.config)
+        prefix_allowance = int(job.config.cache_size_gb * GB) - job.cache_needs()[0] if job.config.fast else 0
+        engine = model.engine.for_training(open_store(job.config), prefix_allowance)
+        learner = Learner(engine, job.loss, job.memory, ranks, job.config)
         keeper = _Keeper(self.folder, model, job.config.keep_checkpoints) if ranks.is_leader else None
         callbacks = [keeper, *callbacks] if keeper else []
         loop = self.loop = Loop(job.course, learner, ranks, job.config, keeper, callbacks)

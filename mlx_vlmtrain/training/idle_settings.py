@@ -21,6 +21,7 @@ def idle_settings(config: TrainConfig, tuning: Tuning, splits: Splits, steps: in
         (["epochs"], config.iters is not None, "beside --iters"),
         (["cache_dir", "cache_size_gb"], not config.cache, "with --no-cache"),
         (["steps_per_eval"], not splits.validation, "with no validation rows"),
+        (["fast"], not any(example.images for example in splits.train), "since no row has an image"),
         (["prompt"], "prompt" not in used, "since every row has its own question"),
         (["system"], config.system and "system" not in used, "since every row has its own system message"),
         (["box_format"], "box_format" not in used, "since no row has boxes"),

@@ -1,16 +1,18 @@
 """Everything that is decided before the first update. It needs no weights, and `check` is this and no more."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..adapters.adapter_file import AdapterFiles, Record, recorded_settings
 from ..adapters.adapter_loading import read_adapter
-from ..adapters.tuning import choose_tuning, extend_tuning
+from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
 from ..config import StrPath, TrainConfig, changed_settings
 from ..data.example import Example
 from ..data.plan import Plan
+from ..data.prefixes import picture_prefix
 from ..data.splits import Splits, load_splits
 from ..errors import InputError
 from ..loader import ModelSpec, describe, outline
@@ -24,7 +26,9 @@ from .objectives.objective import OBJECTIVES
 from .objectives.reference import Reference, other_reference
 from .objectives.terms import LossTerm, Terms
 from .schedule import Schedule
+from .timing import Timing, estimate
 
+MOST_STEPS_PER_EVAL = 200
 _INHERITED = ("quantization_bits", "dtype", "max_image_tokens", "max_seq_length", "system")
 
 
@@ -36,7 +40,19 @@ class Job:
     course: Course
     loss: Loss
     memory: MemoryPlan
+    timing: Timing
+    other_timing: Timing | None  # with --fast if it is off, and the reverse; None if it cannot be used
     terms_description: list[Any] | None  # what a continued run must have unchanged of its loss terms
+
+    def cache_needs(self) -> tuple[int, int]:
+        """The bytes of all image features, and of all frozen prefixes."""
+        footprint, closing = self.memory.footprint, self.spec.pretrained.imaging.closing_tokens
+        examples = [*self.course.train, *self.course.validation]
+        images = {image.key: image for example in examples for image in example.images}
+        sequences = [sequence for example in examples for sequence in example.sequences] if self.config.fast else []
+        prefixes = {prefix.key: prefix for prefix in (picture_prefix(item, closing) for item in sequences) if prefix}
+        features = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
+        return features, sum(map(footprint.prefix_bytes, prefixes.values()))
 
 
 def prepare_job(
@@ -46,11 +62,17 @@ def prepare_job(
     val_data: Any,
     given: TrainConfig,
     terms: Sequence[LossTerm],
+    ranks: int = 1,
 ) -> Job:
     saved = start.record if start else Record()
     config = _with_inherited(given, saved)
     spec = _trainable(describe(model, start).with_settings(**recorded_settings(config)), config)
-    footprint = Footprint(outline(spec), dropout=bool(config.lora_dropout))
+    assert spec.tuning
+    obstacle = obstacle_to_fast(spec.tuning, terms)
+    if config.fast and obstacle:
+        raise InputError(f"--fast keeps what the base model makes of each picture, but {obstacle}. Drop one of them.")
+    network = outline(spec)
+    footprint = Footprint(network, dropout=bool(config.lora_dropout))
 
     splits = load_splits(data, val_data, spec.encoder, config, saved.prompt)
     train, everything = splits.train, [*splits.train, *splits.validation]
@@ -71,8 +93,20 @@ def prepare_job(
         reference = other_reference(config, spec, everything, footprint.resident)
     for notice in idle_settings(given, spec.tuning, splits, steps):
         warn(notice)
-    course = Course(train, splits.validation, plan, schedule, steps, reference)
-    return Job(config, spec, splits, course, loss, memory, description)
+    steps_per_eval = config.steps_per_eval or min(plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
+    course = Course(train, splits.validation, plan, schedule, steps, steps_per_eval, reference)
+    timing = partial(estimate, network, spec.pretrained.imaging, course, is_cached=config.cache, ranks=ranks)
+    other_timing = timing(not config.fast) if not obstacle and any(example.images for example in train) else None
+    return Job(config, spec, splits, course, loss, memory, timing(config.fast), other_timing, description)
+
+
+def obstacle_to_fast(tuning: Tuning, terms: Sized) -> str | None:
+    parts = {path.split(".")[0] for path in (*tuning.adapted, *tuning.whole)}
+    if "tower" in parts or "projector" in parts:
+        return "--train-vision and --train-projector, or a starting adapter that used them, change that as they train"
+    if any(path != "lm_head" for path in tuning.whole):
+        return "--train-type full, or a starting adapter that holds whole weights, changes the base model itself"
+    return "a loss term is given the hidden states of the picture's tokens too" if terms else None
 
 
 def _with_inherited(config: TrainConfig, saved: Record) -> TrainConfig:

@@ -1,6 +1,7 @@
 """Learns from any examples in two calls: take their gradients, and apply them."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,7 @@ class Gradients:
     norm: float  # after that division
     means: dict[str, float]  # of the loss, and of whatever else is reported
     computed_tokens: int
+    frozen_seconds: float  # spent on images and prefixes, before the part that trains
 
     @property
     def are_finite(self) -> bool:
@@ -48,6 +50,7 @@ class Learner:
         self._trained = Parts(network=engine.network, terms=loss.terms)
         self._optimizer, self._clip = Optimizer(self.parameters(), config.weight_decay), config.grad_clip
         self._dropout = attach_dropout(engine.network, config.lora_dropout) if config.lora_dropout else None
+        self._frozen_seconds = 0.0
         engine.network.set_recompute(memory.recompute)
 
     def gradients(
@@ -63,8 +66,9 @@ class Learner:
             own_sums = self._loss.sums(own, batch, self.engine.forward(batch), counts)
             return own_sums[0], own_sums
 
-        self._trained.train()
+        self._frozen_seconds = 0.0
         for part, batch in self._batches(parts, interrupted):
+            self._trained.train()
             own = [lessons[index] for index in part.indices]
             if self._dropout:
                 seeds = [(*lesson.seed, n) for lesson in own for n in range(len(lesson.example.sequences))]
@@ -85,7 +89,9 @@ class Learner:
             return None
         gradients = self._ranks.sum_tensors(gradients)
         norm = gradient_norm(gradients) / counts[0]
-        return Gradients(gradients, counts[0], norm, self._means(totals, counts), int(computed_by_all))
+        return Gradients(
+            gradients, counts[0], norm, self._means(totals, counts), int(computed_by_all), self._frozen_seconds
+        )
 
     def apply(self, gradients: Gradients, rates: Mapping[str, float]) -> None:
         """Empties `gradients.sums`, to free them as it goes. Gradients that are not finite change nothing."""
@@ -95,13 +101,16 @@ class Learner:
                 self._set_parameters(updated)
         gradients.sums.clear()
 
-    def measure(self, lessons: Sequence[Lesson], interrupted: Interrupted) -> dict[str, float] | None:
-        """The means that `gradients` would report, with no gradient and no dropout."""
+    def measure(
+        self, lessons: Sequence[Lesson], interrupted: Interrupted, as_served: bool = True
+    ) -> dict[str, float] | None:
+        """The means that `gradients` reports, with no gradient or dropout. As served, no prefix is frozen either."""
+        memory = self._memory.as_served() if as_served else self._memory
         examples, counts = [lesson.example for lesson in lessons], self._loss.counts(lessons)
         sums = mx.zeros(len(counts))
         self._trained.eval()
         for group in chunks(self._share(examples), MEASURED_AT_ONCE):
-            for part, batch in self._batches(self._memory.split(examples, group), interrupted):
+            for part, batch in self._batches(memory.split(examples, group), interrupted):
                 own = [lessons[index] for index in part.indices]
                 with device.gradient_free():
                     sums += self._loss.sums(own, batch, self.engine.forward(batch), counts)
@@ -130,7 +139,10 @@ class Learner:
             if interrupted():
                 return
             self.engine.prefetch(example for ahead in parts[index:] for example in ahead.examples)
-            yield part, self.engine.batch(part.packing)
+            started = time.monotonic()
+            batch = self.engine.batch(part.packing)
+            self._frozen_seconds += time.monotonic() - started
+            yield part, batch
 
     def _means(self, totals: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
         return {name: total / max(count, 1) for name, total, count in zip(self._loss.names, totals, counts)}

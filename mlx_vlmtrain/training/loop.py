@@ -27,7 +27,6 @@ from .ranks import RankLost, Ranks
 from .schedule import Schedule
 
 SAVE_SECONDS = 300
-MOST_STEPS_PER_EVAL = 200
 MOST_SKIPS = 5  # in a row
 
 
@@ -40,6 +39,7 @@ class Course:
     plan: Plan
     schedule: Schedule
     steps: int
+    steps_per_eval: int
     reference: Reference | None
 
 
@@ -141,7 +141,7 @@ class Loop:
         first_epoch = range(1, min(course.steps, course.plan.updates_per_epoch) + 1)
         planned = [row for step in first_epoch for row in course.plan.update(step)]
         own = rank_share(self._examples, [*planned, *self._validation_rows()], ranks.rank, ranks.size)
-        table = course.reference.log_probabilities(self._learner.engine, own, interrupted)
+        table = course.reference.log_probabilities(self._learner.engine, own, len(course.train), interrupted)
         self._references = np.array(ranks.sum_tensors({"reference": table})["reference"])
         return not ranks.any(interrupted())
 
@@ -159,6 +159,7 @@ class Loop:
             "input_tokens": input_tokens,
             "computed_tokens": gradients.computed_tokens,
             "seconds": round(seconds, 4),
+            "frozen_seconds": round(gradients.frozen_seconds, 4),
             "tokens_per_second": round(input_tokens / seconds, 1),
             "peak_memory_gb": mx.get_peak_memory() / GB,
             "active_memory_gb": mx.get_active_memory() / GB,
@@ -181,15 +182,20 @@ class Loop:
 
     def _is_validation_due(self) -> bool:
         course, step = self._course, self.progress.step
-        every = self._config.steps_per_eval or min(course.plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
-        is_time = step % every == 0 or step == course.steps
+        is_time = step % course.steps_per_eval == 0 or step == course.steps
         return is_time and bool(course.validation) and self.progress.validated_step < step
 
     def _validate(self, interrupted: Interrupted) -> bool:
         progress = self.progress
-        means = self._learner.measure(self._lessons(self._validation_rows(), progress.step), interrupted)
+        lessons = self._lessons(self._validation_rows(), progress.step)
+        means = self._learner.measure(lessons, interrupted)
         if means is None:
             return False
+        if self._config.fast:
+            frozen = self._learner.measure(lessons, interrupted, as_served=False)
+            if frozen is None:
+                return False
+            means["frozen_prefix_loss"] = frozen["loss"]
         progress.note_validation(means["loss"])
         for callback in self._callbacks:
             callback.on_validation({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}})

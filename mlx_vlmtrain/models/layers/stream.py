@@ -11,12 +11,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ...data.collate import Past
 from ...kernels.attention import attend
 
 # (state or None, *inputs of one sequence) -> (outputs, state)
 Recurrence = Callable[..., tuple[mx.array, Any]]
-# What each layer remembers of some tokens: their keys and values, each (tokens, key heads, dim), or a recurrence's state.
-Past = dict[int, tuple[mx.array, mx.array]]
 
 
 class Stream:

@@ -1,6 +1,7 @@
 """Build a network and fill it, strictly: every tensor has a parameter, and every parameter a tensor."""
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ...errors import InputError
@@ -13,7 +14,7 @@ from .pretrained import Pretrained
 GROUP_SIZE = 64
 
 
-def linears(network: Network) -> dict[str, Linear]:
+def linears(network: nn.Module) -> dict[str, Linear]:
     """Embeddings included."""
     return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, Linear)))
 

@@ -13,12 +13,13 @@ from mlx.utils import tree_flatten
 
 from ...adapters.lora import DoRALinear, LoRALinear
 from ...data.collate import Packing
+from ...data.example import TokenSequence
 from ...data.imaging import Crop
 from ...kernels import device
 from ...kernels.cross_entropy import CHUNK_TOKENS, LOGIT_COPIES
 from ...kernels.quantized import UNPACKED_VALUES
 from ...models.layers.decoder import DecoderLayer
-from ...models.network import PATCHES_PER_CALL, Network, trains
+from ...models.network import PATCHES_PER_CALL, Network
 from ...models.pretrained.weights import linears
 from ..optimizer import UPDATE_BYTES
 
@@ -59,8 +60,7 @@ class Footprint:
 
         self._width = network.decoder.embed_tokens.inputs
         layers = network.decoder.layers
-        from_the_start = self._cut != "projector" or trains(network.decoder.embed_tokens)
-        lowest = 0 if from_the_start else next((i for i, layer in enumerate(layers) if trains(layer)), len(layers) - 1)
+        lowest = network.lowest_trained_layer()
         self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
         self._feature_width = self._width * network.tower.output_width // network.tower.width
         blocks = network.tower.active_blocks()
@@ -79,8 +79,35 @@ class Footprint:
         step = self.trained + self._unpacking + backward
         if self.value_bytes < 4 and not recompute:
             step += self.trained / 2  # the 16-bit copies that the products read
-        peak = max(step + 2 * features, self.trained + encoding + features, self._updating)
+        pasts = sum(map(self.prefix_bytes, packing.prefixes))
+        freezing = max((self._freezing(prefix) for prefix in packing.prefixes), default=0)
+        before = self.trained + max(encoding, freezing) + features
+        peak = max(max(step + 2 * features, before) + pasts, self._updating)
         return int(peak * device.memory_margin())
+
+    def measuring(self, packing: Packing) -> int:
+        """As `working`, with no gradient."""
+        encoding = max((self._encoding(image.geometry.crops) for image in packing.images), default=0)
+        features = sum(self.feature_bytes(crop) for image in packing.images for crop in image.geometry.crops)
+        logits = min(len(packing.labels), CHUNK_TOKENS) * self._network.decoder.embed_tokens.outputs * LOGIT_COPIES
+        passing = max(self._one_layer(*packing.attention_sizes()), logits * self.value_bytes)
+        return int((max(encoding, self._unpacking + passing) + 2 * features) * device.memory_margin())
+
+    def prefix_bytes(self, prefix: TokenSequence) -> int:
+        """Of a frozen prefix's entry in the cache."""
+        return sum(layer.mixer.past_bytes(prefix.length, self.value_bytes) for layer in self._network.decoder.layers)
+
+    def _freezing(self, prefix: TokenSequence) -> float:
+        length = np.array([prefix.length])
+        encoding = max(self._encoding(image.geometry.crops) for image in prefix.images)
+        return max(encoding, self._unpacking + self._one_layer(length, length))
+
+    def _one_layer(self, queries: np.ndarray, keys: np.ndarray) -> float:
+        """With no gradient, a layer's arrays go as the next layer's come."""
+        sizes = [
+            passing * queries.sum() + mixer.mixing_values(queries, keys, 1)[1] for mixer, _, passing in self._layers
+        ]
+        return max(sizes) * self.value_bytes
 
     def feature_bytes(self, crop: Crop) -> int:
         """Of the crop's entry in the feature cache."""
@@ -102,9 +129,7 @@ class Footprint:
         return masked + sum(adapter.linear.outputs for adapter in adapters if isinstance(adapter, DoRALinear))
 
     def _decoder(self, packing: Packing, recompute: bool) -> float:
-        queries, keys = np.diff(packing.offsets), np.diff(packing.offsets)
-        for segment, parent in enumerate(packing.parents):
-            keys[segment] += 0 if parent is None else keys[parent]
+        queries, keys = packing.attention_sizes()
         slots = len(packing.tokens)
         entering = slots * self._width
         costs = []

@@ -1,5 +1,6 @@
 """Split each update into micro-batches that fit. The split never changes the result."""
 
+import copy
 import heapq
 import math
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from ...kernels import device
 from .footprint import Footprint
 
 ENOUGH_TOKENS = 4096  # a larger micro-batch takes more memory and is no faster
+SERVED_TOKENS = 1024  # few, so that validation does not set the peak of a --fast run
 CANDIDATES = 8  # of the largest rows and updates, by each measure, are laid out and costed
 
 
@@ -37,6 +39,7 @@ class MemoryPlan:
         all_slots: bool = False,
     ) -> None:
         self.footprint, self._imaging, self._all_slots = footprint, imaging, all_slots
+        self.freeze_prefixes, self._measures = config.fast, False
         # Rows would share the dropout mask of a prefix that they shared.
         self.share_prefixes = not config.lora_dropout
         self.budget = int(config.max_memory_gb * device.GB) if config.max_memory_gb else device.memory_budget()
@@ -45,9 +48,23 @@ class MemoryPlan:
         plain, recomputed = (max(footprint.working(row.packing, choice) for row in rows) for choice in (False, True))
         self.recompute = plain > self._room
         self._token_limit = max(ENOUGH_TOKENS, 2 * max(len(row.packing.tokens) for row in rows))
-        if min(plain, recomputed) > self._room:
+        least = min(plain, recomputed)
+        if config.fast:  # validation still runs each row whole
+            least = max(
+                least, *(footprint.measuring(self.as_served()._pack(examples, row.indices).packing) for row in rows)
+            )
+        if least > self._room:
             worst = max(rows, key=lambda row: footprint.working(row.packing, True)).examples[0]
-            raise self._refusal(worst, footprint.resident + min(plain, recomputed), config)
+            raise self._refusal(worst, footprint.resident + least, config)
+
+    def as_served(self) -> "MemoryPlan":
+        """For passes with no gradient in which the adapters act on every token, whatever training does."""
+        if not self.freeze_prefixes:
+            return self
+        plan = copy.copy(self)
+        plan.freeze_prefixes, plan._measures = False, True
+        plan._token_limit = SERVED_TOKENS
+        return plan
 
     def split(self, examples: Sequence[Example], rows: Sequence[int]) -> list[MicroBatch]:
         if not rows:
@@ -72,14 +89,25 @@ class MemoryPlan:
         working = max(self.footprint.working(part.packing, self.recompute) for parts in splits for part in parts)
         return self.footprint.resident + working, max(map(len, splits))
 
+    def measuring_peak(self, examples: Sequence[Example], groups: list[list[int]]) -> int:
+        parts = [part for rows in _largest(examples, groups) for part in self.split(examples, rows)]
+        return self.footprint.resident + max((self.footprint.measuring(part.packing) for part in parts), default=0)
+
     def _pack(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
         chosen = [examples[row] for row in rows]
         sequences = [sequence for example in chosen for sequence in example.sequences]
-        return MicroBatch(rows, chosen, pack(sequences, self._imaging, self.share_prefixes, self._all_slots))
+        return MicroBatch(
+            rows, chosen, pack(sequences, self._imaging, self.share_prefixes, self._all_slots, self.freeze_prefixes)
+        )
 
     def _fits(self, part: MicroBatch) -> bool:
         within_tokens = len(part.packing.tokens) <= self._token_limit
-        return within_tokens and self.footprint.working(part.packing, self.recompute) <= self._room
+        return within_tokens and self._needs(part) <= self._room
+
+    def _needs(self, part: MicroBatch) -> int:
+        if self._measures:
+            return self.footprint.measuring(part.packing)
+        return self.footprint.working(part.packing, self.recompute)
 
     def _refusal(self, example: Example, needed: int, config: TrainConfig) -> InputError:
         digits = 2 if needed > device.GB else 4

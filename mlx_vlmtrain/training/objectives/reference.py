@@ -1,7 +1,7 @@
 """DPO's reference: the log-probabilities of every pair under a model that does not train, computed once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
@@ -25,18 +25,27 @@ class Reference:
     memory: MemoryPlan
     spec: ModelSpec | None = None  # None for the model in training: before its first update, it needs no copy
 
-    def log_probabilities(self, policy: Engine, rows: Sequence[int], interrupted: Callable[[], bool]) -> mx.array:
+    def log_probabilities(
+        self, policy: Engine, rows: Sequence[int], first_held_out: int, interrupted: Callable[[], bool]
+    ) -> mx.array:
         """(examples, 2), with zeros outside `rows`. Another model's weights are in memory only during this call."""
         engine = load_model(self.spec).engine.for_inference(policy.store) if self.spec else policy
         table = np.zeros((len(self.examples), 2), np.float32)
-        parts = (part for group in chunks(rows, PAIRS_AT_ONCE) for part in self.memory.split(self.examples, group))
+        # Each pair is computed as its loss will be, so that every loss starts at ln 2.
+        plans = [(self.memory, rows)]
+        if self.memory.freeze_prefixes:
+            plans = [(self.memory, [row for row in rows if row < first_held_out])]
+            plans.append((self.memory.as_served(), [row for row in rows if row >= first_held_out]))
         with progress(total=len(rows), desc="Reference", unit="pair", leave=False) as bar:
-            for part in parts:
-                if interrupted():
-                    break
-                pairs = engine.log_probabilities(part.examples)
-                table[part.indices] = [[side.sum().item() for side in pair] for pair in pairs]
-                bar.update(len(pairs))
+            for memory, own in plans:
+                for part in (
+                    part for group in chunks(own, PAIRS_AT_ONCE) for part in memory.split(self.examples, group)
+                ):
+                    if interrupted():
+                        break
+                    pairs = engine.log_probabilities(part.examples, memory.freeze_prefixes)
+                    table[part.indices] = [[side.sum().item() for side in pair] for pair in pairs]
+                    bar.update(len(pairs))
         return mx.array(table)
 
 
@@ -64,7 +73,7 @@ def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[E
             )
     footprint = Footprint(outline(spec))
     footprint.resident += in_use
-    return Reference(theirs, MemoryPlan(footprint, pretrained.imaging, theirs, config), spec)
+    return Reference(theirs, MemoryPlan(footprint, pretrained.imaging, theirs, replace(config, fast=False)), spec)
 
 
 def _target_tokens(spec: ModelSpec, example: Example) -> list[str | None]:

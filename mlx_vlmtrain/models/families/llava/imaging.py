@@ -16,6 +16,7 @@ LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a squ
 
 class SquareImaging(Imaging):
     image_token = "<image>"
+    closing_tokens = 0
     box_style = FractionBoxes()
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:

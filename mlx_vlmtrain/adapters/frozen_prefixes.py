@@ -1,0 +1,78 @@
+"""What the base model makes of a row's pictures, for --fast: each layer's keys and values, or its recurrent state."""
+
+import mlx.core as mx
+import numpy as np
+import xxhash
+from mlx.utils import tree_flatten
+
+from ..data.collate import Past, pack
+from ..data.example import TokenSequence
+from ..data.imaging import Imaging
+from ..kernels import device
+from ..models.feature_store import digest_arrays
+from ..models.features import Features
+from ..models.layers.stream import Recurrence, Stream
+from ..models.network import Network
+from .tuning import without_adapters
+
+
+class _Recording(Stream):
+    """One sequence, of which it keeps what each layer needs to go on."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__((0, length), [None], np.array([length - 1]))
+        self.past: Past = {}
+
+    def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
+        self.past[layer] = k, v
+        return super().attend(layer, q, k, v, outputs_only)
+
+    def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
+        outputs, self.past[layer] = recurrence(None, *inputs)
+        return outputs
+
+
+class FrozenPrefixes:
+    """Kept beside the features, in up to `allowance` bytes: those cost more to make again, and get the rest."""
+
+    def __init__(self, network: Network, imaging: Imaging, features: Features, allowance: int) -> None:
+        self._network, self._imaging, self._features = network, imaging, features
+        self._store, self._allowance = features.store, allowance
+        self._counted: set[str] = set()
+        if self._store:
+            with without_adapters(network):  # so that runs with other adapters find the same entries
+                self._weights = digest_arrays(array for _, array in sorted(tree_flatten(network.decoder.parameters())))
+
+    def __contains__(self, prefix: TokenSequence) -> bool:
+        return self._store is not None and self._key(prefix) in self._store
+
+    def of(self, prefix: TokenSequence) -> Past:
+        if self._store is None:
+            return self._compute(prefix)
+        key = self._key(prefix)
+        stored = self._store.get(key)
+        past = dict(enumerate(zip(stored[::2], stored[1::2]))) if stored else self._compute(prefix)
+        arrays = [array for pair in past.values() for array in pair]
+        size = sum(array.nbytes for array in arrays)
+        if key not in self._counted and (stored or size <= self._allowance):
+            self._counted.add(key)
+            self._allowance -= size
+        if key in self._counted and not stored:
+            self._store.put(key, arrays)
+        return past
+
+    def _compute(self, prefix: TokenSequence) -> Past:
+        """Always alone, so that it is the same to the bit whichever of its neighbours were in the cache."""
+        batch, recording = self._features.batch(pack([prefix], self._imaging)), _Recording(prefix.length)
+        self._network.eval()
+        with without_adapters(self._network), device.gradient_free():
+            self._network(batch, recording)  # never evaluated, so the last layer makes only its keys and values
+        past = {
+            layer: (mx.contiguous(first), mx.contiguous(second)) for layer, (first, second) in recording.past.items()
+        }
+        mx.eval(past)
+        return past
+
+    def _key(self, prefix: TokenSequence) -> str:
+        images = [self._features.key(image) for image in prefix.images]
+        return xxhash.xxh3_128_hexdigest(repr(("prefix", self._weights, images, prefix.ids.tolist())).encode())

@@ -1,0 +1,100 @@
+"""How long a run will take: its operations, counted from shapes, over the speed of a product on this device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.nn as nn
+import numpy as np
+
+from ..data.collate import Packing, pack
+from ..data.example import Example, PlacedImage
+from ..data.imaging import Imaging
+from ..kernels import device
+from ..models.network import Network, trains
+from ..models.pretrained.weights import linears
+from .loop import Course
+
+SAMPLED_UPDATES = 20
+SHARE_OF_PEAK = 0.65  # that whole layers reach, with their norms and activations
+READING_TOKENS = 40  # a pass reads every weight, which takes about as long as computing this many tokens
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Mean seconds, with nothing in the cache at the start."""
+
+    update: float
+    first_look: float  # at a row's pictures: all that the cache spares later
+    validation: float
+    course: Course
+    is_cached: bool
+
+    def remaining(self, step: int = 0) -> float:
+        course = self.course
+        updates = course.steps - step
+        validations = math.ceil(course.steps / course.steps_per_eval) - step // course.steps_per_eval
+        looking_updates = min(course.steps, course.plan.updates_per_epoch) - step if self.is_cached else updates
+        looking_validations = int(step < course.steps_per_eval) if self.is_cached else validations
+        looks = max(looking_updates, 0) * len(course.train) / course.plan.updates_per_epoch
+        looks += looking_validations * len(course.validation)
+        return updates * self.update + validations * self.validation + looks * self.first_look
+
+
+def estimate(network: Network, imaging: Imaging, course: Course, fast: bool, is_cached: bool, ranks: int) -> Timing:
+    """`network` has its tuning applied, and need not be evaluated."""
+    operations, speed = _Operations(network), SHARE_OF_PEAK * device.product_speed(network.dtype) * ranks
+
+    def packed(examples: Sequence[Example], frozen: bool) -> Packing:
+        sequences = [sequence for example in examples for sequence in example.sequences]
+        return pack(sequences, imaging, share_prefixes=True, freeze_prefixes=frozen)
+
+    steps = range(1, min(course.plan.updates_per_epoch, SAMPLED_UPDATES) + 1)
+    sample = [[course.train[row] for row in course.plan.update(step)] for step in steps]
+    packings = [packed(examples, fast) for examples in sample]
+    update = float(np.mean([operations.update(packing) for packing in packings]))
+
+    rows = [example for examples in sample for example in examples]
+    images = {image.key: image for example in rows for image in example.images}
+    prefixes = {prefix.key: prefix for packing in packings for prefix in packing.prefixes}
+    look = sum(map(operations.tower, images.values())) if network.frozen_cut() != "pixels" else 0
+    look += sum(operations.forward(pack([prefix], imaging)) for prefix in prefixes.values())
+
+    held_out = course.validation[:SAMPLED_UPDATES]
+    passes = [packed(held_out, frozen) for frozen in {False, fast}] if held_out else []
+    validation = sum(map(operations.forward, passes)) * len(course.validation) / max(len(held_out), 1)
+    return Timing(update / speed, look / len(rows) / speed, validation / speed, course, is_cached)
+
+
+def _weights(module: nn.Module) -> int:
+    return sum(linear.inputs * linear.outputs for linear in linears(module).values())
+
+
+class _Operations:
+    """A weight costs 2 for each token, as much again to carry a gradient back, and again if it trains itself."""
+
+    def __init__(self, network: Network) -> None:
+        self._tower, layers = network.tower, network.decoder.layers
+        table = network.decoder.embed_tokens
+        self._layers, self._head = sum(map(_weights, layers)), table.inputs * table.outputs
+        self._attention = table.inputs * len(layers)
+        self._blocks = sum(map(_weights, self._tower.active_blocks()))
+        self._tower_trains = network.frozen_cut() == "pixels"
+        lowest = network.lowest_trained_layer()
+        trains_whole = any(map(trains, linears(layers[-1]).values()))
+        self._backward = (1 - lowest / len(layers)) * (2 if trains_whole else 1)
+
+    def forward(self, packing: Packing) -> float:
+        queries, keys = packing.attention_sizes()
+        products = (len(packing.tokens) + READING_TOKENS) * self._layers + len(packing.labels) * self._head
+        return 2 * products + 4 * self._attention * float(queries @ keys)
+
+    def update(self, packing: Packing) -> float:
+        vision = 2 * sum(map(self.tower, packing.images)) if self._tower_trains else 0
+        return self.forward(packing) * (1 + self._backward) + vision
+
+    def tower(self, image: PlacedImage) -> float:
+        tower = self._tower
+        patches = np.array([crop.width * crop.height / tower.patch_size**2 for crop in image.geometry.crops])
+        attention = tower.width * len(tower.active_blocks())
+        return float(2 * self._blocks * patches.sum() + 4 * attention * (patches @ patches))
