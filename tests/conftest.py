@@ -4,9 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+
+from mlx_vlmtrain.kernels import device
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -14,6 +17,7 @@ settings.load_profile("repeatable")
 os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products to about 1e-3
 
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+ON_GPU = device.on_gpu
 
 
 def pytest_configure(config):
@@ -61,3 +65,13 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the published models' metadata in ../shared/checkpoints, which is not ours to distribute")
     return folder
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """For tests whose bounds hold on a CPU alone: those of float32's rounding, and of memory."""
+    monkeypatch.setattr(device, "on_gpu", ON_GPU)
+    before = mx.default_device()
+    mx.set_default_device(mx.cpu)
+    yield
+    mx.set_default_device(before)

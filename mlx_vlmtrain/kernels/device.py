@@ -60,6 +60,16 @@ def memory_limits(spare: int, wire: bool) -> Iterator[None]:
 
 
 @contextmanager
+def paced(room: int) -> Iterator[None]:
+    """MLX allocates for work that it has only queued. Once `room` more bytes are in use, it waits for that work."""
+    before = mx.set_memory_limit(mx.get_active_memory() + max(room, 0))
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(before)
+
+
+@contextmanager
 def gradient_free() -> Iterator[None]:
     """A promise that nothing inside is differentiated, which opens paths that have no gradient."""
     token = _gradient_free.set(True)
@@ -110,3 +120,8 @@ def recurrence_values(state: int, tokens: int) -> tuple[float, float]:
 def memory_margin() -> float:
     """Metal frees an array only when its command buffer ends. This allowance is an estimate, not a measurement."""
     return 1.3 if on_gpu() else 1.0
+
+
+def memory_reserve(weights: int) -> int:
+    """Bytes for the work that Metal has queued, however small the batch; a toy model queues less. Also an estimate."""
+    return min(int(0.3 * GB), weights) if on_gpu() else 0

@@ -73,7 +73,8 @@ class Learner:
             gradients = {name: gradients[name] + gradient for name, gradient in tree_flatten(own_gradients)}
             sums += own_sums
             del own_gradients  # so that each is freed as it is added
-            mx.async_eval(sums, gradients)
+            with self._memory.paced(part):
+                mx.async_eval(sums, gradients)
             if part is parts[-1]:
                 self.engine.prefetch(upcoming[index] for index in self._share(upcoming))
             mx.eval(sums, gradients)

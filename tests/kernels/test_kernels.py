@@ -12,15 +12,6 @@ from mlx_vlmtrain.kernels import attention, cross_entropy, device, quantized, re
 from mlx_vlmtrain.kernels.gated import gated, plain_gated
 
 
-@pytest.fixture
-def on_cpu():
-    """For the tests of memory, whose bounds were measured there."""
-    before = mx.default_device()
-    mx.set_default_device(mx.cpu)
-    yield
-    mx.set_default_device(before)
-
-
 @pytest.fixture(params=["cpu", "gpu"])
 def branch(request, monkeypatch):
     monkeypatch.setattr(device, "on_gpu", lambda: request.param == "gpu")
@@ -164,22 +155,40 @@ def peak_bytes(function, x):
     return mx.get_peak_memory() - before
 
 
-def chunks_held(monkeypatch, chunks):
-    """The head's peak memory, in units of one chunk's logits."""
-    tokens, vocabulary = 32, 20_000
+def head_and_labels(monkeypatch, chunks):
+    """Also the bytes of one chunk's logits."""
+    tokens, vocabulary = 32, 10_000
     monkeypatch.setattr(cross_entropy, "CHUNK_TOKENS", tokens)
-    head = nn.Linear(8, vocabulary, bias=False).freeze()
+    head = nn.Linear(8, vocabulary, bias=False)
     mx.eval(head.parameters())
-    losses = partial(cross_entropy.head_losses, head, labels=mx.arange(chunks * tokens))
-    return peak_bytes(losses, mx.ones((chunks * tokens, 8))) / (tokens * vocabulary * 4)
+    return head, mx.arange(chunks * tokens), tokens * vocabulary * 4
 
 
-def test_a_chunk_holds_no_more_logits_than_the_memory_prediction_counts(monkeypatch):
-    assert chunks_held(monkeypatch, 1) <= cross_entropy.LOGIT_COPIES * device.memory_margin()
+@pytest.mark.parametrize("chunks", [1, 12])
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_head_holds_one_chunk_at_a_time_under_a_gradient(branch, monkeypatch, chunks, trains):
+    head, labels, chunk_bytes = head_and_labels(monkeypatch, chunks)
+    if not trains:
+        head.freeze()
+    with device.paced(0):
+        held = peak_bytes(partial(cross_entropy.head_losses, head, labels=labels), mx.ones((len(labels), 8)))
+    assert held <= chunk_bytes * cross_entropy.LOGIT_COPIES
 
 
-def test_the_logits_of_many_chunks_never_exist_at_once(on_cpu, monkeypatch):
-    assert chunks_held(monkeypatch, 16) < 16
+def test_the_head_holds_one_chunk_at_a_time_with_no_gradient(branch, monkeypatch):
+    head, labels, chunk_bytes = head_and_labels(monkeypatch, 12)
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    with device.gradient_free():
+        mx.eval(cross_entropy.head_losses(head, mx.ones((len(labels), 8)), labels))
+    assert mx.get_peak_memory() - before <= chunk_bytes * cross_entropy.LOGIT_COPIES
+
+
+def test_the_logits_of_many_chunks_never_exist_at_once_even_unpaced(on_cpu, monkeypatch):
+    head, labels, chunk_bytes = head_and_labels(monkeypatch, 16)
+    losses = partial(cross_entropy.head_losses, head.freeze(), labels=labels)
+    assert peak_bytes(losses, mx.ones((len(labels), 8))) < 16 * chunk_bytes
 
 
 def test_a_quantized_weight_is_never_unpacked_whole(on_cpu, monkeypatch):

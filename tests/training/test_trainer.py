@@ -180,7 +180,7 @@ class TestMemory:
             Trainer(folder, list(self.ROWS), TrainConfig(max_memory_gb=1e-4))
         return float(str(refusal.value).split("--max-memory-gb ")[1].split()[0])
 
-    def test_a_tight_budget_splits_and_recomputes_with_the_same_result(self, tiny):
+    def test_a_tight_budget_splits_and_recomputes_with_the_same_result(self, tiny, on_cpu):
         folder = tiny("qwen3_5")
         limit = self.least(folder)
 

@@ -80,7 +80,15 @@ class Footprint:
         if self.value_bytes < 4 and not recompute:
             step += self.trained / 2  # the 16-bit copies that the products read
         peak = max(step + 2 * features, self.trained + encoding + features, self._updating)
-        return int(peak * device.memory_margin())
+        return int(peak * device.memory_margin()) + device.memory_reserve(self.weights)
+
+    def head_bytes(self, packing: Packing) -> int:
+        """What the head holds for one chunk of targets."""
+        targets, vocabulary = len(packing.labels), self._network.decoder.embed_tokens.outputs
+        logits = min(targets, CHUNK_TOKENS) * vocabulary * LOGIT_COPIES * self.value_bytes
+        # A head that trains holds this chunk's gradient beside the sum of the earlier chunks'.
+        own = sum(_sizes(self._network.head.trainable_parameters()))
+        return int(logits + own * (2 if targets > CHUNK_TOKENS else 1))
 
     def feature_bytes(self, crop: Crop) -> int:
         """Of the crop's entry in the feature cache."""
@@ -115,8 +123,8 @@ class Footprint:
             kept = 2 * entering * (1 - share) + slots * share * token_kept + mixing_kept
             passing = slots * share * token_passing + mixing_passing
             costs.append(Cost(entering, kept, passing))
-        logits = min(len(packing.labels), CHUNK_TOKENS) * self._network.decoder.embed_tokens.outputs * LOGIT_COPIES
-        at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + logits
+        head = self.head_bytes(packing) / self.value_bytes + 4 * len(packing.labels) * self._width  # states and slopes
+        at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + head
         return max(_stack(costs, recompute), at_the_head) * self.value_bytes
 
     def _patches(self, crop: Crop) -> int:

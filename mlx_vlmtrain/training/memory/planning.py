@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from ...config import TrainConfig
@@ -71,6 +72,12 @@ class MemoryPlan:
         splits = [self.split(examples, rows) for rows in _largest(examples, updates)]
         working = max(self.footprint.working(part.packing, self.recompute) for parts in splits for part in parts)
         return self.footprint.resident + working, max(map(len, splits))
+
+    def paced(self, part: MicroBatch) -> AbstractContextManager[None]:
+        """For the evaluation of a gradient. It leaves no room to allocate for a chunk of logits before its turn."""
+        footprint = self.footprint
+        working = footprint.working(part.packing, self.recompute)
+        return device.paced(working - footprint.trained - footprint.head_bytes(part.packing))
 
     def _pack(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
         chosen = [examples[row] for row in rows]
