@@ -75,3 +75,11 @@ def on_cpu(monkeypatch):
     mx.set_default_device(mx.cpu)
     yield
     mx.set_default_device(before)
+
+
+@pytest.fixture
+def gpu_branches(monkeypatch):
+    """Takes the GPU's branches wherever the test runs. A CPU leaves out the fusing, which takes seconds a kernel."""
+    if not ON_GPU():
+        monkeypatch.setattr(device, "on_gpu", lambda: True)
+        monkeypatch.setattr(device, "compiled", lambda function, **_: function)

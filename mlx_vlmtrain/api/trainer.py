@@ -116,7 +116,8 @@ class Trainer:
                 can_score = config.report_rows and self._job.course.validation
                 scores = self._report.complete(score if can_score else None, is_new=not finished)
         report = self._report.file if self.is_leader and self._report.file.exists() else None
-        return TrainResult(self.output_path, status, progress.step, progress.loss, progress.val_loss, report, scores)
+        losses = progress.loss, progress.val_loss
+        return TrainResult(self.output_path, status, progress.step, *losses, report, scores, progress.skipped)
 
     def stop(self) -> None:
         """For callbacks: save and pause after the current update."""

@@ -23,6 +23,7 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--max-rows", type=int, help="score a random sample of this many rows (all)")
     parser.add_argument("--max-tokens", type=int, help="most tokens in an answer (twice the longest reference + 16)")
     parser.add_argument("--predictions", metavar="FILE", help=f"every answer, as JSONL ({EVALUATION_FILE} in the run)")
+    parser.add_argument("--dtype", help="what a GPU computes in (the adapter's, else the model's)")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     add_config_flags(parser, only=_SETTINGS)
     given = parser.parse_args(argv)
@@ -33,7 +34,7 @@ def command(argv: Arguments) -> None:
     from ..runs.adapters import open_adapter, with_run_settings
 
     adapter = with_run_settings(open_adapter(given.adapter_path))
-    spec = describe(given.model, adapter)
+    spec = describe(given.model, adapter, dtype=given.dtype)
     rows = held_out(spec, given.data or None, {name: getattr(given, name) for name in _SETTINGS if name in given})
     predictions = Path(given.predictions or adapter.folder / EVALUATION_FILE).expanduser()
     check_output(predictions, rows.inputs(spec), "--predictions")

@@ -42,6 +42,7 @@ class Precision:
             if tensor.ndim == 1 and not pretrained.family.mlx_offset(name)  # those are widened as they are read
         }
         exceptions = {name: own for name, own in vectors.items() if own != stored.dtype}
+        exceptions |= {name: mx.float32 for name in vectors if pretrained.family.needs_float32(name)}
         return cls(getattr(mx, dtype) if dtype else stored.dtype, exceptions)
 
     @property

@@ -37,6 +37,19 @@ def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
     return stored if on_gpu() else mx.float32
 
 
+def overflow_advice(dtype: mx.Dtype) -> str:
+    """The likely cause of numbers that are not finite in a network that computes in `dtype`, and the fix."""
+    if dtype == mx.float16:
+        return (
+            "The model computes in float16, which overflows at 65504. Pass --dtype bfloat16 (in Python, "
+            'dtype="bfloat16"), which has the range and takes the same memory.'
+        )
+    return (
+        "Training may have diverged, or the weights may be damaged. Lower --learning-rate, use an earlier checkpoint, "
+        "or download the model again."
+    )
+
+
 def memory_budget() -> int:
     """The bytes that a run may plan to use."""
     if on_gpu() and mx.metal.is_available():

@@ -47,6 +47,7 @@ class Family:
     decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
     unused_tensors: str = r"(?!)"  # in the files, but no part of the network
     one_added_in_mlx: str = r"(?!)"  # our tensors that MLX conversions store plus one
+    float32_tensors: str = r"(?!)"  # our tensors that 16 bits would spoil
     mlx_config_is_flat: bool = False  # mlx-vlm reads the decoder's settings from the top level of config.json
     mlx_ties_head: bool = True  # if not, mlx-vlm needs a head in the files even where it equals the embedding
     mlx_vision_types: Mapping[str, str] = field(default_factory=dict)  # transformers' name for the tower -> mlx-vlm's
@@ -74,6 +75,10 @@ class Family:
 
     def is_unused(self, name: str) -> bool:
         return bool(re.search(rf"\.position_ids$|\.inv_freq$|{self.unused_tensors}", name))
+
+    def needs_float32(self, name: str) -> bool:
+        """So does a tensor that MLX conversions store plus one: rounding it again would lose its small values."""
+        return bool(re.search(self.float32_tensors, name) or self.mlx_offset(name))
 
     def mlx_offset(self, name: str) -> int:
         return 1 if re.search(self.one_added_in_mlx, name) else 0

@@ -52,7 +52,8 @@ class FeatureStore:
         return crops
 
     def put(self, key: str, crops: Sequence[mx.array]) -> None:
-        if not self._writable:
+        """What has overflowed is not kept."""
+        if not self._writable or not mx.stack([mx.isfinite(crop).all() for crop in crops]).all():
             return
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

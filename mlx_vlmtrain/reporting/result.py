@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..system.console import counted
 from ..training.progress import CONTINUE, FINAL
 from .evaluation import Evaluation
 from .html import fragment
@@ -17,6 +18,7 @@ class TrainResult:
     val_loss: float | None
     report: Path | None = None
     evaluation: Evaluation | None = field(default=None, repr=False, compare=False)  # if this call scored the report
+    skipped: int = 0  # updates that were not applied, for a loss or gradient that was not finite
 
     @property
     def finished(self) -> bool:
@@ -25,6 +27,7 @@ class TrainResult:
     def __str__(self) -> str:
         losses = (("loss", self.loss), ("validation loss", self.val_loss))
         figures = "".join(f", {name} {value:.4f}" for name, value in losses if value is not None)
+        figures += f", with {counted(self.skipped, 'update')} skipped as not finite" if self.skipped else ""
         ending = f" The report is {self.report}." if self.report else ""
         ending += "" if self.finished else f" {CONTINUE}"
         return (

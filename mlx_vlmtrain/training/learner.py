@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -24,13 +24,14 @@ from .optimizer import Optimizer, gradient_norm
 from .ranks import Ranks
 
 MEASURED_AT_ONCE = 16  # examples
+FLOAT16_LOSS_SCALE = 2**-8  # for a second try. Always on, it would flush small gradients to zero
 Interrupted = Callable[[], bool]
 
 
 @dataclass(frozen=True)
 class Gradients:
     sums: Tensors  # over all micro-batches and ranks
-    count: int  # what they are to be divided by
+    count: float  # what they are to be divided by
     norm: float  # after that division
     means: dict[str, float]  # of the loss, and of whatever else is reported
     computed_tokens: int
@@ -54,6 +55,19 @@ class Learner:
         self, lessons: Sequence[Lesson], interrupted: Interrupted = lambda: False, upcoming: Sequence[Example] = ()
     ) -> Gradients | None:
         """None if any rank was interrupted. The images of `upcoming` are decoded while the device works."""
+        found = self._gradients(lessons, interrupted, upcoming, scale=1)
+        is_float16 = self.engine.network.dtype == mx.float16
+        if found is None or found.are_finite or not (is_float16 and math.isfinite(found.means["loss"])):
+            return found
+        # A gradient is a sum over tokens, which can pass 65504 where no activation does.
+        found.sums.clear()
+        scale = FLOAT16_LOSS_SCALE
+        found = self._gradients(lessons, interrupted, upcoming, scale)
+        return found and replace(found, count=found.count * scale, norm=found.norm / scale)
+
+    def _gradients(
+        self, lessons: Sequence[Lesson], interrupted: Interrupted, upcoming: Sequence[Example], scale: float
+    ) -> Gradients | None:
         examples, counts = [lesson.example for lesson in lessons], self._loss.counts(lessons)
         parts = self._memory.split(examples, self._share(examples))
         gradients = {name: mx.zeros_like(parameter) for name, parameter in self.parameters().items()}
@@ -61,7 +75,7 @@ class Learner:
 
         def loss_of(own: list[Lesson], batch: Batch) -> tuple[mx.array, mx.array]:
             own_sums = self._loss.sums(own, batch, self.engine.forward(batch), counts)
-            return own_sums[0], own_sums
+            return own_sums[0] * scale, own_sums
 
         self._trained.train()
         for part, batch in self._batches(parts, interrupted):

@@ -15,8 +15,9 @@ from ..config import TrainConfig
 from ..data.example import Example
 from ..data.plan import Plan, rank_share
 from ..errors import TrainingError
-from ..kernels.device import GB
+from ..kernels.device import GB, overflow_advice
 from ..models.tensors import Tensors
+from ..system.console import warn
 from ..system.own_files import BEST_FOLDER
 from .callbacks import Callback
 from .learner import Gradients, Interrupted, Learner
@@ -28,7 +29,8 @@ from .schedule import Schedule
 
 SAVE_SECONDS = 300
 MOST_STEPS_PER_EVAL = 200
-MOST_SKIPS = 5  # in a row
+MOST_SKIPS = 5  # in a row, or as more than this share of the updates so far:
+MOST_SKIPPED_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -169,15 +171,29 @@ class Loop:
             progress.loss, progress.skipped_in_a_row = metrics["loss"], 0
         else:
             progress.skipped_in_a_row += 1
+            progress.skipped += 1
             metrics["skipped_rows"] = [str(example.conversation.where) for example in examples]
         for callback in self._callbacks:
             callback.on_update(dict(metrics))
-        if progress.skipped_in_a_row >= min(MOST_SKIPS, course.steps):
-            raise TrainingError(
-                f"The last {progress.skipped_in_a_row} updates had a loss or gradient that is not finite, and none was "
-                "applied. Lower --learning-rate; if the model is float16, use its bfloat16 or float32 version; and "
-                "look at the rows named above. With other settings or data, give another --output-path or --overwrite."
-            )
+        self._check_skips()
+
+    def _check_skips(self) -> None:
+        """Gives advice at the first skipped update, and ends a run that skips too many."""
+        progress, steps = self.progress, self._course.steps
+        is_telling = progress.skipped >= (2 if progress.step == steps else MOST_SKIPS)
+        advice = overflow_advice(self._learner.engine.network.dtype)
+        if progress.skipped_in_a_row >= min(MOST_SKIPS, steps):
+            which = f"The last {progress.skipped_in_a_row} updates"
+        elif is_telling and progress.skipped > MOST_SKIPPED_SHARE * progress.step:
+            which = f"{progress.skipped} of the first {progress.step} updates"
+        else:
+            if self._keeper and progress.skipped == progress.skipped_in_a_row == 1:
+                warn(advice)
+            return
+        raise TrainingError(
+            f"{which} had a loss or gradient that is not finite, and were not applied. {advice} Also look at the rows "
+            "named above. With other settings or data, give another --output-path or --overwrite."
+        )
 
     def _is_validation_due(self) -> bool:
         course, step = self._course, self.progress.step

@@ -19,6 +19,7 @@ class Progress:
     best_step: int | None = None
     validations_since_best: int = 0
     skipped_in_a_row: int = 0
+    skipped: int = 0
 
     def note_validation(self, loss: float) -> None:
         self.validated_step = self.step

@@ -20,7 +20,7 @@ from ..kernels import device
 from ..models.families.registry import FAMILIES
 from ..models.family import Family, ImageSettings
 from ..models.layers.basic import Quantization
-from ..models.pretrained.weights import GROUP_SIZE, linears
+from ..models.pretrained.weights import GROUP_SIZE, cast_network, linears
 from .learner import Learner
 from .memory.footprint import Footprint
 from .memory.planning import MemoryPlan
@@ -102,8 +102,7 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     for path, linear in linears(network).items():
         if case.bits and path.startswith(("decoder.", "lm_head")):
             linear.quantize(Quantization(GROUP_SIZE, case.bits))  # before the cast, so that both sides round alike
-    network.dtype = getattr(mx, case.dtype)
-    network.set_dtype(network.dtype)
+    cast_network(network, family, getattr(mx, case.dtype))
     settings = TrainConfig(train_projector=True, train_vision=True, lora_alpha=0.8, weight_decay=0.1, grad_clip=0)
     apply_tuning(network, choose_tuning(settings, family, network))
     network.update(tree_map(drawn, network.trainable_parameters()))

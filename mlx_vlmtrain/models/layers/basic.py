@@ -95,13 +95,19 @@ def _gelu_tanh(x: mx.array) -> mx.array:
     return x * sigmoid(x * (slope + 0.044715 * slope * x * x))
 
 
-_ACTIVATIONS: dict[str, Activation] = {
+def _widened(formula: Activation) -> Activation:
+    """In float16, a large input overflows in a formula's terms or their gradients, and infinity times zero is NaN."""
+    return lambda x: formula(x.astype(mx.float32)).astype(x.dtype) if x.dtype == mx.float16 else formula(x)
+
+
+_FORMULAS: dict[str, Activation] = {
     "silu": lambda x: x * sigmoid(x),
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "gelu": lambda x: x * (1 + mx.erf(x * 0.5**0.5)) * 0.5,
     "gelu_pytorch_tanh": _gelu_tanh,
     "gelu_new": _gelu_tanh,
 }
+_ACTIVATIONS = {name: _widened(formula) for name, formula in _FORMULAS.items()}
 
 
 def activation(name: str) -> Activation:

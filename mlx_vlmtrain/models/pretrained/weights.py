@@ -5,6 +5,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from ...errors import InputError
 from ...kernels import device
+from ..family import Family
 from ..layers.basic import Linear, Quantization
 from ..network import Network
 from ..tensors import Tensors, has_torch_axes, read_tensors, some, to_ours
@@ -28,8 +29,7 @@ def outline_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: 
     network = pretrained.family.network(pretrained.config)
     if pretrained.ties_head:
         network.tie_head()
-    network.dtype = _compute_dtype(gpu_dtype, pretrained.stored_dtype)
-    network.set_dtype(network.dtype)
+    cast_network(network, pretrained.family, _compute_dtype(gpu_dtype, pretrained.stored_dtype))
     quantization = _at_load(pretrained, bits) or pretrained.quantization()
     if quantization:
         _quantize_text_side(network, quantization)
@@ -41,8 +41,7 @@ def load_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str
     device.advise_once()
     quantization = _at_load(pretrained, bits)
     network = attach_weights(pretrained)
-    network.dtype = _compute_dtype(gpu_dtype, network.dtype)
-    network.set_dtype(network.dtype)
+    cast_network(network, pretrained.family, _compute_dtype(gpu_dtype, network.dtype))
     if quantization:
         _quantize_text_side(network, quantization)
     # One at a time, so that a second copy of the model never exists.
@@ -50,6 +49,17 @@ def load_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str
         mx.eval(parameter)
     mx.clear_cache()
     return network
+
+
+def cast_network(network: Network, family: Family, dtype: mx.Dtype) -> None:
+    """Makes the network compute in `dtype`, and hold its floats in it, except those that need float32."""
+    network.dtype = dtype
+    cast = [
+        (name, tensor.astype(mx.float32 if family.needs_float32(name) else dtype))
+        for name, tensor in tree_flatten(network.parameters())
+        if mx.issubdtype(tensor.dtype, mx.floating)
+    ]
+    network.update(tree_unflatten(cast))
 
 
 def attach_weights(pretrained: Pretrained) -> Network:

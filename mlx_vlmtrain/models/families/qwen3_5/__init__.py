@@ -18,6 +18,7 @@ FAMILY = Family(
     prefixes=QWEN3_VL.prefixes,
     unused_tensors=r"(^|\.)mtp\.",  # a head for speculative decoding
     one_added_in_mlx=r"^decoder\.(norm|.*\.(input_layernorm|post_attention_layernorm|q_norm|k_norm))\.weight$",
+    float32_tensors=r"\.A_log$",  # it is exponentiated twice, and the error then compounds with each token
     mlx_vision_types={"qwen3_5_vision": "qwen3_5"},
     debug_size=DebugSize(
         vision={**QWEN3_VL.debug_size.vision, "deepstack_visual_indexes": []},
