@@ -4,14 +4,17 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 if [ ! -x .venv/bin/python ]; then
-  for candidate in "${PYTHON:-python3}" python3.13 python3.12 python3.11; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-      "$candidate" -m venv .venv
-      break
-    fi
+  refusal="Python 3.11 or newer is needed. On a Mac, which needs macOS 14 or later on Apple Silicon: brew install python"
+  for candidate in "${PYTHON:-python3}" python3.13 python3.12 python3.11 python; do
+    "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || continue
+    # A later candidate may be native where this one runs under Rosetta.
+    refusal=$("$candidate" mlx_vlmtrain/system/platforms.py 2>&1) || continue
+    "$candidate" -m venv .venv
+    break
   done
-  [ -x .venv/bin/python ] || { echo "Python 3.11 or newer is needed. On a Mac: brew install python" >&2; exit 2; }
+  [ -x .venv/bin/python ] || { echo "$refusal" >&2; exit 2; }
 fi
+.venv/bin/python mlx_vlmtrain/system/platforms.py || exit 2
 
 if [ "$(uname)" = Linux ] && ! .venv/bin/python -c 'import ctypes; ctypes.CDLL("libopenblas.so.0")' 2>/dev/null; then
   as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
