@@ -1,9 +1,10 @@
 """Fetch a model's files from the Hugging Face Hub, with errors that say what to do."""
 
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import httpx  # exported for catching the errors of whichever client the hub uses
+from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub.utils import build_hf_headers, http_backoff, httpx  # httpx is whichever client the hub uses
 
 from ...errors import InputError
 
@@ -12,8 +13,7 @@ METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 def download(repository: str, revision: str | None, patterns: list[str], hint: str = "") -> Path:
     try:
-        # Subfolders hold other formats, such as ONNX.
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return _snapshot(repository, revision, patterns)
     except errors.GatedRepoError:
         raise InputError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then run `hf auth login`."
@@ -25,9 +25,43 @@ def download(repository: str, revision: str | None, patterns: list[str], hint: s
             f"{repository!r} is not a folder, an alias or a model on the Hugging Face Hub. Check the spelling, or run "
             f"`hf auth login` if it is private. {hint}"
         ) from None
+    except (ImportError, ValueError) as error:
+        if "proxy" not in str(error):
+            raise
+        raise InputError(
+            f"{repository} cannot be fetched through the proxy in ALL_PROXY or HTTPS_PROXY. For a SOCKS proxy, write "
+            "it as socks5://host:port and run `pip install socksio`. Or unset the variable."
+        ) from None
     except (OSError, httpx.HTTPError) as error:
+        if _limited_url(error):
+            raise InputError(
+                f"The Hugging Face Hub keeps refusing {repository} for too many requests (HTTP 429). Try again in a "
+                "few minutes, or run `hf auth login`, which raises the limit."
+            ) from None
         reason = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
             f"{repository} is not in the local cache, and could not be downloaded ({reason}). If you are offline, "
             "connect and unset HF_HUB_OFFLINE; otherwise check the name and the free disk, or give --model a folder."
         ) from None
+
+
+def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    # Subfolders hold other formats, such as ONNX.
+    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+    try:
+        return Path(fetch())
+    except OSError as error:
+        url = _limited_url(error)
+        if not url or not url.startswith(f"{constants.ENDPOINT}/api/"):  # the token goes to the Hub alone
+            raise
+    # The library waits out a rate limit on a file, but not on the list of files. This waits as long as the Hub asks.
+    http_backoff("GET", url, headers=build_hf_headers())
+    return Path(fetch())
+
+
+def _limited_url(error: BaseException) -> str | None:
+    """The address that answered "too many requests", if that is the error or its cause."""
+    for link in (error, error.__cause__):
+        if isinstance(link, errors.HfHubHTTPError) and link.response.status_code == 429:
+            return str(link.response.url)
+    return None
