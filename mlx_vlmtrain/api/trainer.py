@@ -97,7 +97,7 @@ class Trainer:
     def train(self) -> TrainResult:
         """Continues the run in the output folder, if there is one. An interrupt saves, and is then raised."""
         run, config = self._run, self.config
-        with run.claimed() as finished, macos.awake():
+        with run.claimed() as finished, macos.awake(), macos.gpu_failures_explained(training=True):
             if finished:
                 status, progress = finished
                 if run.loop is None or run.loop.progress != progress:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from ..errors import InputError, TrainingError
-from ..system import signals
+from ..system import macos, signals
 from ..system.console import discard, say
 
 Arguments = Sequence[str] | None
@@ -18,7 +18,7 @@ def run_command(command: Callable[[Arguments], None], argv: Arguments = None) ->
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that PyTorch is absent, which is as intended
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        with signals.handled_by(signal.default_int_handler):  # each is then as Ctrl-C
+        with signals.handled_by(signal.default_int_handler), macos.gpu_failures_explained():  # signals are as Ctrl-C
             command(argv)
     except InputError as error:
         say(f"Error: {error}")

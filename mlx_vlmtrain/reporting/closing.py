@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..data.imaging import Imaging
 from ..system.console import say, warn
+from ..system.macos import gpu_failures_explained
 from ..system.own_files import PREDICTIONS_FILE, REPORT_FILE
 from ..training.callbacks import Callback
 from .evaluation import Evaluation
@@ -34,7 +35,8 @@ class Report(Callback):
             "without --overwrite, adds them; --report-rows 0 leaves them out."
         )
         try:
-            evaluation = score()
+            with gpu_failures_explained():
+                evaluation = score()
         except KeyboardInterrupt:
             say(advice)
             raise

@@ -3,7 +3,6 @@
 import filecmp
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +21,7 @@ from ..system.files import (
     replacing,
     require_version,
     scratch_name,
+    sync,
     write_json,
 )
 from ..system.own_files import CHECKPOINTS_FOLDER, CONFIG_FILE, TERMS_FILE, WEIGHTS_FILE
@@ -43,7 +43,7 @@ class Checkpoints:
             _write_state(final, progress)
         else:
             self._write(final, progress, tensors, save_adapter)
-        _sync(self.folder)
+        sync(self.folder)
         for old in self.folders()[:-keep]:
             _remove(old)
         return final
@@ -60,7 +60,7 @@ class Checkpoints:
                     if name != TERMS_FILE or (scratch / name).exists():
                         (scratch / name).replace(final / name)
             else:
-                _sync(scratch)
+                sync(scratch)
                 scratch.rename(final)
         finally:
             remove_ours(scratch, _FILES)
@@ -129,11 +129,3 @@ def _remove(folder: Path) -> None:
     if all(file.name in _FILES for file in folder.iterdir()):  # so that a kill leaves no half of it under its name
         folder = folder.rename(folder.with_name(scratch_name()))
     remove_ours(folder, _FILES)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

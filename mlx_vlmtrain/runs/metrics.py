@@ -1,13 +1,12 @@
 """metrics.jsonl: a line for each update and each validation."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..system.console import warn
-from ..system.files import finite
+from ..system.files import finite, sync
 from ..system.own_files import METRICS_FILE
 from ..training.progress import Progress
 
@@ -24,8 +23,8 @@ class MetricsFile:
             file.write(json.dumps(finite(dict(metrics))) + "\n")
 
     def sync(self) -> None:
-        with self.path.open("ab") as file:
-            os.fsync(file.fileno())
+        self.path.touch()
+        sync(self.path)
 
     def rewind(self, progress: Progress) -> None:
         """Drops what was logged after a checkpoint, since those steps are about to be made again."""

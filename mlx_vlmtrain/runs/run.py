@@ -136,7 +136,8 @@ class Run:
                     callback.on_start({**record, "output_path": str(self.folder.path), "step": loop.progress.step})
                     endings.callback(lambda on_end: on_end(status), callback.on_end)
                 mx.reset_peak_memory()
-                status = loop.run(interrupted)
+                with macos.gpu_failures_explained(training=True):  # here, so that run.json has the fix too
+                    status = loop.run(interrupted)
                 if status == "paused" and interrupted():
                     status = "interrupted"
                 self.folder.note(status=status, progress=loop.progress)
@@ -144,8 +145,6 @@ class Run:
                 status, message = _outcome(error)
                 with suppress(TrainingError):  # a full disk must not hide the first error
                     self.folder.note(status=status, error=message, progress=loop.progress)
-                if advice := macos.watchdog_advice(error):
-                    raise TrainingError(advice) from None
                 raise
             ranks.wait()  # no rank reports success before the leader has saved
         if status == "interrupted" or interrupted():

@@ -1,5 +1,7 @@
 """Reading and writing the product's own files."""
 
+import errno
+import fcntl
 import json
 import math
 import os
@@ -24,6 +26,22 @@ def scratch_name() -> str:
     return f".partial-{uuid.uuid4().hex[:8]}"
 
 
+def sync(path: Path) -> None:
+    """Waits until a file or folder is on the disk. On macOS, fsync leaves it in the drive's own cache."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if hasattr(fcntl, "F_FULLFSYNC"):
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:  # some file systems lack it, such as a network's
+                if error.errno in (errno.EIO, errno.ENOSPC):  # a second try could hide a write that was lost
+                    raise
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` at the end, so no reader sees half a file."""
@@ -31,8 +49,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     try:
         yield scratch
         if durable:
-            with scratch.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -1,15 +1,61 @@
-"""Keep macOS from ending a long run. This module must not import MLX."""
+"""Keep macOS from ending a long run, and say what to do when it does. This module must not import MLX."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
+from ..errors import TrainingError
 from .console import warn
 
 WATCHDOG_VARIABLE = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT"
+
+
+class GPUFailure(NamedTuple):
+    pattern: str  # in MLX's message
+    cause: str
+    training_fix: str  # one that leaves the run the same run
+    fix: str  # for any other work
+
+
+_SMALLER = "use a smaller --max-image-tokens or a quantized model"
+_SPLIT = "a --max-memory-gb below the summary's peak, which splits each update further"
+_GPU_FAILURES = (
+    GPUFailure(
+        r"Impacting Interactivity",
+        "macOS aborted the GPU's work to keep the display smooth",
+        "Run the command again with --relax-gpu-watchdog.",
+        f"Run it again with {WATCHDOG_VARIABLE}=1 in the environment, or with the display off.",
+    ),
+    GPUFailure(
+        r"\[metal::malloc\] Resource limit",
+        "Metal has reached its limit on the number of arrays",
+        f"Run the command again with {_SPLIT}.",
+        "Run it again in a new process, with a smaller --max-tokens.",
+    ),
+    GPUFailure(
+        r"Insufficient Memory|\[metal::malloc\] Attempting to allocate|malloc\] Unable to allocate",
+        "The device ran out of memory",
+        f"Close other programs, and run the command again with {_SPLIT}.",
+        f"Close other programs, or {_SMALLER}.",
+    ),
+    GPUFailure(
+        r"GPU (Timeout|Hang) Error",
+        "macOS ended GPU work that took too long",
+        f"Close other programs that use the GPU, and run the command again with --relax-gpu-watchdog and {_SPLIT}.",
+        f"Close other programs that use the GPU, or {_SMALLER}.",
+    ),
+    GPUFailure(
+        r"\[METAL\] Command buffer execution failed",
+        "macOS ended the GPU's work",
+        "Run the command again, and restart the Mac if it recurs.",
+        "Run it again, and restart the Mac if it recurs.",
+    ),
+)
 
 
 def relax_gpu_watchdog() -> None:
@@ -19,14 +65,23 @@ def relax_gpu_watchdog() -> None:
     os.environ[WATCHDOG_VARIABLE] = "1"
 
 
-def watchdog_advice(error: BaseException) -> str | None:
-    """For the error that MLX raises when macOS aborts GPU work that keeps the display waiting."""
-    if "Impacting Interactivity" not in str(error):
+def gpu_failure(error: BaseException) -> GPUFailure | None:
+    """MLX raises them all as RuntimeError, so only the text tells them apart."""
+    if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):
         return None
-    return (
-        f"macOS aborted the GPU's work to keep the display smooth ({error}). Run the command again with "
-        "--relax-gpu-watchdog, and it continues from the last checkpoint."
-    )
+    return next((failure for failure in _GPU_FAILURES if re.search(failure.pattern, str(error))), None)
+
+
+@contextmanager
+def gpu_failures_explained(training: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        failure = gpu_failure(error)
+        if failure is None:
+            raise
+        fix = f"{failure.training_fix} The run continues from its last checkpoint." if training else failure.fix
+        raise TrainingError(f"{failure.cause} ({str(error).rstrip('.')}). {fix}") from None
 
 
 @contextmanager

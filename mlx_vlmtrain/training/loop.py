@@ -2,7 +2,9 @@
 
 import math
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,6 +20,7 @@ from ..errors import TrainingError
 from ..kernels.device import GB, overflow_advice
 from ..models.tensors import Tensors
 from ..system.console import warn
+from ..system.macos import gpu_failure
 from ..system.own_files import BEST_FOLDER
 from .callbacks import Callback
 from .learner import Gradients, Interrupted, Learner
@@ -69,6 +72,7 @@ class Loop:
         self._references = np.zeros((len(self._examples), 2), np.float32)
         self.progress = Progress()
         self.stop_requested = False
+        self._is_mid_update = False  # some tensors have moved and others have not, so they must not be saved
         self._saved, self._saved_at = Progress(), time.monotonic()
 
     def state(self) -> Tensors:
@@ -90,6 +94,12 @@ class Loop:
             status = self._advance(interrupted)
         except RankLost:
             self._save()
+            raise
+        except RuntimeError as error:
+            if gpu_failure(error) and not self._is_mid_update:
+                traceback.clear_frames(error.__traceback__)  # they hold the failed work's memory
+                with suppress(RuntimeError):  # if the GPU cannot do even this, the last checkpoint stands
+                    self._save()
             raise
         self._save()
         if self._keeper and self.progress.step:
@@ -125,7 +135,10 @@ class Loop:
         gradients = self._learner.gradients(lessons, interrupted, upcoming)
         if gradients is None:
             return False
+        self._is_mid_update = True
         self._learner.apply(gradients, course.schedule.rates(step))
+        mx.synchronize()  # Metal may report a failure only after the evaluation has returned
+        self._is_mid_update = False
         self.progress.step = step
         self._record([lesson.example for lesson in lessons], gradients, time.monotonic() - started)
         return True
