@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Sets everything up, then lints, type-checks and tests. Further arguments go to pytest.
+# With none, a CPU then runs the tests that depend on the device again, on the GPU's branches and in 16 bits.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh dev
@@ -8,4 +9,8 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest -q -n auto --maxprocesses 4 --dist worksteal "$@"
+run_tests() { pytest -q -n auto --maxprocesses 4 --dist worksteal "$@"; }
+run_tests "$@"
+if [ "$(uname)" != Darwin ] && [ $# = 0 ]; then  # a Mac has just run these on its GPU
+  run_tests --gpu-branches -m "each_device or gpu_only"
+fi

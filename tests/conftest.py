@@ -20,7 +20,19 @@ IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 ON_GPU = device.on_gpu
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu-branches", action="store_true", help="take the GPU's branches and dtypes on a CPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu_only") and not device.on_gpu():
+        pytest.skip("needs a GPU, or --gpu-branches")
+
+
 def pytest_configure(config):
+    if config.getoption("--gpu-branches") and not device.on_gpu():
+        device.on_gpu = lambda: True
+        mx.disable_compile()  # a CPU would run a C++ compiler for seconds on each kernel
     if getattr(config.option, "numprocesses", None):
         # A BLAS reads these as it loads, so the controller sets them for its workers to inherit.
         for library in ["OMP", "OPENBLAS", "MKL", "BLIS"]:
@@ -75,11 +87,3 @@ def on_cpu(monkeypatch):
     mx.set_default_device(mx.cpu)
     yield
     mx.set_default_device(before)
-
-
-@pytest.fixture
-def gpu_branches(monkeypatch):
-    """Takes the GPU's branches wherever the test runs. A CPU leaves out the fusing, which takes seconds a kernel."""
-    if not ON_GPU():
-        monkeypatch.setattr(device, "on_gpu", lambda: True)
-        monkeypatch.setattr(device, "compiled", lambda function, **_: function)

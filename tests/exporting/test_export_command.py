@@ -20,6 +20,7 @@ from mlx_vlmtrain import export, export_adapter, load
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.exporting import pipeline, weights
 from mlx_vlmtrain.exporting.probe import compare
+from mlx_vlmtrain.kernels import device
 
 ROWS = ragged_rows()[:2]
 WITHOUT_CONSUMERS = (
@@ -119,6 +120,7 @@ def test_a_base_that_has_moved(base):
     assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"].endswith("moved")
 
 
+@pytest.mark.each_device
 def test_warns_when_quantizing_drowns_a_light_tuning(tiny, capsys):
     tuned(tiny("qwen2_vl"), quantization_bits=4).save_adapter("adapter")
     scale_adapter(0.05)
@@ -133,11 +135,13 @@ def test_warns_when_quantizing_drowns_a_light_tuning(tiny, capsys):
     assert "trained on 4-bit weights" in warning
 
 
+@pytest.mark.each_device
 def test_warns_when_rounding_erases_a_light_tuning(base):
     edit_tensors(base / "model.safetensors", lambda tensors: {n: t.astype(mx.bfloat16) for n, t in tensors.items()})
     scale_adapter(1e-3)
     result = export_adapter("adapter", "hf", "out")
-    assert result.tuning_survived < 0.5
+    # A GPU probes in bfloat16 too. Its rounding is in both of the changes that are compared, and passes for half.
+    assert result.tuning_survived < (pipeline.LEAST_SURVIVING if device.on_gpu() else 0.5)
     assert "Rounding to bfloat16 has lost much of the tuning" in result.warnings[0]
 
 

@@ -26,6 +26,7 @@ def encoded(monkeypatch):
     return seen
 
 
+@pytest.mark.each_device
 def test_an_image_is_encoded_once_across_epochs_validation_and_runs(tiny, encoded):
     train(
         tiny("qwen2_vl"), write_rows(ROWS[:3], "train.jsonl"), val_data=write_rows(ROWS[3:], "val.jsonl"), batch_size=2

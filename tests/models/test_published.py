@@ -10,7 +10,8 @@ from mlx_vlmtrain.cli.demo import PROMPT, shelf_tag
 
 
 def test_tokens_loss_gradients_and_generation():
-    model, item = tuned("smolvlm", max_image_tokens=64), shelf_tag(0)
+    # The oracle is float32, and a GPU would otherwise compute in the model's bfloat16.
+    model, item = tuned("smolvlm", max_image_tokens=64, dtype="float32"), shelf_tag(0)
     item["messages"][1]["content"] = [{"type": "text", "text": item["messages"][1]["content"]}]
     oracle = Oracle(model._loaded.spec.pretrained.folder, do_image_splitting=False)
     their_gradients = mirror(model, oracle)

@@ -14,7 +14,8 @@ from mlx_vlmtrain.adapters.tuning import set_tensors, trained_tensors
 
 def tuned(folder, seed=0, **settings):
     """A model whose trainable tensors have been moved, since a zero B would hide most faults."""
-    model = load(folder, **{name: settings.pop(name, None) for name in ("quantization_bits", "max_image_tokens")})
+    loading = {name: settings.pop(name, None) for name in ("quantization_bits", "max_image_tokens", "dtype")}
+    model = load(folder, **loading)
     model.add_adapters(TrainConfig(**settings))
     random = np.random.default_rng(seed)
     moved = {

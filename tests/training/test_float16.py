@@ -16,7 +16,7 @@ from mlx_vlmtrain.loader import describe, outline
 from mlx_vlmtrain.models.layers import basic
 from mlx_vlmtrain.training import learner
 
-pytestmark = pytest.mark.usefixtures("gpu_branches")
+pytestmark = pytest.mark.gpu_only
 
 TEXT, PICTURED = ragged_rows()[:2]
 TOWER_OVERFLOWS = {"visual.blocks.0.mlp.fc1.weight": 1e3, "visual.blocks.0.mlp.fc2.weight": 1e3}

@@ -34,6 +34,7 @@ def first_moments(folder):
     return {name: np.array(tensor) for name, tensor in state.items() if name.startswith("adam.m.")}
 
 
+@pytest.mark.each_device
 def test_the_loss_curve_is_that_of_peft_with_torch_adamw(tiny, monkeypatch):
     monkeypatch.setattr(optimizer, "UPDATE_BYTES", 10_000)
     config = TrainConfig(batch_size=5, iters=5, learning_rate=2e-3, weight_decay=0.1, warmup_steps=2, val_fraction=0)
@@ -53,6 +54,7 @@ def test_the_loss_curve_is_that_of_peft_with_torch_adamw(tiny, monkeypatch):
     assert line["step"] == 5
 
 
+@pytest.mark.each_device
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3"])
 @settings(max_examples=6, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
@@ -75,6 +77,7 @@ def test_the_update_is_the_same_however_it_is_split(tiny, family, order, most_ro
     assert_close(first_moments("split"), first_moments("whole"))
 
 
+@pytest.mark.each_device
 def test_dropout_is_fresh_each_update_and_off_in_validation(tiny):
     rows = ragged_rows()[1:2]
     trainer = train(tiny("qwen2_vl"), rows, val_data=rows, iters=4, learning_rate=1e-2, output_path="start")
@@ -137,6 +140,7 @@ def test_the_compiled_update_equals_the_plain_one(monkeypatch):
     assert_close(run(), plain, 1e-5)
 
 
+@pytest.mark.each_device
 def test_a_loop_of_your_own(tiny):
     model, rows = load(tiny("qwen2_vl")), ragged_rows()
     model.add_adapters()
@@ -164,6 +168,7 @@ def test_generation_uses_the_system_message_of_training(tiny):
     assert implied == given != none
 
 
+@pytest.mark.each_device
 def test_dtype_sets_what_a_gpu_computes_in_and_is_recorded(tiny, monkeypatch):
     monkeypatch.setattr(device, "compute_dtype", lambda stored: stored)
     whole = Trainer(tiny("qwen2_vl"), ragged_rows()[:2]).check()
@@ -180,7 +185,8 @@ class TestMemory:
             Trainer(folder, list(self.ROWS), TrainConfig(max_memory_gb=1e-4))
         return float(str(refusal.value).split("--max-memory-gb ")[1].split()[0])
 
-    def test_a_tight_budget_splits_and_recomputes_with_the_same_result(self, tiny, on_cpu):
+    @pytest.mark.each_device
+    def test_a_tight_budget_splits_and_recomputes_with_the_same_result(self, tiny):
         folder = tiny("qwen3_5")
         limit = self.least(folder)
 
@@ -194,9 +200,11 @@ class TestMemory:
             summary_and_peak("free"),
             summary_and_peak("tight", max_memory_gb=limit),
         )
-        assert limit / 2 < tight_peak <= limit < free_peak / 2
-        assert (free.micro_batches, free.recompute_layers) == (1, False)
-        assert (tight.micro_batches, tight.recompute_layers) == (4, True)
+        assert tight.peak_memory_gb <= limit < free.peak_memory_gb
+        assert (free.micro_batches, free.recompute_layers, tight.micro_batches) == (1, False, 4)
+        if not device.on_gpu():  # Metal's peaks are not measured, and its recurrence keeps little to recompute
+            assert limit / 2 < tight_peak <= limit < free_peak / 2
+            assert tight.recompute_layers
         assert_close(first_moments("tight"), first_moments("free"))
 
     def test_limits_leave_headroom_on_a_mac(self, monkeypatch):
