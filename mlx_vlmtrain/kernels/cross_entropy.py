@@ -91,7 +91,7 @@ def _trained_head_losses(head: nn.Module, hidden: mx.array, labels: mx.array) ->
         head.update(trained)
         return loss
 
-    def backward(_: Any, cotangent: mx.array, output: mx.array) -> tuple[dict, mx.array]:
+    def backward(_: Any, cotangent: mx.array, output: mx.array) -> tuple[Any, mx.array]:
         total, slopes, earlier = None, [], [output]
         for chunk, *rest in _chunks(hidden, labels, cotangent):
             own, slope = mx.grad(weighted_loss, argnums=(0, 1))(trained, mx.depends(chunk, earlier), *rest)

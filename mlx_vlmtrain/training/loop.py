@@ -220,6 +220,8 @@ class Loop:
         if means is None:
             return False
         progress.note_validation(means["loss"])
+        if self._keeper and progress.val_loss is None:
+            warn(f"The validation loss is not finite. {overflow_advice(self._learner.engine.network.dtype)}")
         for callback in self._callbacks:
             callback.on_validation({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}})
         if self._keeper and progress.best_step == progress.step:

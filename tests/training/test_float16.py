@@ -55,7 +55,14 @@ def test_an_overflowing_model_is_told_what_to_pass_and_then_trains(tiny, capsys)
 
     train(model, [PICTURED], iters=2, dtype="bfloat16", overwrite=True)
     assert not metrics("run", "skipped_rows")
-    assert math.isfinite(losses(load(adapter_path="run"), [PICTURED]).sum())
+    served = load(adapter_path="run")
+    assert math.isfinite(losses(served, [PICTURED]).sum())
+    assert served.generate("What is this?", PICTURED["images"], max_tokens=4).strip("!")
+
+
+def test_validation_that_overflows_alone_gets_the_advice_too(tiny, capsys):
+    train(float16_model(tiny("qwen2_vl"), TOWER_OVERFLOWS), [TEXT], val_data=[PICTURED], iters=1)
+    assert "The validation loss is not finite. The model computes in float16" in capsys.readouterr().err
 
 
 def test_evaluate_takes_the_dtype_that_the_advice_names(tiny, capsys):
