@@ -4,9 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+
+from mlx_vlmtrain.kernels import device
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -14,9 +17,22 @@ settings.load_profile("repeatable")
 os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products to about 1e-3
 
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+ON_GPU = device.on_gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-branches", action="store_true", help="take the GPU's branches and dtypes on a CPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu_only") and not device.on_gpu():
+        pytest.skip("needs a GPU, or --gpu-branches")
 
 
 def pytest_configure(config):
+    if config.getoption("--gpu-branches") and not device.on_gpu():
+        device.on_gpu = lambda: True
+        mx.disable_compile()  # a CPU would run a C++ compiler for seconds on each kernel
     if getattr(config.option, "numprocesses", None):
         # A BLAS reads these as it loads, so the controller sets them for its workers to inherit.
         for library in ["OMP", "OPENBLAS", "MKL", "BLIS"]:
@@ -61,3 +77,13 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the published models' metadata in ../shared/checkpoints, which is not ours to distribute")
     return folder
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """For tests whose bounds hold on a CPU alone: those of float32's rounding, and of memory."""
+    monkeypatch.setattr(device, "on_gpu", ON_GPU)
+    before = mx.default_device()
+    mx.set_default_device(mx.cpu)
+    yield
+    mx.set_default_device(before)

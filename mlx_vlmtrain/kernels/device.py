@@ -49,6 +49,18 @@ def product_speed(dtype: mx.Dtype) -> float:
         seconds.append(time.perf_counter() - started)
     return 2 * side**3 / min(seconds)
 
+def overflow_advice(dtype: mx.Dtype) -> str:
+    """The likely cause of numbers that are not finite in a network that computes in `dtype`, and the fix."""
+    if dtype == mx.float16:
+        return (
+            "The model computes in float16, which overflows at 65504. Pass --dtype bfloat16 (in Python, "
+            'dtype="bfloat16"), which has the range and takes the same memory.'
+        )
+    return (
+        "Training may have diverged, or the weights may be damaged. Lower --learning-rate, use an earlier checkpoint, "
+        "or download the model again."
+    )
+
 
 def memory_budget() -> int:
     """The bytes that a run may plan to use."""
@@ -70,6 +82,16 @@ def memory_limits(spare: int, wire: bool) -> Iterator[None]:
         mx.set_cache_limit(cache_before)
         if wired_before is not None:
             mx.set_wired_limit(wired_before)
+
+
+@contextmanager
+def paced(room: int) -> Iterator[None]:
+    """MLX allocates for work that it has only queued. Once `room` more bytes are in use, it waits for that work."""
+    before = mx.set_memory_limit(mx.get_active_memory() + max(room, 0))
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(before)
 
 
 @contextmanager
@@ -123,3 +145,8 @@ def recurrence_values(state: int, tokens: int) -> tuple[float, float]:
 def memory_margin() -> float:
     """Metal frees an array only when its command buffer ends. This allowance is an estimate, not a measurement."""
     return 1.3 if on_gpu() else 1.0
+
+
+def memory_reserve(weights: int) -> int:
+    """Bytes for the work that Metal has queued, however small the batch; a toy model queues less. Also an estimate."""
+    return min(int(0.3 * GB), weights) if on_gpu() else 0

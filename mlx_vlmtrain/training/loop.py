@@ -2,7 +2,9 @@
 
 import math
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,8 +17,10 @@ from ..config import TrainConfig
 from ..data.example import Example
 from ..data.plan import Plan, rank_share
 from ..errors import TrainingError
-from ..kernels.device import GB
+from ..kernels.device import GB, overflow_advice
 from ..models.tensors import Tensors
+from ..system.console import warn
+from ..system.macos import gpu_failure
 from ..system.own_files import BEST_FOLDER
 from .callbacks import Callback
 from .learner import Gradients, Interrupted, Learner
@@ -27,7 +31,8 @@ from .ranks import RankLost, Ranks
 from .schedule import Schedule
 
 SAVE_SECONDS = 300
-MOST_SKIPS = 5  # in a row
+MOST_SKIPS = 5  # in a row, or as more than this share of the updates so far:
+MOST_SKIPPED_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class Loop:
         self._references = np.zeros((len(self._examples), 2), np.float32)
         self.progress = Progress()
         self.stop_requested = False
+        self._is_mid_update = False  # some tensors have moved and others have not, so they must not be saved
         self._saved, self._saved_at = Progress(), time.monotonic()
 
     def state(self) -> Tensors:
@@ -88,6 +94,12 @@ class Loop:
             status = self._advance(interrupted)
         except RankLost:
             self._save()
+            raise
+        except RuntimeError as error:
+            if gpu_failure(error) and not self._is_mid_update:
+                traceback.clear_frames(error.__traceback__)  # they hold the failed work's memory
+                with suppress(RuntimeError):  # if the GPU cannot do even this, the last checkpoint stands
+                    self._save()
             raise
         self._save()
         if self._keeper and self.progress.step:
@@ -123,7 +135,10 @@ class Loop:
         gradients = self._learner.gradients(lessons, interrupted, upcoming)
         if gradients is None:
             return False
+        self._is_mid_update = True
         self._learner.apply(gradients, course.schedule.rates(step))
+        mx.synchronize()  # Metal may report a failure only after the evaluation has returned
+        self._is_mid_update = False
         self.progress.step = step
         self._record([lesson.example for lesson in lessons], gradients, time.monotonic() - started)
         return True
@@ -170,15 +185,29 @@ class Loop:
             progress.loss, progress.skipped_in_a_row = metrics["loss"], 0
         else:
             progress.skipped_in_a_row += 1
+            progress.skipped += 1
             metrics["skipped_rows"] = [str(example.conversation.where) for example in examples]
         for callback in self._callbacks:
             callback.on_update(dict(metrics))
-        if progress.skipped_in_a_row >= min(MOST_SKIPS, course.steps):
-            raise TrainingError(
-                f"The last {progress.skipped_in_a_row} updates had a loss or gradient that is not finite, and none was "
-                "applied. Lower --learning-rate; if the model is float16, use its bfloat16 or float32 version; and "
-                "look at the rows named above. With other settings or data, give another --output-path or --overwrite."
-            )
+        self._check_skips()
+
+    def _check_skips(self) -> None:
+        """Gives advice at the first skipped update, and ends a run that skips too many."""
+        progress, steps = self.progress, self._course.steps
+        is_telling = progress.skipped >= (2 if progress.step == steps else MOST_SKIPS)
+        advice = overflow_advice(self._learner.engine.network.dtype)
+        if progress.skipped_in_a_row >= min(MOST_SKIPS, steps):
+            which = f"The last {progress.skipped_in_a_row} updates"
+        elif is_telling and progress.skipped > MOST_SKIPPED_SHARE * progress.step:
+            which = f"{progress.skipped} of the first {progress.step} updates"
+        else:
+            if self._keeper and progress.skipped == progress.skipped_in_a_row == 1:
+                warn(advice)
+            return
+        raise TrainingError(
+            f"{which} had a loss or gradient that is not finite, and were not applied. {advice} Also look at the rows "
+            "named above. With other settings or data, give another --output-path or --overwrite."
+        )
 
     def _is_validation_due(self) -> bool:
         course, step = self._course, self.progress.step
@@ -197,6 +226,8 @@ class Loop:
                 return False
             means["frozen_prefix_loss"] = frozen["loss"]
         progress.note_validation(means["loss"])
+        if self._keeper and progress.val_loss is None:
+            warn(f"The validation loss is not finite. {overflow_advice(self._learner.engine.network.dtype)}")
         for callback in self._callbacks:
             callback.on_validation({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}})
         if self._keeper and progress.best_step == progress.step:

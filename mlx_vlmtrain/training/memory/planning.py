@@ -4,6 +4,7 @@ import copy
 import heapq
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from ...config import TrainConfig
@@ -92,6 +93,12 @@ class MemoryPlan:
     def measuring_peak(self, examples: Sequence[Example], groups: list[list[int]]) -> int:
         parts = [part for rows in _largest(examples, groups) for part in self.split(examples, rows)]
         return self.footprint.resident + max((self.footprint.measuring(part.packing) for part in parts), default=0)
+
+    def paced(self, part: MicroBatch) -> AbstractContextManager[None]:
+        """For the evaluation of a gradient. It leaves no room to allocate for a chunk of logits before its turn."""
+        footprint = self.footprint
+        working = footprint.working(part.packing, self.recompute)
+        return device.paced(working - footprint.trained - footprint.head_bytes(part.packing))
 
     def _pack(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
         chosen = [examples[row] for row in rows]
