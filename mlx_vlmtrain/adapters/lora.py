@@ -1,8 +1,11 @@
-"""LoRA and DoRA layers. Their tensors are float32, and are cast for each product."""
+"""LoRA and DoRA layers. Their tensors are float32, and are cast to the dtype of the model."""
+
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..kernels import device
 from ..models.layers.basic import Linear
 from .dropout import TokenDropout
 
@@ -17,6 +20,10 @@ class LoRALinear(nn.Module):
         self.dropout: TokenDropout | None = None
         self.number = 0  # sets this layer's dropout apart from the others'
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.__dict__["_casts"] = {}  # of `lora_a` and `lora_b` as they now are, by dtype
+        super().__setitem__(name, value)
+
     def __call__(self, x: mx.array) -> mx.array:
         return self.added(self.linear(x), self.dropped(x))
 
@@ -25,8 +32,14 @@ class LoRALinear(nn.Module):
 
     def added(self, y: mx.array, x: mx.array) -> mx.array:
         # Scaling the narrow side, and adding within the product, spares two passes over the wide side.
-        narrow = (x @ self.lora_a.astype(x.dtype)) * self.scale  # (tokens, rank)
-        return mx.addmm(y, narrow, self.lora_b.astype(x.dtype))
+        a, b = self._cast(x.dtype)
+        narrow = (x @ a) * self.scale  # (tokens, rank)
+        return mx.addmm(y, narrow, b)
+
+    def _cast(self, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+        """With no gradient, the first casts are kept. Decoding would otherwise make them again for each token."""
+        casts = self.lora_a.astype(dtype), self.lora_b.astype(dtype)
+        return self._casts.setdefault(dtype, casts) if device.is_gradient_free() else casts
 
     def fused_weight(self) -> mx.array:
         """In float32."""

@@ -16,6 +16,7 @@ from ..system.console import say
 GB = 1e9
 _HEADROOM = 0.9  # Macs have rebooted with all of the recommended working set wired
 _gradient_free = ContextVar("gradient_free", default=False)
+_backward_unlikely = ContextVar("backward_unlikely", default=False)
 
 
 def on_gpu() -> bool:
@@ -73,6 +74,25 @@ def is_gradient_free() -> bool:
     return _gradient_free.get()
 
 
+@contextmanager
+def backward_unlikely(unlikely: bool = True) -> Iterator[None]:
+    """Inside, nothing is prepared for a backward pass. This is no promise: one that comes is slower, but right."""
+    token = _backward_unlikely.set(unlikely)
+    try:
+        yield
+    finally:
+        _backward_unlikely.reset(token)
+
+
+def expects_backward() -> bool:
+    return not (is_gradient_free() or _backward_unlikely.get())
+
+
+def prefers_stacked_attention() -> bool:
+    """A GPU pays for each call, and a CPU for each padded token."""
+    return on_gpu()
+
+
 def prefers_dense_product(tokens: int) -> bool:
     """A CPU's quantized product bypasses the BLAS, so beyond a few tokens unpacking the weight first is faster."""
     return tokens > 4 and not on_gpu()
@@ -92,6 +112,15 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     """Fused on a GPU. On a CPU, compiling runs a C++ compiler for seconds and gains little."""
     fused = mx.compile(function, **options)
     return lambda *arguments: (fused if on_gpu() else function)(*arguments)
+
+
+def untraced(x: mx.array) -> mx.array:
+    """`mx.stop_gradient(x)`, in a form that a compiled function will still fuse while a gradient is being taken.
+
+    MLX fuses nothing whose inputs it is tracing. A gradient ends the tracing of what it visits, and this one is free.
+    """
+    (fixed,), _ = mx.vjp(mx.stop_gradient, [x], [x])
+    return fixed
 
 
 def attention_values(heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:

@@ -35,7 +35,9 @@ def recomputed(module: nn.Module, function: Callable[[mx.array], mx.array], x: m
 
 
 def run_layer(module: nn.Module, x: mx.array, *arguments: Any, recompute: bool) -> mx.array:
-    return recomputed(module, lambda x: module(x, *arguments), x) if recompute else module(x, *arguments)
+    if recompute and device.expects_backward():
+        return recomputed(module, lambda x: module(x, *arguments), x)
+    return module(x, *arguments)
 
 
 def run_block(module: nn.Module, x: mx.array, *arguments: Any, recompute: bool) -> mx.array:

@@ -44,6 +44,13 @@ class Network(nn.Module):
             return "pixels"
         return "tower" if trains(self.projector) else "projector"
 
+    def lowest_trained_layer(self) -> int:
+        """The backward pass ends at this layer of the decoder."""
+        layers = self.decoder.layers
+        if self.frozen_cut() != "projector" or trains(self.decoder.embed_tokens):
+            return 0
+        return next((index for index, layer in enumerate(layers) if trains(layer)), len(layers) - 1)
+
     def encode(self, crops: Sequence[mx.array], start: Cut, end: Cut) -> list[mx.array]:
         """Carries each crop from one point of the vision side to a later one."""
         crops = list(crops)
@@ -70,7 +77,8 @@ class Network(nn.Module):
             x[batch.image_rows] = first  # the whole merge
             additions = [(batch.image_rows, values) for values in deeper]
         stream = stream or Stream(packing.offsets, packing.parents, packing.output_slots)
-        return self.decoder(x, packing.positions, stream, additions, self.recompute and self.training)
+        recompute = self.recompute and self.training
+        return self.decoder(x, packing.positions, stream, additions, recompute, self.lowest_trained_layer())
 
     def embed(self, tokens: mx.array) -> mx.array:
         return self.decoder.embed_tokens.lookup(tokens).astype(self.dtype)

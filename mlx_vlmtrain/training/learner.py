@@ -56,7 +56,7 @@ class Learner:
         """None if any rank was interrupted. The images of `upcoming` are decoded while the device works."""
         examples, counts = [lesson.example for lesson in lessons], self._loss.counts(lessons)
         parts = self._memory.split(examples, self._share(examples))
-        gradients = {name: mx.zeros_like(parameter) for name, parameter in self.parameters().items()}
+        gradients: Tensors = {}
         sums = mx.zeros(len(counts))
 
         def loss_of(own: list[Lesson], batch: Batch) -> tuple[mx.array, mx.array]:
@@ -70,7 +70,7 @@ class Learner:
                 seeds = [(*lesson.seed, n) for lesson in own for n in range(len(lesson.example.sequences))]
                 self._dropout.prepare(part.packing, seeds)
             (_, own_sums), own_gradients = nn.value_and_grad(self._trained, loss_of)(own, batch)
-            gradients = {name: gradients[name] + gradient for name, gradient in tree_flatten(own_gradients)}
+            gradients = {name: gradients[name] + x if gradients else x for name, x in tree_flatten(own_gradients)}
             sums += own_sums
             del own_gradients  # so that each is freed as it is added
             mx.async_eval(sums, gradients)
@@ -83,6 +83,7 @@ class Learner:
         *totals, computed_by_all, stops = self._ranks.sum_values([*map(float, sums), computed, interrupted()])
         if stops:
             return None
+        gradients = gradients or {name: mx.zeros_like(x) for name, x in self.parameters().items()}  # with no share
         gradients = self._ranks.sum_tensors(gradients)
         norm = gradient_norm(gradients) / counts[0]
         return Gradients(gradients, counts[0], norm, self._means(totals, counts), int(computed_by_all))

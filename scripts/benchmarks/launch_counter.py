@@ -22,9 +22,9 @@ RULES = """\
   `mx.compile` fuses. A concatenation is a launch for each piece, and padding is two.
 - Views are free: slices, splits, transposes, broadcasts, and reshapes that need no copy.
 - A gather moves only what it takes. A scatter or a slice update is taken to work in place.
-- `mx.fast.rms_norm`, `layer_norm`, `rope`, `cross_entropy`, `scaled_dot_product_attention` and a custom Metal kernel are
-  one launch each. Their gradients are 2, 3, 1 and 1 launches, and for attention 5 products for each tile of 1024 x 1024
-  scores. With a mask array, attention's gradient is its plain operations.
+- `mx.fast.rms_norm`, `layer_norm`, `rope`, `cross_entropy`, `scaled_dot_product_attention` and a custom Metal kernel
+  are one launch each. The first four's gradients are 2, 3, 1 and 1, and attention's is 5 products for each tile of
+  1024 x 1024 scores. With a mask array, attention's gradient is its plain operations.
 - Element-wise bytes are those of all but matrix products and attention.
 - A host wait is an `mx.eval`, or a read of a value, while launches are outstanding."""
 

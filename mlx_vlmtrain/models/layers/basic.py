@@ -5,6 +5,7 @@ Parameters start as unevaluated zeros: building a network costs no memory.
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
@@ -35,8 +36,11 @@ class Linear(nn.Module):
             self.bias = mx.zeros(outputs)
 
     def __call__(self, x: mx.array) -> mx.array:
-        y = self.product(x)
-        return y + self.bias.astype(x.dtype) if "bias" in self else y
+        if "bias" not in self:
+            return self.product(x)
+        bias = self.bias.astype(x.dtype)
+        # Adding within the product spares a pass over the result.
+        return self.product(x) + bias if self.quantization else mx.addmm(bias, x, self.weight.astype(x.dtype).T)
 
     def product(self, x: mx.array) -> mx.array:
         if self.quantization:
@@ -104,6 +108,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+@cache  # so that all layers share one compiled function
 def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise InputError(f"config.json asks for the activation {name!r}. Use a model with {', '.join(_ACTIVATIONS)}.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...kernels import device
 from ...kernels.recompute import run_layer
+from ...kernels.stacked_attention import computed_sizes
 from .basic import Embedding, GatedMLP, Linear, RMSNorm
 from .rotary import Rotary, Rotation, head_dim
 from .stream import Stream
@@ -54,14 +55,19 @@ class SelfAttention(nn.Module):
         v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
         if "q_norm" in self:
             q, k = self.q_norm(q), self.k_norm(k)
-        kept_rotation = Rotation(step.keep(step.rotation.cos), step.keep(step.rotation.sin))
+        kept_rotation = Rotation(step.keep(step.rotation.matrices))
         q, k = kept_rotation(q), step.rotation(k)
         return step.stream.attend(step.index, q, k, v, outputs_only=step.kept_slots is not None).flatten(1)
 
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
         """Values kept and passing, for segments of these sizes, where `share` of the queries are computed."""
+        slots, stacked = int(queries.sum()), 0
+        if device.prefers_stacked_attention():
+            queries, keys = computed_sizes(queries, keys)
+            stacked = (2 * int(queries.sum()) - slots) * self.heads * self.dim  # padded queries, and their results
         kept, passing = device.attention_values(self.heads, queries, keys)
-        repeated = int(keys.sum() - queries.sum())  # a shared prefix's keys and values are copied for each branch
+        kept, passing = kept + stacked, passing + stacked
+        repeated = int(keys.sum()) - slots  # a shared prefix's keys and values are copied for each branch
         return kept * share + repeated * 2 * self.key_heads * self.dim, passing * share
 
 
@@ -104,6 +110,7 @@ class Decoder(nn.Module):
         stream: Stream,
         additions: Sequence[tuple[mx.array, mx.array]] = (),
         recompute: bool = False,
+        lowest_trained: int = 0,
     ) -> mx.array:
         """(slots, width) -> (output slots, width). `additions[i]` is (slots, values) to add after layer i."""
         rotation = self.rotary(positions, x.dtype)
@@ -111,7 +118,8 @@ class Decoder(nn.Module):
         trims_last_layer = len(additions) < len(self.layers) and len(output_slots) < len(x)
         for index, layer in enumerate(self.layers):
             kept_slots = output_slots if trims_last_layer and layer is self.layers[-1] else None
-            x = run_layer(layer, x, Pass(stream, rotation, index, kept_slots), recompute=recompute)
+            with device.backward_unlikely(index < lowest_trained):
+                x = run_layer(layer, x, Pass(stream, rotation, index, kept_slots), recompute=recompute)
             if index < len(additions):
                 slots, values = additions[index]
                 x = x.at[slots].add(values)

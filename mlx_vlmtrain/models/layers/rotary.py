@@ -1,13 +1,12 @@
 """Rotary positions: each pair of a head's channels turns by a position times the pair's frequency."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ...errors import InputError
-from ...kernels import device
+from ...kernels.rotation import rotate
 
 
 def head_dim(config: Any) -> int:
@@ -18,28 +17,23 @@ def inverse_frequencies(dims: int, theta: float) -> np.ndarray:
     return 1 / np.float32(theta) ** (np.arange(0, dims, 2, dtype=np.float32) / dims)
 
 
-@partial(device.compiled, shapeless=True)
-def _rotate(a: mx.array, b: mx.array, cos: mx.array, sin: mx.array) -> tuple[mx.array, mx.array]:
-    return (a * cos - b * sin).astype(a.dtype), (b * cos + a * sin).astype(a.dtype)
-
-
 class Rotation(NamedTuple):
-    """Tables that are built once a step and serve every layer."""
+    """A table that is built once a step and serves every layer."""
 
-    cos: mx.array  # (tokens, 1, rotated dims / 2)
-    sin: mx.array
+    matrices: mx.array  # (tokens, 1, 2, 2, frequencies)
 
     @classmethod
     def of(cls, angles: np.ndarray, dtype: mx.Dtype) -> "Rotation":
-        cos, sin = mx.array(np.cos(angles)[:, None]), mx.array(np.sin(angles)[:, None])
-        return cls(cos.astype(dtype), sin.astype(dtype))
+        cos, sin = np.cos(angles), np.sin(angles)
+        matrices = np.array([[cos, -sin], [sin, cos]])  # (2, 2, tokens, frequencies)
+        return cls(mx.array(np.moveaxis(matrices, 2, 0)[:, None].copy()).astype(dtype))
 
     def __call__(self, x: mx.array) -> mx.array:
         """x is (..., tokens, heads, dim). Channels past the table are left as they are."""
-        half = self.cos.shape[-1]
-        cuts = [half] if 2 * half == x.shape[-1] else [half, 2 * half]
-        a, b, *rest = mx.split(x, cuts, axis=-1)
-        return mx.concatenate([*_rotate(a, b, self.cos, self.sin), *rest], -1)
+        channels = 2 * self.matrices.shape[-1]
+        turning, *rest = mx.split(x, [channels], axis=-1) if channels < x.shape[-1] else [x]
+        pairs = mx.unflatten(turning, -1, (2, -1))  # a channel's partner is half of them further on
+        return mx.concatenate([rotate(pairs, self.matrices).flatten(-2), *rest], axis=-1)
 
 
 class Rotary:

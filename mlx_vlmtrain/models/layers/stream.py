@@ -1,22 +1,42 @@
 """The only place that knows where one sequence ends and the next begins.
 
 Norms, projections and MLPs treat each token alone, so they run on the flat stream. Attention and recurrence do not,
-so they ask the stream to run them a sequence at a time.
+so they ask the stream, which keeps each sequence to itself.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from ...kernels import device
 from ...kernels.attention import attend
+from ...kernels.split import split
+from ...kernels.stacked_attention import Span, StackedAttention
 
 # (state or None, *inputs of one sequence) -> (outputs, state)
 Recurrence = Callable[..., tuple[mx.array, Any]]
-# What each layer remembers of some tokens: their keys and values, each (tokens, key heads, dim), or a recurrence's state.
+JOINED = -1  # in a Past, stands for every attention layer: each array is then (layers, tokens, key heads, dim)
+# What each layer remembers of some tokens: keys and values, each (tokens, key heads, dim), or a recurrence's state.
 Past = dict[int, tuple[mx.array, mx.array]]
+
+
+def joined(past: Past, attention_layers: Sequence[int]) -> Past:
+    """The past with all its keys in one array and all its values in another, which a GPU can copy at one go."""
+    keys, values = (mx.stack(arrays) for arrays in zip(*(past[layer] for layer in attention_layers)))
+    return {JOINED: (keys, values)} | {layer: state for layer, state in past.items() if layer not in attention_layers}
+
+
+def _remembered(past: Past, layer: int) -> tuple[mx.array, mx.array]:
+    """One attention layer's keys and values."""
+    if JOINED not in past:
+        return past[layer]
+    index = layer - sum(JOINED < recurrent < layer for recurrent in past)
+    keys, values = (x[index : index + 1].squeeze(0) for x in past[JOINED])  # an integer index would copy
+    return keys, values
 
 
 class Stream:
@@ -34,14 +54,26 @@ class Stream:
         self.paths: list[list[int]] = []  # for each segment: its ancestors, then itself
         for index, parent in enumerate(parents):
             self.paths.append([index] if parent is None else [*self.paths[parent], index])
+        self._distinct_pasts = {id(past): past for past in self.pasts if past}
+        self._stacked: dict[bool, StackedAttention] = {}  # by `outputs_only`
 
     def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
         """All are (slots, heads, dim). With `outputs_only`, q holds the output slots alone."""
+        if not device.prefers_stacked_attention():
+            return self._attend_apart(layer, q, k, v, outputs_only)
+        if outputs_only not in self._stacked:
+            slots = self.output_slots if outputs_only else np.arange(self.offsets[-1])
+            self._stacked[outputs_only] = StackedAttention(self._spans(layer, slots))
+        pieces = [(k, v), *(_remembered(past, layer) for past in self._past_pieces)]
+        k, v = (mx.concatenate(list(arrays)) for arrays in zip(*pieces))  # the slots, then the pasts' tokens
+        return self._stacked[outputs_only](q, k, v)
+
+    def _attend_apart(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
         keys, values = self._histories(layer, k, v)
         runs = self._output_runs() if outputs_only else [(index, size, 0) for index, size in enumerate(self.sizes)]
         sizes = [size for _, size, _ in runs]
         results = []
-        for queries, (segment, _, unseen) in zip(_split(q, sizes), runs):
+        for queries, (segment, _, unseen) in zip(split(q, sizes), runs):
             key, value = keys[segment], values[segment]
             if unseen:
                 key, value = key[:-unseen], value[:-unseen]
@@ -60,12 +92,13 @@ class Stream:
         keys, values = self._with_ancestors(k), self._with_ancestors(v)
         for index, past in enumerate(self.pasts):
             if past:
-                keys[index] = mx.concatenate([past[layer][0], keys[index]])
-                values[index] = mx.concatenate([past[layer][1], values[index]])
+                past_keys, past_values = _remembered(past, layer)
+                keys[index] = mx.concatenate([past_keys, keys[index]])
+                values[index] = mx.concatenate([past_values, values[index]])
         return keys, values
 
     def _with_ancestors(self, x: mx.array) -> list[mx.array]:
-        segments = _split(x, self.sizes)
+        segments = split(x, self.sizes)
         return [mx.concatenate([segments[index] for index in path]) for path in self.paths]
 
     def _output_runs(self) -> list[tuple[int, int, int]]:
@@ -78,10 +111,29 @@ class Stream:
             for run, segment in zip(np.split(slots, breaks), np.split(segments, breaks))
         ]
 
+    def _spans(self, layer: int, slots: np.ndarray) -> list[Span]:
+        """For queries at these slots, and keys that are all the slots and then each distinct past's tokens."""
+        lengths = [len(_remembered(past, layer)[0]) for past in self._distinct_pasts.values()]
+        bounds = pairwise(accumulate(lengths, initial=self.offsets[-1]))
+        past_keys = {identity: np.arange(*bound) for identity, bound in zip(self._distinct_pasts, bounds)}
+        own_keys = [np.arange(start, end) for start, end in pairwise(self.offsets)]
+        spans = []
+        for past, path, (start, end) in zip(self.pasts, self.paths, pairwise(self.offsets)):
+            queries = np.arange(*np.searchsorted(slots, [start, end]))
+            if len(queries):
+                keys = np.concatenate([*([past_keys[id(past)]] if past else []), *(own_keys[i] for i in path)])
+                places = len(keys) - (end - slots[queries])
+                spans.append(Span(keys[: places[-1] + 1], queries, places))
+        return spans
 
-def _split(x: mx.array, sizes: list[int]) -> list[mx.array]:
-    # The gradient of a split is one concatenation; that of n slices is n full-size buffers.
-    return list(mx.split(x, list(accumulate(sizes[:-1])))) if len(sizes) > 1 else [x]
+    @cached_property
+    def _past_pieces(self) -> list[Past]:
+        """Joined pasts become one, so that a layer copies one piece however many there are."""
+        pasts = list(self._distinct_pasts.values())
+        if not pasts or any(JOINED not in past for past in pasts):
+            return pasts
+        keys, values = (mx.concatenate(list(arrays), axis=1) for arrays in zip(*(past[JOINED] for past in pasts)))
+        return [pasts[0] | {JOINED: (keys, values)}]
 
 
 class CachedStream(Stream):
@@ -91,9 +143,11 @@ class CachedStream(Stream):
         super().__init__(offsets, [None] * len(caches), np.array(offsets[1:]) - 1)
         self.caches = caches
 
+    attend = Stream._attend_apart
+
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         results = []
-        for cache, *own in zip(self.caches, *(_split(x, self.sizes) for x in inputs)):
+        for cache, *own in zip(self.caches, *(split(x, self.sizes) for x in inputs)):
             result, cache[layer] = recurrence(cache.get(layer), *own)
             results.append(result)
         return mx.concatenate(results)
@@ -102,7 +156,7 @@ class CachedStream(Stream):
         from mlx_lm.models.cache import KVCache  # slow to import, and training has no use for it
 
         keys, values = [], []
-        for cache, key, value in zip(self.caches, _split(k, self.sizes), _split(v, self.sizes)):
+        for cache, key, value in zip(self.caches, split(k, self.sizes), split(v, self.sizes)):
             held = cache.setdefault(layer, KVCache())
             key, value = held.update_and_fetch(key.swapaxes(0, 1)[None], value.swapaxes(0, 1)[None])
             keys.append(key[0].swapaxes(0, 1))

@@ -50,8 +50,8 @@ class PatchEmbedding(nn.Module):
         weight = self.weight
         if weight.ndim == 5:  # a still image is the same in every frame
             weight = weight.astype(mx.float32).sum(axis=1)
-        x = patches @ weight.flatten(1).astype(pixels.dtype).T
-        return x + self.bias.astype(x.dtype) if "bias" in self else x
+        weight = weight.flatten(1).astype(pixels.dtype).T
+        return mx.addmm(self.bias.astype(pixels.dtype), patches, weight) if "bias" in self else patches @ weight
 
 
 class EncoderAttention(nn.Module):

@@ -25,8 +25,9 @@ class Block(nn.Module):
 
     def __call__(self, x: mx.array, rotation: Rotation, mix: Attend = attend) -> mx.array:
         qkv = self.attn["qkv"](self.norm1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
-        q, k, v = mx.split(qkv, 3, axis=2)  # each (crops, patches, heads, dim)
-        mixed = mix(rotation(q), rotation(k), v)
+        qk, v = mx.split(qkv, [2 * self.heads], axis=2)
+        q, k = mx.split(rotation(qk), 2, axis=2)  # each (crops, patches, heads, dim)
+        mixed = mix(q, k, v)
         x = x + self.attn["proj"](mixed.flatten(2))
         return x + self.mlp(self.norm2(x))
 
