@@ -47,12 +47,12 @@ def _few_queries(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bo
 
 def _numpy_softmax(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
     """A head at a time. On a CPU, MLX's exponential would take most of a vision tower's time."""
-    heads = []
-    for queries, keys, values in zip(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)):
-        weights = queries @ keys.T
+    heads, count = [], q.shape[0] * q.shape[1]
+    for queries, keys, values in zip(*(mx.split(x.flatten(0, 1), count) for x in (q, k, v))):  # views, not copies
+        weights = queries @ keys.swapaxes(1, 2)
         view = np.array(weights, copy=False)
         view -= view.max(axis=-1, keepdims=True)
         np.exp(view, out=view)
         heads.append(weights @ values / mx.array(view.sum(axis=-1, keepdims=True)))
         mx.eval(heads[-1])
-    return mx.stack(heads).reshape(*q.shape[:3], -1)
+    return mx.concatenate(heads).reshape(*q.shape[:3], -1)

@@ -8,8 +8,17 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_vlmtrain.kernels import attention, cross_entropy, device, quantized, recompute, sigmoid
+from mlx_vlmtrain.kernels import attention, cross_entropy, device, quantized, recompute, rotation, sigmoid, split
 from mlx_vlmtrain.kernels.gated import gated, plain_gated
+from mlx_vlmtrain.kernels.stacked_attention import (
+    SCORES_PER_CALL,
+    WASTE,
+    Span,
+    StackedAttention,
+    computed_sizes,
+    plain_attend_spans,
+    stacks_of,
+)
 
 
 @pytest.fixture
@@ -83,6 +92,24 @@ def test_gated_activation(branch):
     assert_equal(partial(gated, silu), partial(plain_gated, silu), normal(50, 100), normal(50, 100, seed=1))
 
 
+def test_a_backward_pass_that_was_unlikely_is_still_right():
+    with device.backward_unlikely():
+        assert_equal(partial(gated, silu), partial(plain_gated, silu), normal(5, 10), normal(5, 10, seed=1))
+
+
+def test_rotation(branch):
+    matrices = normal(5, 1, 2, 2, 4)
+    kernel, plain = (partial(function, matrices=matrices) for function in (rotation.rotate, rotation.plain_rotate))
+    assert_equal(kernel, plain, normal(2, 5, 3, 2, 4))
+
+
+@pytest.mark.parametrize("pieces", [1, 10, 11, 120])
+def test_split(pieces):
+    sizes = [1 + index % 3 for index in range(pieces)]
+    kernel, plain = (lambda x, f=f: mx.concatenate(f(x, sizes)[::-1]) for f in (split.split, split.plain_split))
+    assert_equal(kernel, plain, normal(sum(sizes), 2))
+
+
 @pytest.mark.parametrize("quantization", [(64, 4, "affine"), (32, 8, "affine"), (32, 4, "mxfp4")], ids=str)
 def test_quantized_product(branch, monkeypatch, quantization):
     weight, scales, *biases = mx.quantize(normal(96, 128), *quantization)
@@ -104,6 +131,28 @@ def test_attention(branch, monkeypatch, queries, key_heads, causal):
     assert_equal(partial(attention.attend, causal=causal), partial(attention.plain_attend, causal=causal), q, k, v)
     assert bool(few) == (queries == 8)
     assert bool(in_numpy) == (branch == "cpu" and key_heads == 4 and not causal)
+
+
+def test_stacked_attention(monkeypatch):
+    prefix = np.arange(5)
+    spans = [
+        Span(prefix, np.arange(5), np.arange(5)),
+        Span(np.r_[prefix, 5:17], np.arange(5, 17), np.arange(5, 17)),
+        Span(np.r_[prefix, 17:30], np.array([19, 20, 21]), np.array([6, 7, 17])),  # with a gap
+        Span(np.arange(30, 400), np.array([17, 18]), np.array([368, 369])),  # too long to join the others
+    ]
+    calls = calls_of(monkeypatch, mx.fast, "scaled_dot_product_attention")
+    q, k, v = normal(22, 4, 8), normal(400, 2, 8), normal(400, 2, 8, seed=1)
+    assert_equal(StackedAttention(spans), partial(plain_attend_spans, spans), q, k, v)
+    assert {q.shape for q, _, _ in calls} == {(1, 4, 9, 8), (3, 4, 18, 8)}
+
+
+def test_stacks_are_few_and_waste_little():
+    keys = np.random.default_rng(0).integers(20, 4000, 200)
+    assert len(stacks_of((0,) * len(keys), tuple(keys))) <= 6
+    for queries in (keys, np.full(len(keys), 20)):
+        padded_queries, padded_keys = computed_sizes(queries, keys)
+        assert padded_queries @ padded_keys <= WASTE * queries @ keys + SCORES_PER_CALL * len(keys)
 
 
 def test_attention_survives_scores_whose_exponential_overflows(branch):

@@ -5,19 +5,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlx.utils import tree_map
 from support.ours import assert_close, loss_and_gradients, losses, tuned
 from support.rows import picture, ragged_rows, row
 from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Collator, InputError, TrainConfig, load
-from mlx_vlmtrain.data.collate import pack
+from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.data.prepare import prepare_all
 from mlx_vlmtrain.data.readers import read
-from mlx_vlmtrain.kernels import cross_entropy, device, quantized, recompute
-from mlx_vlmtrain.models.features import Features
+from mlx_vlmtrain.kernels import cross_entropy, device, gated, quantized, recompute
 from mlx_vlmtrain.models.layers import decoder
 from mlx_vlmtrain.models.layers.basic import Linear
-from mlx_vlmtrain.models.layers.stream import Stream
+from mlx_vlmtrain.models.layers.stream import Stream, joined
 from mlx_vlmtrain.models.pretrained.weights import load_network
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -32,9 +32,17 @@ batches = st.lists(conversations, min_size=1, max_size=4)
 
 
 def batch_of(model, rows, share):
-    examples = prepare_all(read(rows), model._encoder, None).examples
-    packing = pack([s for example in examples for s in example.sequences], model._encoder.imaging, share)
-    return Features(model._pretrained, model.network, model.network.frozen_cut()).batch(packing)
+    loaded = loaded_of(model)
+    examples = prepare_all(read(rows), loaded.spec.encoder, None).examples
+    return loaded.engine.batch(loaded.engine.pack(examples, share))
+
+
+@pytest.fixture
+def use_gpu_branch(monkeypatch):
+    """Unfused, since a CPU takes seconds to compile each kernel."""
+    mx.disable_compile()
+    yield lambda chosen=True: monkeypatch.setattr(device, "on_gpu", lambda: chosen)
+    mx.enable_compile()
 
 
 def questions():
@@ -90,6 +98,50 @@ def test_shared_prefixes_and_recomputed_layers_are_exact(tiny, family, settings,
         assert_close(gradients, expected)
 
 
+def test_stacked_attention_is_exact(tiny, use_gpu_branch):
+    model = tuned(tiny("qwen2_vl"))
+    batch = batch_of(model, [*ragged_rows()[:2], *questions()], share=True)
+    use_gpu_branch(False)
+    expected_loss, expected = loss_and_gradients(model, batch)
+    use_gpu_branch()
+    for enabled in (False, True):
+        model.network.train().set_recompute(enabled)
+        loss, gradients = loss_and_gradients(model, batch)
+        assert loss == pytest.approx(expected_loss, abs=1e-5)
+        assert_close(gradients, expected)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("join", [False, True])
+def test_a_past_stands_for_the_tokens_that_it_was_made_from(use_gpu_branch, on_gpu, join):
+    q, k, v = mx.random.normal((3, 60, 2, 8), key=mx.random.key(0))
+    # Segments 0 and 1 become pasts. Two segments continue the first, one of those has a child, and the last has none.
+    offsets, parents, outputs = [0, 20, 33, 36, 46, 50, 55, 60], [None, None, 0, 1, 0, 2, None], np.array([35, 40, 54])
+    use_gpu_branch(False)
+    expected = Stream(offsets, parents, outputs).attend(2, q, k, v, outputs_only=False)
+
+    use_gpu_branch(on_gpu)
+    state = mx.zeros(1), mx.zeros(1)
+    pasts = [{0: (v[part], k[part]), 1: state, 2: (k[part], v[part])} for part in (slice(0, 20), slice(20, 33))]
+    first, second = (joined(past, [0, 2]) if join else past for past in pasts)
+    rest = [offset - 33 for offset in offsets[2:]]
+    stream = Stream(rest, [None, None, None, 0, None], outputs - 33, [first, second, first, first, None])
+    assert mx.allclose(stream.attend(2, q[33:], k[33:], v[33:], outputs_only=False), expected[33:], atol=1e-5)
+    kept = mx.array(outputs)
+    assert mx.allclose(stream.attend(2, q[kept], k[33:], v[33:], outputs_only=True), expected[kept], atol=1e-5)
+
+
+def test_adapters_that_were_cast_for_answering_follow_a_change(tiny):
+    model, rows = tuned(tiny("qwen2_vl")), ragged_rows()[:1]
+    with device.gradient_free():
+        before = losses(model, rows)
+    model.network.update(tree_map(lambda tensor: 2 * tensor, model.network.trainable_parameters()))
+    with device.gradient_free():
+        after = losses(model, rows)
+    np.testing.assert_allclose(after, losses(model, rows), atol=1e-5)
+    assert np.abs(after - before).max() > 1e-3
+
+
 @pytest.mark.parametrize("train_type", ["lora", "full"])
 def test_the_head_sees_only_target_slots_in_chunks(tiny, monkeypatch, train_type):
     model = tuned(tiny("idefics3"), train_type=train_type)
@@ -140,8 +192,23 @@ def test_no_gradient_flows_below_the_lowest_trained_layer(tiny, monkeypatch):
     assert min(reached) == 2
 
 
-@every_family
-def test_fused_attention_gets_no_mask_array_and_no_short_query(tiny, family, monkeypatch):
+def test_layers_below_the_lowest_trained_one_prepare_no_backward_pass(tiny, monkeypatch):
+    model, slopes, redone = tuned(tiny("qwen3_5"), target_modules=["layers.2.*"]), [], []
+    layers, batch = model.network.decoder.layers, Collator(model)(ragged_rows()[:1])
+    with_slope, recomputed = gated._with_slope, recompute.recomputed
+    monkeypatch.setattr(device, "compiled", lambda function, **_: function)
+    monkeypatch.setattr(gated, "_with_slope", lambda *arguments: slopes.append(1) or with_slope(*arguments))
+    monkeypatch.setattr(recompute, "recomputed", lambda layer, *rest: redone.append(layer) or recomputed(layer, *rest))
+    loss_and_gradients(model, batch)
+    assert len(slopes) == len(layers) - 2
+    model.network.train().set_recompute(True)
+    loss_and_gradients(model, batch)
+    assert list(map(id, redone)) == list(map(id, layers[2:]))
+
+
+@pytest.mark.parametrize(("family", "on_gpu"), [*((family, False) for family in FAMILIES), ("qwen2_vl", True)])
+def test_fused_attention_gets_no_mask_array_and_no_short_query(tiny, family, on_gpu, monkeypatch, use_gpu_branch):
+    use_gpu_branch(on_gpu)
     model, calls, fused = tuned(tiny(family), **EVERYTHING), [], mx.fast.scaled_dot_product_attention
 
     def watched(q, k, v, **options):
@@ -157,10 +224,11 @@ def test_fused_attention_gets_no_mask_array_and_no_short_query(tiny, family, mon
 
 @every_family
 @pytest.mark.parametrize("train_type", ["lora", "dora", "full"])
-def test_bfloat16_stays_bfloat16_between_layers(tiny, family, train_type, monkeypatch):
+def test_bfloat16_stays_bfloat16_between_layers(tiny, family, train_type, monkeypatch, use_gpu_branch):
     model, seen = load(tiny(family)), set()
     expected = losses(model, ragged_rows()[1:2]).mean()
-    model.network = load_network(model._pretrained, dtype=mx.bfloat16)
+    use_gpu_branch()
+    model.network = load_network(loaded_of(model).spec.pretrained, gpu_dtype="bfloat16")
     model.add_adapters(TrainConfig(train_type=train_type, **EVERYTHING))
 
     def watching(function):
