@@ -15,12 +15,13 @@ def gradient_norm(gradients: Tensors) -> float:
     """Adapters are many and small, so tensors of one shape are stacked and summed together."""
     by_shape: dict[tuple[int, ...], list[mx.array]] = {}
     for gradient in gradients.values():
-        by_shape.setdefault(gradient.shape, []).append(gradient)
+        matrix = gradient if gradient.ndim > 1 else gradient.reshape(1, -1)
+        by_shape.setdefault(matrix.shape, []).append(matrix)
     squares = []
     for alike in by_shape.values():
         size = max(UPDATE_BYTES // alike[0].nbytes, 1)
         for start in range(0, len(alike), size):
-            stacked = mx.stack([mx.atleast_2d(x) for x in alike[start : start + size]])  # (tensors, ..., last axis)
+            stacked = mx.stack(alike[start : start + size])  # (tensors, ..., last axis)
             # An axis at a time: a CPU adds one term after another, and in a long sum the small ones vanish.
             squares.append(stacked.square().sum(axis=-1).flatten(1).sum(axis=1))
     return float(mx.concatenate(squares).sum().sqrt())

@@ -40,7 +40,8 @@ def report(workspace: Workspace) -> str:
             "## What Metal is asked to do",
             "**These are counts from MLX's graphs, not timings on Metal.** The graphs are built as a GPU would get "
             f"them, for Qwen2-VL-2B\nin bfloat16 with LoRA. Rows have {ours['shortest']} to {ours['longest']} tokens, "
-            "and both sides are given the image features.",
+            "and both sides are given the image features.\nAn update includes the optimizer. mlx-vlm does not compile "
+            "its own, which makes about half of its launches.",
             table(["", "side", *COLUMNS.values()], rows),
             ours["rules"],
         ]

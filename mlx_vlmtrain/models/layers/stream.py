@@ -26,7 +26,7 @@ Past = dict[int, tuple[mx.array, mx.array]]
 
 def joined(past: Past, attention_layers: Sequence[int]) -> Past:
     """The past with all its keys in one array and all its values in another, which a GPU can copy at one go."""
-    keys, values = (mx.stack(arrays) for arrays in zip(*(past[layer] for layer in attention_layers)))
+    keys, values = (mx.stack(list(arrays)) for arrays in zip(*(past[layer] for layer in attention_layers)))
     return {JOINED: (keys, values)} | {layer: state for layer, state in past.items() if layer not in attention_layers}
 
 

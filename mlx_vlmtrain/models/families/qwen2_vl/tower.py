@@ -24,12 +24,14 @@ class Block(nn.Module):
         self.attn = {"qkv": Linear(width, 3 * width, bias=True), "proj": Linear(width, width, bias=True)}
 
     def __call__(self, x: mx.array, rotation: Rotation, mix: Attend = attend) -> mx.array:
-        qkv = self.attn["qkv"](self.norm1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        x = x + self._attention(self.norm1(x), rotation, mix)
+        return x + self.mlp(self.norm2(x))
+
+    def _attention(self, x: mx.array, rotation: Rotation, mix: Attend) -> mx.array:
+        qkv = self.attn["qkv"](x).reshape(*x.shape[:2], 3 * self.heads, -1)
         qk, v = mx.split(qkv, [2 * self.heads], axis=2)
         q, k = mx.split(rotation(qk), 2, axis=2)  # each (crops, patches, heads, dim)
-        mixed = mix(q, k, v)
-        x = x + self.attn["proj"](mixed.flatten(2))
-        return x + self.mlp(self.norm2(x))
+        return self.attn["proj"](mix(q, k, v).flatten(2))
 
 
 class QwenTower(Tower):
