@@ -78,7 +78,8 @@ class Network(nn.Module):
             additions = [(batch.image_rows, values) for values in deeper]
         pasts = [None if index is None else batch.pasts[index] for index in packing.segment_prefixes]
         stream = stream or Stream(packing.offsets, packing.parents, packing.output_slots, pasts)
-        return self.decoder(x, packing.positions, stream, additions, self.recompute and self.training)
+        recompute = self.recompute and self.training
+        return self.decoder(x, packing.positions, stream, additions, recompute, self.lowest_trained_layer())
 
     def embed(self, tokens: mx.array) -> mx.array:
         return self.decoder.embed_tokens.lookup(tokens).astype(self.dtype)
