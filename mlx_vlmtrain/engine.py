@@ -10,7 +10,7 @@ import mlx.core as mx
 from .data.collate import Batch, Packing, pack
 from .data.example import Example, TokenSequence
 from .data.imaging import Imaging
-from .generation.sampler import Ending, Sampling, sample
+from .generation.sampler import Drawn, Ending, Sampler, Sampling, whole_answers
 from .kernels import device
 from .models.feature_store import FeatureStore
 from .models.features import Features
@@ -77,18 +77,14 @@ class Engine:
         with device.gradient_free():
             return self.network.head(self.network(batch))
 
-    def sample(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> Iterator[dict[int, int]]:
-        """Yields the next token of each unfinished prompt, by the prompt's index."""
+    def sample(self, prompts: Iterable[TokenSequence], sampling: Sampling) -> Iterator[Drawn]:
+        """The tokens of all the answers, as they come. `prompts` may be lazy. Neighbours share their start."""
         self.network.eval()
-        return sample(self.network, self.batch(pack(prompts, self.imaging)), sampling, self.ending)
+        return iter(Sampler(self.network, self.imaging, self._current_features(), self.ending, prompts, sampling))
 
-    def complete(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> list[list[int]]:
+    def complete(self, prompts: Iterable[TokenSequence], sampling: Sampling) -> list[list[int]]:
         """The tokens of each prompt's answer."""
-        answers: list[list[int]] = [[] for _ in prompts]
-        for tokens in self.sample(prompts, sampling):
-            for index, token in tokens.items():
-                answers[index].append(token)
-        return answers
+        return [tokens for _, tokens in sorted(whole_answers(self.sample(prompts, sampling)))]
 
     def _current_features(self) -> Features:
         cut = self.network.frozen_cut() if self.trains else "projector"

@@ -35,14 +35,13 @@ def answer_tokens(
     turns = _turns(prompt, images, record.system if system is None else system)
     placed = [encoder.place(source, inspect_image(source)) for turn in turns for source in turn.images]
     sequence = encoder.prompt(turns, placed, thinking)
-    count = 0
-    for tokens in model.engine.for_inference().sample([sequence], Sampling(max_tokens, temperature, seed)):
-        count += 1
-        yield tokens[0]
-    if count == max_tokens:
-        warn(f"The answer stopped at the limit of {max_tokens} tokens. Raise it with --max-tokens.")
-    elif sequence.length + count > encoder.capacity.context:
-        warn(f"The answer stopped at the end of the model's context, {encoder.capacity.context} tokens.")
+    for _, token, end in model.engine.for_inference().sample([sequence], Sampling(max_tokens, temperature, seed)):
+        if end != "stop":
+            yield token
+        if end == "max_tokens":
+            warn(f"The answer stopped at the limit of {max_tokens} tokens. Raise it with --max-tokens.")
+        elif end == "context":
+            warn(f"The answer stopped at the end of the model's context, {encoder.capacity.context} tokens.")
 
 
 def _turns(prompt: Any, images: list[Any], system: str | None) -> Sequence[Turn]:

@@ -1,21 +1,34 @@
-"""Generate several answers at once, on the same flat stream as training. Each sequence has its own KV cache."""
+"""Generate many answers at once. A step gives each lane its next token, and a waiting prompt takes a lane that ends."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from ..data.collate import Batch
+from ..data.example import TokenSequence
+from ..data.imaging import Imaging
+from ..errors import TrainingError
 from ..kernels import device
-from ..models.layers.stream import CachedStream
+from ..models.features import Features
 from ..models.network import Network
+from .cache import Cache, StepStream
+from .choice import Choice, choose, first_key
+from .prefill import Prefill
+from .waiting import Waiting
+
+End = Literal["stop", "max_tokens", "context"]
 
 
 class Sampling(NamedTuple):
     max_tokens: int
     temperature: float = 0.0  # 0 is greedy
     seed: int = 0
+    # These two set the speed and the memory, and not the answers.
+    lanes: int = 16  # the most answers in progress
+    prompt_slots: int = 4096  # the most tokens of prompts in one pass, unless one prompt is longer
 
 
 class Ending(NamedTuple):
@@ -25,30 +38,140 @@ class Ending(NamedTuple):
     context: int  # the most tokens in a prompt and its answer
 
 
-def sample(network: Network, prompts: Batch, sampling: Sampling, ending: Ending) -> Iterator[dict[int, int]]:
-    """Yields the next token of each unfinished prompt, by its index. An end-of-turn token is not yielded."""
-    packing = prompts.packing
-    lengths = np.diff(packing.offsets)
-    first_positions = packing.positions[:, packing.output_slots] + 1  # (axes, prompts)
-    caches: list[dict[int, Any]] = [{} for _ in lengths]
-    with device.gradient_free():
-        logits = network.head(network(prompts, CachedStream(packing.offsets, caches)))
+class Drawn(NamedTuple):
+    prompt: int  # its index
+    token: int
+    end: End | None  # why the answer ends here. With "stop", the token is the end of the turn, and not text
 
-    active, key = list(range(len(lengths))), mx.random.key(sampling.seed)
-    for count in range(sampling.max_tokens):
-        key, draw = mx.random.split(key)
-        if sampling.temperature:
-            chosen = mx.random.categorical(logits / sampling.temperature, key=draw)
-        else:
-            chosen = logits.argmax(axis=-1)
-        drawn = zip(active, np.array(chosen).tolist())
-        tokens = {index: token for index, token in drawn if token not in ending.stop_ids}
-        if tokens:
-            yield tokens
-        active = [index for index in tokens if lengths[index] + count < ending.context]
-        if not active or count + 1 == sampling.max_tokens:
-            return
-        stream = CachedStream(range(len(active) + 1), [caches[index] for index in active])
+
+@dataclass
+class _Answer:
+    """The device is a step ahead of the host, so more of its tokens may be drawn than are read."""
+
+    prompt: int
+    prompt_length: int
+    prompt_end: np.ndarray  # (axes,) the position of the prompt's last token
+    limit: int
+    drawn: int = 0
+    read: int = 0
+    stopped: bool = False
+
+    @property
+    def needs_step(self) -> bool:
+        return not self.stopped and self.drawn < self.limit
+
+
+class Sampler:
+    """Yields each answer's tokens in order, mixed with those of the others. It is iterated once."""
+
+    def __init__(
+        self,
+        network: Network,
+        imaging: Imaging,
+        features: Features,
+        ending: Ending,
+        prompts: Iterable[TokenSequence],
+        sampling: Sampling,
+    ) -> None:
+        self._network, self._ending, self._sampling = network, ending, sampling
+        self._waiting, self._cache = Waiting(prompts, features.decode_ahead), Cache()
+        self._prefill = Prefill(network, imaging, features, self._cache)
+        # For each lane: its answer, its last token and its random key.
+        self._answers: list[_Answer] = []
+        self._tokens, self._keys = mx.zeros(0, mx.uint32), mx.zeros((0, 2), mx.uint32)
+
+    def __iter__(self) -> Iterator[Drawn]:
+        unread: list[tuple[list[_Answer], Choice]] = []
+        while unread or self._waiting:
+            free = [lane for lane, answer in enumerate(self._answers) if not answer.needs_step]
+            free += range(len(self._answers), self._sampling.lanes)
+            while free and self._waiting:
+                admitted, choice = self._admit(free)
+                unread.append((admitted, choice))
+                free = free[len(admitted) :]
+            self._drop_finished()
+            # The next step is queued before the last one's tokens are read, so the device never waits for the host.
+            queued = [self._step()] if self._answers else []
+            for answers, choice in unread:
+                yield from self._read(answers, choice)
+            unread = queued
+
+    def _admit(self, free: list[int]) -> tuple[list[_Answer], Choice]:
+        """Computes one pass of prompts into the first of the `free` lanes, and draws their first tokens."""
+        taken = self._waiting.take(len(free), self._sampling.prompt_slots, self._prefill.opening)
+        prompts, lanes = list(taken.values()), free[: len(taken)]
+        self._cache.make_room(lanes[-1] + 1, max(prompt.length for prompt in prompts))
+        hidden, ends = self._prefill(prompts, lanes, self._waiting.opening_shared_with(prompts[-1]))
+        answers = []
+        for (index, prompt), end, lane in zip(taken.items(), ends.T, lanes):
+            limit = min(self._sampling.max_tokens, self._ending.context - prompt.length + 1)
+            answers.append(_Answer(index, prompt.length, end, limit))
+            self._answers[lane : lane + 1] = answers[-1:]  # replaces a lane, or adds one
+        choice = self._draw(answers, hidden, mx.stack([first_key(self._sampling.seed, index) for index in taken]))
+        self._tokens = _written(self._tokens, lanes, choice.tokens)
+        self._keys = _written(self._keys, lanes, choice.keys)
+        mx.async_eval(self._tokens, self._keys)  # greedy choices read no key, and the writes would pile up
+        return answers, choice
+
+    def _drop_finished(self) -> None:
+        lanes = [lane for lane, answer in enumerate(self._answers) if answer.needs_step]
+        if len(lanes) < len(self._answers):
+            self._cache.keep(lanes)
+            self._answers, kept = [self._answers[lane] for lane in lanes], mx.array(lanes, mx.int32)
+            self._tokens, self._keys = self._tokens[kept], self._keys[kept]
+
+    def _step(self) -> tuple[list[_Answer], Choice]:
+        """Feeds each lane its last token, which need not have been computed yet."""
+        answers = list(self._answers)
+        lengths = np.array([answer.prompt_length + answer.drawn - 1 for answer in answers])
+        positions = np.stack([answer.prompt_end + answer.drawn for answer in answers], axis=1)  # (axes, lanes)
+        self._cache.make_room(len(answers), int(lengths.max()) + 1)
         with device.gradient_free():
-            x = network.embed(mx.array([tokens[index] for index in active]))
-            logits = network.head(network.decoder(x, first_positions[:, active] + count, stream))
+            x = self._network.embed(self._tokens)  # (lanes, width)
+            hidden = self._network.decoder(x, positions, StepStream(self._cache, lengths))
+        choice = self._draw(answers, hidden, self._keys)
+        self._tokens, self._keys = choice.tokens, choice.keys
+        return answers, choice
+
+    def _draw(self, answers: list[_Answer], hidden: mx.array, keys: mx.array) -> Choice:
+        with device.gradient_free():
+            choice = choose(self._network.head(hidden), keys, self._sampling.temperature)
+        mx.async_eval(*choice)
+        for answer in answers:
+            answer.drawn += 1
+        return choice
+
+    def _read(self, answers: list[_Answer], choice: Choice) -> Iterator[Drawn]:
+        for answer, token, largest in zip(answers, np.array(choice.tokens).tolist(), np.array(choice.largest)):
+            if answer.stopped:  # this step was queued before its stop token was read
+                continue
+            if not np.isfinite(largest):
+                raise TrainingError("The model's logits are not finite, so it cannot answer.")
+            answer.read += 1
+            answer.stopped = token in self._ending.stop_ids
+            yield Drawn(answer.prompt, token, self._end_of(answer))
+
+    def _end_of(self, answer: _Answer) -> End | None:
+        if answer.stopped:
+            return "stop"
+        if answer.read < answer.limit:
+            return None
+        return "max_tokens" if answer.read == self._sampling.max_tokens else "context"
+
+
+def _written(array: mx.array, lanes: list[int], values: mx.array) -> mx.array:
+    """With `values` in these lanes, which may lie past its end."""
+    added = mx.zeros((max(lanes[-1] + 1 - len(array), 0), *array.shape[1:]), array.dtype)
+    array = mx.concatenate([array, added])
+    array[mx.array(lanes)] = values
+    return array
+
+
+def whole_answers(tokens: Iterable[Drawn]) -> Iterator[tuple[int, list[int]]]:
+    """Each prompt's index and its answer, without the stop token, in the order in which they end."""
+    answers: defaultdict[int, list[int]] = defaultdict(list)
+    for prompt, token, end in tokens:
+        if end != "stop":
+            answers[prompt].append(token)
+        if end:
+            yield prompt, answers.pop(prompt, [])

@@ -82,29 +82,3 @@ class Stream:
 def _split(x: mx.array, sizes: list[int]) -> list[mx.array]:
     # The gradient of a split is one concatenation; that of n slices is n full-size buffers.
     return list(mx.split(x, list(accumulate(sizes[:-1])))) if len(sizes) > 1 else [x]
-
-
-class CachedStream(Stream):
-    """For generation: each segment continues a sequence whose past is held in its own cache."""
-
-    def __init__(self, offsets: Sequence[int], caches: Sequence[dict[int, Any]]) -> None:
-        super().__init__(offsets, [None] * len(caches), np.array(offsets[1:]) - 1)
-        self.caches = caches
-
-    def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
-        results = []
-        for cache, *own in zip(self.caches, *(_split(x, self.sizes) for x in inputs)):
-            result, cache[layer] = recurrence(cache.get(layer), *own)
-            results.append(result)
-        return mx.concatenate(results)
-
-    def _histories(self, layer: int, k: mx.array, v: mx.array) -> tuple[list[mx.array], list[mx.array]]:
-        from mlx_lm.models.cache import KVCache  # slow to import, and training has no use for it
-
-        keys, values = [], []
-        for cache, key, value in zip(self.caches, _split(k, self.sizes), _split(v, self.sizes)):
-            held = cache.setdefault(layer, KVCache())
-            key, value = held.update_and_fetch(key.swapaxes(0, 1)[None], value.swapaxes(0, 1)[None])
-            keys.append(key[0].swapaxes(0, 1))
-            values.append(value[0].swapaxes(0, 1))
-        return keys, values

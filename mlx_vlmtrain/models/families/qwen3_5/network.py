@@ -60,20 +60,35 @@ class GatedDeltaNet(nn.Module):
         return self.out_proj(self.norm(step.keep(y)).flatten(1) * gate)
 
     def _scan(self, state: State | None, qkv: mx.array, decay: mx.array, beta: mx.array) -> tuple[mx.array, State]:
-        """One sequence: a short causal convolution, then the gated delta rule."""
+        """A short causal convolution, then the gated delta rule.
+
+        The inputs are (tokens, ...) for one sequence. For several, they and the state have one more axis in front.
+        """
+        *sequences, length, channels = qkv.shape
         taps = self.conv1d.weight.squeeze(-1).T.astype(qkv.dtype)  # (taps, channels)
-        length, keys = len(qkv), self.key_heads * self.key_dim
-        earlier, matrix = state or (mx.zeros((len(taps) - 1, qkv.shape[1]), qkv.dtype), None)
-        history = mx.concatenate([earlier, qkv])
-        mixed = history[:length] * taps[0]
-        for shift in range(1, len(taps)):
-            mixed = mixed + history[shift : shift + length] * taps[shift]
-        q, k, v = mx.split(self.act(mixed), [keys, 2 * keys], axis=-1)
-        q = _unit_length(q.reshape(1, length, self.key_heads, -1)) * self.key_dim**-0.5
-        k = _unit_length(k.reshape(1, length, self.key_heads, -1))
-        v = v.reshape(1, length, self.heads, -1)
-        y, matrix = mx.fast.gated_delta_update(q, k, v, decay[None], beta[None], matrix)
-        return y.squeeze(0).astype(qkv.dtype), (history[length:], matrix)
+        earlier, matrix = state or (mx.zeros((*sequences, len(taps) - 1, channels), qkv.dtype), None)
+        history = mx.concatenate([earlier, qkv], axis=-2)
+        keys, matrix_shape = self.key_heads * self.key_dim, (self.heads, self.dim, self.key_dim)
+        q, k, v = mx.split(self.act(_convolved(history, taps)), [keys, 2 * keys], axis=-1)
+        q = _unit_length(q.reshape(-1, length, self.key_heads, self.key_dim)) * self.key_dim**-0.5
+        k = _unit_length(k.reshape(-1, length, self.key_heads, self.key_dim))
+        v = v.reshape(-1, length, self.heads, self.dim)
+        decay, beta = (x.reshape(-1, length, self.heads) for x in (decay, beta))
+        matrix = None if matrix is None else matrix.reshape(-1, *matrix_shape)
+        y, matrix = mx.fast.gated_delta_update(q, k, v, decay, beta, matrix)
+        y = y.reshape(*sequences, length, self.heads, self.dim).astype(qkv.dtype)
+        return y, (history[..., length:, :], matrix.reshape(*sequences, *matrix_shape))
+
+
+def _convolved(history: mx.array, taps: mx.array) -> mx.array:
+    """(..., earlier tokens + tokens, channels) -> (..., tokens, channels)"""
+    length = history.shape[-2] - len(taps) + 1
+    if length == 1:  # a step of generation, in two launches
+        return (history * taps).sum(axis=-2, keepdims=True)
+    mixed = history[..., :length, :] * taps[0]
+    for shift in range(1, len(taps)):
+        mixed = mixed + history[..., shift : shift + length, :] * taps[shift]
+    return mixed
 
 
 def _unit_length(x: mx.array) -> mx.array:
