@@ -60,6 +60,16 @@ def memory_limits(spare: int, wire: bool) -> Iterator[None]:
 
 
 @contextmanager
+def paced(room: int) -> Iterator[None]:
+    """MLX allocates for work that it has only queued. Once `room` more bytes are in use, it waits for that work."""
+    before = mx.set_memory_limit(mx.get_active_memory() + max(room, 0))
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(before)
+
+
+@contextmanager
 def gradient_free() -> Iterator[None]:
     """A promise that nothing inside is differentiated, which opens paths that have no gradient."""
     token = _gradient_free.set(True)

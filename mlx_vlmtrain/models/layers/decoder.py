@@ -58,6 +58,9 @@ class SelfAttention(nn.Module):
         q, k = kept_rotation(q), step.rotation(k)
         return step.stream.attend(step.index, q, k, v, outputs_only=step.kept_slots is not None).flatten(1)
 
+    def past_bytes(self, tokens: int, value_bytes: int) -> int:
+        return 2 * tokens * self.key_heads * self.dim * value_bytes
+
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
         """Values kept and passing, for segments of these sizes, where `share` of the queries are computed."""
         kept, passing = device.attention_values(self.heads, queries, keys)

@@ -48,6 +48,9 @@ class GatedDeltaNet(nn.Module):
         self.norm = RMSNorm(self.dim, config.rms_norm_eps)
         self.act = activation(config.hidden_act)
 
+    def past_bytes(self, tokens: int, value_bytes: int) -> int:
+        return 4 * self.heads * self.dim * self.key_dim + self.conv1d["weight"].size * value_bytes
+
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
         return device.recurrence_values(self.heads * self.dim * self.key_dim, int(keys.sum()))
 
