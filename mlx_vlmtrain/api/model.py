@@ -122,7 +122,8 @@ def evaluation_of(
     max_tokens: int | None = None,
     metrics: Mapping[str, Metric] | None = None,
 ) -> Evaluation:
-    scores = score(model, rows.examples, open_store(rows.config), max_rows, max_tokens, metrics or {})
+    store = open_store(rows.config)
+    scores = score(model, rows.examples, store, max_rows, max_tokens, metrics or {}, rows.config.max_memory_gb)
     return Evaluation(**vars(scores), _imaging=model.engine.imaging, _inputs=rows.inputs(model.spec))
 
 

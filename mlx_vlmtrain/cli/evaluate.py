@@ -11,7 +11,7 @@ from .flags import add_config_flags, parser_for
 
 _SETTINGS = (
     *("columns", "prompt", "system", "subset", "split", "algorithm", "box_format", "box_frame", "image_root"),
-    *("encoding", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb"),
+    *("encoding", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb", "max_memory_gb"),
 )
 
 

@@ -1,6 +1,6 @@
 """Run the three variants of a model over held-out examples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,18 +8,17 @@ import mlx.core as mx
 import numpy as np
 
 from ..data.encode import Encoder
-from ..data.example import Example, PlacedImage
+from ..data.example import Example, PlacedImage, TokenSequence
 from ..engine import Engine
 from ..errors import InputError
-from ..generation.sampler import Sampling
+from ..generation.sampler import whole_answers
 from ..loader import LoadedModel
 from ..models.feature_store import FeatureStore
 from ..system.console import progress
 from .box_scores import score_prediction
 from .metrics import Metric, Ratio, check_names, total
 from .scores import Prediction, Scores
-
-ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096
+from .sizing import ScoringPlan
 
 
 def score(
@@ -29,6 +28,7 @@ def score(
     max_rows: int | None,
     max_tokens: int | None,
     metrics: Mapping[str, Metric],
+    max_memory_gb: float | None,
 ) -> Scores:
     """The loss covers every answer of a row. The last answer is also generated, given the true history."""
     if not examples:
@@ -45,15 +45,23 @@ def score(
 
     def run(variant: str, engine: Engine, images: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
         shown = [_shown(example, pictures, encoder) for example, pictures in zip(examples, images)]
-        answered = _answers(engine.for_inference(store), encoder, shown, limit)
-        for prediction, example, (answer, loss) in zip(predictions, shown, answered):
-            prediction.answers[variant] = answer
-            scores = score_prediction(prediction, variant, example, encoder.imaging, metrics)
-            prediction.scores[variant] = {"loss": loss, **scores}
-            bar.update()
+        # Rows about one picture go side by side, so that it is computed once.
+        order = sorted(range(len(shown)), key=lambda row: [image.info.digest for image in shown[row].images])
+        ordered, engine = [shown[row] for row in order], engine.for_inference(store)
+        prompts = [_prompt(example, encoder) for example in ordered]
+        plan = ScoringPlan(engine, ordered, prompts, limit, max_memory_gb)
+        with plan.enforced():
+            losses = _losses(engine, plan.groups, bar.update)
+            for index, tokens in whole_answers(engine.sample(prompts, plan.sampling)):
+                prediction = predictions[order[index]]
+                prediction.answers[variant] = _without_reasoning(encoder.renderer.vocabulary.decode(tokens))
+                scores = score_prediction(prediction, variant, ordered[index], encoder.imaging, metrics)
+                prediction.scores[variant] = {"loss": losses[index], **scores}
+                bar.update()
         return total([prediction.scores[variant] for prediction in predictions])
 
-    with progress(total=len(examples) * (3 if swapped else 2), desc="Evaluating", unit="row", leave=False) as bar:
+    results = 2 * len(examples) * (3 if swapped else 2)  # a loss and an answer for each row of each variant
+    with progress(total=results, desc="Evaluating", unit="result", leave=False) as bar:
         with model.untuned() as untuned:
             base = run("base", untuned, own)
         del untuned  # it may be a second copy of the weights
@@ -69,18 +77,21 @@ def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) ->
     return replace(example, sequences=tuple(encoder.renderer.tokenize(item, images) for item in transcripts))
 
 
-def _answers(engine: Engine, encoder: Encoder, examples: Sequence[Example], limit: int) -> Iterator[tuple[str, Ratio]]:
-    """Each example's generated answer, and its loss."""
-    size = min(max(TOKENS_AT_ONCE // max(example.length for example in examples), 1), ROWS_AT_ONCE)
-    for start in range(0, len(examples), size):
-        engine.prefetch(examples[start : start + 2 * size])
-        group, prompts = examples[start : start + size], []
-        for example in group:
-            *history, answer = example.conversation.turns
-            prompts.append(encoder.prompt(history, example.images, answer.thinks))
-        for sequences, tokens in zip(engine.log_probabilities(group), engine.complete(prompts, Sampling(limit))):
-            losses = -np.concatenate([np.array(values) for values in sequences])
-            yield _without_reasoning(encoder.renderer.vocabulary.decode(tokens)), (float(losses.sum()), len(losses))
+def _prompt(example: Example, encoder: Encoder) -> TokenSequence:
+    *history, answer = example.conversation.turns
+    return encoder.prompt(history, example.images, answer.thinks)
+
+
+def _losses(engine: Engine, groups: list[list[Example]], advance: Callable[[int], Any]) -> list[Ratio]:
+    """Each example's summed loss, and its number of targets."""
+    losses: list[Ratio] = []
+    for group, upcoming in zip(groups, [*groups[1:], []]):
+        engine.prefetch([*group, *upcoming])
+        for sequences in engine.log_probabilities(group):
+            values = -np.concatenate([np.array(values) for values in sequences])
+            losses.append((float(values.sum()), len(values)))
+        advance(len(group))
+    return losses
 
 
 def _blank(example: Example) -> Prediction:

@@ -9,7 +9,7 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import InputError, TrainConfig, evaluate, load
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.evaluation import scoring
+from mlx_vlmtrain.evaluation import sizing
 from mlx_vlmtrain.models import features
 
 COLOURS = ["red", "blue", "green", "yes"]
@@ -33,7 +33,7 @@ def test_batched_answers_equal_one_at_a_time(tiny, family):
 def test_groups_do_not_change_the_result(tiny, monkeypatch):
     model = tuned(tiny("qwen2_vl"))
     whole = model.evaluate(ragged_rows(), max_tokens=3)
-    monkeypatch.setattr(scoring, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(sizing, "ROWS_AT_ONCE", 2)
     parts = model.evaluate(ragged_rows(), max_tokens=3)
     assert [p.answers for p in parts.predictions] == [p.answers for p in whole.predictions]
     assert parts.swapped["loss"] == pytest.approx(whole.swapped["loss"], abs=1e-5)
@@ -123,6 +123,9 @@ def test_the_command(tiny, capsys):
         assert line["question"] == "Colour?" and all(
             line["scores"][name]["loss"] > 0 and name in line for name in scores
         )
+
+    code, printed = command("run", "--max-memory-gb", "0.0001")
+    assert code == 2 and "the limit is 0.0001 GB. Try --max-memory-gb" in printed.err
 
     write_rows([row([item["images"][0], "Which?"], "this") for item in ROWS])
     code, printed = command("run")

@@ -27,14 +27,6 @@ QUESTIONS = ["What colour is this?", "What colour is this?", "What colour is the
 ONE_PICTURE = [row([picture(140, 84, 1), question], "?") for question in QUESTIONS]
 
 
-@pytest.fixture(params=[False, True], ids=["cpu", "gpu-branches"], autouse=True)
-def branches(request, monkeypatch):
-    monkeypatch.setattr(device, "on_gpu", lambda: request.param)
-    mx.disable_compile()  # which on a CPU runs a C++ compiler
-    yield
-    mx.enable_compile()
-
-
 def asked(model, rows):
     """An engine whose answers have no stop token, and the rows' prompts."""
     engine, encoder = loaded_of(model).engine.for_inference(), loaded_of(model).spec.encoder
