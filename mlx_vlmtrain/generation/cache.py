@@ -33,7 +33,7 @@ class Cache:
         self.lanes += more_lanes
         self.capacity += more_tokens
 
-    def keep(self, lanes: Sequence[int]) -> None:
+    def keep(self, lanes: list[int]) -> None:
         """Drops the other lanes, so that a step computes nothing for them."""
         _rewrite(self.attention | self.recurrent, lambda x: x[mx.array(lanes, mx.int32)])
         self.lanes = len(lanes)
@@ -68,7 +68,7 @@ class StepStream(Stream):
         self._cache, self._longest = cache, int(lengths.max()) + 1
         ends = lengths.astype(np.int32).reshape(-1, 1, 1, 1)
         self._ends = mx.array(ends)
-        visible = np.arange(self._longest) <= ends  # (lanes, 1, 1, longest)
+        visible: np.ndarray = np.arange(self._longest) <= ends  # (lanes, 1, 1, longest)
         self._mask = None if visible.all() else mx.array(visible)  # with no gradient, Metal fuses a mask too
 
     def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:

@@ -80,7 +80,8 @@ class PromptStream(Stream):
         for slots in map(mx.array, self._packing.sequence_slots):
             keys, values = k[slots], v[slots]  # (tokens, key heads, dim)
             if self._past:
-                keys, values = (mx.concatenate(parts) for parts in zip(self._past[layer], (keys, values)))
+                past_keys, past_values = self._past[layer]
+                keys, values = mx.concatenate([past_keys, keys]), mx.concatenate([past_values, values])
             histories.append((keys, values))
         for lane, history in zip(self._lanes, histories):
             self._cache.put_keys_and_values(layer, lane, history)
