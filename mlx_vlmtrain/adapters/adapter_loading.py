@@ -54,7 +54,8 @@ def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) 
     whole = _trained_whole(files, tensors, parameters, is_tied="lm_head" not in network)
     recorded = files.config.get(RECORD_KEY, {}).get("trained_whole")
     if tuning.kind == "full" and recorded is not None:  # the file holds the frozen parts too
-        whole &= {*recorded, "lm_head"}
+        head = ["lm_head"] if "decoder" in recorded else []
+        whole = {path for path in (*recorded, *head) if path.split(".")[0] in whole}
     return SavedAdapter(files, replace(tuning, adapted=tuple(sorted(adapted)), whole=tuple(sorted(whole))), tensors)
 
 

@@ -11,7 +11,8 @@ from ..data.imaging import Imaging
 from ..kernels import device
 from ..models.feature_store import digest_arrays
 from ..models.features import Features
-from ..models.layers.stream import Recurrence, Stream
+from ..models.layers.decoder import SelfAttention
+from ..models.layers.stream import JOINED, Recurrence, Stream, joined
 from ..models.network import Network
 from .tuning import without_adapters
 
@@ -39,6 +40,9 @@ class FrozenPrefixes:
         self._network, self._imaging, self._features = network, imaging, features
         self._store, self._allowance = features.store, allowance
         self._counted: set[str] = set()
+        mixers = dict(enumerate(layer.mixer for layer in network.decoder.layers))
+        self._attention_layers = [layer for layer, mixer in mixers.items() if isinstance(mixer, SelfAttention)]
+        self._parts = [JOINED, *(layer for layer in mixers if layer not in self._attention_layers)]  # of an entry
         if self._store:
             with without_adapters(network):  # so that runs with other adapters find the same entries
                 self._weights = digest_arrays(array for _, array in sorted(tree_flatten(network.decoder.parameters())))
@@ -51,8 +55,8 @@ class FrozenPrefixes:
             return self._compute(prefix)
         key = self._key(prefix)
         stored = self._store.get(key)
-        past = dict(enumerate(zip(stored[::2], stored[1::2]))) if stored else self._compute(prefix)
-        arrays = [array for pair in past.values() for array in pair]
+        past = dict(zip(self._parts, zip(stored[::2], stored[1::2]))) if stored else self._compute(prefix)
+        arrays = [array for part in self._parts for array in past[part]]
         size = sum(array.nbytes for array in arrays)
         if key not in self._counted and (stored or size <= self._allowance):
             self._counted.add(key)
@@ -67,9 +71,8 @@ class FrozenPrefixes:
         self._network.eval()
         with without_adapters(self._network), device.gradient_free():
             self._network(batch, recording)  # never evaluated, so the last layer makes only its keys and values
-        past = {
-            layer: (mx.contiguous(first), mx.contiguous(second)) for layer, (first, second) in recording.past.items()
-        }
+        pairs = joined(recording.past, self._attention_layers)
+        past = {part: (mx.contiguous(first), mx.contiguous(second)) for part, (first, second) in pairs.items()}
         mx.eval(past)
         return past
 

@@ -33,7 +33,7 @@ class Packing:
     labels: np.ndarray  # (targets,)
     target_offsets: tuple[int, ...]  # of each sequence, into labels
     sequence_slots: tuple[np.ndarray, ...]  # the slot of each token of each sequence
-    prefixes: tuple[TokenSequence, ...]  # frozen, and so not in the stream
+    prefixes: tuple[TokenSequence, ...]  # computed already, and so not in the stream
     segment_prefixes: tuple[int | None, ...]  # the one that comes before each segment and its ancestors
 
     def attention_sizes(self) -> tuple[np.ndarray, np.ndarray]:
@@ -54,9 +54,13 @@ def pack(
     share_prefixes: bool = False,
     all_slots: bool = False,
     freeze_prefixes: bool = False,
+    opening: TokenSequence | None = None,
 ) -> Packing:
-    """A sequence with no targets is a prompt: its last slot is its output."""
-    frozen = [picture_prefix(item, imaging.closing_tokens) if freeze_prefixes else None for item in sequences]
+    """A sequence with no targets is a prompt: its last slot is its output.
+
+    What has been computed already is left out: each sequence's frozen prefix, or an `opening` that all begin with.
+    """
+    frozen = [picture_prefix(item, imaging.closing_tokens) if freeze_prefixes else opening for item in sequences]
     prefixes = {prefix.key: prefix for prefix in frozen if prefix}
     roots = [list(prefixes).index(prefix.key) if prefix else None for prefix in frozen]
     expanded, own_positions = [], []

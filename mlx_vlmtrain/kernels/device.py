@@ -50,6 +50,7 @@ def product_speed(dtype: mx.Dtype) -> float:
         seconds.append(time.perf_counter() - started)
     return 2 * side**3 / min(seconds)
 
+
 def overflow_advice(dtype: mx.Dtype) -> str:
     """The likely cause of numbers that are not finite in a network that computes in `dtype`, and the fix."""
     if dtype == mx.float16:

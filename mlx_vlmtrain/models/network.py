@@ -76,8 +76,9 @@ class Network(nn.Module):
             first, *deeper = mx.split(features, features.shape[-1] // x.shape[-1], axis=-1)
             x[batch.image_rows] = first  # the whole merge
             additions = [(batch.image_rows, values) for values in deeper]
-        pasts = [None if index is None else batch.pasts[index] for index in packing.segment_prefixes]
-        stream = stream or Stream(packing.offsets, packing.parents, packing.output_slots, pasts)
+        if stream is None:
+            pasts = [None if index is None else batch.pasts[index] for index in packing.segment_prefixes]
+            stream = Stream(packing.offsets, packing.parents, packing.output_slots, pasts)
         recompute = self.recompute and self.training
         return self.decoder(x, packing.positions, stream, additions, recompute, self.lowest_trained_layer())
 

@@ -139,9 +139,8 @@ def summarize(job: Job) -> Summary:
     )
     surveyed = min(course.steps, max(SURVEYED_UPDATES, 3 * course.plan.updates_per_epoch))
     peak, micro_batches = memory.peak(splits.train, course.plan, surveyed)
-    if config.fast:
-        groups = chunks(range(len(splits.validation)), MEASURED_AT_ONCE)
-        peak = max(peak, memory.as_served().measuring_peak(splits.validation, groups))
+    validated_together = chunks(range(len(splits.validation)), MEASURED_AT_ONCE)
+    peak = max(peak, memory.as_served().measuring_peak(splits.validation, validated_together))
     cache_gb = sum(job.cache_needs()) / device.GB if config.cache else 0
     warnings = _overlaps(splits.train, splits.validation) + box_warnings(splits.changes)
     if cache_gb > config.cache_size_gb:

@@ -6,7 +6,7 @@ import argparse
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import chdir
 from itertools import islice
 from pathlib import Path
@@ -20,11 +20,11 @@ from mlx.optimizers import AdamW
 from PIL import Image
 
 from mlx_vlmtrain import TrainConfig
-from mlx_vlmtrain.data.collate import Batch, Packing
-from mlx_vlmtrain.data.example import Example, TokenSequence
+from mlx_vlmtrain.data.example import Example, PlacedImage, TokenSequence
 from mlx_vlmtrain.engine import Engine
 from mlx_vlmtrain.generation.sampler import Ending, Sampling
 from mlx_vlmtrain.loader import outline
+from mlx_vlmtrain.models.features import Features
 from mlx_vlmtrain.training.job import Job, prepare_job
 from mlx_vlmtrain.training.learner import Learner
 from mlx_vlmtrain.training.objectives.objective import Lesson
@@ -58,12 +58,12 @@ def prompt_of(job: Job, example: Example) -> TokenSequence:
     return job.spec.encoder.prompt(example.conversation.turns[:-1], example.images)
 
 
-class GivenFeatures(Engine):
-    def batch(self, packing: Packing) -> Batch:
-        width = self.network.decoder.embed_tokens.inputs
-        return Batch(packing, [features(image.geometry.tokens, width) for image in packing.images], "projector")
+class GivenFeatures(Features):
+    def of(self, images: Sequence[PlacedImage]) -> dict[Hashable, list[mx.array]]:
+        width = self._network.decoder.embed_tokens.inputs
+        return {image.key: [features(image.geometry.tokens, width)] for image in images}
 
-    def prefetch(self, examples: Iterable[Example]) -> None:
+    def decode_ahead(self, images: Iterable[PlacedImage]) -> None:
         pass
 
 
@@ -72,7 +72,9 @@ class Ours:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.engine = GivenFeatures(outline(job.spec), job.spec.encoder.imaging, Ending(frozenset(), 4096))
+        network, imaging = outline(job.spec), job.spec.encoder.imaging
+        self.engine = Engine(network, imaging, Ending(frozenset(), 4096))
+        self.engine._features = GivenFeatures(network, imaging, "projector", None, ())
         mx.eval(self.engine.network.parameters())
 
     def updates(self, examples: Sequence[Example], counter: LaunchCounter) -> Iterator[Counter[str]]:
@@ -82,8 +84,10 @@ class Ours:
             yield counter.totals.copy()
 
     def tokens(self, examples: Sequence[Example], counter: LaunchCounter) -> Iterator[Counter[str]]:
-        for _ in self.engine.sample([prompt_of(self.job, example) for example in examples], Sampling(max_tokens=16)):
-            yield counter.totals.copy()
+        prompts = [prompt_of(self.job, example) for example in examples]
+        for drawn in self.engine.sample(prompts, Sampling(max_tokens=16)):
+            if drawn.prompt == 0:
+                yield counter.totals.copy()
 
 
 class MlxVlm:

@@ -4,7 +4,7 @@ The multipliers count the arrays of each width that are alive at the peak. They 
 on the CPU; scripts/bench.py measures the error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import mlx.nn as nn
@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten
 
 from ...adapters.lora import DoRALinear, LoRALinear
 from ...data.collate import Packing
-from ...data.example import TokenSequence
+from ...data.example import PlacedImage, TokenSequence
 from ...data.imaging import Crop
 from ...kernels import device
 from ...kernels.cross_entropy import CHUNK_TOKENS, LOGIT_COPIES
@@ -62,6 +62,8 @@ class Footprint:
         layers = network.decoder.layers
         lowest = network.lowest_trained_layer()
         self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
+        self._kinds = list({type(layer.mixer): layer for layer in layers}.values())
+        self.logit_bytes = network.decoder.embed_tokens.outputs * 4  # of one token, in float32
         self._feature_width = self._width * network.tower.output_width // network.tower.width
         blocks = network.tower.active_blocks()
         self._blocks = len(blocks)
@@ -80,6 +82,8 @@ class Footprint:
         if self.value_bytes < 4 and not recompute:
             step += self.trained / 2  # the 16-bit copies that the products read
         pasts = sum(map(self.prefix_bytes, packing.prefixes))
+        if device.prefers_stacked_attention() and len(packing.prefixes) > 1:
+            step += pasts  # laid end to end
         freezing = max((self._freezing(prefix) for prefix in packing.prefixes), default=0)
         before = self.trained + max(encoding, freezing) + features
         peak = max(max(step + 2 * features, before) + pasts, self._updating)
@@ -95,27 +99,47 @@ class Footprint:
 
     def measuring(self, packing: Packing) -> int:
         """As `working`, with no gradient."""
-        encoding = max((self._encoding(image.geometry.crops) for image in packing.images), default=0)
-        features = sum(self.feature_bytes(crop) for image in packing.images for crop in image.geometry.crops)
-        logits = min(len(packing.labels), CHUNK_TOKENS) * self._network.decoder.embed_tokens.outputs * LOGIT_COPIES
-        passing = max(self._one_layer(*packing.attention_sizes()), logits * self.value_bytes)
-        return int((max(encoding, self._unpacking + passing) + 2 * features) * device.memory_margin())
+        encoding = self.encoding(packing.images)
+        return self.forward_only(*packing.attention_sizes(), encoding, self.losses_bytes(len(packing.labels)))
+
+    def forward_only(self, queries: np.ndarray, keys: np.ndarray, encoding: float, head: float) -> int:
+        """For segments of these sizes. With no gradient, a layer's arrays go as the next layer's come."""
+        slots = int(queries.sum())
+        features = 2 * slots * self._feature_width * self.value_bytes  # apart, and laid end to end
+        layer = max(self._passing_values(layer, queries, keys) for layer in self._kinds) * self.value_bytes
+        casts = self.trained / 2 if self.value_bytes < 4 else 0  # the 16-bit copies that the products read
+        return int((features + casts + self._unpacking + max(encoding, layer, head)) * device.memory_margin())
+
+    def losses_bytes(self, targets: int) -> int:
+        """What the head holds with no gradient."""
+        return (
+            min(targets, CHUNK_TOKENS) * self.logit_bytes * LOGIT_COPIES + 3 * targets * self._width * self.value_bytes
+        )
+
+    def encoding(self, images: Iterable[PlacedImage]) -> float:
+        """For the most costly of these images, in a pass with no gradient."""
+        tower = max((self._encoding(geometry.crops) for geometry in {image.geometry for image in images}), default=0)
+        return 1.3 * tower  # there it is often the peak, so its estimate needs room for error
+
+    def past_bytes(self, tokens: int) -> list[int]:
+        """What each layer remembers of a sequence."""
+        return [layer.mixer.past_bytes(tokens, self.value_bytes) for layer in self._network.decoder.layers]
 
     def prefix_bytes(self, prefix: TokenSequence) -> int:
         """Of a frozen prefix's entry in the cache."""
-        return sum(layer.mixer.past_bytes(prefix.length, self.value_bytes) for layer in self._network.decoder.layers)
+        return sum(self.past_bytes(prefix.length))
 
     def _freezing(self, prefix: TokenSequence) -> float:
         length = np.array([prefix.length])
-        encoding = max(self._encoding(image.geometry.crops) for image in prefix.images)
-        return max(encoding, self._unpacking + self._one_layer(length, length))
+        passing = self.forward_only(length, length, self.encoding(prefix.images), 0) / device.memory_margin()
+        return passing + self.prefix_bytes(prefix)  # its layers' keys and values exist twice as they are joined
 
-    def _one_layer(self, queries: np.ndarray, keys: np.ndarray) -> float:
-        """With no gradient, a layer's arrays go as the next layer's come."""
-        sizes = [
-            passing * queries.sum() + mixer.mixing_values(queries, keys, 1)[1] for mixer, _, passing in self._layers
-        ]
-        return max(sizes) * self.value_bytes
+    def _passing_values(self, layer: DecoderLayer, queries: np.ndarray, keys: np.ndarray) -> float:
+        hidden = max(linear.outputs for linear in linears(layer.mlp).values())
+        projected = sum(linear.outputs for linear in linears(layer.mixer).values())
+        slots = int(queries.sum())
+        mixing = 3 * slots * projected + layer.mixer.mixing_values(queries, keys, 1)[1]
+        return 4 * slots * self._width + max(5 * slots * hidden, mixing)
 
     def feature_bytes(self, crop: Crop) -> int:
         """Of the crop's entry in the feature cache."""
