@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks import checking, comparison, efficiency, launches, memory
+from benchmarks import checking, comparison, efficiency, launches, memory, quality
 from benchmarks.sides import SIDES
 from benchmarks.workspace import Workspace
 
@@ -26,7 +26,7 @@ class Section(Protocol):
         """Markdown for what is saved, or nothing."""
 
 
-SECTIONS: tuple[Section, ...] = (comparison, efficiency, launches, memory, checking)
+SECTIONS: tuple[Section, ...] = (comparison, quality, efficiency, launches, memory, checking)
 
 
 def parse_args() -> argparse.Namespace:

@@ -13,10 +13,8 @@ from sklearn.datasets import load_digits
 EACH = {"train": 8, "val": 5}  # pictures of each digit
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    root, digits = parser.parse_args().folder, load_digits()
+def write_digits(root: Path) -> None:
+    digits = load_digits()
     for digit in range(10):
         indices = iter(np.random.default_rng(digit).permutation(np.flatnonzero(digits.target == digit)))
         for split, count in EACH.items():
@@ -26,4 +24,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    write_digits(parser.parse_args().folder)

@@ -73,13 +73,14 @@ def test_two_and_three_ranks_give_one_ranks_losses(runs):
         {"flags": runs.flags(output_path="plain")},
         {"flags": runs.flags(output_path="vision", train_projector=True, train_vision=True, **vision)},
         {"flags": runs.flags(output_path="poisoned", iters=3), "poison": [2]},
+        {"flags": runs.flags(output_path="fast", iters=3, fast=True)},
     ]
-    assert exit_codes(jobs) == [[0, 0, 0]]
+    assert exit_codes(jobs) == [[0] * 4]
     os.rename("rank0", "alone")
     assert [line["rows"] for line in metrics("alone/vision")] == [4, 1, 4, 1]  # so some ranks have no row
     for size in (2, 3):
-        assert exit_codes(jobs, size) == [[0, 0, 0]] * size
-        for name in ("plain", "vision", "poisoned"):
+        assert exit_codes(jobs, size) == [[0] * 4] * size
+        for name in ("plain", "vision", "poisoned", "fast"):
             assert_same_losses(f"rank0/{name}", f"alone/{name}")
             assert record(f"rank0/{name}")["ranks"] == size
         assert [line["step"] for line in metrics("rank0/poisoned", "skipped_rows")] == [2]

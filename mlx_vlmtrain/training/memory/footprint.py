@@ -110,7 +110,7 @@ class Footprint:
         casts = self.trained / 2 if self.value_bytes < 4 else 0  # the 16-bit copies that the products read
         return int((features + casts + self._unpacking + max(encoding, layer, head)) * device.memory_margin())
 
-    def losses_bytes(self, targets: int) -> int:
+    def losses_bytes(self, targets: int) -> float:
         """What the head holds with no gradient."""
         return (
             min(targets, CHUNK_TOKENS) * self.logit_bytes * LOGIT_COPIES + 3 * targets * self._width * self.value_bytes

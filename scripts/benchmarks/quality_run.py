@@ -1,0 +1,74 @@
+"""Train on one small task, answer its held-out rows, and write the scores as JSON."""
+
+import mlx_vlmtrain  # noqa: F401  # isort: skip  (first, so that a tuned BLAS loads before MLX)
+
+import argparse
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from digits import write_digits
+from PIL import Image, ImageDraw
+
+from mlx_vlmtrain import TrainConfig, Trainer
+from mlx_vlmtrain.api.model import loaded_of
+from mlx_vlmtrain.cli.demo import IMAGE_TOKENS, TRAINING_TAGS, shelf_tag
+from mlx_vlmtrain.evaluation.box_scores import score_prediction
+from mlx_vlmtrain.evaluation.metrics import total
+from mlx_vlmtrain.evaluation.scores import Prediction
+from mlx_vlmtrain.generation.sampler import Sampling
+from mlx_vlmtrain.models.feature_store import open_store
+
+from .sides import read_lines
+
+SIDE = 256
+
+
+def shape(number: int) -> dict[str, Any]:
+    chance = random.Random(number)
+    width, height = chance.randint(70, 130), chance.randint(70, 130)
+    left, top = chance.randint(0, SIDE - width), chance.randint(0, SIDE - height)
+    box, label = [left, top, left + width, top + height], chance.choice(["rectangle", "ellipse"])
+    image = Image.new("RGB", (SIDE, SIDE), chance.choice(["white", "ivory", "lightgray"]))
+    getattr(ImageDraw.Draw(image), label)(box, fill=chance.choice(["red", "green", "blue", "black"]))
+    return {"image": image, "boxes": [box], "labels": [label]}
+
+
+def task_of(name: str, folder: Path) -> tuple[Any, Any, dict[str, Any]]:
+    """The data, the held-out data, and the settings that read them."""
+    if name == "digits":
+        write_digits(folder / "digits")
+        return folder / "digits", None, {"prompt": "Which digit is this?"}
+    if name == "tags":
+        rows = [shelf_tag(number) for number in range(TRAINING_TAGS + 20)]
+        return rows[:TRAINING_TAGS], rows[TRAINING_TAGS:], {}
+    rows = [shape(number) for number in range(64 + 24)]
+    return rows[:64], rows[64:], {"box_format": "xyxy", "prompt": "Find the shape."}
+
+
+def tuned_scores(trainer: Trainer) -> dict[str, Any]:
+    """`Trainer.evaluate` would also run the base model and swapped pictures, in three times as long."""
+    model, examples = loaded_of(trainer.model), trainer._job.course.validation
+    encoder, engine = model.spec.encoder, model.engine.for_inference(open_store(trainer.config))
+    prompts = [encoder.prompt(example.conversation.turns[:-1], example.images) for example in examples]
+    sampling, scores = Sampling(max_tokens=2 * max(example.targets for example in examples)), []
+    for example, tokens in zip(examples, engine.complete(prompts, sampling)):
+        answers = {"tuned": encoder.renderer.vocabulary.decode(tokens).strip()}
+        prediction = Prediction("", "", (example.conversation.turns[-1].text,), example.images, answers, {})
+        scores.append(score_prediction(prediction, "tuned", example, encoder.imaging, {}))
+    return total(scores)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("task", choices=["tags", "digits", "shapes"])
+    parser.add_argument("model")
+    parser.add_argument("config", type=json.loads)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    data, held_out, reading = task_of(args.task, args.folder)
+    config = TrainConfig(max_image_tokens=IMAGE_TOKENS, steps_per_eval=10**6, report_rows=0, **reading, **args.config)
+    trainer = Trainer(args.model, data, config, val_data=held_out)
+    validation = read_lines(trainer.train().output_path / "metrics.jsonl")[-1]
+    (args.folder / "scores.json").write_text(json.dumps(validation | tuned_scores(trainer)))
