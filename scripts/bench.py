@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks import checking, comparison, efficiency, launches, memory, quality
+from benchmarks import checking, comparison, efficiency, large_pictures, launches, memory, quality
 from benchmarks.sides import SIDES
 from benchmarks.workspace import Workspace
 
@@ -26,7 +26,7 @@ class Section(Protocol):
         """Markdown for what is saved, or nothing."""
 
 
-SECTIONS: tuple[Section, ...] = (comparison, quality, efficiency, launches, memory, checking)
+SECTIONS: tuple[Section, ...] = (comparison, large_pictures, quality, efficiency, launches, memory, checking)
 
 
 def parse_args() -> argparse.Namespace:
@@ -40,6 +40,7 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="WORKLOAD", help=", ".join(names))
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES), help="the trainers to run")
+    parser.add_argument("--baseline", help="another checkout of this project, such as a release, to time beside it")
     parser.add_argument("--again", action="store_true", help="repeat measurements that are already saved")
     parser.add_argument("--report", action="store_true", help="run nothing, and print what is saved")
     parser.add_argument(
@@ -57,7 +58,7 @@ def main() -> int:
     args = parse_args()
     sources = {"qwen": args.qwen, "smolvlm": args.smolvlm}
     sources = {model: str(Path(name).resolve()) if Path(name).is_dir() else name for model, name in sources.items()}
-    workspace = Workspace(args.work_dir.resolve(), sources)
+    workspace = Workspace(args.work_dir.resolve(), sources, args.baseline)
     succeeded = [] if args.report else [section.run(workspace, args) for section in SECTIONS]
     print("\n\n".join(filter(None, (section.report(workspace) for section in SECTIONS))))
     return 0 if all(succeeded) else 1

@@ -13,16 +13,23 @@ from .workspace import Workspace
 
 NAMES = tuple(WORKLOADS)
 Results = dict[str, dict[str, Measurement]]  # by workload, then side
+OURS = {
+    "baseline": "baseline, exact",
+    "ours": "exact",
+    "fast": "`--fast` (another method)",
+    "fast-again": "`--fast` again, warm cache",
+}
 
 METHOD = f"""\
-Each time is one run of a whole process, from start to exit, with an empty feature cache and no validation. All sides
-load the same model folder, already in the system's file cache, and train on the same rows: 8 drawn images of mixed
-sizes (about 120 tokens each for Qwen2-VL, one 64-token tile for SmolVLM) with short answers. An update is {BATCH_SIZE}
-rows, and LoRA has rank {LORA_RANK} and alpha {LORA_ALPHA} on every decoder linear but the head. Without Metal, weights
-are float32, both MLX trainers get OpenBLAS by `LD_PRELOAD`, and torch keeps its own BLAS. mlx-vlm pads no further than
-a batch's longest row. It and PEFT also score the newline that follows an answer, which is one more target a row. For
-least memory, we take the tightest `--max-memory-gb` that runs, and mlx-vlm takes one row at a time with checkpointing.
-A GB is 10^9 bytes, and "above weights" is MLX's peak less the size of the model's weights."""
+Each time is one run of a whole process, from start to exit, with no validation, and a workload's sides run back to
+back. The cache starts empty, except in the run that repeats `--fast` with another learning rate. All sides load the
+same model folder, already in the system's file cache, and train on the same rows: 8 drawn images of mixed sizes, or 4
+with four questions each (about 120 tokens an image for Qwen2-VL, one 64-token tile for SmolVLM), with short answers. An
+update is {BATCH_SIZE} rows, and LoRA has rank {LORA_RANK} and alpha {LORA_ALPHA} on every decoder linear but the head.
+Without Metal, weights are float32, both MLX trainers get OpenBLAS by `LD_PRELOAD`, and torch keeps its own BLAS.
+mlx-vlm pads no further than a batch's longest row. It and PEFT also score the newline that follows an answer, which is
+one more target a row. For least memory, we take the tightest `--max-memory-gb` that runs, and mlx-vlm takes one row at
+a time with checkpointing. A GB is 10^9 bytes, and "above weights" is MLX's peak less the size of the model's weights."""
 
 
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:
@@ -30,7 +37,8 @@ def run(workspace: Workspace, args: argparse.Namespace) -> bool:
     succeeded = True
     for workload in (WORKLOADS[name] for name in args.only if name in WORKLOADS):
         for side in workload.sides:
-            if side in args.sides and (args.again or saved(workspace, workload, side) is None):
+            is_wanted = side in args.sides and (side != "baseline" or args.baseline)
+            if is_wanted and (args.again or saved(workspace, workload, side) is None):
                 try:
                     measure(workspace, workload, side)
                 except BenchmarkError as error:
@@ -45,12 +53,14 @@ def ratio_row(title: str, theirs: float | None, ours: float | None) -> list[str]
     return [title, number(ratio, ".2f", "x")]
 
 
-def speed_rows(results: Results) -> Iterator[list[str]]:
-    for workload in WORKLOADS.values():
+def speed_table(results: Results) -> str:
+    rows = []
+    for workload in (workload for workload in WORKLOADS.values() if not workload.least_memory):
         seconds = {side: result.usage.wall_seconds for side, result in results[workload.name].items()}
-        for side in ("mlx-vlm", "peft"):
-            if side in seconds and not workload.least_memory:
-                yield ratio_row(f"{workload.title}, against {side}", seconds[side], seconds.get("ours"))
+        for peer in (side for side in ("mlx-vlm", "peft") if side in seconds):
+            ratios = [number(seconds[peer] / seconds[side] if side in seconds else None, ".2f", "x") for side in OURS]
+            rows.append([f"{workload.title}, against {peer}", *ratios])
+    return table(["times as fast", *OURS.values()], rows)
 
 
 def memory_rows(results: Results) -> Iterator[list[str]]:
@@ -103,7 +113,7 @@ def report(workspace: Workspace) -> str:
         "Hardware: " + "; ".join(sorted({result.hardware for *_, result in runs})) + ".",
         "Versions: " + "; ".join(sorted({result.versions for *_, result in runs})) + ".",
         METHOD,
-        table(["wall time", "ours is faster by"], speed_rows(results)),
+        speed_table(results),
         table(["MLX's peak memory, against mlx-vlm", "ours is smaller by"], memory_rows(results)),
         table(list(cells[0]), (list(row.values()) for row in cells)),
         "\n".join(

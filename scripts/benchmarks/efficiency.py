@@ -7,6 +7,7 @@ from statistics import mean
 from .markdown import table
 from .own_runs import SHALLOW_LAYERS, Result, read_run, run_missing, shallow_smolvlm, tag_rows, text_rows, train, write
 from .process import BenchmarkError, run_module
+from .rows import TAGS
 from .workspace import Workspace
 
 SEEDS = (0, 1, 2)
@@ -25,9 +26,23 @@ def peak_share(workspace: Workspace) -> Result:
     # A weight costs 2 operations a row forward and 2 back. The first layer's q, k and v carry no gradient back.
     a_token = 4 * (layers * keys + (layers - 1) * rest) - 2 * (keys + width * width)
     a_target = 4 * (rest + width * text["vocab_size"])
-    steps = [s for s in read_run(workspace.root / "runs" / "qwen-3-epochs.ours" / "output")["steps"] if s["epoch"] > 1]
+    every_step = read_run(workspace.root / "runs" / "qwen-3-epochs.ours" / "output")["steps"]
+    steps = [step for step in every_step if step["epoch"] > 1]
     operations = sum(step["computed_tokens"] * a_token + step["tokens"] * a_target for step in steps)
-    return {"peak": float(log.read_text().split()[-1]), "step": operations / sum(s["seconds"] for s in steps) / 1e9}
+    looking = sum(step["frozen_seconds"] for step in every_step if step["epoch"] == 1)
+    return {
+        "peak": float(log.read_text().split()[-1]),
+        "step": operations / sum(step["seconds"] for step in steps) / 1e9,
+        "tower": _tower_operations(config["vision_config"]) / looking / 1e9,
+    }
+
+
+def _tower_operations(vision: dict[str, int]) -> float:
+    """Of the blocks' weights and attention, for all the tags."""
+    width, depth = vision["embed_dim"], vision["depth"]
+    weights = (4 + 2 * vision["mlp_ratio"]) * width * width
+    patches = [tag.size[0] * tag.size[1] / vision["patch_size"] ** 2 for tag in TAGS]
+    return sum(depth * (2 * weights * count + 4 * width * count**2) for count in patches)
 
 
 def growth(workspace: Workspace) -> Result:
@@ -63,12 +78,13 @@ def run(workspace: Workspace, args: argparse.Namespace) -> bool:
 def report(workspace: Workspace) -> str:
     parts = []
     if saved := workspace.load("peak-share"):
-        peak, step = saved["runs"]["peak"], saved["runs"]["step"]
+        peak, step, tower = (saved["runs"][name] for name in ("peak", "step", "tower"))
         parts += [
             "## Share of the matrix-product peak",
             f"Updates of Qwen2-VL-2B with cached features reach {step:.0f} GFLOPS, which is {step / peak:.0%} of the "
             f"{peak:.0f} GFLOPS of the best large square\nproduct. "
-            "Only the frozen weights' products are counted.",
+            f"Only the frozen weights' products are counted. The frozen tower reaches {tower:.0f} GFLOPS, or "
+            f"{tower / peak:.0%},\ncounting its blocks' weights and attention.",
         ]
     if saved := workspace.load("growth"):
         rows = [

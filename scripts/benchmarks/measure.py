@@ -44,7 +44,8 @@ def read_weights(model: Path) -> None:
 def measure(workspace: Workspace, workload: Workload, side: str) -> Measurement:
     name = f"{workload.name}.{side}"
     print(f"{name}: running", file=sys.stderr)
-    job = Job(workload, workspace.model(workload.model), workspace.data(workload), workspace.fresh_folder(name))
+    model, data = workspace.model(workload.model), workspace.data(workload)
+    job = Job(workload, model, data, workspace.fresh_folder(name), workspace.baseline)
     read_weights(job.model)
     usage, training = SIDES[side](job)
     origin = workspace.origin(workload.model)

@@ -32,13 +32,19 @@ def environment(blas: bool) -> dict[str, str]:
     return env
 
 
-def run_module(arguments: list[str], log: Path, *, blas: bool = True, expected_exit: int = 0) -> Usage:
-    """Run `python -m *arguments` with its output in `log`."""
+def run_module(
+    arguments: list[str], log: Path, *, blas: bool = True, expected_exit: int = 0, checkout: str | None = None
+) -> Usage:
+    """Run `python -m *arguments` with its output in `log`, on this code or that of another `checkout`."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as output:
         busy, start = machine.busy_seconds(), time.perf_counter()
         child = subprocess.Popen(
-            [sys.executable, "-m", *arguments], stdout=output, stderr=subprocess.STDOUT, env=environment(blas)
+            [sys.executable, "-m", *arguments],
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=environment(blas),
+            cwd=checkout or SCRIPTS.parent,
         )
         # Unlike getrusage, wait4 counts this child alone.
         _, status, used = os.wait4(child.pid, 0)

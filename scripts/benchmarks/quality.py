@@ -30,12 +30,12 @@ TRIALS = {
 NAMES = tuple(TRIALS)
 
 METHOD = """\
-The published SmolVLM-256M, one 64-token tile an image, and the default settings. Losses and scores are on held-out rows,
-with the adapter on every token, as it is served. "On the frozen prefix" is the same adapter's loss as `--fast` trains it.
+The published SmolVLM-256M, one 64-token tile an image, and the default settings. Losses and scores are on held-out
+rows, with the adapter on every token, as it is served. The last column is the same adapter's loss as `--fast` sees it.
 
-- **tags**: the demo's 40 drawn shelf tags, read into JSON, and 20 others held out. The score is exact match.
-- **digits**: [the worked task](evaluating.md#a-worked-task-handwritten-digits), 80 and 50. The score is exact match.
-- **shapes**: one drawn shape at a random place and size, to be named and boxed, 64 and 24. The score is F1 at IoU 0.5."""
+- **tags**: the demo's 40 drawn shelf tags, read into JSON, with 20 held out. The score is exact match.
+- **digits**: [the worked task](evaluating.md#a-worked-task-handwritten-digits)'s 80, with 50 held out. Exact match.
+- **shapes**: 64 drawn shapes at random places and sizes, to be named and boxed, with 24 held out. F1 at IoU 0.5."""
 
 
 def measure(name: str, workspace: Workspace) -> Result:

@@ -20,6 +20,7 @@ class Job:
     model: Path
     data: Path
     folder: Path
+    baseline: str | None  # another checkout of this project
 
     @property
     def output(self) -> Path:
@@ -70,13 +71,14 @@ def tightest_budget(command: list[str], log: Path) -> str:
     return named[-1]
 
 
-def ours(job: Job) -> tuple[Usage, Training]:
+def ours(job: Job, *flags: str, cache: Path | None = None, checkout: str | None = None) -> tuple[Usage, Training]:
     command = ["mlx_vlmtrain.lora", *job.shared_flags(), "--batch-size", str(BATCH_SIZE), "--val-fraction", "0"]
-    command += ["--cache-dir", str(job.folder / "cache")]
+    command += ["--cache-dir", str(cache or job.folder / "cache")]
     settings = ["--max-image-tokens", "64"] if job.workload.model == "smolvlm" else []
+    settings += flags
     if job.workload.least_memory:
         settings += ["--max-memory-gb", tightest_budget(command + settings, job.folder / "refusal.txt")]
-    usage = run_module(command + settings, job.log)
+    usage = run_module(command + settings, job.log, checkout=checkout)
     steps = [line for line in read_lines(job.output / "metrics.jsonl") if "loss" in line]
     return usage, Training(
         settings=" ".join(settings),
@@ -86,6 +88,13 @@ def ours(job: Job) -> tuple[Usage, Training]:
         mlx_peak_gb=max(step["peak_memory_gb"] for step in steps),
         target_tokens=sum(step["tokens"] for step in steps),
     )
+
+
+def fast_again(job: Job) -> tuple[Usage, Training]:
+    cache = job.folder.with_name(f"{job.workload.name}.fast") / "cache"
+    if not cache.exists():
+        raise BenchmarkError("It uses the cache that the side `fast` leaves. Run that first.")
+    return ours(job, "--fast", "--learning-rate", "2e-4", cache=cache)
 
 
 def mlx_vlm(job: Job) -> tuple[Usage, Training]:
@@ -128,4 +137,11 @@ def peft(job: Job) -> tuple[Usage, Training]:
     )
 
 
-SIDES: dict[str, Callable[[Job], tuple[Usage, Training]]] = {"ours": ours, "mlx-vlm": mlx_vlm, "peft": peft}
+SIDES: dict[str, Callable[[Job], tuple[Usage, Training]]] = {
+    "ours": ours,
+    "baseline": lambda job: ours(job, checkout=job.baseline),
+    "fast": lambda job: ours(job, "--fast"),
+    "fast-again": fast_again,
+    "mlx-vlm": mlx_vlm,
+    "peft": peft,
+}

@@ -16,6 +16,7 @@ from .workloads import Workload
 class Workspace:
     root: Path
     sources: dict[str, str]
+    baseline: str | None = None
 
     def model(self, model: str) -> Path:
         folder, source = self.root / "models" / model, self.sources[model]
