@@ -29,7 +29,7 @@ update is {BATCH_SIZE} rows, and LoRA has rank {LORA_RANK} and alpha {LORA_ALPHA
 Without Metal, weights are float32, both MLX trainers get OpenBLAS by `LD_PRELOAD`, and torch keeps its own BLAS.
 mlx-vlm pads no further than a batch's longest row. It and PEFT also score the newline that follows an answer, which is
 one more target a row. For least memory, we take the tightest `--max-memory-gb` that runs, and mlx-vlm takes one row at
-a time with checkpointing. A GB is 10^9 bytes, and "above weights" is MLX's peak less the size of the model's weights."""
+a time with checkpointing. A GB is 10^9 bytes, and "above weights" is MLX's peak less the size of the weights."""
 
 
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:

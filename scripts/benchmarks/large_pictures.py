@@ -64,9 +64,9 @@ def report(workspace: Workspace) -> str:
     return "\n\n".join(
         [
             "## `--fast` on large pictures",
-            f"Qwen2-VL-2B, on {BATCH_SIZE} rows whose pictures have {tokens['min']} to {tokens['max']} tokens. Times are "
-            "of whole processes with an empty cache.\nThe forward pass is the tower's and the decoder's, with no "
-            f"gradient. The exact run took an update in {parts} part{'s' * (parts > 1)}.",
+            f"Qwen2-VL-2B, on {BATCH_SIZE} rows whose pictures have {tokens['min']} to {tokens['max']} tokens. "
+            "Times are of whole processes with an empty cache.\nThe forward pass is the tower's and the decoder's, "
+            f"with no gradient. The exact run took an update in {parts} part{'s' * (parts > 1)}.",
             table(["", "`--fast`, 3 epochs", "the other", "ratio"], cells),
         ]
     )
