@@ -5,6 +5,7 @@ import mlx_vlmtrain  # noqa: F401  # isort: skip  (first, so that a tuned BLAS l
 import argparse
 import json
 import random
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -22,29 +23,33 @@ from mlx_vlmtrain.models.feature_store import open_store
 
 from .sides import read_lines
 
-SIDE = 256
+SIDE, MARGIN = 200, 10  # pixels
+COLOURS = ("red", "green", "blue", "black", "orange", "purple", "brown", "teal")
 
 
-def shape(number: int) -> dict[str, Any]:
-    chance = random.Random(number)
-    width, height = chance.randint(70, 130), chance.randint(70, 130)
-    left, top = chance.randint(0, SIDE - width), chance.randint(0, SIDE - height)
-    box, label = [left, top, left + width, top + height], chance.choice(["rectangle", "ellipse"])
-    image = Image.new("RGB", (SIDE, SIDE), chance.choice(["white", "ivory", "lightgray"]))
-    getattr(ImageDraw.Draw(image), label)(box, fill=chance.choice(["red", "green", "blue", "black"]))
-    return {"image": image, "boxes": [box], "labels": [label]}
+def shapes(count: int) -> list[dict[str, Any]]:
+    """No two are alike."""
+    corners = (MARGIN, SIDE // 2 + MARGIN)
+    looks = list(product(corners, corners, ("rectangle", "ellipse"), COLOURS, ("white", "ivory", "lightgray")))
+    rows = []
+    for left, top, label, colour, background in random.Random(0).sample(looks, count):
+        box = [left, top, left + SIDE // 2 - 2 * MARGIN, top + SIDE // 2 - 2 * MARGIN]
+        image = Image.new("RGB", (SIDE, SIDE), background)
+        getattr(ImageDraw.Draw(image), label)(box, fill=colour)
+        rows.append({"image": image, "boxes": [box], "labels": [label]})
+    return rows
 
 
 def task_of(name: str, folder: Path) -> tuple[Any, Any, dict[str, Any]]:
-    """The data, the held-out data, and the settings that read them."""
+    """The data, the held-out data, and the task's own settings."""
     if name == "digits":
         write_digits(folder / "digits")
         return folder / "digits", None, {"prompt": "Which digit is this?"}
     if name == "tags":
         rows = [shelf_tag(number) for number in range(TRAINING_TAGS + 20)]
         return rows[:TRAINING_TAGS], rows[TRAINING_TAGS:], {}
-    rows = [shape(number) for number in range(64 + 24)]
-    return rows[:64], rows[64:], {"box_format": "xyxy", "prompt": "Find the shape."}
+    rows = shapes(48 + 24)
+    return rows[:48], rows[48:], {"box_format": "xyxy", "prompt": "Find the shape.", "learning_rate": 1e-3}
 
 
 def tuned_scores(trainer: Trainer) -> dict[str, Any]:

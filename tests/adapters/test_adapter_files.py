@@ -52,7 +52,10 @@ def base(tiny):
 def test_version_1_is_written(tiny):
     model = tuned(tiny("qwen2_vl"), lora_rank=2, lora_alpha=6, target_modules=["layers.1.self_attn.k_proj"])
     model.save_adapter("adapter")
-    assert json.loads(CONFIG.read_text()) == version_1(tiny("qwen2_vl"))
+    expected = version_1(tiny("qwen2_vl"))
+    optional = dict.fromkeys(("prompt", "question", "subset", "box_format", "box_frame"))
+    expected["mlx_vlmtrain"] |= {**optional, "algorithm": "sft", "columns": {}}
+    assert json.loads(CONFIG.read_text()) == expected
     shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in adapter("adapter").items()}
     assert shapes == {f"{KEY}.lora_a": ((64, 2), np.float32), f"{KEY}.lora_b": ((2, 32), np.float32)}
 

@@ -14,6 +14,7 @@ from mlx_vlmtrain.data.boxes.grounding import NO_OBJECTS
 from mlx_vlmtrain.engine import Engine
 from mlx_vlmtrain.evaluation.box_scores import score_boxes
 from mlx_vlmtrain.evaluation.metrics import total
+from mlx_vlmtrain.generation.sampler import Drawn
 
 
 def span(left, right, label="cat"):
@@ -65,7 +66,13 @@ def left_halves(*sizes):
 def answering(model, monkeypatch, answers):
     """Makes `answers(prompts)` what the model generates."""
     vocabulary = model._loaded.spec.encoder.renderer.vocabulary
-    monkeypatch.setattr(Engine, "complete", lambda _, prompts, __: [vocabulary.encode(a).ids for a in answers(prompts)])
+
+    def sample(_, prompts, __):
+        for index, answer in enumerate(answers(prompts)):
+            yield from (Drawn(index, token, None) for token in vocabulary.encode(answer).ids)
+            yield Drawn(index, 0, "stop")
+
+    monkeypatch.setattr(Engine, "sample", sample)
 
 
 def left_half(prompts):
@@ -87,7 +94,7 @@ def test_the_gallery_draws_true_and_predicted_boxes(tiny, monkeypatch):
     answers = ['[{"bbox_2d": [600, 0, 1000, 1000], "label": "cat"}]', NO_OBJECTS]
     held_out = [*left_halves((64, 64)), {"image": Image.new("RGB", (64, 32)), "boxes": [], "labels": []}]
     model = load(tiny("qwen3_vl"))
-    answering(model, monkeypatch, lambda _: answers)
+    answering(model, monkeypatch, lambda prompts: [answers[prompt.images[0].info.height == 32] for prompt in prompts])
     model.add_adapters(TrainConfig())
     evaluation = model.evaluate(held_out, TrainConfig(box_format="xyxy"))
     page = evaluation._repr_html_()

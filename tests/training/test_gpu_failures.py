@@ -53,7 +53,7 @@ def test_a_failure_saves_the_last_whole_update_and_the_rerun_is_exact(runs, owne
     with pytest.MonkeyPatch.context() as patch:
         trainer = runs.trainer(**SELDOM_SAVED)
         if call is None:
-            patch.setattr(optimizer, "UPDATE_BYTES", trainer._job.memory.footprint.trained * 0.6)  # two buckets
+            patch.setattr(optimizer, "UPDATE_BYTES", trainer._job.memory.footprint.trained * 6 // 10)  # two buckets
             call = 1 + 4 * 2 + 2  # one call restores the start
         fail(patch, owner, name, text, call)
         with pytest.raises(TrainingError, match=r"--max-memory-gb.*continues from its last checkpoint"):
