@@ -24,7 +24,7 @@ class Trial(NamedTuple):
 TRIALS = {
     "quality-tags": Trial("tags", "exact_match"),
     "quality-digits": Trial("digits", "exact_match"),
-    "quality-shapes": Trial("shapes", "f1", epochs=5),
+    "quality-shapes": Trial("shapes", "f1", epochs=8),
     "quality-long": Trial("tags", "exact_match", epochs=30, seeds=(0,)),
 }
 NAMES = tuple(TRIALS)
@@ -35,8 +35,9 @@ rows, with the adapter on every token, as it is served. The last column is the s
 
 - **tags**: the demo's 40 drawn shelf tags, read into JSON, with 20 held out. The score is exact match.
 - **digits**: [the worked task](evaluating.md#a-worked-task-handwritten-digits)'s 80, with 50 held out. Exact match.
-- **shapes**: 48 pictures of a shape in one of four corners, to be named and boxed, with 24 held out, at a learning
-  rate of 1e-3. The score is F1 at IoU 0.5."""
+- **shapes**: 48 pictures of a shape in one of four corners, to be named and boxed, with 24 held out. The score is F1
+  at IoU 0.5. Both methods use `--learning-rate 1e-3 --lr-schedule constant --grad-clip 0.05`, which was found with
+  `--fast`: at the defaults, neither gets past chance in so few updates."""
 
 
 def measure(name: str, workspace: Workspace) -> Result:

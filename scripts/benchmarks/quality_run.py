@@ -49,7 +49,9 @@ def task_of(name: str, folder: Path) -> tuple[Any, Any, dict[str, Any]]:
         rows = [shelf_tag(number) for number in range(TRAINING_TAGS + 20)]
         return rows[:TRAINING_TAGS], rows[TRAINING_TAGS:], {}
     rows = shapes(48 + 24)
-    return rows[:48], rows[48:], {"box_format": "xyxy", "prompt": "Find the shape.", "learning_rate": 1e-3}
+    # At the default settings, neither method gets past chance in a run that a CPU can make.
+    eager = {"learning_rate": 1e-3, "lr_schedule": "constant", "grad_clip": 0.05}
+    return rows[:48], rows[48:], {"box_format": "xyxy", "prompt": "Find the shape.", **eager}
 
 
 def tuned_scores(trainer: Trainer) -> dict[str, Any]:
