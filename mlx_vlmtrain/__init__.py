@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .config import TrainConfig
 from .errors import InputError, TrainingError
+from .sources import DataSource
 from .system import blas as _blas  # noqa: F401 (it must load before MLX does)
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ __all__ = [
     "Batch",
     "Callback",
     "Collator",
+    "DataSource",
     "InputError",
     "LossTerm",
     "Model",

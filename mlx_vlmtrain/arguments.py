@@ -24,8 +24,8 @@ _KINDS: dict[Any, tuple[str, type]] = {
 }
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name, list(known), n=1)
+def suggestion(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    near = difflib.get_close_matches(name, list(known), n=1, cutoff=likeness)
     return f"Did you mean {near[0]}?" if near else ""
 
 

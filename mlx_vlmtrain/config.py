@@ -18,7 +18,10 @@ DEFAULT_CACHE_SIZE_GB = 20.0
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
 PREFERENCE_SHARE = 0.1  # of those rates, for DPO, which has no term that holds the chosen answer up
 SCHEDULES = ("cosine", "linear", "constant", "cosine_decay", "linear_schedule")  # the last two are mlx-vlm's names
-BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxy-normalized", "xywh-normalized", "cxcywh-normalized", "xyxy-1000")
+BOX_FORMATS = (
+    *("xyxy", "xywh", "cxcywh", "xyxy-normalized", "xywh-normalized", "cxcywh-normalized"),
+    *("xyxy-1000", "xyxy-100"),
+)
 
 StrPath = str | os.PathLike[str]
 
@@ -43,10 +46,20 @@ class TrainConfig:
     prompt: str | None = data(None, "the question, for rows that have none")
     system: str | None = data(None, "the system message, for rows that have none")
     box_format: str | None = data(
-        None, "how rows give boxes, in pixels; add -normalized for fractions, or -1000 to xyxy", choices=BOX_FORMATS)
+        None, "how rows give boxes, in pixels; add -normalized for fractions, or -100 or -1000 to xyxy",
+        choices=BOX_FORMATS)
     box_frame: str | None = data(
         None, "which picture boxes refer to if EXIF turns it (what a declared width and height show)",
         choices=("stored", "upright"))
+    ignore: Sequence[str] = data((), "columns, keys or files to do without; * stands for anything", shapes_result=False)
+    list_answers: str | None = data(
+        None, "what an answer that is a list of texts means (what its column's name suggests)",
+        choices=("alternatives", "lines", "commas"), shapes_result=False)
+    blank_images: str | None = data(
+        None, "the picture of a sheet's row whose cell is blank", choices=("above", "none"), shapes_result=False)
+    first_option: int | None = data(
+        None, "the answer that means the first of a row's options (what the data shows)",
+        choices=(0, 1), shapes_result=False)
     image_root: StrPath | None = data(None, "where relative image paths start (beside the data)", shapes_result=False)
     encoding: str | None = data(None, "of text files, such as cp1252 or shift_jis (detected)", shapes_result=False)
     subset: str | None = data(None, "a hub dataset's subset", aliases=("--hf-dataset-config",))

@@ -1,6 +1,6 @@
 """The one way to get a model: describe it, which reads only small files, and then load the description."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +11,7 @@ import mlx.nn as nn
 
 from .adapters.adapter_file import AdapterFiles, Record, save_adapter, save_terms
 from .adapters.adapter_loading import apply_adapter, read_adapter
+from .adapters.neighbours import check_neighbours
 from .adapters.tuning import Tuning, apply_tuning, materialize, without_adapters
 from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig
 from .data.encode import Encoder
@@ -48,10 +49,13 @@ class ModelSpec:
         return [*adapter, *self.pretrained.folder.iterdir()]
 
 
-def describe(model: StrPath | None, adapter: AdapterFiles | None = None, **settings: Any) -> ModelSpec:
+def describe(
+    model: StrPath | None, adapter: AdapterFiles | None = None, ignore: Sequence[str] = (), /, **settings: Any
+) -> ModelSpec:
     """`settings` are fields of Record. Those that are None or absent, and the model itself, come from the adapter."""
     saved = adapter.record if adapter else Record()
     pretrained = _recorded_base(saved) if model is None else Pretrained(model)
+    check_neighbours(pretrained, adapter, TrainConfig(ignore=ignore).ignore)
     images = pretrained.image_settings
     if saved.image_settings and saved.image_settings != images.values:
         warn(f"{images.file} differs from the image settings that the adapter was trained with. The file's are used.")

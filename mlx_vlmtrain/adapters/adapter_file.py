@@ -1,6 +1,7 @@
 """An adapter's folder: mlx-vlm's format, with our own record beside it in the same config."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,10 @@ class Record:
     subset: str | None = None
     box_format: str | None = None
     box_frame: str | None = None
+    ignore: Sequence[str] = ()
+    list_answers: str | None = None
+    blank_images: str | None = None
+    first_option: int | None = None
 
 
 def recorded_settings(config: TrainConfig) -> dict[str, Any]:
@@ -137,7 +142,7 @@ def find_adapter(path: str | os.PathLike[str]) -> AdapterFiles:
         raise InputError(f"{config_file} does not exist. Give --adapter-path the folder that training wrote.")
     config = read_json(config_file)
     names = ["adapter_model.safetensors"] if "peft_type" in config else [WEIGHTS_FILE, "weights.safetensors"]
-    candidates = [given] if given.suffix == ".safetensors" else [folder / name for name in names]
+    candidates = [given] if given.is_file() and given.suffix == ".safetensors" else [folder / name for name in names]
     weights_file = next((file for file in candidates if file.exists()), None)
     if weights_file is None:
         raise InputError(

@@ -33,7 +33,12 @@ def answer_tokens(
     prompt = (record.prompt or record.question) if prompt is None else prompt
     images = [] if images is None else list(images) if isinstance(images, list | tuple | Iterator) else [images]
     turns = _turns(prompt, images, record.system if system is None else system)
-    placed = [encoder.place(source, inspect_image(source)) for turn in turns for source in turn.images]
+    placed = [
+        encoder.place(source, inspect_image(source), size) for turn in turns for source, size in turn.sized_images
+    ]
+    for image in placed:
+        if image.info.pages > 1:
+            warn(f"{image.source.name} has {image.info.pages} pages, and only the first is shown.")
     sequence = encoder.prompt(turns, placed, thinking)
     for _, token, end in model.engine.for_inference().sample([sequence], Sampling(max_tokens, temperature, seed)):
         if end != "stop":
@@ -55,7 +60,7 @@ def _turns(prompt: Any, images: list[Any], system: str | None) -> Sequence[Turn]
         raise wrong_type("prompt", prompt, "text, or a list of messages with a role and content")
     # Messages are read as a training row's are, so they need an answer to end with.
     row = {"messages": [*messages, {"role": "assistant", "content": "?"}], "images": images}
-    source = read([row], ReadOptions(system=system))
+    source = read([row], ReadOptions(system=system, every_row=True))
     if source.bad:
         raise InputError(f"The prompt cannot be used: {source.bad[0].cause}. Fix: {source.bad[0].fix}.")
     *turns, answer = source.rows[0].turns

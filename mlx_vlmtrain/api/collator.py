@@ -41,12 +41,17 @@ class Collator:
         )
         self._engine = self._model.engine.for_training(open_store(self._config))
         self._expects_pairs = config.algorithm != "sft"
+        self._warned: set[str] = set()
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> Batch:
         spec = self._model.spec
-        options = replace(read_as_trained(spec.record, self._config), either_kind=True)
+        options = replace(read_as_trained(spec.record, self._config), either_kind=True, every_row=True)
         source = read([rows] if isinstance(rows, Mapping) else rows, options)
         prepared = prepare_all(source, spec.encoder, cache_folder(self._config))
+        for warning in source.leftovers.warnings():
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warn(warning)
         if dropped := prepared.changes["dropped_exchanges"]:
             warn(f"Dropped {counted(dropped, 'exchange')} to fit {spec.encoder.max_seq_length} tokens.")
         if not (self._expects_pairs or options.preferences) and any(row.rejected for row in source.rows):

@@ -24,7 +24,10 @@ from ..runs.adapters import open_adapter, with_run_settings
 from .answering import answer_tokens
 
 Prompt = str | Sequence[Mapping[str, Any]] | None
-_ASKING_SETTINGS = ("prompt", "system", "algorithm", "columns", "box_format", "box_frame")
+_ASKING_SETTINGS = (
+    *("prompt", "system", "algorithm", "columns", "box_format", "box_frame"),
+    *("ignore", "list_answers", "blank_images", "first_option"),
+)
 
 
 class Model:
@@ -135,8 +138,12 @@ def load(
     max_image_tokens: int | None = None,
     quantization_bits: int | None = None,
     dtype: str | None = None,
+    ignore: Sequence[str] = (),
 ) -> Model:
-    """Loads a model by alias, hub id or folder. What is not given is taken from the adapter."""
+    """Loads a model by alias, hub id or folder. What is not given is taken from the adapter.
+
+    `ignore` names files beside another program's adapter that are to be done without.
+    """
     given = {"max_image_tokens": max_image_tokens, "quantization_bits": quantization_bits, "dtype": dtype}
     adapter = None if adapter_path is None else with_run_settings(open_adapter(adapter_path))
-    return Model(load_model(describe(model, adapter, **{name: value or None for name, value in given.items()})))
+    return Model(load_model(describe(model, adapter, ignore, **{name: value or None for name, value in given.items()})))

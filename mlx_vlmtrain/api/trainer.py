@@ -8,9 +8,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import find_adapter
+from ..adapters.adapter_file import AdapterFiles, find_adapter
 from ..arguments import checked_call, instances
 from ..config import StrPath, TrainConfig, as_config
+from ..data.media.image_sources import FileImage, RemoteImage
 from ..errors import InputError
 from ..evaluation.held_out import HeldOut
 from ..evaluation.metrics import Metric
@@ -26,8 +27,10 @@ from ..reporting.trackers import REPORTERS, Pace, ProgressBar
 from ..runs.adapters import open_adapter
 from ..runs.folder import RunFolder
 from ..runs.run import Run, failure_noted
+from ..sources import as_sources
 from ..system import macos
 from ..system.console import say
+from ..system.own_files import RECORD_FILE
 from ..training.callbacks import Callback
 from ..training.job import prepare_job
 from ..training.objectives.terms import LossTerm
@@ -40,6 +43,7 @@ class Trainer:
     """Making one reads and checks the data. Weights are loaded when they are first needed.
 
     `data` and `val_data` are each a file, a folder, a hub dataset, a `datasets.Dataset` or a list of dicts.
+    To mix several, `data` is a list of paths or of `DataSource`s.
     """
 
     @checked_call
@@ -62,9 +66,9 @@ class Trainer:
         with failure_noted(named_folder, self._ranks):
             self._ranks.join()
             reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if self.is_leader]
-            start = open_adapter(config.adapter_path) if config.adapter_path else None
+            start = _starting_adapter(config.adapter_path) if config.adapter_path else None
             self._job = prepare_job(model, start, data, val_data, config, terms, self._ranks.size)
-            self._run = Run(self._job, self._ranks, _name(model), _name(data), _name(val_data))
+            self._run = Run(self._job, self._ranks, _name(model), as_sources(data), _name(val_data))
         self.config, self.output_path = self._job.config, self._run.folder.path
         self._report = Report(self.output_path, self._job.spec.pretrained.imaging)
         self._callbacks = [
@@ -173,6 +177,33 @@ class Trainer:
     @cached_property
     def _summary(self) -> Summary:
         return summarize(self._job)
+
+
+def local_inputs_of(trainer: Trainer) -> list[Path] | None:
+    """Every file that its summary rests on. None if that also rests on a download, or on a second model."""
+    job = trainer._job
+    images = {image.source for example in (*job.course.train, *job.course.validation) for image in example.images}
+    if job.config.reference_model or any(isinstance(image, RemoteImage) for image in images):
+        return None
+    pictures = [Path(image.path) for image in images if isinstance(image, FileImage)]
+    if not all(map(Path.exists, pictures)):  # the disk spells it in another way
+        return None
+    return [
+        *job.splits.files,
+        *pictures,
+        *job.spec.files(),
+        job.spec.pretrained.folder,
+        trainer.output_path / RECORD_FILE,
+    ]
+
+
+def _starting_adapter(path: StrPath) -> AdapterFiles:
+    if not Path(path).expanduser().exists():  # in mlx-lm, this flag names the output
+        raise InputError(
+            f"--adapter-path {path} does not exist. It names an adapter to start from; the folder to save to is "
+            "--output-path."
+        )
+    return open_adapter(path)
 
 
 def _name(value: Any) -> str | None:

@@ -7,11 +7,12 @@ from ..system.console import say
 from ..system.files import check_output
 from ..system.own_files import EVALUATION_FILE
 from .command import Arguments
-from .flags import add_config_flags, parser_for
+from .flags import add_config_flags, data_of, parser_for
 
 _SETTINGS = (
     *("columns", "prompt", "system", "subset", "split", "algorithm", "box_format", "box_frame", "image_root"),
     *("encoding", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb", "max_memory_gb"),
+    *("ignore", "list_answers", "blank_images", "first_option"),
 )
 
 
@@ -19,7 +20,9 @@ def command(argv: Arguments) -> None:
     parser = parser_for("evaluate", __doc__)
     parser.add_argument("--adapter-path", required=True, help="a run's folder, a checkpoint, or another adapter")
     parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
-    parser.add_argument("--data", "--dataset", help="held-out rows, in any form that lora reads (the run's own)")
+    parser.add_argument(
+        "--data", "--dataset", action="append", help="held-out rows, as lora reads them; repeatable (the run's own)"
+    )
     parser.add_argument("--max-rows", type=int, help="score a random sample of this many rows (all)")
     parser.add_argument("--max-tokens", type=int, help="most tokens in an answer (twice the longest reference + 16)")
     parser.add_argument("--predictions", metavar="FILE", help=f"every answer, as JSONL ({EVALUATION_FILE} in the run)")
@@ -34,8 +37,12 @@ def command(argv: Arguments) -> None:
     from ..runs.adapters import open_adapter, with_run_settings
 
     adapter = with_run_settings(open_adapter(given.adapter_path))
-    spec = describe(given.model, adapter, dtype=given.dtype)
-    rows = held_out(spec, given.data or None, {name: getattr(given, name) for name in _SETTINGS if name in given})
+    spec = describe(given.model, adapter, getattr(given, "ignore", ()), dtype=given.dtype)
+    rows = held_out(
+        spec,
+        data_of(list(filter(None, given.data or ()))),
+        {name: getattr(given, name) for name in _SETTINGS if name in given},
+    )
     predictions = Path(given.predictions or adapter.folder / EVALUATION_FILE).expanduser()
     check_output(predictions, rows.inputs(spec), "--predictions")
 

@@ -20,6 +20,9 @@ def command(argv: Arguments) -> None:
     parser.add_argument(
         "--quantization-bits", type=int, choices=(4, 8), help="with --format mlx, quantize the fused decoder"
     )
+    parser.add_argument(
+        "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
+    )
     given = vars(parser.parse_args(argv))
 
     from ..exporting import export_adapter

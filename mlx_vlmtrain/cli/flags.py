@@ -1,6 +1,8 @@
 """TrainConfig as command-line flags and as a YAML file."""
 
 import argparse
+import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -12,8 +14,10 @@ from ..arguments import suggestion
 from ..config import TrainConfig
 from ..errors import InputError
 from ..options import flag, value_type
+from ..sources import source_from
 from ..system.console import warn
 from ..system.files import require_version
+from . import habits
 
 FORMAT_VERSION = 1
 _METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "ROLE=COLUMN", Sequence: "NAME"}
@@ -29,6 +33,11 @@ class _Store(argparse.Action):
             warn(f"{name} is given twice. {value!r} is used, and {self.earlier!r} is not.")
         self.earlier = value
         setattr(namespace, self.dest, value)
+
+
+class _Habit(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, words: Any, name: str | None = None) -> None:
+        setattr(namespace, self.dest, " ".join(words) if words else True)
 
 
 def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -64,17 +73,44 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
 
 def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
     """What the YAML file and the flags give, with the flags winning."""
-    parser.add_argument("--model", default=argparse.SUPPRESS, help="alias (qwen2-vl, smolvlm, ...), hub id or folder")
-    parser.add_argument("--data", "--dataset", default=argparse.SUPPRESS, help="file, folder or hub dataset (a demo)")
+    optional: dict[str, Any] = {"default": argparse.SUPPRESS}
+    parser.add_argument("--model", "--model-path", help="alias (qwen2-vl, smolvlm, ...), hub id or folder", **optional)
+    parser.add_argument(
+        "--data",
+        "--dataset",
+        action="append",
+        help="file, folder or hub dataset; repeat it to mix (a demo)",
+        **optional,
+    )
     parser.add_argument("-c", "--config", metavar="FILE.yaml", help="any of these flags as keys; flags win")
     add_config_flags(parser)
-    given = vars(parser.parse_args(argv))
+    for name in habits.NAMES:  # other trainers' flags. One with no value is a switch
+        parser.add_argument(flag(name), nargs="*", action=_Habit, help=argparse.SUPPRESS, **optional)
+    given = vars(parser.parse_args(habits.with_our_meanings(sys.argv[1:] if argv is None else argv)))
     file = given.pop("config")
     from_file = read_yaml(Path(file)) if file else {}
+    given = habits.translated(given, "The command", flag, from_file)
     for name, rival in (("epochs", "iters"), ("val_data", "val_fraction"), ("val_fraction", "val_data")):
         if name in given:
             from_file.pop(rival, None)
+    if "data" in given:
+        given["data"] = data_of(given["data"])
     return {**from_file, **given}
+
+
+def data_of(words: Sequence[str]) -> Any:
+    """What some --data flags give. One that is written as {path: a.csv, weight: 2} has settings of its own."""
+    items = []
+    for word in words:
+        try:
+            items.append(yaml.safe_load(word) if re.match(r"""\{\s*["']?\w+["']?:\s""", word) else word)
+        except yaml.YAMLError as error:
+            raise InputError(f"--data {word} cannot be read as YAML: {error}") from None
+    return _data(items, "--data") if items else None
+
+
+def _data(items: list[Any], where: str) -> Any:
+    return items[0] if len(items) == 1 and isinstance(items[0], str) else [source_from(item, where) for item in items]
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
@@ -86,21 +122,27 @@ def read_yaml(file: Path) -> dict[str, Any]:
     if not isinstance(loaded, dict):
         raise InputError(f"{file} should hold `key: value` lines, such as `epochs: 2`.")
     require_version(loaded.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, file)
-    names = {"model": "model", "data": "data", "dataset": "data"}
+    names = {"model": "model", "model_path": "model", "data": "data", "dataset": "data"}
     for spec in fields(TrainConfig):
         names |= {key.lstrip("-").replace("-", "_"): spec.name for key in (spec.name, *spec.metadata["option"].aliases)}
+    if habits.is_mlx_lm(str(key).replace("-", "_") for key in loaded):
+        names["adapter_path"] = "output_path"
     written = [key.value for key, _ in yaml.compose(text, yaml.SafeLoader).value] if loaded else []  # with repeats
-    values = {}
+    values, unknown = {}, []
     for key, value in loaded.items():
         plain = str(key).replace("-", "_")
         if plain.startswith("no_") and plain[3:] in names and isinstance(value, bool):
             plain, value = plain[3:], not value
-        if plain not in names:
-            raise InputError(f"{file} has the unknown key {key!r}. {suggestion(plain, names) or 'See --help.'}")
-        name = names[plain]
-        if name in ("model", "data") and not isinstance(value, str | None):
-            raise InputError(f"{file}: {key} must be text, not {value!r}.")
-        if name in values or written.count(key) > 1:
+        name = names.get(plain, plain)
+        if plain not in names and plain not in habits.NAMES:
+            unknown.append(f"{file} has the unknown key {key!r}. {suggestion(plain, names, 0.75) or 'See --help.'}")
+        elif name in values or written.count(key) > 1:
             warn(f"{file} gives {key} twice. Only the last, {value!r}, is used.")
         values[name] = value
+    values = habits.translated(values, str(file), str, {}, unknown)
+    if not isinstance(values.get("model"), str | None):
+        raise InputError(f"{file}: model must be text, not {values['model']!r}.")
+    if values.get("data") is not None:
+        items = values["data"]
+        values["data"] = _data(items if isinstance(items, list) and items else [items], f"{file}: data")
     return values

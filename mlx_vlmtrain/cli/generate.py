@@ -21,13 +21,16 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--max-image-tokens", type=int, help="most tokens for an image (the adapter's, else 1280)")
     parser.add_argument("--quantization-bits", type=int, choices=(4, 8), help="quantize the decoder as it loads")
     parser.add_argument("--dtype", help="what a GPU computes in (the adapter's, else the model's)")
+    parser.add_argument(
+        "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
+    )
     given = vars(parser.parse_args(argv))
 
     from ..api.model import load
 
     if given["seed"] and not given["temperature"]:
         warn("--seed has no effect without --temperature.")
-    loading = ("model", "adapter_path", "max_image_tokens", "quantization_bits", "dtype")
+    loading = ("model", "adapter_path", "max_image_tokens", "quantization_bits", "dtype", "ignore")
     model = load(**{name: given.pop(name) for name in loading})
     for piece in model.stream(given.pop("prompt"), given.pop("image"), **given):
         print(piece, end="", flush=True)

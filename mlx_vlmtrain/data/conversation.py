@@ -1,8 +1,9 @@
 """A row as every reader delivers it: typed turns of text and images."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any, Literal, NamedTuple
 
 from .boxes.annotation import Annotation
 from .media.images import ImageSource
@@ -20,6 +21,10 @@ class Place:
     row: int = 0  # from 1, where there are no lines or a line holds several rows
     image_id: str | None = None  # in a COCO file
 
+    def within(self, name: str) -> "Place":
+        """For a file whose own name does not tell it from another's."""
+        return replace(self, file=f"{name}/{self.file}" if self.file else name)
+
     def __str__(self) -> str:
         if self.image_id is not None:
             return f"{self.file} image {self.image_id}"
@@ -30,12 +35,22 @@ class Place:
         return self.file
 
 
+class Resize(NamedTuple):
+    """The size that the data asks for an image, in pixels."""
+
+    width: int | None
+    height: int | None
+    min_pixels: int | None
+    max_pixels: int | None
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     role: Role
     parts: tuple[Part, ...]
     context_only: bool = False  # an answer that is shown to the model but not trained
     reasoning: str = ""
+    sizes: tuple[Resize | None, ...] = ()  # one for each image, or none at all
 
     @property
     def text(self) -> str:
@@ -44,6 +59,10 @@ class Turn:
     @property
     def images(self) -> list[ImageSource]:
         return [part for part in self.parts if not isinstance(part, str)]
+
+    @property
+    def sized_images(self) -> list[tuple[ImageSource, Resize | None]]:
+        return list(zip_longest(self.images, self.sizes))
 
     @property
     def thinks(self) -> bool:

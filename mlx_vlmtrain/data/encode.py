@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 
 from ..errors import InputError, RowError
 from .boxes.grounding import with_boxes
-from .conversation import Conversation, Turn
+from .conversation import Conversation, Resize, Turn
 from .example import Example, PlacedImage, TokenSequence
 from .imaging import Geometry
 from .media.images import ImageInfo, ImageSource
@@ -44,10 +44,10 @@ class Encoder:
                 f"--max-image-tokens is {max_image_tokens}, but this model makes at least {fewest} tokens of an "
                 f"image. Use --max-image-tokens {fewest} or more."
             )
-        self.geometry = lru_cache(maxsize=2**16)(self.imaging.geometry)
+        self.geometry = lru_cache(maxsize=2**16)(self._geometry)
 
-    def place(self, source: ImageSource, info: ImageInfo) -> PlacedImage:
-        return PlacedImage(source, info, self.geometry(info.width, info.height, self.max_image_tokens))
+    def place(self, source: ImageSource, info: ImageInfo, size: Resize | None = None) -> PlacedImage:
+        return PlacedImage(source, info, self.geometry(info.width, info.height, self.max_image_tokens, size), size)
 
     def prompt(self, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool = False) -> TokenSequence:
         sequence = self.renderer.tokenize(self.renderer.prompt(turns, thinking), images)
@@ -56,25 +56,19 @@ class Encoder:
 
     def encode(self, conversation: Conversation, infos: Mapping[ImageSource, ImageInfo]) -> Encoded:
         """Shrinks the images first, then drops whole exchanges from the end."""
-        images = [self.place(source, infos[source]) for source in conversation.images]
+        images = [
+            self.place(source, infos[source], size) for turn in conversation.turns for source, size in turn.sized_images
+        ]
         ends = [index + 1 for index, turn in enumerate(conversation.turns) if turn.is_target]
-
-        @cache
-        def without(dropped: int) -> Encoded:
-            kept, end = conversation, ends[-1 - dropped]
-            if end < len(kept.turns):
-                kept = replace(kept, turns=kept.turns[:end], other_answers=() if dropped else kept.other_answers)
-            transcripts = self._transcripts(kept)
-            example = self._fit(kept, transcripts, images)
-            shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
-            return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
+        tries: dict[int, Encoded] = {}
 
         def fits(dropped: int) -> bool:
-            return without(dropped).example.length <= self.max_seq_length
+            tries[dropped] = self._through(conversation, ends[-1 - dropped], dropped, images)
+            return tries[dropped].example.length <= self.max_seq_length
 
         # A search, since each try renders every exchange that it keeps.
-        fewest_dropped = 0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits)
-        encoded = without(fewest_dropped)
+        dropped = 0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits)
+        encoded = tries.get(dropped) or self._through(conversation, ends[-1 - dropped], dropped, images)
         length = encoded.example.length
         if length > self.max_seq_length:
             raise RowError(
@@ -85,6 +79,21 @@ class Encoder:
         for sequence in encoded.example.sequences:
             self._check_capacity(sequence)
         return encoded
+
+    def _through(self, conversation: Conversation, end: int, dropped: int, images: list[PlacedImage]) -> Encoded:
+        """With the turns before `end`."""
+        if end < len(conversation.turns):
+            others = () if dropped else conversation.other_answers
+            conversation = replace(conversation, turns=conversation.turns[:end], other_answers=others)
+        transcripts = self._transcripts(conversation)
+        example = self._fit(conversation, transcripts, images)
+        shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
+        return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
+
+    def _geometry(self, width: int, height: int, budget: int | None, size: Resize | None = None) -> Geometry:
+        if size:
+            return self.imaging.sized_geometry(width, height, budget, size)
+        return self.imaging.geometry(width, height, budget)
 
     def _transcripts(self, conversation: Conversation) -> list[Transcript]:
         transcripts = self.renderer.transcripts(conversation.turns)
@@ -114,7 +123,7 @@ class Encoder:
     def _shrink(self, image: PlacedImage, cap: int) -> Geometry:
         # Sizes come in steps, so a cap at the floor can give fewer tokens than the floor.
         for budget in range(cap, image.geometry.tokens):
-            geometry = self.geometry(image.info.width, image.info.height, budget)
+            geometry = self.geometry(image.info.width, image.info.height, budget, image.size)
             if geometry.tokens >= SHRINK_FLOOR:
                 return geometry
         return image.geometry

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from .conversation import Conversation
+from .conversation import Conversation, Resize
 from .imaging import Crop, Geometry
 from .media.images import ImageInfo, ImageSource
 
@@ -16,6 +16,7 @@ class PlacedImage(NamedTuple):
     source: ImageSource
     info: ImageInfo
     geometry: Geometry
+    size: Resize | None = None  # that its row asks for
 
     @property
     def key(self) -> tuple[str, Geometry]:

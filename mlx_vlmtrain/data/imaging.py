@@ -10,6 +10,7 @@ from PIL import Image
 
 from .boxes.annotation import WHOLE_IMAGE, Corners
 from .boxes.box_style import BoxStyle
+from .conversation import Resize
 
 
 class Crop(NamedTuple):
@@ -36,6 +37,8 @@ class Imaging(ABC):
     image_token: str  # what the chat template writes for an image
     end_of_turn: str | None = None  # where the tokenizer's EOS does not already say so
     content_tokens: frozenset[str] = frozenset()  # special tokens that users may write, such as box markers
+    markup_tokens = r"(?!)"  # a pattern for the special tokens that `markup` writes, or that the family reserves
+    takes_any_size = False  # so a row can ask for one
     fewest_image_tokens = 1
     closing_tokens = 1  # that mark an image's end
     position_axes = 1
@@ -47,6 +50,16 @@ class Imaging(ABC):
     @abstractmethod
     def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
         """The model's own treatment of this size if that is within `budget` tokens, else the nearest that is."""
+
+    def sized_geometry(self, width: int, height: int, budget: int | None, size: Resize) -> Geometry:
+        """`geometry`, for an image whose row asks for a size."""
+        return self.geometry(width, height, budget)
+
+    def seen_size(self, width: int, height: int, geometry: Geometry) -> tuple[int, int]:
+        """The pixels that the whole image has in its sharpest crops."""
+        (down, across), (left, top, right, bottom) = geometry.grid, self.window(width, height)
+        crop = geometry.crops[0]
+        return round(crop.width * (across or 1) / (right - left)), round(crop.height * (down or 1) / (bottom - top))
 
     @abstractmethod
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:

@@ -1,4 +1,4 @@
-"""How much input is accepted. Each limit is far above real use; docs/data.md lists them."""
+"""How much input is accepted. Each limit is far above real use; docs/files.md lists them."""
 
 MB = 1 << 20
 
@@ -12,6 +12,10 @@ MAX_RETRIES = 3
 MAX_RETRY_PAUSE_SECONDS = 30  # however long a server's Retry-After is
 DOWNLOAD_SILENCE_SECONDS = 15.0
 DOWNLOAD_TOTAL_SECONDS = 120.0
+
+MAX_UNPACKED_BYTES = 1024 * MB  # that any archive may unpack to; a large one may reach this many times its size:
+MAX_UNPACKED_RATIO = 100
+MAX_SHEET_BYTES = 256 * MB  # of a workbook's XML, which is parsed whole
 
 MAX_ROW_CHARS = 64 * MB  # as saved in a text file, with its data: URLs
 MAX_PACKED_ROW_BYTES = 256 * MB  # in a Parquet file, unpacked, with its images

@@ -1,18 +1,19 @@
 """Turn every row into an example, or into an entry of the one report of bad rows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import InputError, RowError
+from ..leftovers import Leftovers
 from ..system.console import counted, progress
 from .boxes.grounding import box_notes
 from .conversation import BadRow, Conversation
 from .encode import Encoder
 from .example import Example
 from .media.image_index import inspect_images
-from .media.images import ImageInfo
+from .media.images import ImageInfo, ImageSource
 from .readers import Source
 
 SHOWN_PER_KIND = 5
@@ -30,6 +31,7 @@ class Prepared:
 def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepared:
     inspected = inspect_images((image for row in source.rows for image in row.images), cache_dir)
     infos = {image: info for image, info in inspected.items() if isinstance(info, ImageInfo)}
+    _name_later_pages(infos, source.leftovers)
     result = Prepared(source.name, source.description, bad=list(source.bad))
 
     def add(row: Conversation) -> None:
@@ -40,6 +42,8 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
         result.changes["dropped_exchanges"] += encoded.dropped_exchanges
         result.changes["rows_with_unanswered_ending"] += not row.turns[-1].is_target
         result.changes["rows_with_dropped_reasoning"] += encoded.lost_reasoning
+        if not encoder.imaging.takes_any_size:
+            result.changes["rows_with_unused_sizes"] += any(image.size for image in encoded.example.images)
         result.changes.update(box_notes(encoded.example, encoder.imaging))
 
     for row in progress(source.rows, desc="Checking rows", unit=" rows", leave=False, delay=1):
@@ -53,6 +57,19 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
         result.bad.extend(BadRow(row.where, fault.kind, fault.cause, fault.fix) for fault in faults)
     result.bad.sort(key=lambda row: row.where)
     return result
+
+
+def _name_later_pages(infos: Mapping[ImageSource, ImageInfo], leftovers: Leftovers) -> None:
+    documents = [(image, info) for image, info in infos.items() if info.pages > 1]
+    if documents:
+        (image, info), others = documents[0], f", as would {len(documents) - 1:,} more" if documents[1:] else ""
+        cause = f"{image.name} has {info.pages} pages, and would show only its first{others}"
+        leftovers.stop("pages", cause, "save each page as a picture, and list them in the row")
+    animations = [image.name for image, info in infos.items() if info.is_animated]
+    if animations and not leftovers.is_ignored("frames"):
+        leftovers.remark(
+            f"Only the first frame is shown of {counted(len(animations), 'animation')}, such as {animations[0]}."
+        )
 
 
 def prepare_all(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepared:

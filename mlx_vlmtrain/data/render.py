@@ -1,10 +1,11 @@
 """From a conversation to tokens and targets, through the model's own chat template."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2.exceptions import SecurityError, TemplateSyntaxError
@@ -13,10 +14,11 @@ from ..errors import InputError, RowError
 from .conversation import Turn
 from .example import PlacedImage, TokenSequence
 from .imaging import Imaging
-from .tokens import Vocabulary
+from .tokens import END_THINK, THINK, Vocabulary
 
 Span = tuple[int, int]
-THINK, END_THINK = "<think>", "</think>"
+Message = dict[str, Any]
+_WINDOW = 6  # answers that are rendered together, in a long conversation
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,18 @@ class Transcript:
     lost_reasoning: bool = False
 
 
+class _Rendered(NamedTuple):
+    text: str
+    answers: tuple[Span, ...]
+    last: int  # the turn that it ends with
+    lost: bool  # some reasoning
+
+
 class Renderer:
-    def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Collection[int]) -> None:
         self.imaging = imaging
         self._tokenizer, self._template = tokenizer, template
-        own_tokens = [token for token in (imaging.image_token, imaging.end_of_turn) if token]
-        self.vocabulary = Vocabulary(tokenizer, own_tokens, imaging.content_tokens | {THINK, END_THINK})
+        self.vocabulary = Vocabulary(tokenizer, template, imaging, eos_ids)
         image_token_id = self.vocabulary.token_id(imaging.image_token)
         if image_token_id is None:
             raise InputError(
@@ -51,6 +59,7 @@ class Renderer:
         template_ends_turns = self._stop.search(template) or "eos_token" in template
         self._answer_suffix = "" if template_ends_turns else tokenizer.eos_token
         self._never_targets = self.vocabulary.control_ids - self.stop_ids
+        self._require_conversations()
 
     def prompt(self, turns: Sequence[Turn], thinking: bool = False) -> Transcript:
         """What the model is given when it is to answer these turns."""
@@ -60,19 +69,64 @@ class Renderer:
     def transcripts(self, turns: Sequence[Turn]) -> list[Transcript]:
         """Every trained answer, after exactly the text that the model sees when it generates that answer."""
         messages = [self._message(turn) for turn in turns]
-        result: list[Transcript] = []
-        for index, turn in enumerate(turns):
-            if not turn.is_target:
-                continue
+        targets = [index for index, turn in enumerate(turns) if turn.is_target]
+        parts = self._by_windows(messages, targets) if len(targets) > _WINDOW else None
+        return [
+            Transcript(part.text, part.answers, self._count_images(part.text, turns[: part.last + 1]), part.lost)
+            for part in parts or self._one_by_one(messages, targets)
+        ]
+
+    def _one_by_one(self, messages: list[Message], targets: Sequence[int]) -> list[_Rendered]:
+        """The definition. It renders the whole history for each answer."""
+        result: list[_Rendered] = []
+        for index in targets:
             text, start, lost = self._through_answer(messages[: index + 1])
             answers: tuple[Span, ...] = ((start, len(text)),)
             if result and text[:start].startswith(result[-1].text):  # the history stands, so one sequence trains both
                 earlier = result.pop()
-                answers, lost = earlier.answers + answers, lost or earlier.lost_reasoning
-            result.append(Transcript(text, answers, self._count_images(text, turns[: index + 1]), lost))
+                answers, lost = earlier.answers + answers, lost or earlier.lost
+            result.append(_Rendered(text, answers, index, lost))
         return result
 
-    def _through_answer(self, messages: list[dict[str, Any]]) -> tuple[str, int, bool]:
+    def _by_windows(self, messages: list[Message], targets: list[int]) -> list[_Rendered] | None:
+        """The same in linear time: a few answers at once, after the one before them, are joined end to end.
+
+        None unless that spells what the template writes for the whole, which it does not if it rewrites the history.
+        """
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        pieces, answers, length, lost = [], [], 0, False
+        for first in range(0, len(targets), _WINDOW):
+            own = targets[max(first - 1, 0) : first + _WINDOW]
+            start = own[0] if first else len(system)
+            while start > len(system) and messages[start - 1]["role"] != "assistant":
+                start -= 1
+            try:
+                window = system + messages[start : own[-1] + 1]
+                part, *others = self._one_by_one(window, [index - start + len(system) for index in own])
+            except RowError:  # which would name the wrong turn
+                return None
+            if others:
+                return None
+            known = part.answers[0][1] if first else 0
+            answers += [(begin - known + length, end - known + length) for begin, end in part.answers[bool(first) :]]
+            pieces.append(part.text[known:])
+            length, lost = length + len(pieces[-1]), lost or part.lost
+        text, last_start, _ = self._through_answer(messages[: targets[-1] + 1])
+        is_same = "".join(pieces) == text and answers[-1][0] == last_start
+        return [_Rendered(text, tuple(answers), targets[-1], lost)] if is_same else None
+
+    def _require_conversations(self) -> None:
+        """A base model's template takes a flat list of parts, and writes nothing for turns."""
+        turns = [Turn("user", ("Q?",)), Turn("assistant", ("A!",))]
+        with suppress(RowError):  # some rows may suit it
+            text = self._apply([self._message(turn) for turn in turns], generation_prompt=False, thinking=False)
+            if not any(turn.text in text for turn in turns):
+                raise InputError(
+                    f"The chat template in {self._tokenizer.name_or_path} writes nothing for a conversation, so this "
+                    "is a base model. Use the instruction-tuned model, or copy its chat_template.jinja into the folder."
+                )
+
+    def _through_answer(self, messages: list[Message]) -> tuple[str, int, bool]:
         """The text up to the end of the last message, where that answer starts, and whether it lost its reasoning."""
         thoughts, reply = _split_thoughts(messages[-1])
         prompt = self._apply(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
@@ -134,7 +188,7 @@ class Renderer:
             text += markup + after
         return text, flags
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
+    def _message(self, turn: Turn) -> Message:
         guard = self.vocabulary.guard
         content = [{"type": "text", "text": guard(p)} if isinstance(p, str) else {"type": "image"} for p in turn.parts]
         if turn.role == "assistant" and self._answer_suffix:
@@ -143,7 +197,7 @@ class Renderer:
         message = {"role": turn.role, "content": content or [{"type": "text", "text": ""}]}
         return {**message, "reasoning_content": guard(turn.reasoning)} if turn.reasoning else message
 
-    def _apply(self, messages: list[dict[str, Any]], generation_prompt: bool, thinking: bool) -> str:
+    def _apply(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
         try:
             # transformers renders in Jinja's immutable sandbox.
             text = self._tokenizer.apply_chat_template(
@@ -179,7 +233,7 @@ class Renderer:
         return given
 
 
-def _split_thoughts(message: dict[str, Any]) -> tuple[list[str], str]:
+def _split_thoughts(message: Message) -> tuple[list[str], str]:
     """An answer's reasoning, given beside it or in a block that opens it, and the reply that follows."""
     text = "".join(part.get("text", "") for part in message["content"])
     block, _, reply = text.rpartition(END_THINK)

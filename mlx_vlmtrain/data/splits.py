@@ -11,20 +11,33 @@ import xxhash
 
 from ..config import TrainConfig, cache_folder
 from ..errors import InputError
+from ..sources import as_sources, source_names
 from ..system.console import counted, warn
 from ..system.files import replacing
 from .conversation import BadRow
 from .encode import Encoder
 from .example import Example
-from .plan import hold_out
+from .mixing import read_options, read_source
+from .plan import Share, hold_out
 from .prepare import Prepared, count_rows, describe_bad_rows, prepare, tell_apart
 from .readers import ReadOptions, Source, read
 
 
 @dataclass(frozen=True)
-class Splits:
+class Part:
+    """What one source gives."""
+
     name: str
     description: str
+    train: Share
+    validation: range
+    is_classes: bool  # its answers are the names of folders
+
+
+@dataclass(frozen=True)
+class Splits:
+    name: str
+    parts: list[Part]
     train: list[Example]
     validation: list[Example]
     validation_origin: str
@@ -32,60 +45,112 @@ class Splits:
     changes: Counter[str]
     files: list[Path]  # that were read
     used_options: frozenset[str]
+    warnings: list[str]
 
 
-def load_splits(data: Any, val_data: Any, encoder: Encoder, config: TrainConfig, trained_prompt: str | None) -> Splits:
+def load_splits(
+    data: Any,
+    val_data: Any,
+    encoder: Encoder,
+    config: TrainConfig,
+    trained_prompt: str | None,
+    kept_fields: Sequence[str] = (),
+) -> Splits:
     if val_data is not None and config.val_fraction:
         raise InputError("val_data and val_fraction both choose validation rows. Give one of them.")
-    options, cache_dir = replace(read_options(config), trained_prompt=trained_prompt), cache_folder(config)
-    source = read(data, options)
+    options = replace(read_options(config), trained_prompt=trained_prompt, kept_fields=kept_fields)
+    given, cache_dir = as_sources(data), cache_folder(config)
+    names = source_names(given)
+    sources = [read_source(item, name, options, len(given) > 1) for item, name in zip(given, names)]
     val_data = config.val_data if val_data is None else val_data
-    val_source: Source | None
-    if val_data is not None:
-        val_source = read(val_data, replace(options, split=None), validation=True)
-    else:
-        val_source = source.validation if config.val_fraction is None else None
-    sources = [source, val_source] if val_source else [source]
-    parts = [prepare(item, encoder, cache_dir) for item in sources]
+    common = None if val_data is None else read(val_data, replace(options, split=None), validation=True)
+    if common or config.val_fraction is not None:
+        sources = [
+            source if item.val_data else replace(source, validation=None) for item, source in zip(given, sources)
+        ]
+    everything = [*sources, *filter(None, (*(source.validation for source in sources), common))]
+    _require_use(config, everything)
 
-    if val_source is not None:
-        tell_apart(*parts)
-    _report(parts, config.skip_bad_rows, cache_dir)
+    prepared = {id(source): prepare(source, encoder, cache_dir) for source in everything}
+    for source in everything[len(sources) :]:
+        tell_apart(prepared[id(sources[0])], prepared[id(source)])
+    _report(list(prepared.values()), config.skip_bad_rows, cache_dir)
 
-    train = parts[0].examples
-    if val_source is not None:
-        validation, origin = parts[1].examples, f"from {parts[1].name}"
-    else:
-        held = hold_out(train, config.val_fraction, config.seed)
-        if config.val_fraction and not held:
-            raise InputError(
-                f"--val-fraction {config.val_fraction} can hold out no rows of {source.name}: there are too few, or "
-                "they share their images. Give --val-data, or --val-fraction 0."
-            )
-        validation, origin = [train[row] for row in sorted(held)], "held out by image"
-        train = [example for row, example in enumerate(train) if row not in held]
-    changes = sum((part.changes for part in parts), Counter[str]())
-    skipped = sum(count_rows(part.bad) for part in parts)
-    files = [file for item in sources for file in item.files]
-    used = frozenset(name for item in sources for name in item.used_options)
-    return Splits(source.name, source.description, train, validation, origin, skipped, changes, files, used)
+    rows = [prepared[id(source)].examples for source in sources]
+    undivided = [index for index, source in enumerate(sources) if not (common or source.validation)]
+    held = _hold_out({index: rows[index] for index in undivided}, config, " + ".join(names))
+    train: list[Example] = []
+    validation: list[Example] = []
+    parts = []
+    for item, name, source, examples in zip(given, names, sources, rows):
+        first, first_held = len(train), len(validation)
+        train += [example for example in examples if example not in held]
+        validation += (
+            prepared[id(source.validation)].examples if source.validation else filter(held.__contains__, examples)
+        )
+        share = Share(range(first, len(train)), item.weight)
+        parts.append(Part(name, source.description, share, range(first_held, len(validation)), source.is_classes))
+    validation += prepared[id(common)].examples if common else []
+    origins = [f"from {source.name}" for source in everything[len(sources) :]] + ["held out by image"] * bool(undivided)
+    return Splits(
+        name=sources[0].name if len(sources) == 1 else " + ".join(names),
+        parts=parts,
+        train=train,
+        validation=validation,
+        validation_origin=", ".join(origins),
+        skipped=sum(count_rows(part.bad) for part in prepared.values()),
+        changes=sum((part.changes for part in prepared.values()), Counter[str]()),
+        files=[file for source in everything for file in source.files],
+        used_options=frozenset(name for source in everything for name in source.used_options),
+        warnings=_warnings(everything),
+    )
 
 
 def load_held_out(
     data: Any, encoder: Encoder, config: TrainConfig, options: ReadOptions
 ) -> tuple[list[Example], Sequence[Path]]:
     """Rows that are only to be scored, and their files. Of data with splits, the validation or else the test split."""
-    source = read(data, replace(options, only_scored=True), validation=True)
-    prepared = prepare(source, encoder, cache_folder(config))
-    _report([prepared], config.skip_bad_rows, cache_folder(config))
-    if dropped := prepared.changes["dropped_exchanges"]:
+    given, options = as_sources(data), replace(options, only_scored=True)
+    sources = [read_source(item, name, options, len(given) > 1, True) for item, name in zip(given, source_names(given))]
+    parts = [prepare(source, encoder, cache_folder(config)) for source in sources]
+    _report(parts, config.skip_bad_rows, cache_folder(config))
+    for warning in _warnings(sources):
+        warn(warning)
+    if dropped := sum(part.changes["dropped_exchanges"] for part in parts):
         warn(f"Dropped {counted(dropped, 'exchange')} to fit {encoder.max_seq_length} tokens.")
-    return prepared.examples, source.files
+    return [example for part in parts for example in part.examples], [file for item in sources for file in item.files]
 
 
-def read_options(config: TrainConfig) -> ReadOptions:
-    shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
-    return ReadOptions(**shared, preferences=config.algorithm != "sft")
+def _hold_out(rows: dict[int, list[Example]], config: TrainConfig, name: str) -> set[Example]:
+    examples = [example for own in rows.values() for example in own]
+    held = hold_out(examples, config.val_fraction, config.seed, [source for source, own in rows.items() for _ in own])
+    if config.val_fraction and examples and not held:
+        raise InputError(
+            f"--val-fraction {config.val_fraction} can hold out no rows of {name}: there are too few, or "
+            "they share their images. Give --val-data, or --val-fraction 0."
+        )
+    return {examples[row] for row in held}
+
+
+def _require_use(config: TrainConfig, sources: Sequence[Source]) -> None:
+    """These say what is to be learned, so if nothing needs them, something else would be."""
+    used = {name for source in sources for name in source.used_options}
+    if not any(source.rows for source in sources):  # the report of bad rows says more
+        return
+    if config.box_format and "box_format" not in used:
+        raise InputError(
+            f"--box-format is {config.box_format}, but no row's answer is boxes. {sources[0].name} is read as: "
+            f"{sources[0].description}. Fix: name their column with --columns boxes=NAME, or leave out --box-format."
+        )
+    for role, column in config.columns.items():
+        if f"columns.{role}" not in used:
+            raise InputError(
+                f"No source has a column {column!r} for --columns {role}. Fix: correct it, or leave it out."
+            )
+
+
+def _warnings(sources: Sequence[Source]) -> list[str]:
+    return list(dict.fromkeys(warning for source in sources for warning in source.leftovers.warnings()))
 
 
 def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) -> None:

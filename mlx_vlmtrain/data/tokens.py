@@ -1,20 +1,34 @@
 """The model's tokenizer, arranged so that users' text never becomes a control token."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
 from ..errors import RowError
+from .imaging import Imaging
+
+THINK, END_THINK = "<think>", "</think>"
 
 # A Unicode noncharacter. Set inside a control token's spelling, it stops the tokenizer from matching that token, and
 # is removed before the text is split into ordinary tokens.
 GUARD = "\ufdd0"
+# The special tokens that decoders are published with: those of ChatML, Llama and Mistral, and SmolLM's from code.
+_PUBLISHED = (
+    r"<\|(endoftext|im_(start|end)|(begin|end)_of_text|(start|end)_header_id|eo[tm]_id|python_tag|finetune_\w+)\|>"
+    r"|<\|reserved_special_token_\d+\|>|</?s>|<unk>|<pad>|\[/?INST\]"
+    r"|<(repo_?name|file_?name|file_sep|gh_stars|issue_\w+|jupyter_\w+|empty_output)>"
+)
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, also_control: Iterable[str], content_tokens: frozenset[str]) -> None:
+    """A special token is a control token if the model's own machinery has a use for it.
+
+    The others were added to be read and written, such as a document's tags, and stay single tokens.
+    """
+
+    def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Collection[int]) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -24,8 +38,18 @@ class Vocabulary:
         self._bos = tokenizer.bos_token if adds_bos else ""
         self._bos_id: int = tokenizer.bos_token_id
 
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        control = ({token.content for token in added if token.special} | set(also_control)) - content_tokens
+        added_by_id = self._tokenizer.get_added_tokens_decoder()
+        added = added_by_id.values()
+        reserved = {*eos_ids, *(getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk"))}
+        published = re.compile(f"{_PUBLISHED}|{imaging.markup_tokens}")
+        control = {
+            token.content
+            for token_id, token in added_by_id.items()
+            if token.special
+            and (token_id in reserved or token.content in template or published.fullmatch(token.content))
+        }
+        control.update(filter(None, (imaging.image_token, imaging.end_of_turn)))
+        control -= {*imaging.content_tokens, THINK, END_THINK}
         matched_late = [token.content for token in added if token.normalized and token.content in control]
         self._tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in matched_late])
         steps = [normalizers.Replace(GUARD, ""), self._tokenizer.normalizer]

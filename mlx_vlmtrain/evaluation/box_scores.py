@@ -1,17 +1,19 @@
 """Precision, recall and F1 of the boxes in an answer."""
 
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ..data.boxes.annotation import Annotation, Box, Corners
+from ..data.boxes.annotation import Annotation, Box, Corners, is_point
 from ..data.boxes.grounding import read_boxes
 from ..data.example import Example
 from ..data.imaging import Imaging
 from ..errors import InputError
-from .metrics import Metric, Ratio, score_answer
+from .metrics import Metric, Ratio, folded, score_answer
 from .scores import Prediction
 
 MIN_OVERLAP = 0.5 - 1e-9  # corners are fractions, so exactly a half may come out just under
+POINT_REACH = 0.05  # how far a point may be from the true one, in fractions of the picture's sides
 
 
 def score_prediction(
@@ -50,13 +52,16 @@ def _area(corners: Corners) -> float:
 
 def _shared(a: Box, b: Box) -> float:
     """The area in common, of boxes with the same label."""
-    if a.label.casefold().split() != b.label.casefold().split():
+    if folded(a.label) != folded(b.label):
         return 0
     p, q = a.corners, b.corners
     return _area((max(p[0], q[0]), max(p[1], q[1]), min(p[2], q[2]), min(p[3], q[3])))
 
 
 def _is_hit(box: Box, true: Box) -> bool:
+    if is_point(true.corners):
+        is_near = math.dist(box.corners[:2], true.corners[:2]) <= POINT_REACH
+        return is_point(box.corners) and is_near and folded(box.label) == folded(true.label)
     shared = _shared(box, true)
     return shared > 0 and shared >= MIN_OVERLAP * (_area(box.corners) + _area(true.corners) - shared)
 

@@ -8,8 +8,9 @@ from typing import Any
 from ..adapters.adapter_file import Record
 from ..config import TrainConfig
 from ..data.example import Example, examples_digest
+from ..data.mixing import read_options
 from ..data.readers import ReadOptions
-from ..data.splits import load_held_out, load_splits, read_options
+from ..data.splits import load_held_out, load_splits
 from ..errors import InputError
 from ..loader import ModelSpec
 from ..runs.adapters import run_of
@@ -39,6 +40,11 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
         system=record.system if config.system is None else config.system,
         box_format=config.box_format or record.box_format,
         box_frame=config.box_frame or record.box_frame,
+        inherits_box_format=not config.box_format,
+        ignore=(*record.ignore, *config.ignore),
+        list_answers=config.list_answers or record.list_answers,
+        blank_images=config.blank_images or record.blank_images,
+        first_option=record.first_option if config.first_option is None else config.first_option,
         preferences=options.preferences or record.algorithm not in (None, "sft"),
         trained_columns=record.columns,
         trained_subset=record.subset,
@@ -57,11 +63,12 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> HeldOut
     folder, record = run
     recorded = record.settings()
     data = recorded.pop("data")
-    config = TrainConfig(**recorded | dict(settings))
+    ignored = (*recorded.get("ignore", ()), *settings.get("ignore", ()))
+    config = replace(TrainConfig(**recorded | dict(settings)), ignore=ignored)
     splits = load_splits(data, None, spec.encoder, config, spec.record.prompt)
     if examples_digest(splits.validation) != (record.identity or {})["validation data"]:
         raise InputError(
-            f"{data} does not give the rows that the run in {folder} held out: the data has changed, or the "
+            f"{record.data} does not give the rows that the run in {folder} held out: the data has changed, or the "
             "validation rows were passed in Python. Give the held-out rows with --data."
         )
     return HeldOut(splits.validation, splits.files, config)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,9 +26,9 @@ def score_answer(
     answer: str, references: Sequence[str], own: Mapping[str, Metric], by_field: bool = True
 ) -> dict[str, Ratio]:
     """Each measure takes the reference that suits it best."""
-    answer, references = answer.strip(), [reference.strip() for reference in references]
+    answer, references = _composed(answer.strip()), [_composed(reference.strip()) for reference in references]
     edits = [(Levenshtein.distance(answer, reference), max(len(reference), 1)) for reference in references]
-    similarity = max(Levenshtein.normalized_similarity(answer, text, processor=_folded) for text in references)
+    similarity = max(Levenshtein.normalized_similarity(answer, text, processor=folded) for text in references)
     scores: dict[str, Ratio] = {
         "exact_match": (answer in references, 1),
         "anls": (similarity if similarity > ANLS_THRESHOLD else 0, 1),
@@ -89,8 +90,13 @@ def _bootstrap(parts: np.ndarray, wholes: np.ndarray) -> list[float]:
     return np.percentile([parts[rows].sum() / (wholes[rows].sum() or 1) for rows in draws], [2.5, 97.5]).tolist()
 
 
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
+def folded(text: str) -> str:
+    return " ".join(_composed(text.casefold()).split())
+
+
+def _composed(text: str) -> str:
+    """An é is one character or two, and a reader cannot tell which."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _json_fields(text: str) -> dict[str, str] | None:
@@ -107,4 +113,5 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, f"{path}.{key}" if path else str(key))
     else:  # as text, or Python would take true for 1
-        yield path, json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+        plain = int(value) if isinstance(value, float) and value.is_integer() else value
+        yield _composed(path), json.dumps(_composed(plain) if isinstance(plain, str) else plain)

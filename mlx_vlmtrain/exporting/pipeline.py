@@ -1,5 +1,6 @@
 """An export from start to end: load, probe, write, free, reload, probe again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,18 +49,19 @@ def export_adapter(
     *,
     model: StrPath | None = None,
     quantization_bits: int | None = None,
+    ignore: Sequence[str] = (),
 ) -> ExportResult:
     """Writes a tuning to a new folder, for another program, and checks it by loading it again.
 
     `format` is "peft" (an adapter), "hf" (a fused model for transformers) or "mlx" (one for mlx-vlm, which
-    `quantization_bits` quantizes). `model` is the base, if it is not where the adapter says.
+    `quantization_bits` quantizes). `model` is the base, if it is not where the adapter says. `ignore` is as in `load`.
     """
     _check_options(format, quantization_bits)
     files, path = with_run_settings(open_adapter(adapter_path)), Path(output_path).expanduser().resolve()
     if format == "peft" and files.config.get("fine_tune_type") == "full":
         raise no_adapter_error(files.weights_file)
     with new_folder(path) as folder:
-        spec, budget = describe(model, files), files.record.max_image_tokens
+        spec, budget = describe(model, files, ignore), files.record.max_image_tokens
         pretrained, probe = spec.pretrained, probe_example(spec.pretrained)
         write_processor(folder, pretrained, budget)
         precision = Precision.of(pretrained, spec.record.dtype)

@@ -73,8 +73,9 @@ class History:
         extra = {
             name.replace("_", " ").capitalize(): {name: "training", f"val_{name}": "validation"}
             for name in (name.removeprefix("val_") for name in self._series)
-            if name not in known and not name.endswith(("_tokens", "_memory_gb"))
+            if name not in known and not name.endswith(("_tokens", "_memory_gb")) and "/" not in name
         }
+        extra |= {f"Loss on {name.partition('/')[2]}": {name: "validation"} for name in self._series if "/" in name}
         charts = [self._chart(title, names) for title, names in (extra | _MACHINE).items()]
         return [chart for chart in charts if chart]
 

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..data.boxes.grounding import box_warnings
-from ..data.example import Example, PlacedImage
+from ..data.example import PlacedImage
+from ..data.findings import classes, repeats, shrinking
 from ..data.imaging import Imaging
-from ..data.plan import chunks, content_key
+from ..data.plan import chunks
+from ..data.splits import Part
 from ..kernels import device
 from ..system.console import counted, duration
 from ..training.job import Job
@@ -19,6 +21,7 @@ from ..training.learner import MEASURED_AT_ONCE
 from .html import fragment
 from .rendered_row import marked_text
 
+SHOWN_CLASSES = 20
 SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 _CHANGES = {
@@ -26,6 +29,7 @@ _CHANGES = {
     "rows_with_dropped_exchanges": "with exchanges dropped from the end to fit --max-seq-length",
     "rows_with_unanswered_ending": "with turns after the last trained answer, which are unused",
     "rows_with_dropped_reasoning": "with reasoning that the model's chat template leaves out",
+    "rows_with_unused_sizes": "with an image size that is not used, since this model's crops have a fixed size",
 }
 
 
@@ -60,6 +64,9 @@ class Summary:
     fast: bool = False
     minutes: float | None = None  # an estimate, for an empty cache
     other_minutes: float | None = None  # with --fast if it is off, and the reverse; None if it cannot be used
+    sources: list[dict[str, Any]] = field(default_factory=list)  # of each: its name, layout, weight and rows
+    classes: dict[str, int] = field(default_factory=dict)  # training rows or boxes of each, if the answers are classes
+    shrinking: dict[str, Any] = field(default_factory=dict)
     _preview: tuple[Sequence[PlacedImage], Imaging | None] = field(default=((), None), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,9 +85,12 @@ class Summary:
         tokens = ", on the text after the pictures" if self.fast else ""
         return [
             ("Model", f"{self.model} on {self.device}"),
-            ("Data", f"{self.data}: {self.layout}"),
+            ("Data", self.data if self.sources[1:] else f"{self.data}: {self.layout}"),
+            *(("Source", _source_line(source)) for source in self.sources if self.sources[1:] or source["weight"] != 1),
             ("Rows", rows + (f", {self.skipped_rows:,} left out as bad" if self.skipped_rows else "")),
+            *([("Classes", _classes_line(self.classes))] if self.classes else []),
             ("Images", images),
+            *([("Pixels", _shrinking_line(self.shrinking))] if self.shrinking else []),
             ("Length", f"{lengths} tokens; {self.target_share:.1%} are targets"),
             *(
                 ("Changed", f"{counted(self.changes[key], 'row')} {how}")
@@ -107,9 +117,9 @@ class Summary:
 
     def text(self, color: bool = False) -> str:
         start, end = ("\033[1;30;42m", "\033[0m") if color else ("[[", "]]")
-        shown = [(_UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text), trained) for text, trained in self.sample]
+        shown = [(_printable(text), trained) for text, trained in self.sample]
         sample = "".join(f"{start}{text}{end}" if trained else text for text, trained in shown)
-        lines = [f"{label:<9}{value}" for label, value in self.facts()]
+        lines = [f"{label:<9}{_printable(value)}" for label, value in self.facts()]
         return "\n".join(
             [
                 *lines,
@@ -131,18 +141,20 @@ def summarize(job: Job) -> Summary:
     assert tuning
     everything = [*splits.train, *splits.validation]
     images = {image.key: image for example in everything for image in example.images}
-    sizes = {image.info.digest: (image.info.width, image.info.height) for image in images.values()}
+    sizes = {image.info.digest: (image.info.width, image.info.height, image.size) for image in images.values()}
     over_budget = sum(
         count
-        for size, count in Counter(sizes.values()).items()
-        if encoder.geometry(*size, None).tokens > config.max_image_tokens
+        for (width, height, asked), count in Counter(sizes.values()).items()
+        if encoder.geometry(width, height, None, asked).tokens > config.max_image_tokens
     )
     surveyed = min(course.steps, max(SURVEYED_UPDATES, 3 * course.plan.updates_per_epoch))
     peak, micro_batches = memory.peak(splits.train, course.plan, surveyed)
     validated_together = chunks(range(len(splits.validation)), MEASURED_AT_ONCE)
     peak = max(peak, memory.as_served().measuring_peak(splits.validation, validated_together))
     cache_gb = sum(job.cache_needs()) / device.GB if config.cache else 0
-    warnings = _overlaps(splits.train, splits.validation) + box_warnings(splits.changes)
+    class_counts, class_warnings = classes.survey(splits)
+    warnings = [*splits.warnings, *repeats.warnings(splits.train, splits.validation), *class_warnings]
+    warnings += shrinking.small_text(list(images.values()), encoder) + box_warnings(splits.changes)
     if cache_gb > config.cache_size_gb:
         warnings.append(f"The cache needs {cache_gb:.3g} GB. Raise --cache-size-gb, or some pictures run each epoch.")
     if config.fast and not splits.validation:
@@ -157,7 +169,7 @@ def summarize(job: Job) -> Summary:
         model=job.spec.pretrained.name,
         device=device.name(),
         data=splits.name,
-        layout=splits.description,
+        layout=" + ".join(part.description for part in splits.parts),
         rows=len(splits.train),
         validation_rows=len(splits.validation),
         validation_origin=splits.validation_origin,
@@ -183,8 +195,44 @@ def summarize(job: Job) -> Summary:
         fast=config.fast,
         minutes=job.timing.remaining() / 60,
         other_minutes=job.other_timing.remaining() / 60 if job.other_timing else None,
+        sources=[_source_facts(part) for part in splits.parts],
+        classes=class_counts,
+        shrinking=shrinking.survey(list(images.values()), encoder.imaging),
         _preview=(list(images.values())[:: len(images) // 6 + 1], encoder.imaging),
     )
+
+
+def _source_facts(part: Part) -> dict[str, Any]:
+    return {
+        "name": part.name,
+        "layout": part.description,
+        "weight": part.train.weight,
+        "rows": len(part.train.rows),
+        "rows_per_epoch": part.train.rows_per_epoch,
+        "validation_rows": len(part.validation),
+    }
+
+
+def _source_line(source: dict[str, Any]) -> str:
+    weight = " at weight {weight:g}, so {rows_per_epoch:,} an epoch" if source["weight"] != 1 else ""
+    return ("{name}: {rows:,} to train on" + weight + ", {validation_rows:,} for validation; {layout}").format(**source)
+
+
+def _classes_line(counts: dict[str, int]) -> str:
+    shown = [f"{name} {count:,}" for name, count in counts.items()]
+    if len(shown) > SHOWN_CLASSES:  # the commonest and the rarest
+        shown[SHOWN_CLASSES - 4 : -3] = ["..."]
+    return f"{len(counts):,}: {', '.join(shown)}"
+
+
+def _shrinking_line(facts: dict[str, Any]) -> str:
+    usual, most = ("from {}x{} to {}x{}".format(*facts[key]["from"], *facts[key]["to"]) for key in ("median", "most"))
+    how = usual if usual == most else f"typically {usual}, and at most {most}"
+    return f"{counted(facts['images'], 'image')} shrunk {how}"
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _size(gigabytes: float) -> str:
@@ -194,30 +242,3 @@ def _size(gigabytes: float) -> str:
 def _spread(values: Sequence[int]) -> dict[str, int]:
     points = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
     return {name: round(np.percentile(values, point)) for name, point in points.items()} if values else {}
-
-
-def _overlaps(train: Sequence[Example], validation: Sequence[Example]) -> list[str]:
-    warnings, repeats = [], []
-    seen: dict[str, Example] = {}
-    for example in train:
-        first = seen.setdefault(content_key(example), example)
-        if first is not example:
-            repeats.append(f"{example.conversation.where} repeats {first.conversation.where}")
-    if repeats:
-        warnings.append(f"{counted(len(repeats), 'duplicate row')}, kept: {repeats[0]}.")
-    leaked = [example for example in validation if content_key(example) in seen]
-    if leaked:
-        warnings.append(
-            f"{counted(len(leaked), 'row')} in both training and validation, kept: validation "
-            f"{leaked[0].conversation.where} repeats {seen[content_key(leaked[0])].conversation.where}."
-        )
-    trained_on = {image.info.digest for example in train for image in example.images}
-    shared = {
-        i.info.digest: i.source.name for example in validation for i in example.images if i.info.digest in trained_on
-    }
-    if shared:
-        warnings.append(
-            f"{counted(len(shared), 'image')} in both training and validation, kept, such as "
-            f"{next(iter(shared.values()))}. Validation will look better than it is."
-        )
-    return warnings

@@ -30,7 +30,9 @@ class ProgressBar(Callback):
         self._bar.update()
 
     def on_validation(self, metrics: Mapping[str, Any]) -> None:
-        say(f"Update {metrics['step']}: validation loss {metrics['val_loss']:.4f}")
+        by_source = [f"{name.partition('/')[2]} {loss:.4f}" for name, loss in metrics.items() if "/" in name]
+        sources = f" ({', '.join(by_source)})" if by_source else ""
+        say(f"Update {metrics['step']}: validation loss {metrics['val_loss']:.4f}{sources}")
         parting = parting_of(metrics)
         if parting:
             warn(parting)

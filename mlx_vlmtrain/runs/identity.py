@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ _ALWAYS_LISTED = (
 
 def identity_of(job: Job) -> dict[str, Any]:
     pretrained, start, reference = job.spec.pretrained, job.spec.adapter, job.course.reference
+    weights = [[len(part.train.rows), part.train.weight] for part in job.splits.parts]
     return {
         "model": _weights_digest(pretrained),
         "reference model": _weights_digest(reference.spec.pretrained) if reference and reference.spec else None,
@@ -36,6 +37,7 @@ def identity_of(job: Job) -> dict[str, Any]:
         "starting adapter": start and _sample_digest([start.weights_file]),
         "training data": examples_digest(job.course.train),
         "validation data": examples_digest(job.course.validation),
+        **({"source weights": weights} if any(weight != 1 for _, weight in weights) else {}),
         **_result_settings(job.config),
     }
 
@@ -55,10 +57,10 @@ def default_folder(model: str, data: str | None, identity: Mapping[str, Any]) ->
     return Path("runs") / re.sub(r"[^\w.]+", "-", name.lower())
 
 
-def command_line(model: str, data: str | None, config: TrainConfig) -> str:
+def command_line(model: str, data: Sequence[str], config: TrainConfig) -> str:
     """The command that repeats a run."""
     words = ["python", "-m", "mlx_vlmtrain.lora"]
-    for name, value in {"model": model, "data": data, **changed_settings(config)}.items():
+    for name, value in [("model", model), *(("data", source) for source in data), *changed_settings(config).items()]:
         if value is None or name == "overwrite":
             continue
         if isinstance(value, bool):

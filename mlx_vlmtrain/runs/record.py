@@ -1,11 +1,13 @@
 """run.json: what a run is, and how it ended."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..sources import DataSource
 from ..system.files import read_json, require_version, write_json
 from ..training.progress import Progress
 
@@ -22,16 +24,21 @@ class RunRecord:
     command: str = ""
     ranks: int = 1
     data: str | None = None  # as it was given; None for rows from Python
+    sources: list[dict[str, Any]] = field(default_factory=list)  # if `data` is more than one path
     config: dict[str, Any] = field(default_factory=dict)
-    paths: dict[str, str] = field(default_factory=dict)  # those of the two above that are local, resolved
+    paths: dict[str, str] = field(default_factory=dict)  # those of the three above that are local, resolved
     summary: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     progress: Progress | None = None  # written as the run ends
 
     def settings(self) -> dict[str, Any]:
         """`config` and `data`, valid in any working directory. What has moved since is sought as it was given."""
-        found = {name: path for name, path in self.paths.items() if Path(path).exists()}
-        return {**self.config, "data": self.data, **found}
+        found: dict[str, Any] = {name: path for name, path in self.paths.items() if Path(path).exists()}
+        sources = [
+            DataSource(**{name: found.pop(f"{number}.{name}", value) for name, value in source.items()})
+            for number, source in enumerate(self.sources)
+        ]
+        return {**self.config, "data": sources or self.data, **found}
 
     def to_dict(self) -> dict[str, Any]:
         values = asdict(self) | {"format_version": FORMAT_VERSION}
@@ -62,8 +69,10 @@ def read_record(file: Path) -> RunRecord | None:
     return RunRecord(**{name: value for name, value in values.items() if name in RunRecord.__dataclass_fields__})
 
 
-def resolved_paths(settings: dict[str, Any], start: Path) -> dict[str, str]:
+def resolved_paths(settings: dict[str, Any], start: Path, sources: Sequence[dict[str, Any]] = ()) -> dict[str, str]:
     paths = {name: start / Path(settings[name]).expanduser() for name in _PATH_SETTINGS if settings.get(name)}
+    for number, source in enumerate(sources):
+        paths |= {f"{number}.{name}": Path(path) for name, path in resolved_paths(source, start).items()}
     return {name: str(path.resolve()) for name, path in paths.items() if path.exists()}  # a hub id is no path
 
 

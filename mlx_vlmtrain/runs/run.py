@@ -15,6 +15,7 @@ from ..kernels.device import GB
 from ..loader import LoadedModel
 from ..models.feature_store import open_store
 from ..models.tensors import Tensors
+from ..sources import DataSource, as_word, written_sources
 from ..system import macos, signals
 from ..system.console import say, warn
 from ..system.own_files import BEST_FOLDER, REPORT_FILE
@@ -57,9 +58,14 @@ class _Keeper(Callback):
 
 
 class Run:
-    """Only the first rank touches the folder. `model`, `data` and `val_data` are names, as the user gave them."""
+    """Only the first rank touches the folder. `model` and `val_data` are names, as the user gave them."""
 
-    def __init__(self, job: Job, ranks: Ranks, model: str | None, data: str | None, val_data: str | None) -> None:
+    def __init__(
+        self, job: Job, ranks: Ranks, model: str | None, sources: Sequence[DataSource], val_data: str | None
+    ) -> None:
+        written = written_sources(sources)
+        data = " + ".join(source["data"] for source in written) or None
+        is_plain = len(written) == 1 and len(written[0]) == 1
         self._job, self._ranks, self._identity = job, ranks, identity_of(job)
         config = replace(job.config, val_data=val_data or job.config.val_data)
         base = job.spec.pretrained.name
@@ -67,11 +73,14 @@ class Run:
         self._record = RunRecord(
             status="running",
             identity=self._identity,
-            command=command_line(model or base, data, config),
+            command=command_line(model or base, [as_word(source) for source in written], config),
             ranks=ranks.size,
             data=data,
+            sources=[] if is_plain else written,
             config=asdict(config),
-            paths=resolved_paths({**vars(config), "data": data}, Path()),
+            paths=resolved_paths(
+                {**vars(config), "data": data if is_plain else None}, Path(), () if is_plain else written
+            ),
             versions={name: version(name) for name in _LIBRARIES},
         )
         self._overwrite = config.overwrite  # once: a second `train` continues what the first began

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from tqdm.auto import tqdm
@@ -23,6 +24,7 @@ class _Stderr:
 
 
 _STDERR: Any = _Stderr()
+_records: list[list[str]] = []
 
 
 def discard(stream: TextIO) -> None:
@@ -35,7 +37,18 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    for record in _records:
+        record.append(message)
     say(f"Warning: {message}")
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    _records.append([])
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:

@@ -66,7 +66,7 @@ def prepare_job(
 ) -> Job:
     saved = start.record if start else Record()
     config = _with_inherited(given, saved)
-    spec = _trainable(describe(model, start).with_settings(**recorded_settings(config)), config)
+    spec = _trainable(describe(model, start, config.ignore).with_settings(**recorded_settings(config)), config)
     assert spec.tuning
     obstacle = obstacle_to_fast(spec.tuning, terms)
     if config.fast and obstacle:
@@ -74,7 +74,8 @@ def prepare_job(
     network = outline(spec)
     footprint = Footprint(network, dropout=bool(config.lora_dropout))
 
-    splits = load_splits(data, val_data, spec.encoder, config, saved.prompt)
+    fields = [name for term in terms for name in term.fields]
+    splits = load_splits(data, val_data, spec.encoder, config, saved.prompt, fields)
     train, everything = splits.train, [*splits.train, *splits.validation]
     if config.early_stopping and not splits.validation:
         raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
@@ -83,7 +84,7 @@ def prepare_job(
 
     loss = Loss(OBJECTIVES[config.algorithm](config.beta), Terms(terms))
     description = _try_terms(terms, splits, spec) if terms else None
-    plan = Plan(train, config.batch_size, config.seed, config.group_by_image)
+    plan = Plan(train, config.batch_size, config.seed, config.group_by_image, [part.train for part in splits.parts])
     steps = config.iters or config.epochs * plan.updates_per_epoch
     assert spec.tuning
     schedule = Schedule(config, spec.tuning.kind, steps)
@@ -94,7 +95,8 @@ def prepare_job(
     for notice in idle_settings(given, spec.tuning, splits, steps):
         warn(notice)
     steps_per_eval = config.steps_per_eval or min(plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
-    course = Course(train, splits.validation, plan, schedule, steps, steps_per_eval, reference)
+    sources = {part.name: part.validation for part in splits.parts if part.validation and len(splits.parts) > 1}
+    course = Course(train, splits.validation, plan, schedule, steps, steps_per_eval, reference, sources)
     timing = partial(estimate, network, spec.pretrained.imaging, course, is_cached=config.cache, ranks=ranks)
     other_timing = timing(not config.fast) if not obstacle and any(example.images for example in train) else None
     return Job(config, spec, splits, course, loss, memory, timing(config.fast), other_timing, description)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..adapters.tuning import attach_dropout
@@ -118,21 +119,38 @@ class Learner:
         gradients.sums.clear()
 
     def measure(
-        self, lessons: Sequence[Lesson], interrupted: Interrupted, as_served: bool = True
+        self,
+        lessons: Sequence[Lesson],
+        interrupted: Interrupted,
+        as_served: bool = True,
+        parts: Mapping[str, range] | None = None,
     ) -> dict[str, float] | None:
-        """The means that `gradients` reports, with no gradient or dropout. As served, no prefix is frozen either."""
-        memory = self._memory.as_served() if as_served else self._memory
+        """The means that `gradients` reports, with no gradient or dropout. As served, no prefix is frozen either.
+
+        Each of `parts`, which are runs of the lessons, also gets a `loss/NAME`.
+        """
+        memory, parts = self._memory.as_served() if as_served else self._memory, parts or {}
         examples, counts = [lesson.example for lesson in lessons], self._loss.counts(lessons)
-        sums = mx.zeros(len(counts))
+        share = self._share(examples)
+        groups = [[index for index in share if index in part] for part in parts.values()]
+        groups.append([index for index in share if not any(index in part for part in parts.values())])
+        sums = [mx.zeros(len(counts)) for _ in groups]
         self._trained.eval()
-        for group in chunks(self._share(examples), MEASURED_AT_ONCE):
-            for part, batch in self._batches(memory.split(examples, group), interrupted):
-                own = [lessons[index] for index in part.indices]
-                with device.gradient_free():
-                    sums += self._loss.sums(own, batch, self.engine.forward(batch), counts)
-                mx.eval(sums)
-        *totals, stops = self._ranks.sum_values([*map(float, sums), interrupted()])
-        return None if stops else self._means(totals, counts)
+        for number, group in enumerate(groups):
+            for chunk in chunks(group, MEASURED_AT_ONCE):
+                for part, batch in self._batches(memory.split(examples, chunk), interrupted):
+                    own = [lessons[index] for index in part.indices]
+                    with device.gradient_free():
+                        sums[number] += self._loss.sums(own, batch, self.engine.forward(batch), counts)
+                    mx.eval(sums)
+        *totals, stops = self._ranks.sum_values([*map(float, mx.concatenate(sums)), interrupted()])
+        if stops:
+            return None
+        by_group = np.reshape(totals, (len(groups), -1))
+        means = self._means(by_group.sum(axis=0).tolist(), counts)
+        for (name, rows), (loss, *_) in zip(parts.items(), by_group.tolist()):
+            means[f"loss/{name}"] = loss / self._loss.counts(lessons[rows.start : rows.stop])[0]
+        return means
 
     def parameters(self) -> Tensors:
         return dict(tree_flatten(self._trained.trainable_parameters()))

@@ -3,9 +3,9 @@
 import math
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -46,6 +46,7 @@ class Course:
     steps: int
     steps_per_eval: int
     reference: Reference | None
+    sources: Mapping[str, range] = field(default_factory=dict)  # the part of `validation` that each gave, if several
 
 
 class Keeper(Protocol):
@@ -153,8 +154,7 @@ class Loop:
         course, ranks = self._course, self._ranks
         if course.reference is None:
             return True
-        first_epoch = range(1, min(course.steps, course.plan.updates_per_epoch) + 1)
-        planned = [row for step in first_epoch for row in course.plan.update(step)]
+        planned = course.plan.rows_within(course.steps)
         own = rank_share(self._examples, [*planned, *self._validation_rows()], ranks.rank, ranks.size)
         table = course.reference.log_probabilities(self._learner.engine, own, len(course.train), interrupted)
         self._references = np.array(ranks.sum_tensors({"reference": table})["reference"])
@@ -217,7 +217,7 @@ class Loop:
     def _validate(self, interrupted: Interrupted) -> bool:
         progress = self.progress
         lessons = self._lessons(self._validation_rows(), progress.step)
-        means = self._learner.measure(lessons, interrupted)
+        means = self._learner.measure(lessons, interrupted, parts=self._course.sources)
         if means is None:
             return False
         if self._config.fast:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ ROWS_AN_IMAGE = 10
 METHOD = f"""\
 Each time is one run of `check` as a whole process, from start to exit, with the default settings. Every image is a
 distinct, grainy 640x480 JPEG of about 90 kB, in the system's file cache, and has {ROWS_AN_IMAGE} rows of JSONL that
-differ in their text. The first run has an empty cache folder, and the second reuses it."""
+differ in their text. The first run has an empty cache folder, and the second finds the summary there."""
 
 
 def write_data(folder: Path, images: int) -> Path:
@@ -51,21 +52,26 @@ def write_data(folder: Path, images: int) -> Path:
 
 
 def measure(workspace: Workspace, name: str) -> dict[str, Any]:
+    sides = {"": None} | ({"baseline, ": workspace.baseline} if workspace.baseline else {})
+    runs = {label + which: run for label, checkout in sides.items() for which, run in twice(workspace, name, checkout)}
+    model = workspace.sources["smolvlm"]
+    return {"runs": runs, "model": model, "hardware": machine.hardware(), "versions": machine.versions()}
+
+
+def twice(workspace: Workspace, name: str, checkout: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
     images, model = IMAGES[name], workspace.sources["smolvlm"]
     data, folder = write_data(workspace.root / "data" / "check", images), workspace.fresh_folder(name)
     options = ["--model", model, "--data", data, "--cache-dir", folder / "cache", "--output-path", folder / "run"]
-    runs = {}
     for which in ("first", "second"):
-        count, log = folder / f"{which}.decoded", folder / f"{which}.log"
-        usage = run_module(["benchmarks.counted_check", *map(str, [count, *options]), "--json"], log, blas=False)
+        log = folder / f"{which}.log"
+        usage = run_module(["mlx_vlmtrain.check", *map(str, options), "--json"], log, blas=False, checkout=checkout)
         output = log.read_text()
         summary, _ = json.JSONDecoder().raw_decode(output, output.index('{\n  "'))
         found = summary["rows"] + summary["validation_rows"], summary["images"]
         if found != (images * ROWS_AN_IMAGE, images):
             raise BenchmarkError(f"check saw {found[0]} rows and {found[1]} images, which is not all. See {log}.")
-        runs[which] = asdict(usage) | {"decoded": int(count.read_text())}
         print(f"{name}, {which} run: {usage.wall_seconds:.1f} s", file=sys.stderr)
-    return {"runs": runs, "model": model, "hardware": machine.hardware(), "versions": machine.versions()}
+        yield which, asdict(usage)
 
 
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:
@@ -89,7 +95,6 @@ def report(workspace: Workspace) -> str:
         "CPU, s": ("cpu_seconds", ".1f"),
         "other processes' CPU, s": ("others_cpu_seconds", ".1f"),
         "peak RSS, GB": ("peak_rss_gb", ".2f"),
-        "images decoded": ("decoded", ","),
     }
     rows = [
         [f"{IMAGES[name] * ROWS_AN_IMAGE:,}", f"{IMAGES[name]:,}", which]

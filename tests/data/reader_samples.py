@@ -43,4 +43,30 @@ def answers(source):
     return [row.turns[-1].text for row in source.rows]
 
 
+def boxes(row, width=100, height=100):
+    """[(label, left, top, right, bottom), ...] in pixels of a picture of that size."""
+    scale = row.annotation.scale
+    factors = (width / scale, height / scale) * 2 if scale else (1,) * 4
+    return [(label, *(round(x * f, 3) for x, f in zip(corners, factors))) for label, corners in row.annotation.boxes]
+
+
+def tree(files, root="data"):
+    """A folder of these files. One with no content is a picture."""
+    for name in files:
+        content = files[name] if isinstance(files, dict) else None
+        content = json.dumps(content) if isinstance(content, dict | list) else content
+        write(Path(root, name), PNG if content is None else content)
+    return Path(root)
+
+
+def labelled(source):
+    """{picture's name: answer}"""
+    assert not source.bad
+    return {Path(row.images[0].name).name: row.turns[-1].text for row in source.rows}
+
+
+def warnings(source):
+    return "\n".join(source.leftovers.warnings())
+
+
 PNG = encoded(Image.new("RGB", (4, 2), "red"))

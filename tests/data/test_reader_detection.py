@@ -45,8 +45,6 @@ def test_coco_faults_name_the_image(tmp_path):
         ("2", "invalid box"),
         ("9", "missing image"),
     ]
-    with pytest.raises(InputError, match="no boxes"):
-        read(write(tmp_path / "c.json", json.dumps(coco(annotations=[{"image_id": 1, "caption": "A"}]))))
 
 
 @pytest.mark.parametrize("as_list", [False, True])

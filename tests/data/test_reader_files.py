@@ -77,7 +77,7 @@ def test_array_rows_keep_their_lines_across_chunks(tmp_path):
         ("d.json", '[\n{"question": "Q",\n "answer" "A"}]', "d.json:3: .* column 11"),
         ("d.json", f"[{json.dumps(QA)},", "ends inside"),
         ("d.json", '{"images": [], "annotations": []}', "COCO"),
-        ("d.xlsx", b"PK\x03\x04", "spreadsheet"),
+        ("d.xlsx", b"PK\x03\x04", "damaged"),
         ("d.parquet", b"PAR1 and no more", "damaged"),
     ],
 )

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from reader_samples import PNG, QA, answers, chat, jsonl, outline, write
+from reader_samples import PNG, QA, answers, boxes, chat, jsonl, outline, write
 
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError
@@ -26,16 +26,26 @@ def only(row, **options):
     return source.rows[0]
 
 
+def documented(folder, kind, body):
+    """The example on disk, beside a picture."""
+    if kind != "text":
+        write(folder / "cat.jpg", PNG)
+        return write(folder / f"data.{kind}", body)
+    for line in body.splitlines():
+        name, _, content = line.partition("  ")
+        write(folder / name, content.strip() or PNG)
+    return folder / "pets"
+
+
+def test_no_example_in_the_manual_goes_untested():
+    assert MANUAL.count("```") == 2 * len([*EXAMPLES, *PAIRS, *DETECTION])
+
+
 @pytest.mark.parametrize(("kind", "body"), EXAMPLES, ids=range(len(EXAMPLES)))
 def test_every_documented_example_is_the_same_conversation(tmp_path, kind, body):
-    if kind == "text":
-        for line in body.splitlines():
-            name, _, content = line.partition("  ")
-            write(tmp_path / name, content.strip() or PNG)
-        source = read(tmp_path / "pets", ReadOptions(prompt=None if "metadata" in body else "What is this?"))
-    else:
-        write(tmp_path / "cat.jpg", PNG)
-        source = read(write(tmp_path / f"data.{kind}", body))
+    prompt = None if "What is this?" in body else "What is this?"
+    source = read(documented(tmp_path, kind, body), ReadOptions(prompt=prompt))
+    assert not source.leftovers.warnings()
     assert not source.bad
     assert outline(source.rows[0]) == [("user", "<cat.jpg>", "What is this?"), ("assistant", "A cat.")]
     assert source.rows[0].images[0].read() == PNG
@@ -51,10 +61,10 @@ def test_every_documented_pair(tmp_path, kind, body):
 
 @pytest.mark.parametrize(("kind", "body"), DETECTION, ids=range(len(DETECTION)))
 def test_every_documented_box(tmp_path, kind, body):
-    needs_format = '"ref"' not in body and '"annotations"' not in body
-    source = read(write(tmp_path / f"data.{kind}", body), ReadOptions(box_format="xywh" if needs_format else None))
-    assert not source.bad
-    assert {row.annotation.boxes for row in source.rows} == {(("cat", (10, 20, 40, 60)),)}
+    needs_format = kind == "jsonl" and '"ref"' not in body
+    source = read(documented(tmp_path, kind, body), ReadOptions(box_format="xywh" if needs_format else None))
+    assert source.rows and not source.bad
+    assert all(boxes(row, 100, 80) == [("cat", 10, 20, 40, 60)] for row in source.rows)
 
 
 @pytest.mark.parametrize("key", ["image", "images", "Image Path", "scan"])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...errors import RowError
 from ..media.images import ImageInfo
 
-Corners = tuple[float, float, float, float]  # left, top, right, bottom
+Corners = tuple[float, float, float, float]  # left, top, right, bottom; a point has no width and no height
 WHOLE_IMAGE: Corners = (0, 0, 1, 1)
 REF_TAG, BOX_TAG = "<ref-object>", "<bbox>"  # ms-swift's placeholders
 OVERHANG = 0.01  # of a side, or one pixel: how far labelling tools let a box pass the edge
@@ -71,7 +71,7 @@ def _fractions(box: Box, scale: float | None, size: tuple[int, int]) -> Corners:
     x0, y0, x1, y1 = box.corners
     corners = (x0 / width, y0 / height, x1 / width, y1 / height)
     margins = [max(OVERHANG, 1 / side) for side in size] * 2
-    inside = clipped(corners)
+    inside = _clamped(corners) if is_point(corners) else clipped(corners)
     if inside is None or any(abs(a - b) > margin + 1e-9 for a, b, margin in zip(corners, inside, margins)):
         raise RowError(
             "invalid box",
@@ -93,10 +93,20 @@ def _turned(corners: Corners, orientation: int) -> Corners:
     return x0, y0, x1, y1
 
 
+def is_point(corners: Corners) -> bool:
+    return corners[:2] == corners[2:]
+
+
 def clipped(corners: Corners) -> Corners | None:
     """The part within 0 to 1, if any."""
+    x0, y0, x1, y1 = inside = _clamped(corners)
+    is_left = inside == corners if is_point(corners) else x0 < x1 and y0 < y1
+    return inside if is_left else None
+
+
+def _clamped(corners: Corners) -> Corners:
     x0, y0, x1, y1 = (min(max(value, 0.0), 1.0) for value in corners)
-    return (x0, y0, x1, y1) if x0 < x1 and y0 < y1 else None
+    return x0, y0, x1, y1
 
 
 def into(window: Corners, corners: Corners) -> Corners:

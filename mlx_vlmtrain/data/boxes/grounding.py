@@ -14,7 +14,9 @@ from .box_style import NUMBER
 
 NO_OBJECTS = "No objects found."
 _TAGS = re.compile(f"{REF_TAG}|{BOX_TAG}")
-_COORDINATES = re.compile(rf"\[{NUMBER}(,{NUMBER}){{3}}\]|\({NUMBER},{NUMBER}\)\s*,\s*\(|bbox_2d|point_2d")
+_COORDINATES = re.compile(
+    rf"""[\[(]{NUMBER},{NUMBER}(,{NUMBER},{NUMBER})?[\])]|bbox_2d|point_2d|\bx1?["']?\s*[=:]\s*["']?\d"""
+)
 _WARNINGS = {
     "crowds": "Crowd regions in {rows} are not trained, and are ignored in scoring.",
     "cropped_boxes": (
@@ -22,8 +24,8 @@ _WARNINGS = {
         "scores count the whole. Pad the images to squares to keep everything."
     ),
     "resized_text_boxes": (
-        "Boxes are written as text in {rows} whose images are resized. This model counts in pixels of the resized "
-        "image, and text is not converted. Give them as `boxes` and `labels` or as `objects`, which are."
+        "Boxes or points are written as text in {rows} whose images are resized. This model counts in pixels of the "
+        "resized image, and text is not converted. Give them as `boxes` and `labels` or as `objects`, which are."
     ),
 }
 

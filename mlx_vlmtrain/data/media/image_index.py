@@ -14,7 +14,7 @@ from ...system.console import progress, warn
 from .image_sources import ImageSource, RemoteImage
 from .images import ImageInfo, inspect_image
 
-_INDEX_FILE = "images-v3.txt"  # a new name whenever inspect_image would answer differently
+_INDEX_FILE = "images-v4.txt"  # a new name whenever inspect_image would answer differently
 _MAX_THREADS = 8
 _BATCH = 256  # images between saves
 
@@ -65,11 +65,13 @@ class _Index:
         key = _hash(source.stamp())
         text, _, seal = self._lines.get(key, "").strip().rpartition(" ")
         if seal == _hash(text):
-            _, digest, *numbers = text.split()
-            return ImageInfo(digest, *map(int, numbers))
+            _, digest, thumbprint, *numbers = text.split()
+            width, height, orientation, pages, is_animated = map(int, numbers)
+            return ImageInfo(digest, width, height, orientation, pages, bool(is_animated), bytes.fromhex(thumbprint))
         info = inspect_image(source)
         if not ImageFile.LOAD_TRUNCATED_IMAGES:  # a host program that set this hid any truncation
-            text = f"{key} {info.digest} {info.width} {info.height} {info.orientation}"
+            facts = f"{info.width} {info.height} {info.orientation} {info.pages} {info.is_animated:d}"
+            text = f"{key} {info.digest} {info.thumbprint.hex()} {facts}"
             self._unsaved.append(f"\n{text} {_hash(text)}")  # the break comes first: the file may have been cut short
         return info
 

@@ -9,7 +9,7 @@ import re
 import reprlib
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
@@ -40,6 +40,9 @@ class ImageInfo:
     width: int  # upright
     height: int
     orientation: int = 1  # the EXIF turn that makes the stored picture upright
+    pages: int = 1  # of a TIFF
+    is_animated: bool = False
+    thumbprint: bytes = field(default=b"", compare=False, repr=False)  # the upright picture in a few RGB pixels
 
 
 def image_source(value: Any, root: Path | None = None) -> ImageSource:
@@ -131,19 +134,23 @@ def inspect_image(source: ImageSource) -> ImageInfo:
         image = pixels.open_header(file, source.name)
         width, height = image.size
         with _room_to_decode(width * height), contextlib.closing(image):
+            extent = None
             if image.format in ("JPEG", "MPO"):
-                image.draft(None, (1, 1))  # reads every coefficient, but writes 1/64 of the pixels
+                # This reads every coefficient, but writes as little as 1/64 of the pixels.
+                _, extent = image.draft(None, (4 * pixels.THUMBPRINT_SIDE,) * 2) or (None, None)
                 image.load()
             else:
                 image.load()
                 width, height = image.size  # some decoders turn the image themselves
             orientation = pixels.orientation(image)
-            pixels.to_rgb(image.crop((0, 0, 1, 1)))  # a mode that cannot be converted must fail now
+            thumbprint = pixels.thumbprint(image, extent)  # which also fails on a mode that cannot be converted
+            is_animated = image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
+            pages = pixels.page_count(image)
         with source.open() as again:  # Pillow may have closed the first
             digest = hashlib.file_digest(again, xxhash.xxh3_128)  # type: ignore[call-overload]
     if orientation >= 5:
         width, height = height, width
-    return ImageInfo(digest.hexdigest(), width, height, orientation)
+    return ImageInfo(digest.hexdigest(), width, height, orientation, pages, is_animated, thumbprint)
 
 
 @contextlib.contextmanager

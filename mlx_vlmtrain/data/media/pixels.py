@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ...errors import RowError
 from .. import limits
@@ -15,6 +16,8 @@ from .. import limits
 # Pillow knows many more, some of which (EPS) it decodes by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_NEW_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and its bits for what is no page
+THUMBPRINT_SIDE = 8
 
 Image.init()
 
@@ -80,11 +83,32 @@ def as_seen(image: Image.Image, in_place: bool) -> Image.Image:
     seen = to_rgb(image)
     if seen is image and not in_place:
         seen = image.copy()
-    seen.info = {}  # exif_transpose fails on damaged metadata, so it is shown nothing but the turn
+    return _turned(seen, turn)
+
+
+def thumbprint(image: Image.Image, extent: tuple[float, float, float, float] | None) -> bytes:
+    """Nearly the same for copies of a picture, whatever their size and format."""
+    small = to_rgb(image).resize((THUMBPRINT_SIDE,) * 2, Image.Resampling.BILINEAR, extent)
+    return _turned(small, orientation(image)).tobytes()
+
+
+def page_count(image: Image.Image) -> int:
+    """Leaves a TIFF at its last page."""
+    if not isinstance(image, TiffImageFile) or not image.is_animated:
+        return 1
+    pages = 0
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, OSError):  # a later image in a mode that Pillow lacks
+        for _ in ImageSequence.Iterator(image):
+            pages += not image.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
+    return max(pages, 1)
+
+
+def _turned(image: Image.Image, turn: int) -> Image.Image:
+    image.info = {}  # exif_transpose fails on damaged metadata, so it is shown nothing but the turn
     if turn != 1:
-        seen.getexif()[ExifTags.Base.Orientation] = turn
-        ImageOps.exif_transpose(seen, in_place=True)
-    return seen
+        image.getexif()[ExifTags.Base.Orientation] = turn
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

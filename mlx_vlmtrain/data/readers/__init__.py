@@ -4,20 +4,29 @@ A format (formats/) turns bytes into records, and a layout (layouts/) turns a re
 """
 
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError, RowError
-from .collect import collect
-from .folders import folder_splits
-from .formats import file_table
+from ...leftovers import Leftovers
+from ...system.console import counted
+from ..conversation import BadRow, Conversation
+from .archives import is_archive
+from .collect import Collected, collect
+from .folders import archive_splits, folder_splits
+from .formats import file_table, workbooks, yolo
 from .formats.in_memory import object_splits
 from .hub import fetch_dataset, is_hub_id
 from .source import Reading, ReadOptions, Source
-from .splits import WHOLE, Splits, choose_splits
+from .splits import WHOLE, Splits, choose_splits, first_of
+from .unused_files import name_unused
 from .values import check_text
 
 __all__ = ["ReadOptions", "Source", "read"]
+
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # WebDataset's shard-{000..009}.tar
 
 
 def read(data: Any, options: ReadOptions = ReadOptions(), *, validation: bool = False) -> Source:  # noqa: B008 (frozen)
@@ -29,15 +38,12 @@ def read(data: Any, options: ReadOptions = ReadOptions(), *, validation: bool = 
     _check_options(options)
     is_path = isinstance(data, str | os.PathLike)
     name = os.fsdecode(data) if is_path else "the validation data" if validation else "the data"
-    finding = Reading(options)
+    finding = Reading(options, Leftovers(options.ignore))
     try:
         splits = _path_splits(data, finding, validation) if is_path else object_splits(data)
         if not splits:
             raise InputError(f"{name} has no rows. Fix: give data with at least one example.")
-        chosen, held_out = choose_splits(name, splits, options.split, validation)
-        source = _read_split(name, splits, chosen, finding)
-        source.validation = _read_split(name, splits, held_out, finding) if held_out else None
-        return source
+        return _read_splits(name, splits, finding, validation)
     except OSError as error:
         if not is_path:  # raised by the caller's own iterator
             raise
@@ -62,20 +68,81 @@ def _check_options(options: ReadOptions) -> None:
         raise InputError(f"--encoding {options.encoding} is not a text encoding. Fix: {fix}.") from None
 
 
-def _read_split(name: str, splits: Splits, split: str, finding: Reading) -> Source:
-    reading = Reading(finding.options, list(finding.files), set(finding.used_options))
-    return collect(name if split == WHOLE else f"{name} ({split})", splits[split](reading), reading)
+def _read_splits(name: str, splits: Splits, finding: Reading, validation: bool) -> Source:
+    wanted = finding.options.split
+    # With one part, --split may be meant for a column.
+    chosen, held_out = choose_splits(name, splits, wanted if len(splits) > 1 else None, validation)
+    reading = finding.afresh()
+    rows = collect(_titled(name, chosen), splits[chosen](reading), reading)
+    by_column = Counter(filter(None, rows.splits or ()))
+    if len(splits) == 1 and not by_column:
+        choose_splits(name, splits, wanted, validation)
+    if by_column and (len(splits) == 1 or (first_of("train", by_column) and not held_out and not validation)):
+        own, own_held_out = choose_splits(name, by_column, None if wanted in splits else wanted, validation)
+        source = _source(_titled(name, own), rows, reading, (own, None))
+        source.validation = (
+            _source(_titled(name, own_held_out), rows, reading, (own_held_out,)) if own_held_out else None
+        )
+        for split in by_column.keys() - {own, own_held_out}:
+            source.description += f"; {counted(by_column[split], 'row')} of the split {split!r} unused"
+    else:
+        source = _source(_titled(name, chosen), rows, reading)
+    if held_out:
+        reading = finding.afresh()
+        rows = collect(_titled(name, held_out), splits[held_out](reading), reading)
+        source.validation = _source(_titled(name, held_out), rows, reading)
+    unread = [split for split in splits if split not in (chosen, held_out)]
+    source.description += "".join(f"; the split {split!r} unused" for split in unread if not validation)
+    if finding.folder:
+        name_unused(finding.folder, [*source.files, *reading.files, *finding.pictures], unread, finding.leftovers)
+    return source
+
+
+def _titled(name: str, split: str) -> str:
+    return name if split == WHOLE else f"{name} ({split})"
+
+
+def _source(name: str, rows: Collected, reading: Reading, splits: tuple[str | None, ...] = ()) -> Source:
+    """Of the rows that a column puts in `splits`, or else of all."""
+    own = [row for row, split in zip(rows.results, rows.splits or ()) if split in splits] if splits else rows.results
+    return Source(
+        name,
+        rows.description,
+        [row for row in own if isinstance(row, Conversation)],
+        [row for row in own if isinstance(row, BadRow)],
+        files=tuple(dict.fromkeys(reading.files)),
+        used_options=frozenset(reading.used_options),
+        leftovers=reading.leftovers,
+        is_classes=rows.is_classes,
+    )
 
 
 def _path_splits(data: str | os.PathLike[str], finding: Reading, validation: bool) -> Splits:
     name = os.fsdecode(data)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
+        finding.folder = path
         return folder_splits(path, finding, name)
+    if is_archive(path):
+        return archive_splits([path], finding)
+    if yolo.is_config(path):
+        return yolo.config_splits(path, path.parent, finding)
     if name and os.path.exists(path):
-        if finding.options.subset and not validation:
+        if finding.options.subset and not validation and path.suffix.lower() not in workbooks.SUFFIXES:
             raise InputError(f"{name} is one file, and has no subsets. Fix: leave out --hf-dataset-config.")
         return {WHOLE: lambda reading: [file_table(path, path.name, reading)]}
+    if _RANGE.search(name):
+        return archive_splits(_numbered_paths(str(path)), finding)
     if isinstance(data, str) and is_hub_id(name):
         return folder_splits(fetch_dataset(name, finding.options, validation), finding, name)
     raise InputError(f"{name!r} does not exist. Fix: give a data file, a folder, or a hub dataset as owner/name.")
+
+
+def _numbered_paths(pattern: str) -> list[Path]:
+    before, first, last, after = _RANGE.split(pattern, maxsplit=1)
+    paths = []
+    for number in range(int(first), int(last) + 1):
+        paths.append(Path(f"{before}{number:0{len(first)}}{after}"))
+        if not is_archive(paths[-1]):
+            raise InputError(f"{paths[-1]} is missing, or is no archive. Fix: correct the range in {pattern}.")
+    return paths

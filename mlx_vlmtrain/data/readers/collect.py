@@ -1,29 +1,43 @@
 """Runs the rows of tables through their layouts, and sorts them into good and bad."""
 
 import itertools
-import os
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from PIL import Image
-
 from ...errors import InputError, RowError
+from ...leftovers import Leftovers, is_bookkeeping
 from ...system.console import counted, progress
 from ..conversation import BadRow, Conversation, Place
 from ..media.image_sources import FileImage
-from .columns import Columns, listed
+from . import split_field
+from .blank_images import BlankImages
+from .columns import KNOWN, Columns, listed, plain
+from .formats import box_lines, label_studio
+from .image_column import find_image_column, refuse_unread_picture
 from .layouts import choose_layout
 from .layouts.detection import with_tagged_boxes
 from .layouts.layout import Layout
 from .layouts.objects import with_names
-from .source import IMAGE_SUFFIXES, Reading, Record, Source, Table
-from .values import native
+from .layouts.options import Options, with_letters, with_options
+from .pictures import Pictures
+from .source import Reading, Record, Table
+from .values import is_blank, native
 
-_SAMPLE_ROWS = 8
+_SAMPLE_ROWS = 16
+_REGROUPERS = (label_studio, box_lines)  # formats that may lie in any kind of table
+
+Result = Conversation | BadRow
+
+
+@dataclass(frozen=True)
+class Collected:
+    results: list[Result]
+    splits: list[str | None] | None  # of each result, if a column gives them
+    description: str
+    is_classes: bool
 
 
 @dataclass
@@ -32,85 +46,156 @@ class _Shape:
 
     columns: Columns
     layout: Layout | RowError
-    objects: str | None = None  # a column that may fill tags in the text
+    objects: str | None  # a column that may fill tags in the text
+    spare: list[str]  # the columns that the layout has not taken from the start
+    split_columns: list[str]
+    blank: list[str]  # spare columns that have held nothing so far
     positions: list[int] = field(default_factory=list)
 
 
-def collect(name: str, tables: Iterable[Table], reading: Reading) -> Source:
+def collect(name: str, tables: Iterable[Table], reading: Reading) -> Collected:
     collector = _Collector(name, reading)
     with progress(desc="Reading rows", unit="row", leave=False, delay=1) as bar:
         for table in tables:
-            records = iter(table.records)
-            sample = list(itertools.islice(records, _SAMPLE_ROWS))
-            if not collector.results:
-                collector.find_image_column(sample, table)
-            for where, row in itertools.chain(sample, records):
-                collector.add(where, row, table)
+            sample, records = _peek(table.records)
+            rows = [row for _, row in sample if isinstance(row, Mapping)]
+            form = next((form for form in _REGROUPERS for row in rows if form.fits(row, reading)), None)
+            if form:
+                sample, records = _peek(form.records(records, table, reading))
+            collector.start(table, [row for _, row in sample if isinstance(row, Mapping)])
+            for where, row in records:
+                collector.add(where, row)
                 bar.update()
-    return collector.source()
+    return collector.finish()
+
+
+def _peek(records: Iterable[Record]) -> tuple[list[Record], Iterable[Record]]:
+    rest = iter(records)
+    sample = list(itertools.islice(rest, _SAMPLE_ROWS))
+    return sample, itertools.chain(sample, rest)
 
 
 class _Collector:
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, reading
-        options = reading.options
-        self.chosen, self.trained = dict(options.columns), options.trained_columns
-        self.shapes: dict[tuple[str, ...], _Shape] = {}
-        self.results: list[Conversation | BadRow] = []
-        self.image_root = Path(options.image_root).expanduser() if options.image_root else None
+        self.chosen, self.trained = dict(reading.options.columns), reading.options.trained_columns
+        self.shapes: dict[tuple[Any, ...], _Shape] = {}
+        self.results: list[Result] = []
+        self._table = Table([])
+        self._pictures = Pictures(None, "", reading)
+        self._table_starts: list[tuple[str, int]] = []
+        self._split_cells: list[Mapping[str, Any] | None] = []
+        self._options: dict[int, tuple[Conversation, Options]] = {}
+        self._blank_images = BlankImages(reading)
 
-    def find_image_column(self, sample: list[Record], table: Table) -> None:
-        """An image column with an unusual name is found by its cells, or the model would train blind."""
-        trial = _Collector(self.name, self.reading)
-        rows = [row for _, row in sample if isinstance(row, Mapping)]
-        if any(Columns(map(str, row), self.chosen, self.trained).candidates("image") for row in rows):
-            return
-        for row in rows:
-            trial.add(Place(), row, Table([], table.root))
-        if any(isinstance(result, Conversation) and result.images for result in trial.results):
-            return
-        unused = {name for shape in trial.shapes.values() for name in shape.columns.unused}
-        found = sorted({key for row in rows for key, cell in row.items() if key in unused and _is_image(cell)})
-        if len(found) > 1:
-            raise self._unclear_images(found)
-        if found:
-            self.chosen["image"] = found[0]
+    def start(self, table: Table, sample: list[Mapping[Any, Any]]) -> None:
+        self._table, self._pictures = table, Pictures(table.root, table.name, self.reading)
+        self._table_starts.append((table.name, len(self.results)))
+        self._blank_images.start_table()
+        self.reading.used_options.update(f"columns.{role}" for role in table.roles)
+        self.chosen = {role: column for role, column in (self.chosen | table.roles).items() if column}
+        if not self.results:
+            self._find_columns([{str(key): cell for key, cell in row.items()} for row in sample])
 
-    def add(self, where: Place, row: Any, table: Table) -> None:
+    def add(self, where: Place, row: Any) -> None:
+        self._split_cells.append(None)
         try:
-            if isinstance(row, RowError):
-                raise row
-            if not isinstance(row, Mapping):
-                cause = f"the row is {reprlib.repr(row)}, not an object with named columns"
-                raise RowError("not a row", cause, 'write it as {"image": ..., "question": ..., "answer": ...}')
-            cells = {str(key): native(cell) for key, cell in row.items()}
-            shape = self.shapes.get(tuple(cells)) or self._new_shape(tuple(cells), table.uniform)
-            shape.positions.append(len(self.results))
-            if isinstance(shape.layout, RowError):
-                raise shape.layout.with_traceback(None)
-            for column in shape.columns.taken.get("answer", ()):
-                if column in table.class_names:
-                    cells[column] = _class_name(cells.get(column), table.class_names[column])
-            for column in (*shape.columns.taken.get("boxes", ()), *shape.columns.taken.get("labels", ())):
-                cells[column] = with_names(cells.get(column), column, table.class_names)
-            conversation = shape.layout.read(where, cells, self.image_root or table.root)
-            if shape.objects:
-                tagged = with_tagged_boxes(conversation, cells[shape.objects], self.reading)
-                if tagged:
-                    conversation, shape.columns.taken["objects"] = tagged, [shape.objects]
-            self.results.append(conversation)
+            self.results.append(self._conversation(where, row))
         except RowError as error:
             self.results.append(BadRow(where, error.kind, error.cause, error.fix))
 
-    def _new_shape(self, names: tuple[str, ...], uniform: bool) -> _Shape:
-        columns = Columns(names, self.chosen, self.trained)
+    def finish(self) -> Collected:
+        if not self.results:
+            raise InputError(f"{self.name} has no rows. Fix: give data with at least one example.")
+        self._check_columns()
+        self._refuse_stand_ins()
+        self._refuse_versions()
+        self._blank_images.check(self.results)
+        for position, row in with_letters(self._options, self.reading).items():
+            self.results[position] = row
+        rows = (result for result in self.results if isinstance(result, Conversation))
+        if any(isinstance(image, FileImage) for row in rows for image in row.images):
+            self.reading.use("image_root")
+        column, splits = split_field.row_splits(self._split_cells, self.name, self.reading) or (None, None)
+        shapes = [shape for shape in self.shapes.values() if isinstance(shape.layout, Layout) and shape.positions]
+        for shape in shapes:
+            shape.columns.taken |= {"split": [column]} if column else {}
+            self.reading.used_options.update(f"columns.{role}" for role in shape.columns.chosen)
+            for name in shape.columns.unused:
+                if name not in (*shape.blank, *self.reading.options.kept_fields):
+                    self.reading.leftovers.add("column", name, self.name)
+        return Collected(self.results, splits, self._describe(shapes), self._table.is_classes)
+
+    def _find_columns(self, rows: list[dict[str, Any]]) -> None:
+        """The picture's and the answer's, where their names are unusual."""
+        columns = self._columns(dict.fromkeys(name for row in rows for name in row))
+        if not columns.candidates("image"):
+            quiet = replace(self.reading.afresh(), leftovers=Leftovers(self.reading.options.ignore))
+            trial = _Collector(self.name, quiet)
+            trial.chosen, trial._pictures = self.chosen, Pictures(self._table.root, self._table.name, quiet)
+            for row in rows:
+                trial.add(Place(), row)
+            if any(isinstance(result, Conversation) and result.images for result in trial.results):
+                return
+            unused = list(dict.fromkeys(name for shape in trial.shapes.values() for name in shape.columns.unused))
+            found = find_image_column(rows, unused, self._pictures, self.name)
+            self.chosen |= {"image": found} if found else {}
+        columns = self._columns(columns.names)
+        has_target = any(columns.candidates(role) for role in ("messages", "answer", "chosen", "boxes"))
+        if columns.take_all("image") and not has_target:
+            others = [name for name in columns.unused if plain(name) not in (*KNOWN, *split_field.CERTAIN)]
+            others = [name for name in others if not is_bookkeeping("column", name)] or columns.called(
+                "class_id", "label_id", "category_id"
+            )
+            self.chosen |= {"answer": others[0]} if len(others) == 1 else {}  # all that there is to learn
+
+    def _columns(self, names: Iterable[str]) -> Columns:
+        return Columns(
+            (name for name in names if not self.reading.leftovers.is_ignored(name)), self.chosen, self.trained
+        )
+
+    def _conversation(self, where: Place, row: Any) -> Conversation:
+        if isinstance(row, RowError):
+            raise row
+        if not isinstance(row, Mapping):
+            cause = f"the row is {reprlib.repr(row)}, not an object with named columns"
+            raise RowError("not a row", cause, 'write it as {"image": ..., "question": ..., "answer": ...}')
+        cells = {str(key): native(cell) for key, cell in row.items()}
+        shape, position = self.shapes.get(tuple(cells)) or self._new_shape(tuple(cells)), len(self.results)
+        shape.positions.append(position)
+        shape.blank = [name for name in shape.blank if is_blank(cells[name])]
+        self._split_cells[-1] = {name: cells[name] for name in shape.split_columns}
+        layout, taken = shape.layout, shape.columns.taken
+        if isinstance(layout, RowError):
+            raise layout.with_traceback(None)
+        if self._table.class_names:
+            _name_classes(cells, taken, self._table.class_names)
+        if self._table.is_sheet and "image" in taken:
+            self._blank_images.see(position, cells, taken["image"])
+        conversation = layout.read(where, cells, self._pictures)
+        tagged = with_tagged_boxes(conversation, cells[shape.objects], self.reading) if shape.objects else None
+        if tagged and shape.objects:
+            conversation, taken["objects"] = tagged, [shape.objects]
+        if shape.spare and not conversation.images:
+            refuse_unread_picture(cells, shape.spare, any(name in cells for name in taken.get("image", ())))
+        if layout.option_columns.names and not conversation.annotation:
+            options = layout.option_columns.of(cells, conversation.turns[-1].text.strip())
+            conversation = with_options(conversation, options) if options else conversation
+            if options and not conversation.rejected:
+                self._options[position] = conversation, options
+        return conversation
+
+    def _new_shape(self, names: tuple[str, ...]) -> _Shape:
+        columns = self._columns(names)
+        layout: Layout | RowError
         try:
             layout = choose_layout(columns, self.reading)
-            shape = _Shape(columns, layout, next(iter(columns.called("objects")), None))
         except RowError as error:
-            shape = _Shape(columns, error)
-        self.shapes[names] = shape
-        if uniform:  # no later row can do better, so there is no need to read them
+            layout = error
+        objects, spare = next(iter(columns.called("objects")), None), columns.unused
+        split_columns = [] if self.reading.options.every_row else columns.called(*split_field.NAMES)
+        shape = self.shapes[names] = _Shape(columns, layout, objects, spare, split_columns, blank=spare)
+        if self._table.uniform:  # no later row can do better, so there is no need to read them
             self._check_columns()
         return shape
 
@@ -138,49 +223,43 @@ class _Collector:
                 cause = f"the row has no {passed_over[answer]!r}, which holds the answer in other rows"
                 for i in shape.positions:
                     self.results[i] = BadRow(self.results[i].where, "no answer", cause, "add it, or remove the row")
+                    self._options.pop(i, None)
                 shape.positions = []
 
-    def source(self) -> Source:
-        if not self.results:
-            raise InputError(f"{self.name} has no rows. Fix: give data with at least one example.")
-        self._check_columns()
-        self._refuse_stand_ins()
-        rows = [result for result in self.results if isinstance(result, Conversation)]
-        has_image_column = any("image" in shape.columns.taken for shape in self.shapes.values())
-        if not has_image_column and not any(row.images for row in rows):
-            found = sorted({name for row in rows for name, cell in row.fields.items() if _is_image(cell)})
-            if found:
-                raise self._unclear_images(found)
-        bad = [result for result in self.results if isinstance(result, BadRow)]
-        if any(isinstance(image, FileImage) for row in rows for image in row.images):
-            self.reading.use("image_root")
-        files, used_options = tuple(dict.fromkeys(self.reading.files)), frozenset(self.reading.used_options)
-        return Source(self.name, self._describe(), rows, bad, files=files, used_options=used_options)
+    def _refuse_versions(self) -> None:
+        """Numbered files that share most of their rows are exports of one table, and not its shards."""
+        if len(self._table_starts) < 2:
+            return
+        seen: set[int] = set()
+        for (name, start), (_, end) in itertools.pairwise([*self._table_starts, ("", len(self.results))]):
+            rows = {
+                hash((row.turns, row.annotation)) for row in self.results[start:end] if isinstance(row, Conversation)
+            }
+            repeats = len(rows & seen)
+            if name and repeats > max(min(len(rows), len(seen)) / 2, 2):
+                raise InputError(
+                    f"{self.name}: {name} repeats {counted(repeats, 'row')} of an earlier file, so they look like "
+                    "versions of one table. Fix: give the path of the right one, or each as a --data of its own."
+                )
+            seen |= rows
 
-    def _describe(self) -> str:
+    def _describe(self, shapes: list[_Shape]) -> str:
         counts: Counter[str] = Counter()
-        unused: dict[str, None] = {}
-        for shape in self.shapes.values():
-            if isinstance(shape.layout, Layout) and shape.positions:
-                counts[shape.layout.describe()] += len(shape.positions)
-                unused.update(dict.fromkeys(shape.columns.unused))
+        for shape in shapes:
+            assert isinstance(shape.layout, Layout)
+            counts[shape.layout.describe()] += len(shape.positions)
+        unused = dict.fromkeys(name for shape in shapes for name in shape.columns.unused)
         parts = [f"{text} in {counted(n, 'row')}" if len(counts) > 1 else text for text, n in counts.most_common(5)]
         parts += [f"unused columns: {listed(unused)}"] if unused else []
-        return "; ".join([*parts, *dict.fromkeys(self.reading.notes)]) or "no readable row"
-
-    def _unclear_images(self, names: list[str]) -> InputError:
-        return InputError(
-            f"{self.name} has no column named 'image', but there seem to be images in {listed(names)}. "
-            f"Fix: pass --columns image={names[0]}" + (f", or image={'+'.join(names)} for all." if names[1:] else ".")
-        )
+        return "; ".join([*parts, *self.reading.notes]) or "no readable row"
 
 
-def _is_image(cell: Any) -> bool:
-    cell = cell[0] if isinstance(cell, list) and cell else cell
-    if isinstance(cell, str | os.PathLike):
-        text = str(cell).strip().lower()
-        return text.startswith("data:image/") or text.partition("?")[0].endswith(IMAGE_SUFFIXES)
-    return isinstance(cell, Image.Image | bytes) or (isinstance(cell, Mapping) and cell.keys() == {"bytes", "path"})
+def _name_classes(cells: dict[str, Any], taken: Mapping[str, list[str]], names: Mapping[str, Sequence[str]]) -> None:
+    for column in taken.get("answer", ()):
+        if column in names:
+            cells[column] = _class_name(cells.get(column), names[column])
+    for column in (*taken.get("boxes", ()), *taken.get("labels", ())):
+        cells[column] = with_names(cells.get(column), column, names)
 
 
 def _class_name(value: Any, names: Sequence[str]) -> Any:

@@ -24,14 +24,21 @@ NAMES: dict[str, tuple[str, ...]] = {
         "label_name label_text class_name",
         "label labels text caption captions transcription",
         "description class category",
+        "answer_index answer_idx correct_choice_idx correct_answer correct_option",
     ),
     "chosen": ("chosen chosen_response",),
     "rejected": ("rejected rejected_response rejected_messages",),
-    "boxes": ("objects", "boxes bboxes", "bbox box"),
-    "labels": ("label_names class_names category_names", "labels categories classes", "label category class"),
+    "boxes": ("objects", "boxes bboxes", "bbox box", "points point"),
+    "labels": (
+        "label_names class_names category_names",
+        "labels categories classes",
+        "label category class",
+        "label_name class_name category_name",
+    ),
     "system": ("system system_prompt",),
     "history": ("history",),
-    "reasoning": ("reasoning_content",),
+    "reasoning": ("reasoning_content", "reasoning thinking thought thoughts chain_of_thought cot"),
+    "options": ("choices answer_choices", "options"),
 }
 KNOWN = frozenset(name for ranks in NAMES.values() for rank in ranks for name in rank.split())
 PAIR_NAMES = (*NAMES["chosen"][0].split(), *NAMES["rejected"][0].split())

@@ -14,11 +14,13 @@ from .formats import DATA_SUFFIXES
 from .source import ReadOptions
 from .splits import choose_splits
 
+_FILE_SUFFIXES = (*DATA_SUFFIXES, ".zip", ".tar", ".gz", ".tgz", ".yaml")
+
 
 def is_hub_id(text: str) -> bool:
     """`owner/name`, unless it is more likely a mistyped path."""
     named = re.fullmatch(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", text, re.ASCII)
-    return bool(named) and not text.lower().endswith(DATA_SUFFIXES) and not Path(text).parent.is_dir()
+    return bool(named) and not text.lower().endswith(_FILE_SUFFIXES) and not Path(text).parent.is_dir()
 
 
 def fetch_dataset(repo: str, options: ReadOptions, validation: bool) -> Path:

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import unicodedata
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from ...system import own_files
@@ -16,7 +18,7 @@ _RUN_NAMES = {own_files.RECORD_FILE, *own_files.RESULT_FILES, *_ADAPTER_NAMES}
 _RUN_NAMES |= {own_files.BEST_FOLDER, own_files.CHECKPOINTS_FOLDER, "tensorboard", "wandb"}
 _WEIGHTS = re.compile(r"(adapters|adapter_model|model(-\d+-of-\d+)?)\.safetensors")
 _CACHED = re.compile(  # matched against "folder/name"
-    r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.(txt|sqlite(-\w+)?))"
+    r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.(txt|sqlite(-\w+)?)|check-[0-9a-f]{16}\.cache)"
     r"|features-v\d+/.+\.safetensors|downloads/([0-9a-f]{32}|\w+\.part)"
 )
 
@@ -27,15 +29,15 @@ def entries(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names - ours, key=composed)]
 
 
-def files_under(folder: Path, seen: set[Path] | None = None) -> list[Path]:
+def files_under(folder: Path, wanted: Callable[[Path], bool], seen: set[Path] | None = None) -> list[Path]:
     seen = set() if seen is None else seen
     if folder.resolve() in seen:  # links can loop
         return []
     seen.add(folder.resolve())
-    paths = entries(folder)
+    paths = list(filter(wanted, entries(folder)))
     folders = dict.fromkeys(filter(Path.is_dir, paths))
     files = [path for path in paths if path not in folders]
-    return files + [file for inner in folders for file in files_under(inner, seen)]
+    return files + [file for inner in folders for file in files_under(inner, wanted, seen)]
 
 
 def without_output(files: set[Path], root: Path) -> list[Path]:
@@ -45,14 +47,23 @@ def without_output(files: set[Path], root: Path) -> list[Path]:
     return sorted(file for file in files if ours.isdisjoint((file, *file.parents)))
 
 
+def is_picture(path: Path) -> bool:
+    return path.name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def shared_start(*paths: Sequence[str]) -> int:
+    """How many first parts they all have in common."""
+    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths)))
+
+
 def composed(name: object) -> str:
     """macOS may store é as e and an accent, which would be other tokens in a class name."""
     return unicodedata.normalize("NFC", str(name))
 
 
 def _visible(folder: Path) -> set[str]:
-    """Half-written files (.partial-*) are hidden too."""
-    return {name for name in os.listdir(folder) if not name.startswith(".") and name != "__MACOSX"}
+    """Half-written files (.partial-*) are hidden too, and so is the lock file of an open workbook."""
+    return {name for name in os.listdir(folder) if not name.startswith((".", "~$")) and name != "__MACOSX"}
 
 
 def _own_names(folder: Path, names: set[str]) -> set[str]:

@@ -1,11 +1,12 @@
 """What goes into a reader, what passes between its halves, and what comes out."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError, RowError
+from ...errors import InputError
+from ...leftovers import Leftovers
 from ..conversation import BadRow, Conversation, Place
 from .columns import KNOWN, NAMES, plain
 
@@ -29,6 +30,14 @@ class ReadOptions:
     box_format: str | None = None
     box_frame: str | None = None
     encoding: str | None = None
+    ignore: Sequence[str] = ()
+    list_answers: str | None = None
+    blank_images: str | None = None
+    first_option: int | None = None
+    kept_fields: Sequence[str] = ()  # columns that a row keeps whatever their size
+    every_row: bool = False  # whatever split a column puts it in
+    unpack_dir: Path | None = None
+    inherits_box_format: bool = False  # from an adapter, whose data may have been another
     trained_prompt: str | None = None  # a starting adapter's, for rows with no question that are not of boxes
     # How an adapter's run read its data. Each holds where this data has that column or subset, and none is given above.
     trained_columns: Mapping[str, str] = field(default_factory=dict)
@@ -40,6 +49,9 @@ class ReadOptions:
                 raise InputError(f"--columns has the unknown role {role!r}. Fix: use one of {', '.join(NAMES)}.")
             if not isinstance(column, str) or not column.strip():
                 raise InputError(f"--columns names no column for {role}. Fix: write {role}=NAME.")
+
+    def named_column(self, role: str) -> str | None:
+        return self.columns.get(role) or self.trained_columns.get(role)
 
     def known_columns(self) -> frozenset[str]:
         """The plain names by which a header or a row is recognised."""
@@ -56,6 +68,8 @@ class Source:
     validation: "Source | None" = None
     files: tuple[Path, ...] = ()  # that were read, the pictures aside
     used_options: frozenset[str] = frozenset()  # those of ReadOptions that some row needed, by name
+    leftovers: Leftovers = field(default_factory=Leftovers, compare=False)  # shared with `validation`
+    is_classes: bool = False  # its answers are the names of folders
 
 
 @dataclass
@@ -63,9 +77,19 @@ class Reading:
     """The options for one source, and what reading it has touched so far."""
 
     options: ReadOptions
+    leftovers: Leftovers
+    folder: Path | None = None  # that was given as the data
+    pictures: set[str] = field(default_factory=set)  # the paths that rows have named
     files: list[Path] = field(default_factory=list)
     used_options: set[str] = field(default_factory=set)
-    notes: list[str] = field(default_factory=list)  # for the description
+    notes: dict[str, None] = field(default_factory=dict)  # for the description, in order
+
+    def afresh(self) -> "Reading":
+        """For one split."""
+        return replace(self, files=list(self.files), used_options=set(self.used_options), notes=dict(self.notes))
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
 
     def use(self, option: str) -> Any:
         """An option's value, at a point where it makes a difference."""
@@ -76,7 +100,7 @@ class Reading:
         return self.use("prompt") or self.use("trained_prompt")
 
 
-Record = tuple[Place, Any | RowError]  # a row, or the reason that it could not be parsed
+Record = tuple[Place, Any]  # a row, or the RowError that says why it could not be parsed
 ClassNames = dict[str, list[str]]  # by column, or by `column.key` inside one
 
 
@@ -88,6 +112,11 @@ class Table:
     root: Path | None = None  # where relative image paths start
     uniform: bool = False  # every row has the same columns
     class_names: ClassNames = field(default_factory=dict)
+    name: str = ""  # of its file
+    is_sheet: bool = False  # its cells may once have been merged
+    is_classes: bool = False  # its answers are the names of folders
+    # Columns that the format has chosen, by role, before its first record. None takes back what --columns gave.
+    roles: dict[str, str | None] = field(default_factory=dict)
 
 
 def numbered(rows: Iterable[Any], file: str) -> Iterator[Record]:

@@ -17,6 +17,7 @@ _KINDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_EMPTY_WORDS = ("set", "data", "dataset", "split", "images", "imgs", "img", "labels", "annotations", "files", "obj")
 
 
 def kind_of(name: str) -> str | None:
@@ -29,6 +30,22 @@ def split_in(stem: str) -> str | None:
     if shard:
         return None if shard[1] == "data" else shard[1]
     return next((word for word in re.split(r"[^a-z]+", stem.lower()) if word in _KINDS), None)
+
+
+def split_folders(names: Collection[str]) -> dict[str, str]:
+    """The split that each of some sibling folders stands for: `training_set` is one, and `train_station` is not."""
+    found = {name: name for name in names if kind_of(name)}
+    marked: dict[str, dict[str, str]] = {}  # by the rest of the name
+    for name in set(names) - set(found):
+        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z]|set$)", " ", name).lower())
+        kind = next(filter(None, map(kind_of, words)), None)
+        if kind:
+            rest = " ".join(word for word in words if not kind_of(word) and word not in _EMPTY_WORDS)
+            marked.setdefault(rest, {})[name] = kind
+    for rest, kinds in marked.items():
+        if not rest or len(set(kinds.values())) > 1:  # as `seg_train` beside `seg_test`
+            found |= kinds
+    return found
 
 
 def first_of(kind: str, names: Collection[str]) -> str | None:

@@ -49,11 +49,23 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
         return str(value)
     try:
-        return json.dumps(value, ensure_ascii=False, default=_jsonable)
+        return _json_text(value)
     except RecursionError:
         raise too_deep() from None
     except (TypeError, ValueError):
         raise RowError("not text", f"{what} is not text but {type(value).__name__}", "write it as a string") from None
+
+
+def _json_text(value: Any) -> str:
+    """As `json.dumps` writes it, which would make 1.5 of 1.50."""
+    if isinstance(value, SpelledNumber):
+        return value.text
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_json_text, value))}]"
+    if isinstance(value, dict):
+        keys = (json.dumps({key: 0}, ensure_ascii=False)[1:-2] for key in value)  # each with its colon
+        return f"{{{', '.join(key + _json_text(item) for key, item in zip(keys, value.values()))}}}"
+    return json.dumps(value, ensure_ascii=False, default=_jsonable)
 
 
 def _jsonable(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -82,16 +83,8 @@ class Pretrained:
 
     @cached_property
     def template(self) -> str:
-        file = self.folder / "chat_template.jinja"
-        if file.exists():
-            return file.read_text(encoding="utf-8")
-        # The tokenizer's copy comes last: in some models it is for text alone.
-        for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-            template = self.optional_json(name).get("chat_template")
-            if isinstance(template, list):
-                template = next((item.get("template") for item in template if item.get("name") == "default"), None)
-            if isinstance(template, str):
-                return template
+        for _, template in templates_in(self.folder):
+            return template
         raise InputError(
             f"{self.name} has no chat template. Use the instruction-tuned model, or add chat_template.jinja."
         )
@@ -177,20 +170,20 @@ class Pretrained:
     @property
     def has_weights(self) -> bool:
         """Whether there are weights to look at without a download."""
-        files, missing = self._shards()
+        files, missing = self.shards()
         return bool(files) and not (self.revision and missing)
 
     def weight_files(self) -> list[Path]:
         if self.revision and not self.has_weights:
             hub.download(self.name, self.revision, ["*.safetensors"])
-        files, missing = self._shards()
+        files, missing = self.shards()
         if missing:
             raise InputError(f"{missing[0]}, a shard of the weights, is missing. Download or copy the model again.")
         if not files:
             raise InputError(f"{self.name} has no .safetensors weights. Download them, or convert the .bin files.")
         return files
 
-    def _shards(self) -> tuple[list[Path], list[Path]]:
+    def shards(self) -> tuple[list[Path], list[Path]]:
         """The weight files that are here, and those that should be."""
         present = {file for file in self.folder.glob("*.safetensors") if not file.name.startswith((".", "adapter"))}
         wanted = {self.folder / name for name in self.optional_json(INDEX_FILE).get("weight_map", {}).values()}
@@ -214,3 +207,15 @@ class Pretrained:
             raise InputError(
                 f"The {what} of {self.name} cannot be read: {error}. Restore the published files."
             ) from None
+
+
+def templates_in(folder: Path) -> Iterator[tuple[str, str]]:
+    """By file. The tokenizer's copy comes last: in some models it is for text alone."""
+    if (folder / "chat_template.jinja").exists():
+        yield "chat_template.jinja", (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        template = read_json(folder / name).get("chat_template") if (folder / name).exists() else None
+        if isinstance(template, list):
+            template = next((item.get("template") for item in template if item.get("name") == "default"), None)
+        if isinstance(template, str):
+            yield name, template

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....errors import InputError
+from ..archives import compression_of, unpacked
 from ..source import ClassNames, Reading, Record, Table
-from . import arrow, csv_files, json_files
+from . import arrow, csv_files, json_files, workbooks
 from .data_file import DataFile
 
 
@@ -14,18 +15,20 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...]  # by which its files are found in a folder
     fits: Callable[[DataFile], bool]
     records: Callable[[DataFile], Iterable[Record]]
-    uniform: bool  # every row has the same columns
+    uniform: bool = True  # every row has the same columns
+    is_sheet: bool = False
 
 
 FORMATS = (  # the first that fits is used, so those that are not text come first
-    Format(arrow.SUFFIXES, arrow.fits, arrow.records, uniform=True),
+    Format(arrow.SUFFIXES, arrow.fits, arrow.records),
+    Format(workbooks.SUFFIXES, workbooks.fits, workbooks.records, is_sheet=True),
     Format(json_files.SUFFIXES, json_files.fits, json_files.records, uniform=False),
-    Format((".csv", ".tsv"), lambda file: True, csv_files.records, uniform=True),
+    Format((".csv", ".tsv"), lambda file: True, csv_files.records, is_sheet=True),
 )
 DATA_SUFFIXES = tuple(suffix for form in FORMATS for suffix in form.suffixes)
 _REFUSED = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or a zip archive. Fix: save it as CSV, or unpack it",
-    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ"): "compressed. Fix: unpack it first",
+    (b"\xd0\xcf\x11\xe0",): "an old or locked Excel file. Fix: save it as .xlsx with no password, or as CSV",
+    (b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!\x1a"): "compressed with zstd, 7-Zip or RAR. Fix: unpack it first",
     (b"\x89PNG", b"\xff\xd8\xff"): "an image. Fix: give a file of rows, or a folder of images",
     (b"version https://git-lfs",): "a Git LFS pointer, not the data. Fix: run `git lfs pull`",
 }
@@ -35,10 +38,11 @@ def file_table(path: Path, name: str, reading: Reading, class_names: ClassNames 
     """One data file, read by what it holds rather than by its extension."""
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Fix: save the data to a file, and give its path.")
-    file = DataFile(path, name, reading)
+    file = DataFile(unpacked(path, reading) if compression_of(path) else path, name, reading)
+    file.home = path.parent
     file.class_names.update(class_names or {})
     for marks, message in _REFUSED.items():
         if file.start.startswith(marks):
             raise InputError(f"{path} is {message}.")
     form = next(form for form in FORMATS if form.fits(file))
-    return Table(form.records(file), path.parent, form.uniform, file.class_names)
+    return Table(form.records(file), file.home, form.uniform, file.class_names, name, form.is_sheet)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ....errors import InputError
 from ... import limits
+from ..json_parser import SpelledNumber
 from ..source import ClassNames, Record, numbered
 from .data_file import DataFile
 
@@ -110,5 +111,5 @@ def _decode_json(value: Any, feature: Any) -> Any:
         return {key: _decode_json(item, feature.get(key)) for key, item in value.items()}
     if isinstance(value, str) and type(feature).__name__ == "Json":
         with suppress(ValueError, RecursionError):  # plain text is stored as it is
-            return json.loads(value)
+            return json.loads(value, parse_float=SpelledNumber)
     return value

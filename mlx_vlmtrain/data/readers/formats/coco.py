@@ -12,14 +12,17 @@ from typing import Any, TextIO
 
 from ....errors import InputError, RowError
 from ... import limits
+from ...boxes.annotation import Annotation
 from ...conversation import Place
 from ..json_parser import broken_json
 from ..layouts import objects
 from ..source import Reading, Record
+from ..values import as_text
 from .data_file import DataFile
 
 _LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
-_KEY = re.compile(r'"(file_name|category_id)"\s*:')
+_USED_KEYS = ("id", "image_id", "category_id", "iscrowd", "area")
+_KEY = re.compile(r'"(file_name|category_id|image_id)"\s*:')
 
 
 def is_coco(document: Any) -> bool:
@@ -55,7 +58,8 @@ def _ends_within(start: str) -> bool:
 
 
 def _without_masks(item: dict[str, Any]) -> dict[str, Any]:
-    item.pop("segmentation", None)  # most of the file, and of the memory
+    if item.get("segmentation"):
+        item["segmentation"] = True  # most of the file, and of the memory
     return item
 
 
@@ -64,8 +68,12 @@ def records(document: dict[str, Any], file: DataFile) -> Iterator[Record]:
     images, annotations, categories = (_section(document, key, name) for key in ("images", "annotations", "categories"))
     if not images:
         raise InputError(f"{name} is a COCO file with no images. Fix: export the annotations again.")
-    if annotations and not any("bbox" in item for item in annotations):
-        raise InputError(f"{name} is a COCO file with no boxes. Fix: give the file of instances, which has `bbox`.")
+    keys = {key for item in annotations for key, value in item.items() if value}
+    has_captions = "caption" in keys and ("bbox" not in keys or "answer" in reading.options.columns)
+    if annotations and not has_captions and "bbox" not in keys:
+        raise InputError(f"{name} is a COCO file with no boxes or captions. Fix: give the file that has either.")
+    for key in sorted(keys - {*_USED_KEYS, "caption" if has_captions else "bbox"}):
+        reading.leftovers.add("key", key, name)
     names: dict[str, Any] = {}
     for category in categories:
         key = str(category.get("id"))
@@ -75,15 +83,22 @@ def records(document: dict[str, Any], file: DataFile) -> Iterator[Record]:
     for item in annotations:
         by_image[str(item.get("image_id"))].append(item)
     ids = Counter(str(image.get("id")) for image in images)
-    folder = "" if reading.options.image_root else _image_folder(file.path, images)
-    reading.notes.append("COCO, whose boxes are xywh in pixels" + (f", with images in {folder}" if folder else ""))
+    folder = "" if reading.options.image_root else _image_folder(file.home / file.path.name, images)
+    kind = "COCO captions, a row for each" if has_captions else "COCO, whose boxes are xywh in pixels"
+    reading.note(kind + (f", with images in {folder}" if folder else ""))
+    if not has_captions and reading.use("box_format") not in (None, "xywh") and not reading.options.inherits_box_format:
+        reading.leftovers.remark(f"--box-format has no effect on {name}: COCO's boxes are always xywh.")
     for number, image in enumerate(images, 1):
         key = str(image.get("id"))
         where = Place(name, row=number, image_id=key[:40])
         try:
             if ids[key] > 1 or "id" not in image:
                 raise RowError("ambiguous image", "the image has no id of its own", "give each image a different id")
-            yield where, _row(image, by_image.get(key, []), names, folder, reading)
+            own, picture = by_image.get(key, []), _picture(image, folder)
+            if has_captions:
+                yield from _captions(where, picture, own)
+            else:
+                yield where, {"image": picture, "objects": _boxes(image, own, names, reading)}
         except RowError as error:
             yield where, error
     cause = "annotations refer to this id, which is not among the images"
@@ -98,12 +113,22 @@ def _section(document: dict[str, Any], key: str, name: str) -> list[dict[str, An
     return section
 
 
-def _row(
-    image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, Any], folder: str, reading: Reading
-) -> dict[str, Any]:
+def _picture(image: dict[str, Any], folder: str) -> str:
     file = image.get("file_name")
     if not isinstance(file, str) or not file:
         raise RowError("missing image", "the image has no file_name", "add it")
+    return file if "://" in file else os.path.join(folder, file)
+
+
+def _captions(where: Place, picture: str, own: list[dict[str, Any]]) -> Iterator[Record]:
+    """Each is trained, and in scoring the others are right too."""
+    texts = [as_text(item.get("caption"), "a caption").strip() for item in own] or [""]
+    for text in texts:
+        others = [other for other in dict.fromkeys(texts) if text and other != text]
+        yield where, {"image": picture, "caption": [text, *others]}
+
+
+def _boxes(image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, Any], reading: Reading) -> Annotation:
     for item in own:
         if str(item.get("category_id")) not in names:
             cause = f"the category_id {reprlib.repr(item.get('category_id'))} is not among the categories"
@@ -111,8 +136,7 @@ def _row(
     labels = [names[str(item.get("category_id"))] for item in own]
     boxes, crowds = ([item.get(key) for item in own] for key in ("bbox", "iscrowd"))
     size = objects.declared_size(image.get("width"), image.get("height"))
-    annotation = replace(objects.annotation(boxes, labels, crowds, "xywh", reading), size=size)
-    return {"image": file if "://" in file else os.path.join(folder, file), "objects": annotation}
+    return replace(objects.annotation(boxes, labels, crowds, "xywh", reading), size=size)
 
 
 def _image_folder(path: Path, images: list[dict[str, Any]]) -> str:

@@ -4,19 +4,19 @@ import csv
 import io
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ....errors import InputError, RowError
 from ....system.console import counted
 from ... import limits
 from ...conversation import Place
-from ..columns import plain
 from ..json_parser import too_large
 from ..source import Record
 from .data_file import DataFile, check_decoded, check_row_length
+from .headers import HEADER_WITHIN, header_hits, header_index, refuse_repeats, without_trailing_blanks
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
-_HEADER_WITHIN = 50  # lines
 _QUOTING = 'put the cell in double quotes, and write each quote inside it as ""'
 
 
@@ -32,39 +32,48 @@ def records(file: DataFile) -> Iterator[Record]:
     known = file.reading.options.known_columns()
     with file.text() as text:
         opening = io.StringIO(text.read(1 << 16))
-    header = _find_header(opening.readlines()[:_HEADER_WITHIN], known)
+    header = _find_header(opening.readlines()[:HEADER_WITHIN], known)
     if header is None:
         return
-    used = [plain(column) for column in header.names if plain(column) in known]
-    twice = [column for column in used if used.count(column) > 1]
-    if twice:
-        raise InputError(f"{file.name}:{header.line}: two columns are named {twice[0]!r}. Fix: rename one of them.")
+    refuse_repeats(header.names, known, Place(file.name, header.line))
     if header.delimiter != ("\t" if file.path.suffix.lower() == ".tsv" else ","):
-        file.reading.notes.append(f"separated by {_DELIMITERS[header.delimiter]}")
+        file.reading.note(f"separated by {_DELIMITERS[header.delimiter]}")
     if header.line > 1:
-        file.reading.notes.append(f"header on line {header.line}")
+        file.reading.note(f"header on line {header.line}")
     yield from _rows(file, header)
 
 
 def _find_header(lines: list[str], known: frozenset[str]) -> _Header | None:
-    """The first line that names known columns: there may be a title above it."""
+    """The first row that names known columns: there may be a title above it, and a table inside a cell below."""
     candidates = []
-    for number, line in enumerate(lines, 1):
-        for delimiter in _DELIMITERS:
-            try:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            except csv.Error:
-                continue
-            names = [cell.strip() for cell in cells]
-            while names and not names[-1]:
-                names.pop()
-            width = sum(map(bool, names))
-            if width:
-                hits = sum(plain(column) in known for column in names) if width > 1 else 0
-                spaced = width > 1 and line.count(delimiter + " ") >= line.count(delimiter)
-                rank = (min(hits, 2), width > 1, -number, width)
-                candidates.append((rank, _Header(delimiter, number, names, spaced)))
+    for delimiter in _DELIMITERS:
+        rows = [row for row in _opening_rows(lines, delimiter) if any(row[1])]
+        if not rows:
+            continue
+        index = header_index([cells for _, cells in rows], known)
+        number, cells = rows[index]
+        names, line = without_trailing_blanks(cells), lines[number - 1]
+        width = sum(map(bool, names))
+        if (
+            index
+            and delimiter == "|"
+            and (line.lstrip().startswith("|") or '"' in "".join(lines[: number - 1] + names))
+        ):
+            continue  # Markdown, in a cell of a table with another delimiter
+        spaced = width > 1 and line.count(delimiter + " ") >= line.count(delimiter)
+        below = [len(cells) for _, cells in rows[index + 1 : index + 6]]
+        shapes_the_rows = width > 1 and set(below) == {len(cells)}
+        rank = (shapes_the_rows, -number * shapes_the_rows, header_hits(names, known), width > 1, -number, width)
+        candidates.append((rank, _Header(delimiter, number, names, spaced)))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _opening_rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each with the number of its last line."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    with suppress(csv.Error):
+        for cells in reader:
+            yield reader.line_num, [cell.strip() for cell in cells]
 
 
 def _rows(file: DataFile, header: _Header) -> Iterator[Record]:
@@ -100,7 +109,7 @@ def _rows(file: DataFile, header: _Header) -> Iterator[Record]:
         elif "".join(cells).strip().strip("\x1a"):
             yield where, _row(cells, header)
     if repeats:
-        file.reading.notes.append(f"{counted(repeats, 'repeated header')} skipped")
+        file.reading.note(f"{counted(repeats, 'repeated header')} skipped")
 
 
 def _row(cells: list[str], header: _Header) -> dict[str, str] | RowError:

@@ -21,6 +21,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class DataFile:
     def __init__(self, path: Path, name: str, reading: Reading) -> None:
         self.path, self.name, self.reading = path, name, reading
+        self.home = path.parent  # where its pictures are sought; of an unpacked copy, the original's folder
         self.class_names: ClassNames = {}  # for a format to fill before its first record
         with path.open("rb") as file:
             self.start = file.read(4096)
@@ -34,8 +35,21 @@ class DataFile:
         if self.start.startswith(BYTE_ORDER_MARKS) and given and encoding != detect_encoding(self.path, self.start):
             raise InputError(f"{self.path} is marked as another encoding than {given}. Fix: leave out --encoding.")
         if encoding != "utf-8-sig":
-            self.reading.notes.append(f"read as {encoding.upper().replace('CP125', 'Windows-125')}")
+            self.reading.note(f"read as {encoding.upper().replace('CP125', 'Windows-125')}")
         return encoding
+
+    def whole_text(self, most: int = limits.MAX_ROW_CHARS) -> str:
+        """Of a file that belongs to one picture, and so costs only that row if it is faulty."""
+        try:
+            with self.text() as file:
+                text = file.read(most + 1)
+        except InputError:
+            cause = f"{self.name} is not text in {self.reading.options.encoding or 'UTF-8, UTF-16 or Windows-1252'}"
+            raise RowError("invalid text", cause, "name its encoding with --encoding, or save it as UTF-8") from None
+        if len(text) > most:
+            raise too_large(f"{most:,} characters")
+        check_decoded(text)
+        return text.strip().strip("\x1a\ufeff").strip()
 
     @contextmanager
     def text(self) -> Iterator[TextIO]:

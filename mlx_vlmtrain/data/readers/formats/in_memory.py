@@ -28,7 +28,7 @@ def _tables(rows: Any, split: str, reading: Reading) -> list[Table]:
         encoded = arrow.batch_rows(rows.with_format("arrow").iter(arrow.BATCH_ROWS), rows.features)
         return [Table(numbered(encoded, split), uniform=True, class_names=arrow.class_names(rows.features))]
     if pandas and isinstance(rows, pandas.DataFrame):
-        rows = rows.to_dict("records")
+        return [Table(numbered(rows.to_dict("records"), split), is_sheet=True)]
     if isinstance(rows, str | bytes | Mapping) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
         raise InputError(
             f"Data of type {type(rows).__name__} cannot be read. "

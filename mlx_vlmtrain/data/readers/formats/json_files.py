@@ -159,7 +159,7 @@ def _document(record: Record, file: DataFile) -> Iterator[Record]:
         if len(wrapped) > 1:
             cause = f"{file.name} holds several lists of rows: {listed(wrapped)}"
             raise InputError(f"{cause}. Fix: save each in its own file.")
-        file.reading.notes.append(f"rows under {wrapped[0]!r}")
+        file.reading.note(f"rows under {wrapped[0]!r}")
         return numbered(document[wrapped[0]], file.name)
     if cells and all(isinstance(cell, dict) for cell in cells):
         if not columns:  # rows by their ids

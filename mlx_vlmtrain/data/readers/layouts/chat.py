@@ -1,17 +1,18 @@
 """A column of messages: TRL, OpenAI, LLaVA, ShareGPT, the_cauldron."""
 
-from pathlib import Path
-
 from ..columns import Columns, plain
+from ..pictures import Pictures
 from ..source import Reading
 from . import pairs
 from .layout import Layout, Row
-from .messages import Draft, read_answer, read_messages
+from .messages import read_answer, read_messages, with_input
+from .parts import Draft
 
 
 class Chat(Layout):
     def __init__(self, columns: Columns, reading: Reading) -> None:
         self._messages = columns.take("messages") or ""
+        self._input = columns.take("input") if "input" in columns.chosen else None
         # A prompt in messages, with its answer in a column of its own.
         self._answer = columns.take("answer") if "answer" in columns.chosen else pairs.take_chosen(columns)
         self.name = {"conversations": "ShareGPT conversations", "texts": "user/assistant pairs"}.get(
@@ -24,11 +25,11 @@ class Chat(Layout):
         named = columns.chosen
         return bool(columns.candidates("messages")) and ("messages" in named or "question" not in named)
 
-    def drafts(self, row: Row, root: Path | None) -> tuple[list[Draft], list[str]]:
-        drafts = read_messages(row.get(self._messages), root)
+    def drafts(self, row: Row, pictures: Pictures) -> tuple[list[Draft], list[str]]:
+        drafts = with_input(read_messages(row.get(self._messages), pictures), self._input and row.get(self._input))
         if not self._answer:
             return drafts, []
-        replies, others = read_answer(row.get(self._answer), self._answer, root)
+        replies, others = read_answer(row.get(self._answer), self._answer, pictures)
         if "chosen" in self.columns.taken and drafts and drafts[-1].parts == replies[-1].parts:
             drafts.pop()  # the messages already end with the chosen answer
         return pairs.after(drafts, replies), others

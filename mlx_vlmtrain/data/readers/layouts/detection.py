@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ....errors import RowError
@@ -10,11 +9,12 @@ from ....system.console import counted
 from ...boxes.annotation import BOX_TAG, REF_TAG, Annotation
 from ...conversation import Conversation, Place
 from .. import values
-from ..columns import Columns
+from ..columns import Columns, plain
+from ..pictures import Pictures
 from ..source import Reading
 from . import objects
 from .layout import Layout, Row
-from .messages import Draft, draft
+from .parts import Draft, draft
 
 DEFAULT_PROMPT = "Detect every object in the image, and give its label and bounding box."
 _TAGS = re.compile(f"{REF_TAG}|{BOX_TAG}")
@@ -42,19 +42,21 @@ class Detection(Layout):
         has_turns = columns.candidates("messages") or columns.candidates("chosen")
         return bool(columns.candidates("boxes")) and not (answers or has_turns or "answer" in columns.chosen)
 
-    def drafts(self, row: Row, root: Path | None) -> tuple[list[Draft], list[str]]:
+    def drafts(self, row: Row, pictures: Pictures) -> tuple[list[Draft], list[str]]:
         question = row.get(self._question) if self._question else None
-        return [draft("user", question, root), Draft("assistant", [BOX_TAG])], []
+        return [draft("user", question, pictures), Draft("assistant", [BOX_TAG])], []
 
-    def read(self, where: Place, row: Row, root: Path | None) -> Conversation:
-        conversation, cell = super().read(where, row, root), row.get(self._boxes)
-        if isinstance(cell, Annotation):  # from a COCO file
+    def read(self, where: Place, row: Row, pictures: Pictures) -> Conversation:
+        conversation, cell = super().read(where, row, pictures), row.get(self._boxes)
+        if isinstance(cell, Annotation):  # from a format that knows its boxes
             return _annotated(conversation, cell)
         if cell is None or (isinstance(cell, str) and not cell.strip()):
             cause = f"{self._boxes!r} is blank, which could mean no objects or not labelled"
             raise RowError("no answer", cause, "write [] for an image with no objects, or remove the row")
         found = objects.object_columns(cell)
         found = {"bbox": cell} if found is None else found
+        if self._labels is None and plain(self._boxes) in objects.POINT_KEYS:
+            found.setdefault("label", [objects.UNNAMED] * len(objects.boxes_in(found) or ()))
         own_labels = any(key in found for key in objects.LABEL_KEYS)
         labels = row.get(self._labels) if self._labels and not own_labels else None
         annotation = objects.from_objects(found, where, self.reading, labels)

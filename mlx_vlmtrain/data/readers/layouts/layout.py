@@ -3,17 +3,19 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ....errors import RowError
-from ...conversation import Conversation, Place
-from ...media.images import ImageSource, image_source
+from ...conversation import Conversation, Place, Turn
+from ...media.images import ImageSource
 from .. import values
 from ..columns import Columns, listed, plain
+from ..pictures import Pictures
 from ..source import Reading
 from . import pairs
-from .messages import Draft, is_false, read_answer
+from .messages import is_false, read_answer
+from .options import OptionColumns
+from .parts import SIZE_KEYS, Draft, take_size
 from .turns import finish
 
 Row = Mapping[str, Any]
@@ -30,11 +32,14 @@ class Layout(ABC):
         self.columns, self.reading, self.options = columns, reading, reading.options
         self._images = columns.take_all("image")
         self._system = columns.take("system")
+        self._reasoning = next(iter(columns.candidates("reasoning")), None)
+        self._sizes = columns.called(*SIZE_KEYS)
         # Naming `chosen` as the answer is how one asks for supervised tuning on it.
         named = {plain(columns.chosen.get(role)) for role in ("answer", "messages")}
         self._rejected = [] if "chosen" in named and not self.options.preferences else columns.take_all("rejected")
         self._rejected_images = columns.called("rejected_images") if "chosen" not in named or self._rejected else []
         self._fields = columns.unused
+        self.option_columns = OptionColumns(columns)
         self._verdicts = columns.called("label", "kto_tag")
         self._unsupported = columns.called(*_UNSUPPORTED)
 
@@ -43,30 +48,48 @@ class Layout(ABC):
     def fits(columns: Columns) -> bool: ...
 
     @abstractmethod
-    def drafts(self, row: Row, root: Path | None) -> tuple[list[Draft], list[str]]:
+    def drafts(self, row: Row, pictures: Pictures) -> tuple[list[Draft], list[str]]:
         """The turns, and the other right answers to the last one."""
 
     def describe(self) -> str:
         roles = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.columns.taken.items())
         return f"{'preference pairs' if self._rejected and self.options.preferences else self.name} ({roles})"
 
-    def read(self, where: Place, row: Row, root: Path | None) -> Conversation:
+    def read(self, where: Place, row: Row, pictures: Pictures) -> Conversation:
         self._refuse_untrainable(row)
         rejected = [name for name in self._rejected if not values.is_blank(row[name])]
         pairs.check_kind(rejected, "chosen" in self.columns.taken, self.options)
-        drafts, others = self.drafts(row, root)
+        drafts, others = self.drafts(row, pictures)
         system = values.as_text(row.get(self._system), "the system message") if self._system else ""
-        images = self._read_images(row, root)
+        images = self._read_images(row, pictures)
         values.check_text("".join(others))
+        self._add_reasoning(drafts, row)
+        size = take_size({plain(name): row[name] for name in self._sizes}) if self._sizes else None
+        if size:
+            self.columns.taken["size"] = self._sizes
         fields = {sys.intern(name): row[name] for name in self._fields if values.is_light(row[name])}
+        fields |= {name: row[name] for name in self.options.kept_fields if name in row}
+
+        def finished(side: list[Draft]) -> tuple[Turn, ...]:
+            for key in (key for draft in side for key in draft.unread):
+                self.reading.leftovers.add("key", key, where)
+            return finish(side, images, size, system, self.reading, pictures)
+
         if not rejected:
-            return Conversation(where, finish(drafts, images, system, self.reading), tuple(others), fields)
-        replies, more = read_answer(row[rejected[0]], rejected[0], root)
+            return Conversation(where, finished(drafts), tuple(others), fields)
+        replies, more = read_answer(row[rejected[0]], rejected[0], pictures)
         if more or rejected[1:]:
             raise RowError("malformed pair", "the row has several rejected answers", "give each pair its own row")
-        sides = pairs.sides(drafts, replies)
-        turns, worse = pairs.join(*(finish(side, images, system, self.reading) for side in sides))
+        turns, worse = pairs.join(*map(finished, pairs.sides(drafts, replies)))
         return Conversation(where, turns, tuple(others), fields, None if self.options.only_scored else worse)
+
+    def _add_reasoning(self, drafts: list[Draft], row: Row) -> None:
+        """To the last answer, unless that holds its own."""
+        cell = row.get(self._reasoning) if self._reasoning else None
+        if self._reasoning and drafts and not drafts[-1].reasoning and not isinstance(cell, bool | None):
+            if "</think>" not in "".join(part for part in drafts[-1].parts if isinstance(part, str)):
+                drafts[-1].reasoning = values.as_text(cell, "the reasoning")
+            self.columns.taken["reasoning"] = [self._reasoning]
 
     def _refuse_untrainable(self, row: Row) -> None:
         for name in self._rejected_images:
@@ -83,8 +106,8 @@ class Layout(ABC):
                 cause = f"the row has {name!r}, and only text and images are trained"
                 raise RowError("unsupported content", cause, "remove the row, or that column")
 
-    def _read_images(self, row: Row, root: Path | None) -> list[ImageSource]:
-        cells = [[image_source(item, root) for item in values.image_values(row.get(name))] for name in self._images]
+    def _read_images(self, row: Row, pictures: Pictures) -> list[ImageSource]:
+        cells = [[pictures.source(item) for item in values.image_values(row.get(name))] for name in self._images]
         cells = [cell for cell in cells if cell]
         # image_1, image_2 and front+back add up; `image` and `images` are two names for the same thing.
         if len(cells) < 2 or "image" in self.columns.chosen or plain(self._images[-1])[-1].isdigit():

@@ -1,40 +1,33 @@
 """Chat messages in every dialect, read into drafts: turns whose images are not yet settled."""
 
-import enum
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ....errors import RowError
-from ...conversation import Part, Role
-from ...media.images import image_source
-from ..columns import PAIR_NAMES, listed, plain
+from ...conversation import Role
+from ..columns import NAMES, PAIR_NAMES, listed, plain
+from ..pictures import Pictures
+from ..source import Reading
 from ..values import answers, as_list, as_text, is_blank, looks_like_list, native
+from .parts import Draft, draft, is_parts, present, unread_keys
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "chatgpt"), "assistant"),
 }
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
 _MESSAGE_KEY = re.compile(r"""["'](role|from)["']""")
 _PAIRS = (("user", "assistant"), ("human", "assistant"), ("question", "answer"))
-
-
-class Slot(enum.Enum):
-    IMAGE = enum.auto()  # stands for the next of the row's images
-
-
-@dataclass(slots=True)
-class Draft:
-    role: Role
-    parts: list[Part | Slot]
-    tagged: bool = False  # the content was one string, in which <image> is a placeholder
-    context_only: bool = False
-    reasoning: str = ""
+_REASONING_KEYS = " ".join(NAMES["reasoning"]).split()
+_TRAINED_KEYS = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+# What a list of texts means in the columns whose names tell.
+_LISTS = {
+    **dict.fromkeys(("transcription", "lines"), "lines"),
+    **dict.fromkeys(("label", "labels", "label_name", "label_text", "class_name", "class", "category"), "commas"),
+    **dict.fromkeys(("answers", "caption", "captions"), "alternatives"),
+}
 
 
 def is_false(value: Any) -> bool:
@@ -46,7 +39,7 @@ def is_messages(value: Any) -> bool:
     return isinstance(first, Mapping) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
 
 
-def read_messages(value: Any, root: Path | None) -> list[Draft]:
+def read_messages(value: Any, pictures: Pictures) -> list[Draft]:
     if isinstance(value, Mapping):
         columns = list(value.values())
         if all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
@@ -58,20 +51,28 @@ def read_messages(value: Any, root: Path | None) -> list[Draft]:
         if not isinstance(message, Mapping):
             cause = f"message {number} is {reprlib.repr(message)}"
             raise RowError("malformed message", cause, 'write it as {"role": ..., "content": ...}')
-        drafts += _read_message(_present(message), number, root)
+        drafts += _read_message(present(message, pictures), number, pictures)
     return drafts
 
 
-def read_history(value: Any, root: Path | None) -> list[Draft]:
+def read_history(value: Any, pictures: Pictures) -> list[Draft]:
     drafts = []
     for item in map(native, as_list(value, "the history")):
         if isinstance(item, Mapping):
-            drafts += read_messages([item], root)
+            drafts += read_messages([item], pictures)
         elif isinstance(item, list) and len(item) == 2:
-            drafts += [draft("user", item[0], root), Draft("assistant", [as_text(item[1], "an answer")])]
+            drafts += [draft("user", item[0], pictures), Draft("assistant", [as_text(item[1], "an answer")])]
         else:
             cause = f"the history holds {reprlib.repr(item)}"
             raise RowError("malformed message", cause, "write it as a list of [question, answer] pairs")
+    return drafts
+
+
+def with_input(drafts: list[Draft], extra: Any) -> list[Draft]:
+    """`extra` follows the first question, on a line of its own."""
+    asked = next((draft for draft in drafts if draft.role == "user"), None)
+    if asked and not is_blank(extra):
+        asked.parts.append("\n" + as_text(extra, "the input"))
     return drafts
 
 
@@ -86,105 +87,91 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def read_answer(value: Any, column: str, root: Path | None) -> tuple[list[Draft], list[str]]:
+def read_answer(value: Any, column: str, pictures: Pictures) -> tuple[list[Draft], list[str]]:
     """The turns in an answer's cell, and the other right answers."""
     if plain(column) in ("completion", *PAIR_NAMES):
         value = unpacked(value)
     elif plain(column) in ("answers", "captions") and looks_like_list(value):
         value = as_list(value, "the list of answers")
-    drafts = read_messages(value, root) if is_messages(value) else []
+    drafts = read_messages(value, pictures) if is_messages(value) else []
     if drafts:
         return drafts, []
     if isinstance(value, list) and value and isinstance(value[0], Mapping) and "type" in value[0] and is_parts(value):
-        return [draft("assistant", value, root)], []
-    texts = [] if is_messages(value) else answers(value)
+        return [draft("assistant", value, pictures)], []
+    texts = [] if is_messages(value) else answers(_joined(value, column, pictures.reading))
     if not texts:
         raise RowError("no answer", f"the answer ({column!r}) is empty", "write the answer, or remove the row")
     return [Draft("assistant", [texts[0]])], texts[1:]
 
 
-def _present(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """Arrow gives every message and part the keys of all the others, as nulls."""
-    return {plain(key): value for key, value in mapping.items() if value is not None}
+def _joined(value: Any, column: str, reading: Reading) -> Any:
+    """A list of texts is the lines of one answer, labels that all apply, or several answers that are each right."""
+    if not isinstance(value, list) or len(value) < 2 or not all(isinstance(item, str) for item in value):
+        return value
+    has_repeats = len(set(value)) < len(value)  # as where several people answered
+    usual = _LISTS.get(plain(column))
+    meaning = reading.use("list_answers") or ("alternatives" if has_repeats and usual != "lines" else usual)
+    if meaning is None:
+        reading.leftovers.remark(
+            f"{column!r} holds lists, which are read as alternatives: only the first is trained. To train all of each, "
+            "give --list-answers lines or commas; --list-answers alternatives says that this is meant."
+        )
+    elif meaning != "alternatives":
+        reading.note(f"each list in {column!r} is one answer, in {meaning}")
+        return ("\n" if meaning == "lines" else ", ").join(value)
+    return value
 
 
-def _read_message(message: dict[str, Any], number: int, root: Path | None) -> list[Draft]:
-    name = message.get("role", message.get("from"))
+def _read_message(message: dict[str, Any], number: int, pictures: Pictures) -> list[Draft]:
+    """Takes from `message` the keys that it reads."""
+    keys, name = list(message), _take(message, "role", "from")
     if name is None:
         for question, answer in _PAIRS:
             if question in message:
-                reply = Draft("assistant", [as_text(message.get(answer), "an answer")])
-                return [draft("user", message[question], root), reply]
-        cause = f"message {number} has no role (its keys are {listed(message)})"
+                asked = draft("user", message.pop(question), pictures)
+                reply = Draft("assistant", [as_text(message.pop(answer, None), "an answer")])
+                _read_answer_keys(reply, message, number)
+                asked.unread += unread_keys(message)
+                return [asked, reply]
+        cause = f"message {number} has no role (its keys are {listed(keys)})"
         raise RowError("unknown role", cause, 'write it as {"role": ..., "content": ...}')
     role = _ROLES.get(name.strip().lower()) if isinstance(name, str) else None
     if role is None:
         cause = f"message {number} has the role {reprlib.repr(name)}"
         raise RowError("unknown role", cause, "use system, user or assistant")
-    if not is_blank(native(message.get("tool_calls", message.get("function_call")))):
+    content = _take(message, "content", "value", "text")
+    result = draft(role, content, pictures)
+    if not is_blank(native(_take(message, "tool_calls", "function_call"))):
         raise RowError("unsupported content", f"message {number} calls a tool", "write the call as the answer's text")
-    content = message.get("content", message.get("value", message.get("text")))
-    result = draft(role, content, root)
-    own = native(message.get("images", message.get("image")))  # as Ollama has them
-    if role == "user" and not is_blank(own):
-        result.parts[:0] = [image_source(image, root) for image in (own if isinstance(own, list) else [own])]
-    elif role == "user" and is_blank(native(content)):
-        fix = "write the question, or <image> to ask with the image alone"
-        raise RowError("no question", f"message {number} has no content", fix)
-    if role == "assistant":
-        weight = native(message.get("weight", 1))
-        if not isinstance(weight, int | float | str) or weight not in (0, 1, "0", "1"):
-            cause = f"message {number} has the weight {reprlib.repr(weight)}"
-            raise RowError("malformed message", cause, "use 1 to train on an answer, or 0 to only show it")
-        result.context_only = weight in (0, "0") or is_false(message.get("loss")) or is_false(message.get("train"))
-        result.reasoning = as_text(message.get("reasoning_content"), "the reasoning")
+    if role == "user":
+        own = native(_take(message, "images", "image"))  # as Ollama has them
+        if not is_blank(own):
+            result.parts[:0] = map(pictures.source, own if isinstance(own, list) else [own])
+        elif is_blank(native(content)):
+            fix = "write the question, or <image> to ask with the image alone"
+            raise RowError("no question", f"message {number} has no content", fix)
+    if message and role == "assistant":
+        _read_answer_keys(result, message, number)
+    elif message:  # nothing but an answer is ever trained
+        message = {key: value for key, value in message.items() if key not in (*_TRAINED_KEYS, "weight", "masked")}
+    result.unread += unread_keys(message) if message else []
     return [result]
 
 
-def is_parts(content: Any) -> bool:
-    """Tells content parts from an answer that happens to be JSON."""
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, Mapping):
-            keys = _present(part)
-            kind = keys.get("type")
-            if isinstance(kind, str) and kind in ("text", "output_text", "image", "image_url"):
-                return keys.keys() <= {"type", "text", "index", "annotations", *_IMAGE_KEYS}
-            return isinstance(content, list) and len(keys) == 1 and keys.keys() <= {"text", "image"}
-    return isinstance(content, list) and all(isinstance(part, str) for part in content)
+def _read_answer_keys(answer: Draft, message: dict[str, Any], number: int) -> None:
+    weight = native(message.pop("weight", 1))
+    if not isinstance(weight, int | float | str) or weight not in (0, 1, "0", "1"):
+        cause = f"message {number} has the weight {reprlib.repr(weight)}"
+        raise RowError("malformed message", cause, "use 1 to train on an answer, or 0 to only show it")
+    marks = [weight, *(native(message.pop(key)) for key in _TRAINED_KEYS if key in message)]
+    is_masked = str(message.pop("masked", "")).lower() in ("true", "1")
+    answer.context_only = is_masked or any(is_false(mark) or mark in (0, "0") for mark in marks)
+    answer.reasoning += as_text(_take(message, *_REASONING_KEYS), "the reasoning")
 
 
-def draft(role: Role, content: Any, root: Path | None) -> Draft:
-    content = native(content)
-    if isinstance(content, str):
-        return Draft(role, [content], tagged=True)
-    if isinstance(content, list | Mapping) and (role != "assistant" or is_parts(content)):
-        return Draft(role, [_read_part(part, root) for part in (content if isinstance(content, list) else [content])])
-    return Draft(role, [as_text(content, f"the {role}'s message")])
-
-
-def _read_part(part: Any, root: Path | None) -> Part | Slot:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, Mapping):
-        return image_source(part, root)
-    if type(part.get("text")) is str and type(part.get("type")) is str and part["type"] == "text":
-        return part["text"]  # most parts, so worth a short cut
-    part = _present(part)
-    image = next((part[key] for key in _IMAGE_KEYS if key in part and not _is_unset(part[key])), None)
-    if "type" not in part and image is not None and not is_blank(part.get("text")):
-        raise RowError("malformed message", "a part has both text and an image", "make them two parts")
-    kind = as_text(part.get("type"), "a part's type").strip().lower()
-    kind = kind or ("image" if image is not None else "text" if "text" in part else "")
-    if kind in ("text", "input_text", "output_text"):
-        texts = [part[key] for key in ("text", "content", "value") if key in part]
-        if not texts:
-            raise RowError("malformed message", "a text part has no text", 'write it as {"type": "text", "text": ...}')
-        return as_text(texts[0], "a text part")
-    if kind in ("image", "image_url", "input_image"):
-        return Slot.IMAGE if image is None else image_source(image, root)
-    cause = f"a part has the type {kind[:40]!r}" if kind else f"a part has no type (its keys are {listed(part)})"
-    raise RowError("unsupported content", cause, "use only text and image parts")
-
-
-def _is_unset(value: Any) -> bool:
-    return all(cell is None for cell in value.values()) if isinstance(value, Mapping) else is_blank(value)
+def _take(message: dict[str, Any], *keys: str) -> Any:
+    """The first of these that it has."""
+    for key in keys:
+        if key in message:
+            return message.pop(key)
+    return None

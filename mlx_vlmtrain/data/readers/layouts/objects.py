@@ -15,9 +15,11 @@ from .. import values
 from ..columns import listed, plain
 from ..source import Reading
 
-BOX_KEYS = ("bbox", "bboxes", "box", "boxes")
+POINT_KEYS = ("points", "point", "point_2d")
+BOX_KEYS = ("bbox", "bboxes", "box", "boxes", *POINT_KEYS)
+UNNAMED = "object"  # the label where the data has none
 LABEL_KEYS = ("ref", "category_name", "name", "category", "categories", "label", "labels", "class", "category_id")
-_SCALES = {"": None, "normalized": 1, "1000": 1000}
+_SCALES = {"": None, "normalized": 1, "100": 100, "1000": 1000}
 _SWIFT_TYPES = {"real": "xyxy", "norm1": "xyxy-normalized", "norm1000": "xyxy-1000"}
 
 
@@ -53,9 +55,16 @@ def object_columns(cell: Any) -> dict[str, Any] | None:
     return {plain(key): [item.get(key) for item in objects] for key in keys}
 
 
+def boxes_in(objects: dict[str, Any]) -> list[Any] | None:
+    if objects.keys() >= {"x", "y"} and objects.keys().isdisjoint((*BOX_KEYS, "w", "width")):
+        xs, ys = (value if isinstance(value, list) else [value] for value in (objects["x"], objects["y"]))
+        return [list(point) for point in zip(xs, ys)]
+    return next((box_list(objects[key]) for key in BOX_KEYS if key in objects), None)
+
+
 def from_objects(objects: dict[str, Any], where: Place, reading: Reading, labels: Any = None) -> Annotation:
     """Hugging Face's `{bbox, category}` or ms-swift's `{ref, bbox}`."""
-    boxes = next((box_list(objects[key]) for key in BOX_KEYS if key in objects), None)
+    boxes = boxes_in(objects)
     if boxes is None and not all(values.is_blank(values.native(value)) for value in objects.values()):
         raise invalid(f"the objects have no `bbox` (their keys are {listed(objects)})", "give each a bbox and a label")
     if labels is None:
@@ -71,14 +80,40 @@ def from_objects(objects: dict[str, Any], where: Place, reading: Reading, labels
         labels = labels * len(boxes or ()) if len(labels) == 1 else labels
     if boxes and form is None:
         # Not a bad row: skipping those would leave only the images that have no objects.
-        raise InputError(
-            f"{where}: the box {reprlib.repr(boxes[0])} could be read in several ways. Fix: give --box-format xyxy "
-            "(corners), xywh (top left and size, as in COCO) or cxcywh (centre and size), in pixels; add -normalized "
-            "for fractions of the image, as in cxcywh-normalized (YOLO), or use xyxy-1000. If the boxes are not what "
-            "the model should answer, name the column that is with --columns answer=NAME."
-        )
+        raise unknown_format(boxes[0], where)
     crowds = items(objects.get("iscrowd", objects.get("is_crowd")), "iscrowd")
     return annotation(boxes or [], labels, crowds, form or "xyxy", reading)
+
+
+def unknown_format(box: Any, where: Place) -> InputError:
+    if isinstance(box, list) and len(box) == 2:
+        return InputError(
+            f"{where}: the point {reprlib.repr(box)} could be in several units. Fix: give --box-format xyxy for "
+            "pixels, xyxy-normalized for fractions of the image, xyxy-100 for percentages, or xyxy-1000."
+        )
+    return InputError(
+        f"{where}: the box {reprlib.repr(box)} could be read in several ways. Fix: give --box-format xyxy "
+        "(corners), xywh (top left and size, as in COCO) or cxcywh (centre and size), in pixels; add -normalized "
+        "for fractions of the image, as in cxcywh-normalized (YOLO), or use xyxy-1000. If the boxes are not what "
+        "the model should answer, name the column that is with --columns answer=NAME."
+    )
+
+
+def require_format(own: str, source: str, reading: Reading) -> None:
+    """For a format that defines its boxes."""
+    given = reading.use("box_format")
+    if given not in (None, own) and not reading.options.inherits_box_format:
+        raise InputError(f"--box-format is {given}, but {source} are always {own}. Fix: leave out --box-format.")
+
+
+def enclosing(points: Sequence[Sequence[Any]]) -> list[float]:
+    """The corners of the box around some points. One point stays a point."""
+    pairs = [point for point in points if isinstance(point, list | tuple) and len(point) == 2]
+    xs, ys = ([number(point[axis]) for point in pairs] for axis in (0, 1))
+    across, down = [x for x in xs if x is not None], [y for y in ys if y is not None]
+    if not len(across) == len(down) == len(points) > 0:
+        raise invalid(f"the points {reprlib.repr(points)} are not finite numbers")
+    return [min(across), min(down), max(across), max(down)][: 4 if len(points) > 1 else 2]
 
 
 def annotation(
@@ -103,28 +138,31 @@ def label_text(label: Any) -> str:
     return text
 
 
-def _number(value: Any) -> float | None:
+def number(value: Any) -> float | None:
     try:
-        number = float(value) if isinstance(value, int | float | str | Decimal | np.number) else math.nan
+        found = float(value) if isinstance(value, int | float | str | Decimal | np.number) else math.nan
     except (ValueError, OverflowError):
         return None
-    return number if math.isfinite(number) and not isinstance(value, bool) else None
+    return found if math.isfinite(found) and not isinstance(value, bool) else None
 
 
 def declared_size(width: Any, height: Any) -> tuple[float, float] | None:
-    across, down = _number(width), _number(height)
+    across, down = number(width), number(height)
     return (across, down) if across and down else None
 
 
 def _corners(box: Any, order: str, unit: str) -> Corners:
     box = values.native(box)
     given = box if isinstance(box, list) else []
-    numbers = [number for number in map(_number, given) if number is not None]
-    if not len(given) == len(numbers) == 4:
-        raise invalid(f"the box {reprlib.repr(box)} is not four finite numbers")
-    if not unit and max(numbers) <= 1 and max(numbers[2:]) > 0:
+    numbers = [value for value in map(number, given) if value is not None]
+    if len(given) != len(numbers) or len(numbers) not in (2, 4):
+        raise invalid(f"the box {reprlib.repr(box)} is not four finite numbers, or two for a point")
+    is_point = len(numbers) == 2
+    if not unit and max(numbers) <= 1 and (any(value % 1 for value in numbers) if is_point else max(numbers[2:]) > 0):
         fix = f"give boxes in pixels, or (outside a COCO file) use --box-format {order}-normalized"
         raise invalid(f"the box {reprlib.repr(box)} is read as pixels, but looks like fractions of the image", fix)
+    if is_point:
+        return numbers[0], numbers[1], numbers[0], numbers[1]
     x, y, a, b = numbers
     if order == "cxcywh":
         x, y = x - a / 2, y - b / 2

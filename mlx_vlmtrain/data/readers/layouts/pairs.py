@@ -7,7 +7,7 @@ from ...conversation import Turn
 from ...media.images import ImageSource
 from ..columns import Columns, plain
 from ..source import ReadOptions
-from .messages import Draft
+from .parts import Draft
 
 
 def take_chosen(columns: Columns) -> str | None:

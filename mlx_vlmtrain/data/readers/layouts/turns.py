@@ -1,29 +1,35 @@
 """From drafts to finished turns: images find their places, and the rules of every layout are checked."""
 
-import re
-
 from ....errors import RowError
 from ....system.console import counted
 from ... import limits
-from ...conversation import Part, Turn
+from ...conversation import Part, Resize, Turn
 from ...media.image_sources import ImageSource, SpooledImage
 from ..json_parser import too_large
+from ..pictures import Pictures
 from ..source import Reading
 from ..values import check_text
-from .messages import Draft, Slot
+from .markers import expand_markers
+from .parts import Draft, Slot
 
-_TAG = re.compile(r"(?:\r?\n)?<image>(?:\r?\n)?")  # the line break beside a tag is spacing, not text
 
-
-def finish(drafts: list[Draft], images: list[ImageSource], system: str, reading: Reading) -> tuple[Turn, ...]:
+def finish(
+    drafts: list[Draft],
+    images: list[ImageSource],
+    size: Resize | None,
+    system: str,
+    reading: Reading,
+    pictures: Pictures,
+) -> tuple[Turn, ...]:
+    """`size` is for the images that ask for none of their own."""
     texts = [part for draft in drafts for part in (*draft.parts, draft.reasoning) if isinstance(part, str)]
     if sum(map(len, texts)) + len(system) > limits.MAX_TEXT_CHARS:
         raise too_large(f"{limits.MAX_TEXT_CHARS:,} characters of text")
     check_text(system + "".join(texts))
     if all(isinstance(part, str) for draft in drafts for part in draft.parts):
-        _expand_tags(drafts)  # in a row with image parts, "<image>" is only text
+        expand_markers(drafts, images, pictures)  # in a row with image parts, "<image>" is only text
     _place_images(drafts, images)
-    turns = [Turn(draft.role, _joined(draft.parts), draft.context_only, draft.reasoning) for draft in drafts]
+    turns = [_turn(draft, size) for draft in drafts]
     turns = [turn for turn in turns if turn.role != "system" or turn.images or turn.text.strip()]
     _add_prompt(turns, reading)
     if turns and turns[0].role != "system":
@@ -34,16 +40,13 @@ def finish(drafts: list[Draft], images: list[ImageSource], system: str, reading:
     return tuple(turns)
 
 
-def _expand_tags(drafts: list[Draft]) -> None:
-    for draft in drafts:
-        text = draft.parts[0] if draft.tagged else ""
-        if isinstance(text, str) and "<image>" in text:
-            if draft.role != "user":
-                cause = f"the {draft.role}'s message holds <image>, which could be a placeholder or text"
-                fix = 'move it to a user message, or keep it as text by writing [{"type": "text", "text": ...}]'
-                raise RowError("ambiguous placeholder", cause, fix)
-            pieces = _TAG.split(text)
-            draft.parts = [part for piece in pieces for part in (Slot.IMAGE, piece)][1:]
+def _turn(draft: Draft, size: Resize | None) -> Turn:
+    parts = _joined(draft.parts)
+    sizes: tuple[Resize | None, ...] = ()
+    if size or any(draft.sizes):
+        unsized = sum(not isinstance(part, str) for part in parts) - len(draft.sizes)
+        sizes = tuple(own or size for own in (*[None] * unsized, *draft.sizes))
+    return Turn(draft.role, parts, draft.context_only, draft.reasoning, sizes)
 
 
 def _place_images(drafts: list[Draft], images: list[ImageSource]) -> None:
@@ -92,7 +95,7 @@ def _add_prompt(turns: list[Turn], reading: Reading) -> None:
     if prompt:
         if not any(turn.images for turn in asked):
             raise RowError("no question", "the row has neither a question nor an image", "add one of them")
-        turns[end - 1] = Turn("user", (*asked[-1].images, prompt))
+        turns[end - 1] = Turn("user", (*asked[-1].images, prompt), sizes=asked[-1].sizes)
 
 
 def _check(turns: list[Turn]) -> None:

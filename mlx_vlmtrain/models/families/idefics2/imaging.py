@@ -12,6 +12,7 @@ from ..idefics3.imaging import BOUNDARY
 class ResampledImaging(Imaging):
     image_token = "<image>"
     end_of_turn = "<end_of_utterance>"
+    markup_tokens = BOUNDARY
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
         from transformers.models.idefics2.image_processing_pil_idefics2 import Idefics2ImageProcessorPil
@@ -28,6 +29,10 @@ class ResampledImaging(Imaging):
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         boxes = _boxes(*image.size, split=len(geometry.crops) > 1)
         return [self.resize(image.crop(box), crop.width, crop.height) for box, crop in zip(boxes, geometry.crops)]
+
+    def seen_size(self, width: int, height: int, geometry: Geometry) -> tuple[int, int]:
+        parts = 2 if len(geometry.crops) > 1 else 1
+        return parts * geometry.crops[0].width, parts * geometry.crops[0].height
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         # Neighbouring images share a boundary, and a word after one gets a space.

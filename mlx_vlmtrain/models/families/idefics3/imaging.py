@@ -16,6 +16,7 @@ LONGEST_SIDE = 4096  # transformers' own bound
 class TiledImaging(Imaging):
     image_token = "<image>"
     end_of_turn = "<end_of_utterance>"
+    markup_tokens = rf"{BOUNDARY}|<global-img>|<row_\d+_col_\d+>"
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil

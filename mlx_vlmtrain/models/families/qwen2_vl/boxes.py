@@ -9,12 +9,15 @@ from ....data.imaging import Geometry
 
 _REF_OR_BOX = re.compile(
     rf"<\|object_ref_start\|>(.*?)<\|object_ref_end\|>|\({NUMBER},{NUMBER}\)\s*,\s*\({NUMBER},{NUMBER}\)"
+    rf"|\({NUMBER},{NUMBER}\)\s*<\|box_end\|>"  # a point
 )
 
 
 class TokenBoxes(BoxStyle):
     def write_box(self, corners: Corners, geometry: Geometry) -> str:
-        return "<|box_start|>({},{}),({},{})<|box_end|>".format(*self.rounded(corners, geometry))
+        numbers = self.rounded(corners, geometry)
+        pairs = ",".join(f"({x},{y})" for x, y in zip(numbers[::2], numbers[1::2]))
+        return f"<|box_start|>{pairs}<|box_end|>"
 
     def write_ref(self, phrase: str) -> str:
         return f"<|object_ref_start|>{phrase}<|object_ref_end|>"
@@ -25,8 +28,8 @@ class TokenBoxes(BoxStyle):
     def parse(self, text: str, geometry: Geometry) -> list[Box]:
         boxes, label = [], ""
         for phrase, *numbers in _REF_OR_BOX.findall(text):
-            if numbers[0]:  # one phrase may have several boxes
-                boxes.append(Box(label, self.fractions(numbers, geometry)))
+            if any(numbers):  # one phrase may have several boxes
+                boxes.append(Box(label, self.fractions(list(filter(None, numbers)), geometry)))
             else:
                 label = phrase
         return boxes

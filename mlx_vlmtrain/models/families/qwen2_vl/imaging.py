@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ....data.boxes.box_style import BoxStyle
+from ....data.conversation import Resize
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
@@ -20,6 +21,8 @@ class QwenImaging(Imaging):
     content_tokens = frozenset(
         f"<|{name}_{end}|>" for name in ("box", "quad", "object_ref") for end in ("start", "end")
     )
+    markup_tokens = r"<\|(vision|image|video|audio)_(start|end|pad)\|>|<tts_\w+>"
+    takes_any_size = True
     position_axes = 3
 
     def __init__(self, config: Any, settings: ImageSettings, box_style: BoxStyle) -> None:
@@ -34,9 +37,18 @@ class QwenImaging(Imaging):
         self.side = self._vision.patch_size * self._vision.spatial_merge_size  # pixels a token
 
     def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
+        return self.sized_geometry(width, height, budget, Resize(None, None, None, None))
+
+    def sized_geometry(self, width: int, height: int, budget: int | None, size: Resize) -> Geometry:
         self._check_patches()
+        width, height = size.width or width, size.height or height
         width, height = min(width, WIDEST_ASPECT * height), min(height, WIDEST_ASPECT * width)
         least, most = self.processor.size["shortest_edge"], self.processor.size["longest_edge"]
+        if size.width:  # as in Qwen's own tools, a given size is only rounded
+            least, most = 1, 4 * max(width, self.side) * max(height, self.side)
+        elif size.min_pixels or size.max_pixels:
+            most = size.max_pixels or max(most, size.min_pixels or 0)
+            least = min(size.min_pixels or least, most)
         down, across = self._grid(width, height, least, most)
         if budget and down * across > budget:
             most = budget * self.side**2

@@ -1,0 +1,1 @@
+"""What people should hear about their data before they spend an evening on it. Nothing here changes a row."""

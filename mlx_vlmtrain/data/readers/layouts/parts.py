@@ -1,0 +1,144 @@
+"""The parts of one message: text, images with the size that they ask for, and reasoning."""
+
+import enum
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ....errors import RowError
+from ... import limits
+from ...conversation import Part, Resize, Role
+from ..columns import listed, plain
+from ..pictures import Pictures
+from ..values import as_text, is_blank, native
+
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
+_TEXT_KEYS = ("text", "content", "value")
+SIZE_KEYS = ("resized_width", "resized_height", "min_pixels", "max_pixels")
+_TEXT_KINDS, _IMAGE_KINDS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
+_REASONING_KINDS = ("thinking", "reasoning")
+_ASIDE_KEYS = ("index", "annotations", "cache_control", "loss", "loss_scale", "loss_weight", "train")
+_PART_KEYS = frozenset(("type", *_ASIDE_KEYS, *_TEXT_KEYS, *_IMAGE_KEYS, *_REASONING_KINDS))
+_LOW_DETAIL = 512 * 512  # pixels, for OpenAI's "detail": "low"
+
+
+class Slot(enum.Enum):
+    IMAGE = enum.auto()  # stands for the next of the row's images
+
+
+@dataclass(slots=True)
+class Draft:
+    """A turn whose images are not yet settled."""
+
+    role: Role
+    parts: list[Part | Slot]
+    tagged: bool = False  # the content was one string, in which <image> is a placeholder
+    context_only: bool = False
+    reasoning: str = ""
+    sizes: list[Resize | None] = field(default_factory=list)  # of its last images
+    unread: list[str] = field(default_factory=list)  # keys that hold something
+
+
+def present(mapping: Mapping[Any, Any], pictures: Pictures) -> dict[str, Any]:
+    """Arrow gives every message and part the keys of all the others, as nulls."""
+    found = {plain(key): value for key, value in mapping.items() if value is not None}
+    if pictures.reading.options.ignore:
+        return {key: value for key, value in found.items() if not pictures.reading.leftovers.is_ignored(key)}
+    return found
+
+
+def unread_keys(rest: Mapping[str, Any]) -> list[str]:
+    """A weight of 1, or a "train" that is true, asks for nothing."""
+    return [key for key, value in rest.items() if not is_blank(native(value)) and native(value) not in (1, "1")]
+
+
+def is_parts(content: Any) -> bool:
+    """Tells content parts from an answer that happens to be JSON."""
+    items = content if isinstance(content, list) else [content]
+    parts = [
+        {plain(key) for key, value in item.items() if value is not None} for item in items if isinstance(item, Mapping)
+    ]
+    if not parts:
+        return isinstance(content, list) and all(isinstance(item, str) for item in content)
+    kinds = [item.get("type") for item in items if isinstance(item, Mapping)]
+    known = (*_TEXT_KINDS, *_IMAGE_KINDS, *_REASONING_KINDS)
+    if isinstance(kinds[0], str) and kinds[0] in known:
+        is_data = "value" in parts[0] and not all(kind in known for kind in kinds)  # such as a form's typed fields
+        return parts[0] <= _PART_KEYS and not is_data
+    return isinstance(content, list) and len(parts[0]) == 1 and parts[0] <= {"text", "image"}
+
+
+def draft(role: Role, content: Any, pictures: Pictures) -> Draft:
+    content = native(content)
+    if isinstance(content, str):
+        return Draft(role, [content], tagged=True)
+    if not isinstance(content, list | Mapping) or (role == "assistant" and not is_parts(content)):
+        return Draft(role, [as_text(content, f"the {role}'s message")])
+    result = Draft(role, [])
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, str):
+            result.parts.append(part)
+        elif isinstance(part, Mapping):
+            _add_part(result, present(part, pictures), pictures)
+        else:
+            result.parts.append(pictures.source(part))
+            result.sizes.append(None)
+    return result
+
+
+def _add_part(result: Draft, part: dict[str, Any], pictures: Pictures) -> None:
+    image_key = next((key for key in _IMAGE_KEYS if key in part and not _is_unset(part[key])), None)
+    if "type" not in part and image_key and not is_blank(part.get("text")):
+        raise RowError("malformed message", "a part has both text and an image", "make them two parts")
+    keys = list(part)
+    kind = as_text(part.pop("type", None), "a part's type").strip().lower()
+    kind = kind or ("image" if image_key else "text" if "text" in part else "")
+    if kind in _IMAGE_KINDS:
+        _add_image(result, part, image_key or ("value" if not is_blank(part.get("value")) else None), pictures)
+    elif kind in _TEXT_KINDS or (kind in _REASONING_KINDS and result.role == "assistant"):
+        key = next((key for key in (*_TEXT_KEYS, kind) if key in part), None)
+        if key is None:
+            raise RowError("malformed message", "a text part has no text", 'write it as {"type": "text", "text": ...}')
+        text = as_text(part.pop(key), "a text part")
+        if kind in _TEXT_KINDS:
+            result.parts.append(text)
+        else:
+            result.reasoning += text
+    else:
+        cause = f"a part has the type {kind[:40]!r}" if kind else f"a part has no type (its keys are {listed(keys)})"
+        raise RowError("unsupported content", cause, "use only text and image parts")
+    if part:
+        result.unread += unread_keys({key: value for key, value in part.items() if not _is_unset(value)})
+
+
+def _add_image(result: Draft, part: dict[str, Any], key: str | None, pictures: Pictures) -> None:
+    image = part.pop(key) if key else None
+    if image is None and isinstance(part.get("source"), Mapping):  # as Anthropic's messages have it
+        source = part.pop("source")
+        image = f"data:;base64,{source['data']}" if source.get("data") else source
+    result.parts.append(Slot.IMAGE if image is None else pictures.source(image))
+    detail = image.get("detail", part.get("detail")) if isinstance(image, Mapping) else part.get("detail")
+    if detail == "low" and not pictures.reading.leftovers.is_ignored("detail"):
+        part.setdefault("max_pixels", _LOW_DETAIL)
+    result.sizes.append(take_size(part) if part else None)
+
+
+def take_size(cells: dict[str, Any]) -> Resize | None:
+    """Removes the keys that set an image's size."""
+    numbers = []
+    for key in SIZE_KEYS:
+        value = native(cells.pop(key, None))
+        text = str(value).strip().removesuffix(".0")
+        if not is_blank(value) and not (text.isdecimal() and len(text) < 13 and int(text)):
+            raise RowError("invalid size", f"{key} is {reprlib.repr(value)}", "write a whole number of pixels")
+        numbers.append(None if is_blank(value) else int(text))
+    size = Resize(*numbers)
+    if (size.width is None) != (size.height is None) or max(size.width or 0, size.height or 0) > limits.MAX_IMAGE_SIDE:
+        cause = f"resized_width is {size.width} and resized_height is {size.height}"
+        raise RowError("invalid size", cause, f"give both, each up to {limits.MAX_IMAGE_SIDE:,}")
+    return size if any(numbers) else None
+
+
+def _is_unset(value: Any) -> bool:
+    return all(cell is None for cell in value.values()) if isinstance(value, Mapping) else is_blank(value)

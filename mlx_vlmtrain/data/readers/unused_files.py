@@ -1,0 +1,33 @@
+"""Names what lies in the data's folder and was not read."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ...leftovers import Leftovers
+from .listing import composed, entries, is_picture
+from .splits import kind_of, split_folders, split_in
+
+
+def name_unused(folder: Path, used: Iterable[str | Path], unread_splits: Collection[str], leftovers: Leftovers) -> None:
+    """The files of `unread_splits` are known, and so are pictures, which may be theirs."""
+    top = composed(os.path.abspath(folder))
+    files = {composed(os.path.abspath(path)) for path in used}
+    holders = {str(parent) for own in {os.path.dirname(path) for path in files} for parent in (own, *Path(own).parents)}
+    unread = {kind_of(split) or split for split in unread_splits}
+
+    def unused(here: Path) -> Iterator[Path]:
+        with suppress(PermissionError):
+            paths = entries(here)
+            splits = split_folders([path.name for path in paths])
+            for path in paths:
+                split = splits.get(path.name) or split_in(path.name.partition(".")[0]) or path.name
+                full = composed(path)
+                if full in files or (kind_of(split) or split) in unread or (unread and is_picture(path)):
+                    continue
+                yield from unused(path) if full in holders else [path]
+
+    if top in holders:
+        for path in unused(Path(os.path.abspath(folder))):
+            leftovers.add("file", os.path.relpath(path, folder) + "/" * path.is_dir(), folder)
