@@ -80,6 +80,8 @@ class Example:
 
     @property
     def images(self) -> tuple[PlacedImage, ...]:
+        if len(self.sequences) == 1:
+            return self.sequences[0].images
         return max((sequence.images for sequence in self.sequences), key=len)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +27,10 @@ class Geometry:
 
     crops: tuple[Crop, ...]
     grid: tuple[int, int] = (0, 0)  # tiles down and across, where the image is tiled
+    tokens: int = field(init=False, repr=False, compare=False)
 
-    @property
-    def tokens(self) -> int:
-        return sum(crop.tokens for crop in self.crops)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokens", sum(crop.tokens for crop in self.crops))
 
 
 class Imaging(ABC):

@@ -4,20 +4,20 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2.exceptions import SecurityError, TemplateSyntaxError
 
 from ..errors import InputError, RowError
+from .chat_template import ChatTemplate, Message
 from .conversation import Turn
 from .example import PlacedImage, TokenSequence
 from .imaging import Imaging
 from .tokens import END_THINK, THINK, Vocabulary
 
 Span = tuple[int, int]
-Message = dict[str, Any]
 _WINDOW = 6  # answers that are rendered together, in a long conversation
 
 
@@ -41,7 +41,7 @@ class _Rendered(NamedTuple):
 class Renderer:
     def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Collection[int]) -> None:
         self.imaging = imaging
-        self._tokenizer, self._template = tokenizer, template
+        self._template = ChatTemplate(template, tokenizer)
         self.vocabulary = Vocabulary(tokenizer, template, imaging, eos_ids)
         image_token_id = self.vocabulary.token_id(imaging.image_token)
         if image_token_id is None:
@@ -59,11 +59,12 @@ class Renderer:
         template_ends_turns = self._stop.search(template) or "eos_token" in template
         self._answer_suffix = "" if template_ends_turns else tokenizer.eos_token
         self._never_targets = self.vocabulary.control_ids - self.stop_ids
+        self._encode_opening = lru_cache(256)(lambda text: self.vocabulary.encode(text).ids)
         self._require_conversations()
 
     def prompt(self, turns: Sequence[Turn], thinking: bool = False) -> Transcript:
         """What the model is given when it is to answer these turns."""
-        text = self._apply([self._message(turn) for turn in turns], generation_prompt=True, thinking=thinking)
+        text = self._template.render([self._message(turn) for turn in turns], generation_prompt=True, thinking=thinking)
         return Transcript(text, (), self._count_images(text, turns))
 
     def transcripts(self, turns: Sequence[Turn]) -> list[Transcript]:
@@ -119,18 +120,20 @@ class Renderer:
         """A base model's template takes a flat list of parts, and writes nothing for turns."""
         turns = [Turn("user", ("Q?",)), Turn("assistant", ("A!",))]
         with suppress(RowError):  # some rows may suit it
-            text = self._apply([self._message(turn) for turn in turns], generation_prompt=False, thinking=False)
+            text = self._template.render(
+                [self._message(turn) for turn in turns], generation_prompt=False, thinking=False
+            )
             if not any(turn.text in text for turn in turns):
                 raise InputError(
-                    f"The chat template in {self._tokenizer.name_or_path} writes nothing for a conversation, so this "
+                    f"The chat template in {self._template.folder} writes nothing for a conversation, so this "
                     "is a base model. Use the instruction-tuned model, or copy its chat_template.jinja into the folder."
                 )
 
     def _through_answer(self, messages: list[Message]) -> tuple[str, int, bool]:
         """The text up to the end of the last message, where that answer starts, and whether it lost its reasoning."""
         thoughts, reply = _split_thoughts(messages[-1])
-        prompt = self._apply(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
-        text = self._apply(messages, generation_prompt=False, thinking=bool(thoughts))
+        prompt = self._template.render(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
+        text = self._template.render(messages, generation_prompt=False, thinking=bool(thoughts))
         stop = self._stop.search(text, len(prompt))
         if stop is None or not text.startswith(prompt):
             raise RowError(
@@ -149,16 +152,19 @@ class Renderer:
     def tokenize(self, transcript: Transcript, images: Sequence[PlacedImage]) -> TokenSequence:
         images = tuple(images[: transcript.image_count])
         text, in_answer = self._write_markup(transcript, images)
-        written, ends = self._encode(text, in_answer)
-        opening = self.vocabulary.opening(text)
-        ids = opening + written
-        is_target = [False] * len(opening)
-        for token, end in zip(written, ends):
-            is_target.append(bool(in_answer[end - 1]) and token not in self._never_targets)
-        length = len(ids) + sum(crop.tokens - 1 for image in images for crop in image.geometry.crops)
-        return TokenSequence(
-            np.array(ids, np.int32), np.array(is_target), self.image_token_id, images, length, sum(is_target)
+        # What precedes the last image is mostly the same in every row, so its tokens are remembered.
+        first_answer = in_answer.find(1)
+        split = self.vocabulary.last_boundary(
+            text, self.imaging.image_token, len(text) if first_answer < 0 else first_answer
         )
+        opening = [*self.vocabulary.opening(text), *self._encode_opening(text[:split])]
+        in_answer = in_answer[split:]
+        written, ends = self._encode(text[split:], in_answer)
+        is_target = [bool(in_answer[end - 1]) and token not in self._never_targets for token, end in zip(written, ends)]
+        ids = np.array(opening + written, np.int32)
+        length = len(ids) + sum(image.geometry.tokens - len(image.geometry.crops) for image in images)
+        targets = np.array([False] * len(opening) + is_target)
+        return TokenSequence(ids, targets, self.image_token_id, images, length, sum(is_target))
 
     def _encode(self, text: str, in_answer: bytearray) -> tuple[list[int], list[int]]:
         """Token ids, and where in the text each ends."""
@@ -195,31 +201,12 @@ class Renderer:
             last = content.pop()["text"] if content and "text" in content[-1] else ""
             content.append({"type": "text", "text": last + self._answer_suffix})
         message = {"role": turn.role, "content": content or [{"type": "text", "text": ""}]}
-        return {**message, "reasoning_content": guard(turn.reasoning)} if turn.reasoning else message
-
-    def _apply(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
-        try:
-            # transformers renders in Jinja's immutable sandbox.
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=generation_prompt,
-                enable_thinking=thinking,
-            )
-        except (TemplateSyntaxError, SecurityError) as error:  # no row is to blame
-            cause = "reaches outside its sandbox" if isinstance(error, SecurityError) else "is not valid Jinja"
-            raise InputError(
-                f"The chat template in {self._tokenizer.name_or_path} {cause} ({str(error).rstrip('.')}). "
-                "Restore the template that was published with the model."
-            ) from None
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise RowError(
-                "chat template",
-                f"the model's chat template refuses this row ({str(error).rstrip('.')})",
-                "order the turns as system, user, assistant, user, and so on, with the published template",
-            ) from None
-        return str(text)
+        # Templates know reasoning by either name.
+        return (
+            message | dict.fromkeys(("reasoning_content", "thinking"), guard(turn.reasoning))
+            if turn.reasoning
+            else message
+        )
 
     def _count_images(self, text: str, turns: Sequence[Turn]) -> int:
         given = sum(len(turn.images) for turn in turns)

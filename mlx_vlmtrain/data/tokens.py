@@ -55,6 +55,7 @@ class Vocabulary:
         steps = [normalizers.Replace(GUARD, ""), self._tokenizer.normalizer]
         self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
+        self._takes_neighbours = {token.content for token in added if token.lstrip or token.single_word}
         self.control_ids = frozenset(self._tokenizer.token_to_id(token) for token in control)
         # A part that ends with the start of a control token could be completed by the next part.
         starts = {token[:size] for token in control for size in range(1, len(token))}
@@ -74,8 +75,13 @@ class Vocabulary:
         """BOS, if the tokenizer adds one and the template has not. As text it would change the first word's token."""
         return [] if text.startswith(self._bos) else [self._bos_id]
 
+    def last_boundary(self, text: str, token: str, end: int) -> int:
+        """The last place before `end` where `token` starts, so that each side can be encoded alone. Else 0."""
+        return 0 if token in self._takes_neighbours else max(text.rfind(token, 0, end), 0)
+
     def encode(self, text: str) -> Encoding:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        # Unlike `encode`, this lets go of the interpreter, so the threads that decode images get their turns.
+        return self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)

@@ -16,6 +16,7 @@ from ..data.plan import chunks
 from ..data.splits import Part
 from ..kernels import device
 from ..system.console import counted, duration
+from ..system.garbage import uncollected
 from ..training.job import Job
 from ..training.learner import MEASURED_AT_ONCE
 from .html import fragment
@@ -135,6 +136,7 @@ class Summary:
         return fragment("run.jinja", "summary_cell", self, *self._preview)
 
 
+@uncollected()
 def summarize(job: Job) -> Summary:
     config, splits, course, memory, encoder = job.config, job.splits, job.course, job.memory, job.spec.encoder
     footprint, tuning = memory.footprint, job.spec.tuning

@@ -17,6 +17,7 @@ from ..data.splits import Splits, load_splits
 from ..errors import InputError
 from ..loader import ModelSpec, describe, outline
 from ..system.console import warn
+from ..system.garbage import uncollected
 from .idle_settings import idle_settings
 from .loop import Course
 from .memory.footprint import Footprint
@@ -55,6 +56,7 @@ class Job:
         return features, sum(map(footprint.prefix_bytes, prefixes.values()))
 
 
+@uncollected()
 def prepare_job(
     model: StrPath | None,
     start: AdapterFiles | None,

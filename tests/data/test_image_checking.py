@@ -14,8 +14,12 @@ from reader_samples import PNG, encoded, write
 
 from mlx_vlmtrain.data import limits
 from mlx_vlmtrain.data.media import downloads, image_index, image_sources, images, pixels
-from mlx_vlmtrain.data.media.image_index import inspect_images
+from mlx_vlmtrain.data.media.image_index import inspections
 from mlx_vlmtrain.data.media.images import image_source, inspect_image
+
+
+def inspect_images(sources, cache_dir):
+    return dict(inspections(sources, cache_dir))
 
 
 @pytest.fixture
@@ -90,7 +94,7 @@ def test_processes_share_an_index(tmp_path, decoded):
     paths = [write(tmp_path / f"{part}-{i}.png", PNG) for part in "ab" for i in range(300)]
     script = (
         "import sys, pathlib; from mlx_vlmtrain.data.media import image_index, images; here = pathlib.Path(); "
-        "image_index.inspect_images(map(images.image_source, here.glob(sys.argv[1])), here / 'cache')"
+        "list(image_index.inspections(map(images.image_source, here.glob(sys.argv[1])), here / 'cache'))"
     )
     children = [subprocess.Popen([sys.executable, "-c", script, pattern]) for pattern in ("a-*", "b-*")]
     assert [child.wait() for child in children] == [0, 0]

@@ -46,8 +46,10 @@ def test_windows_give_what_rendering_each_answer_gives(tiny, monkeypatch, family
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llava"])
 def test_rendering_is_linear_in_turns(tiny, monkeypatch, family):
     renderer, rendered = pretrained(tiny(family)).renderer, []
-    apply = renderer._apply
-    monkeypatch.setattr(renderer, "_apply", lambda turns, **how: rendered.append(len(turns)) or apply(turns, **how))
+    apply = renderer._template.render
+    monkeypatch.setattr(
+        renderer._template, "render", lambda turns, **how: rendered.append(len(turns)) or apply(turns, **how)
+    )
     renderer.transcripts(conversation(200))
     assert sum(rendered) < 30 * 200  # each answer after its whole history would be 400 * 200
 

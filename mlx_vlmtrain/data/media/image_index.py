@@ -1,7 +1,8 @@
 """Checks every distinct image once, in threads, and remembers the result between runs."""
 
 import os
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +11,19 @@ import xxhash
 from PIL import ImageFile
 
 from ...errors import RowError
-from ...system.console import progress, warn
+from ...system.console import warn
 from .image_sources import ImageSource, RemoteImage
 from .images import ImageInfo, inspect_image
 
 _INDEX_FILE = "images-v4.txt"  # a new name whenever inspect_image would answer differently
 _MAX_THREADS = 8
-_BATCH = 256  # images between saves
+_AHEAD = 256  # images, which is also how many are checked between saves
 
 
-def inspect_images(sources: Iterable[ImageSource], cache_dir: Path | None) -> dict[ImageSource, ImageInfo | RowError]:
-    """What each image is, or why it cannot be used. Faults are not remembered: they are tried again."""
+def inspections(
+    sources: Iterable[ImageSource], cache_dir: Path | None
+) -> Generator[tuple[ImageSource, ImageInfo | RowError], None, None]:
+    """What each image is, or why it cannot be used, in order. Faults are not remembered: they are tried again."""
     distinct = list(dict.fromkeys(sources))
     any_remote = any(isinstance(source, RemoteImage) for source in distinct)
     pool = ThreadPoolExecutor(_MAX_THREADS if any_remote else min(_MAX_THREADS, os.cpu_count() or 1))
@@ -36,17 +39,17 @@ def inspect_images(sources: Iterable[ImageSource], cache_dir: Path | None) -> di
                 source.forget()
             return RowError(error.kind, error.cause, error.fix)  # the original's traceback holds pixels
 
-    results: list[ImageInfo | RowError] = []
     try:
-        with progress(total=len(distinct), desc="Checking images", unit="image", leave=False, delay=1) as bar:
-            for start in range(0, len(distinct), _BATCH):
-                for result in pool.map(check, distinct[start : start + _BATCH]):
-                    results.append(result)
-                    bar.update()
+        started = deque(pool.submit(check, source) for source in distinct[:_AHEAD])
+        for number, source in enumerate(distinct):
+            if number + _AHEAD < len(distinct):
+                started.append(pool.submit(check, distinct[number + _AHEAD]))
+            result = started.popleft().result()
+            if not started or number % _AHEAD == _AHEAD - 1:
                 index.save()
+            yield source, result
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    return dict(zip(distinct, results))
 
 
 class _Index:
@@ -56,7 +59,7 @@ class _Index:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._lines: dict[str, str] = {}
-        self._unsaved: list[str] = []
+        self._unsaved: deque[str] = deque()
         if path:
             with suppress(OSError), path.open(encoding="ascii", errors="replace") as file:
                 self._lines = {line.partition(" ")[0]: line for line in file}
@@ -76,15 +79,15 @@ class _Index:
         return info
 
     def save(self) -> None:
-        if self._path and self._unsaved:
+        lines = [self._unsaved.popleft() for _ in range(len(self._unsaved))]  # threads may be adding more
+        if self._path and lines:
             try:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 with self._path.open("ab") as file:
-                    file.write("".join(self._unsaved).encode())
+                    file.write("".join(lines).encode())
             except OSError as error:
                 warn(f"{self._path} cannot be used ({error}), so the next run will check the images again.")
                 self._path = None
-        self._unsaved.clear()
 
 
 def _hash(text: str) -> str:

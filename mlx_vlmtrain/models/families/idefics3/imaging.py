@@ -1,6 +1,7 @@
 """An image becomes a grid of square tiles, followed by the whole picture as one more."""
 
 import math
+from functools import cache
 from typing import Any
 
 from PIL import Image
@@ -55,12 +56,7 @@ class TiledImaging(Imaging):
         return [*(image.crop((x, y, x + side, y + side)) for x, y in corners), self.resize(image, side, side)]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
-        rows, columns = geometry.grid
-        lines = [
-            "".join(f"{BOUNDARY}<row_{row + 1}_col_{column + 1}>{self.image_token}" for column in range(columns)) + "\n"
-            for row in range(rows)
-        ]
-        return "".join(lines) + ("\n" if rows else "") + f"{BOUNDARY}<global-img>{self.image_token}{BOUNDARY}"
+        return _markup(*geometry.grid, self.image_token)
 
     def budget_settings(self, budget: int) -> dict[str, Any]:
         # Other programs have one setting for all images, so it is the one under which a square image fits.
@@ -77,3 +73,12 @@ class TiledImaging(Imaging):
         short = int(edge / (width / height) if width >= height else edge * (width / height))
         short = max(short + short % 2, 1)
         return (edge, short) if width >= height else (short, edge)
+
+
+@cache
+def _markup(rows: int, columns: int, image_token: str) -> str:
+    lines = [
+        "".join(f"{BOUNDARY}<row_{row + 1}_col_{column + 1}>{image_token}" for column in range(columns)) + "\n"
+        for row in range(rows)
+    ]
+    return "".join(lines) + ("\n" if rows else "") + f"{BOUNDARY}<global-img>{image_token}{BOUNDARY}"
