@@ -23,7 +23,8 @@ def main() -> int:
     for name, job in COMMANDS.items():
         commands.add_parser(name, help=job)
     name = parser.parse_args(sys.argv[1:2] or ["--help"]).command
-    return run_command(import_module(f"mlx_vlmtrain.cli.{name}").command, sys.argv[2:])
+    del sys.argv[1]
+    return run_command(import_module(f"mlx_vlmtrain.cli.{name}").command)
 
 
 if __name__ == "__main__":

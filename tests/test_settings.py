@@ -30,7 +30,7 @@ def test_repeated_lists_add_up():
 @pytest.mark.parametrize(
     ("words", "yaml", "warning"),
     [
-        ("--data a.csv --dataset b.csv", "", "'b.csv' is used, and 'a.csv' is not"),
+        ("--model a --model-path b", "", "'b' is used, and 'a' is not"),
         ("--columns answer=a --columns answer=b", "", "'b' is used, and 'a' is not"),
         ("", "epochs: 1\nepochs: 2", "gives epochs twice"),
         ("", "lora_rank: 1\nlora-rank: 2", "gives lora-rank twice"),
@@ -51,7 +51,7 @@ def test_a_value_that_is_replaced_is_named(words, yaml, warning, capsys):
         ({"projector_learning_rate": 1e-4}, "--projector-learning-rate has no effect without --train-projector"),
         ({"prompt": "Size?"}, "--prompt has no effect"),
         ({"system": "Be long."}, "--system has no effect"),
-        ({"box_format": "xywh"}, "--box-format has no effect"),
+        ({"box_frame": "stored"}, "--box-frame has no effect"),
         ({"adapter_path": ""}, "--adapter-path is empty"),
         ({"output_path": ""}, "--output-path is empty"),
         ({"warmup_steps": 4}, "--warmup-steps 4 is longer than the run's 3 updates"),

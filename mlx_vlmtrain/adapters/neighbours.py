@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..config import DEFAULT_MAX_IMAGE_TOKENS
 from ..errors import InputError
 from ..leftovers import Leftovers, is_bookkeeping
 from ..models.pretrained.pretrained import Pretrained, templates_in
@@ -13,7 +14,7 @@ from ..system.own_files import CONFIG_FILE
 from .adapter_file import RECORD_KEY, AdapterFiles
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_TENSOR_NAME = re.compile(rb"[A-Za-z_][\w.]{2,200}\.(?:weight|bias|lora_[ab]|[AB])(?![\w.])")
+_TENSOR_NAME = re.compile(rb"[A-Za-z_][\w.]{2,200}\.(?:weight|bias|lora_[ab]|[AB])(?=[qr]|[^\w.])")  # q and r: pickle's
 _SIZE_SETTINGS = ("size", "min_pixels", "max_pixels", "do_image_splitting", "max_image_size")
 _PROBE = [
     {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Q"}]},
@@ -114,7 +115,8 @@ def _check_image_settings(folder: Path, pretrained: Pretrained, leftovers: Lefto
         values = read_json(folder / name) if (folder / name).is_file() and not leftovers.is_ignored(name) else {}
         theirs, ours = values.get("image_processor", values), pretrained.image_settings.values
         changed = [key for key in _SIZE_SETTINGS if theirs.get(key) and ours.get(key) and theirs[key] != ours[key]]
-        if changed:
+        by_default = ours | pretrained.imaging.budget_settings(DEFAULT_MAX_IMAGE_TOKENS) if changed else {}
+        if any(theirs[key] != by_default[key] for key in changed):
             leftovers.remark(
                 f"{folder / name} has {changed[0]} {theirs[changed[0]]}, and the model's {ours[changed[0]]} is used. "
                 "--max-image-tokens sets how large pictures are."

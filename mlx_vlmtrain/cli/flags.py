@@ -29,6 +29,7 @@ class _Store(argparse.Action):
     earlier: Any = None
 
     def __call__(self, parser: Any, namespace: Any, value: Any, name: str | None = None) -> None:
+        value = "--" if value == [] else value  # Python 3.11 takes that out of --prompt=--
         if self.earlier not in (None, value):
             warn(f"{name} is given twice. {value!r} is used, and {self.earlier!r} is not.")
         self.earlier = value

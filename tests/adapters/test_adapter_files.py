@@ -54,6 +54,7 @@ def test_version_1_is_written(tiny):
     model.save_adapter("adapter")
     expected = version_1(tiny("qwen2_vl"))
     optional = dict.fromkeys(("prompt", "question", "subset", "box_format", "box_frame"))
+    optional |= {"ignore": [], **dict.fromkeys(("list_answers", "blank_images", "first_option"))}
     expected["mlx_vlmtrain"] |= {**optional, "algorithm": "sft", "columns": {}}
     assert json.loads(CONFIG.read_text()) == expected
     shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in adapter("adapter").items()}

@@ -239,3 +239,9 @@ def test_coco_captions_are_each_trained_and_all_right():
         ("A cup.", ("A mug.",)),
         ("A mug.", ("A cup.",)),
     ]
+
+
+def test_the_fence_around_a_pasted_table_is_no_picture():
+    table = "```csv\nfilename,class,xmin,ymin,xmax,ymax\na.png,cup,1,2,3,4\n```\n"
+    source = data({"boxes.csv": table, "a.png": None})
+    assert ([boxes(row) for row in source.rows], source.bad) == ([[("cup", 1, 2, 3, 4)]], [])

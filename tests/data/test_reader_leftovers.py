@@ -155,3 +155,10 @@ def test_a_table_inside_a_cell_is_not_the_header(header, table):
 def test_numbers_inside_a_json_answer_keep_their_spelling():
     file = write(Path("rows.jsonl"), '{"question": "Q", "answer": {"total": 1.50, "items": [1e3, 2]}}')
     assert answers(read(file)) == ['{"total": 1.50, "items": [1e3, 2]}']
+
+
+def test_a_mistyped_split_costs_no_row_unless_that_is_meant():
+    marked = [QA | {"answer": split, "split": split} for split in ("train", "ｔｒａｉｎ", "val", "trian")]
+    with pytest.raises(InputError, match="'trian', so they would be left out"):
+        rows(*marked)
+    assert answers(rows(*marked, split="train")) == ["train", "ｔｒａｉｎ"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from checking_tools import altered, example, pretrained, run, targets
-from reader_samples import chat, encoded, jsonl, write
+from reader_samples import PNG, chat, encoded, jsonl, write
 from support.rows import picture, row
 from support.tiny import FAMILIES
 from transformers import AutoTokenizer
@@ -14,6 +14,8 @@ from mlx_vlmtrain import Trainer
 from mlx_vlmtrain.data import render
 from mlx_vlmtrain.data.boxes.annotation import Annotation, Box
 from mlx_vlmtrain.data.boxes.grounding import box_notes, read_boxes
+from mlx_vlmtrain.data.conversation import Turn
+from mlx_vlmtrain.data.media.images import ImageInfo, image_source
 from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.evaluation.box_scores import score_boxes
@@ -144,3 +146,21 @@ def test_a_column_with_a_comma_can_be_named(tiny, capsys):
     data = write(Path("a.csv"), 'Ask,"Total, USD",other\nQ,17,x')
     assert run(tiny("qwen2_vl"), data, "--columns", "question=Ask,answer=Total, USD") == 0
     assert "[[17<|im_end|>]]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_shortcuts_give_what_transformers_gives(tiny, family):
+    model = pretrained(tiny(family))
+    renderer, encoder = model.renderer, model.encoder(4096, 1280)
+    image = encoder.place(image_source(PNG), ImageInfo("", 64, 48))
+    turns = [Turn("user", ("See ", image.source, " and ", image.source, " here")), Turn("assistant", ("Red",))]
+    messages = [renderer._message(turn) for turn in turns]
+    expected = model.tokenizer.apply_chat_template(
+        messages, chat_template=model.template, tokenize=False, enable_thinking=False
+    )
+    assert renderer._template.render(messages, generation_prompt=False, thinking=False) == expected
+
+    (transcript,) = renderer.transcripts(turns)
+    text, _ = renderer._write_markup(transcript, [image, image])
+    whole = renderer.vocabulary.opening(text) + renderer.vocabulary.encode(text).ids
+    assert renderer.tokenize(transcript, [image, image]).ids.tolist() == whole

@@ -82,7 +82,7 @@ def test_a_kill_before_any_rename_or_removal_costs_nothing(runs, monkeypatch):
 
 def test_the_last_few_checkpoints_and_the_best_are_kept(runs, monkeypatch):
     scripted = iter([3.0, float("nan"), 4.0, 1.0, 2.0, 1.0])
-    monkeypatch.setattr(Learner, "measure", lambda *_: {"loss": next(scripted)})
+    monkeypatch.setattr(Learner, "measure", lambda *_, **__: {"loss": next(scripted)})
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)  # so the clock asks for those that are not a best
     runs.trainer(steps_per_save=100, steps_per_eval=1, keep_checkpoints=4).train()
     assert (saved_steps(), record()["progress"]["best_step"]) == ([3, 4, 5, 6], 4)

@@ -1,6 +1,7 @@
 """A column that says which split each row is in."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,13 +35,17 @@ def row_splits(
         if None in names and len(names) > 1:
             cause = f"{data}: some rows have no {column!r}, and others have {listed(sorted(filter(None, names)))}"
             reading.leftovers.stop(column, cause, "give each row its split")
+        strange = sorted(name for name in names if name and not kind_of(name))
+        if strange and not reading.options.split:  # a slip such as `trian` would cost its rows
+            cause = f"{data}: the {column!r} of some rows is {listed(strange)}, so they would be left out"
+            reading.leftovers.stop(column, cause, "correct it, or give --split train if that is meant")
         if None not in names:
             return column, [None if row is None else splits[_text(row.get(column))] for row in cells]
     return None
 
 
 def _text(cell: Any) -> str:
-    return "" if is_blank(cell) else str(cell).strip()
+    return "" if is_blank(cell) else unicodedata.normalize("NFKC", str(cell)).strip()
 
 
 def _split(column: str, text: str) -> str | None:

@@ -106,7 +106,7 @@ def _rows(file: DataFile, header: _Header) -> Iterator[Record]:
             break
         if [cell.strip("\ufeff ") for cell in cells[: len(header.names)]] == header.names:
             repeats += 1  # files that were joined, each with its header
-        elif "".join(cells).strip().strip("\x1a"):
+        elif "".join(cells).strip().strip("\x1a") and cells != ["```"]:  # which ends a table copied from a chat
             yield where, _row(cells, header)
     if repeats:
         file.reading.note(f"{counted(repeats, 'repeated header')} skipped")
