@@ -23,6 +23,10 @@ from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION, TERMS_VERSION = 1, 1
 RECORD_KEY = "mlx_vlmtrain"
+ASKING_SETTINGS = (  # those of Record that turn data into rows
+    *("prompt", "system", "algorithm", "columns", "box_format", "box_frame"),
+    *("ignore", "list_answers", "blank_images", "first_option"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Record:
     system: str | None = None  # the message that training gave to rows without one
     prompt: str | None = None  # the question, likewise
     question: str | None = None  # that every training row asked, wherever it came from
+    answers_are_boxes: bool = False  # in every training row
+    classes: Sequence[str] = ()  # if its answers were a few labels
     # How its data was read.
     algorithm: str | None = None
     columns: dict[str, str] = field(default_factory=dict)

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..arguments import checked_call, wrong_type
-from ..data.conversation import Turn
+from ..data.conversation import Place, Turn
 from ..data.media.images import image_source, inspect_image
 from ..data.readers import ReadOptions, read
 from ..errors import InputError
+from ..evaluation.asking import Asker, Form
 from ..generation.sampler import Sampling
 from ..loader import LoadedModel
 from ..system.console import warn
@@ -26,10 +29,13 @@ def answer_tokens(
     temperature: float = 0.0,
     seed: int = 0,
     thinking: bool = False,
+    json_schema: Any = None,
+    choices: Any = None,
 ) -> Iterator[int]:
     if max_tokens < 1 or temperature < 0 or seed < 0:
         raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
-    record, encoder = model.spec.record, model.spec.encoder
+    record, encoder, engine = model.spec.record, model.spec.encoder, model.engine.for_inference()
+    asker = Asker(encoder, Form.of(json_schema, choices, thinking), max_tokens)
     prompt = (record.prompt or record.question) if prompt is None else prompt
     images = [] if images is None else list(images) if isinstance(images, list | tuple | Iterator) else [images]
     turns = _turns(prompt, images, record.system if system is None else system)
@@ -39,8 +45,16 @@ def answer_tokens(
     for image in placed:
         if image.info.pages > 1:
             warn(f"{image.source.name} has {image.info.pages} pages, and only the first is shown.")
-    sequence = encoder.prompt(turns, placed, thinking)
-    for _, token, end in model.engine.for_inference().sample([sequence], Sampling(max_tokens, temperature, seed)):
+    question = asker.question(Place("the prompt"), turns, placed, thinking)
+    if asker.form.choices:
+        (chances,) = asker.chances(engine, [question])
+        noise = np.random.default_rng(seed).gumbel(size=len(chances))  # which makes the largest a fair draw
+        choice = asker.form.choices[np.argmax(np.log(chances + 1e-300) + temperature * noise)]
+        vocabulary = encoder.renderer.vocabulary
+        yield from vocabulary.encode(vocabulary.guard(choice)).ids
+        return
+    sampling = Sampling(max_tokens, temperature, seed, grammar=asker.grammar, thinks=asker.thinks)
+    for _, token, end, _ in engine.sample([question.prompt], sampling):
         if end != "stop":
             yield token
         if end == "max_tokens":

@@ -1,33 +1,35 @@
 """A loaded model, as users hold it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import mlx.core as mx
 
+from ..adapters.adapter_file import ASKING_SETTINGS
 from ..adapters.tuning import choose_tuning
 from ..arguments import checked_call, wrong_type
 from ..config import StrPath, TrainConfig, as_config, changed_settings
 from ..data.collate import Batch, Cut
 from ..errors import InputError
+from ..evaluation.asking import Form
+from ..evaluation.audit import audited_rows, suspects
 from ..evaluation.held_out import HeldOut, held_out
 from ..evaluation.metrics import Metric
-from ..evaluation.scoring import score
+from ..evaluation.pairing import Pair, pair_up, score_both
+from ..evaluation.scoring import Scoring, score
 from ..generation.streaming import pieces, stripped
-from ..loader import LoadedModel, describe, load_model
-from ..models.feature_store import open_store
+from ..loader import LoadedModel, ModelSpec, describe, load_model
 from ..models.network import Network
+from ..predicting.job import predict
+from ..reporting.audit import Audit
+from ..reporting.comparison import Comparison
 from ..reporting.evaluation import Evaluation
 from ..runs.adapters import open_adapter, with_run_settings
 from .answering import answer_tokens
 
 Prompt = str | Sequence[Mapping[str, Any]] | None
-_ASKING_SETTINGS = (
-    *("prompt", "system", "algorithm", "columns", "box_format", "box_frame"),
-    *("ignore", "list_answers", "blank_images", "first_option"),
-)
 
 
 class Model:
@@ -55,7 +57,8 @@ class Model:
         """The answer to a question, to a list of chat messages, or else to the question that was trained with.
 
         An image is a path, a URL, bytes or a PIL image. Options: `system` (the one that was trained with),
-        `max_tokens` (512), `temperature` (0, which is greedy), `seed` and `thinking`.
+        `max_tokens` (512), `temperature` (0, which is greedy), `seed`, `thinking`, and one of `json_schema` (a dict or
+        a file) and `choices` (a list of answers).
         """
         tokens = list(answer_tokens(self._loaded, prompt, images, **options))
         return self._loaded.spec.encoder.renderer.vocabulary.decode(tokens).strip()
@@ -67,6 +70,31 @@ class Model:
         return stripped(pieces(tokens, self._loaded.spec.pretrained.tokenizer.backend_tokenizer))
 
     @checked_call
+    def predict(
+        self,
+        data: Any,
+        output_path: StrPath | None = None,
+        config: TrainConfig | Mapping[str, Any] | None = None,
+        *,
+        prompt: str | None = None,
+        system: str | None = None,
+        max_tokens: int = 512,
+        thinking: bool = False,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
+        overwrite: bool = False,
+    ) -> list[dict[str, Any]]:
+        """A dict for each row: `images`, `answer` and `confidence`, or else `error`.
+
+        `data` is a folder, a pattern, a list of pictures, or rows in any form that trains, with or without answers.
+        `output_path` ends with .csv or .jsonl, and the same call continues it. `config` says how to read the rows.
+        """
+        given = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
+        config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
+        asking = Form.of(json_schema, choices, thinking), max_tokens, thinking
+        return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, asking))
+
+    @checked_call
     def evaluate(
         self,
         data: Any = None,
@@ -75,6 +103,8 @@ class Model:
         max_rows: int | None = None,
         max_tokens: int | None = None,
         metrics: Mapping[str, Metric] | None = None,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
     ) -> Evaluation:
         """Scores the base model, this one, and this one with swapped images.
 
@@ -82,7 +112,41 @@ class Model:
         run read its own, except where `config` differs. A metric of your own maps (answer, references) to a number.
         """
         rows = held_out(self._loaded.spec, data, changed_settings(as_config(config)))
-        return evaluation_of(self._loaded, rows, max_rows, max_tokens, metrics)
+        scoring = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices))
+        return evaluation_of(self._loaded, rows, scoring)
+
+    @checked_call
+    def compare(
+        self,
+        against: StrPath,
+        data: Any = None,
+        config: TrainConfig | Mapping[str, Any] | None = None,
+        *,
+        max_rows: int | None = None,
+        max_tokens: int | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
+    ) -> Comparison:
+        """Scores this model and the run in the folder `against` on the same rows, which `evaluate` would use.
+
+        Rows that either run trained on are left out.
+        """
+        scoring = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices))
+        pair = pair_up(self._loaded.spec, spec_of(None, against), data, changed_settings(as_config(config)))
+        return comparison_of(pair, lambda: self._loaded, scoring)
+
+    @checked_call
+    def audit(
+        self,
+        data: Any = None,
+        config: TrainConfig | Mapping[str, Any] | None = None,
+        *,
+        max_tokens: int | None = None,
+    ) -> Audit:
+        """Ranks rows by how likely their answers are to be wrong. By default, those that the adapter trained on."""
+        rows = audited_rows(self._loaded.spec, data, changed_settings(as_config(config)))
+        return audit_of(self._loaded, rows, max_tokens)
 
     @checked_call
     def add_adapters(self, config: TrainConfig | Mapping[str, Any] | None = None) -> None:
@@ -90,7 +154,7 @@ class Model:
         config, spec = as_config(config), self._loaded.spec
         if spec.tuning or config.lora_dropout:
             raise InputError("add_adapters needs a model without an adapter, and lora_dropout=0.")
-        spec = spec.with_settings(**{name: getattr(config, name) for name in _ASKING_SETTINGS})
+        spec = spec.with_settings(**{name: getattr(config, name) for name in ASKING_SETTINGS})
         tuning = choose_tuning(config, spec.pretrained.family, self.network)
         self._loaded.tune(replace(spec, tuning=tuning, seed=config.seed))
 
@@ -118,16 +182,17 @@ def loaded_of(model: Model) -> LoadedModel:
     return model._loaded
 
 
-def evaluation_of(
-    model: LoadedModel,
-    rows: HeldOut,
-    max_rows: int | None = None,
-    max_tokens: int | None = None,
-    metrics: Mapping[str, Metric] | None = None,
-) -> Evaluation:
-    store = open_store(rows.config)
-    scores = score(model, rows.examples, store, max_rows, max_tokens, metrics or {}, rows.config.max_memory_gb)
+def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: Scoring) -> Evaluation:
+    scores = score(model, rows.examples, rows.config, scoring)
     return Evaluation(**vars(scores), _imaging=model.engine.imaging, _inputs=rows.inputs(model.spec))
+
+
+def comparison_of(pair: Pair, load_first: Callable[[], LoadedModel], scoring: Scoring) -> Comparison:
+    return Comparison(pair, *score_both(pair, load_first, scoring))
+
+
+def audit_of(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> Audit:
+    return Audit(suspects(model, rows, max_tokens), model.engine.imaging, rows.inputs(model.spec))
 
 
 @checked_call
@@ -144,6 +209,17 @@ def load(
 
     `ignore` names files beside another program's adapter that are to be done without.
     """
+    return Model(load_model(spec_of(model, adapter_path, max_image_tokens, quantization_bits, dtype, ignore)))
+
+
+def spec_of(
+    model: StrPath | None,
+    adapter_path: StrPath | None,
+    max_image_tokens: int | None = None,
+    quantization_bits: int | None = None,
+    dtype: str | None = None,
+    ignore: Sequence[str] = (),
+) -> ModelSpec:
     given = {"max_image_tokens": max_image_tokens, "quantization_bits": quantization_bits, "dtype": dtype}
     adapter = None if adapter_path is None else with_run_settings(open_adapter(adapter_path))
-    return Model(load_model(describe(model, adapter, ignore, **{name: value or None for name, value in given.items()})))
+    return describe(model, adapter, ignore, **{name: value or None for name, value in given.items()})

@@ -10,11 +10,13 @@ from typing import Any
 
 from ..adapters.adapter_file import AdapterFiles, find_adapter
 from ..arguments import checked_call, instances
-from ..config import StrPath, TrainConfig, as_config
+from ..config import StrPath, TrainConfig, as_config, changed_settings
 from ..data.media.image_sources import FileImage, RemoteImage
 from ..errors import InputError
-from ..evaluation.held_out import HeldOut
+from ..evaluation.asking import Form
+from ..evaluation.held_out import HeldOut, held_out
 from ..evaluation.metrics import Metric
+from ..evaluation.scoring import Scoring
 from ..kernels import device
 from ..loader import LoadedModel, load_model
 from ..reporting.closing import Report
@@ -143,15 +145,17 @@ class Trainer:
         max_rows: int | None = None,
         max_tokens: int | None = None,
         metrics: Mapping[str, Metric] | None = None,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
     ) -> Evaluation:
         """`Model.evaluate`, on the run's validation rows unless `data` is given."""
         if not self._is_tuned():
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
-        if data is not None:
-            config = replace(self.config, split=None)  # that names the split to train on
-            return self.model.evaluate(data, config, max_rows=max_rows, max_tokens=max_tokens, metrics=metrics)
-        rows = HeldOut(self._job.course.validation, self._job.splits.files, self.config)
-        return evaluation_of(loaded_of(self.model), rows, max_rows, max_tokens, metrics)
+        scoring, model = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices)), loaded_of(self.model)
+        if data is None:
+            return evaluation_of(model, HeldOut(self._job.course.validation, self._job.splits.files, self.config), scoring)
+        config = replace(self.config, split=None)  # that names the split to train on
+        return evaluation_of(model, held_out(model.spec, data, changed_settings(config)), scoring)
 
     def _is_tuned(self) -> bool:
         return self._found_finished or self._run.loop is not None

@@ -5,15 +5,10 @@ from pathlib import Path
 
 from ..system.console import say
 from ..system.files import check_output
-from ..system.own_files import EVALUATION_FILE
+from ..system.own_files import COMPARISON_FILE, EVALUATION_FILE
+from .answer_flags import READING, add_form_flags
 from .command import Arguments
 from .flags import add_config_flags, data_of, parser_for
-
-_SETTINGS = (
-    *("columns", "prompt", "system", "subset", "split", "algorithm", "box_format", "box_frame", "image_root"),
-    *("encoding", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb", "max_memory_gb"),
-    *("ignore", "list_answers", "blank_images", "first_option"),
-)
 
 
 def command(argv: Arguments) -> None:
@@ -28,25 +23,37 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--predictions", metavar="FILE", help=f"every answer, as JSONL ({EVALUATION_FILE} in the run)")
     parser.add_argument("--dtype", help="what a GPU computes in (the adapter's, else the model's)")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
-    add_config_flags(parser, only=_SETTINGS)
+    parser.add_argument("--against", metavar="RUN", help="instead, compare with this other run on the same rows")
+    add_form_flags(parser)
+    add_config_flags(parser, only=READING)
     given = parser.parse_args(argv)
 
-    from ..api.model import evaluation_of
+    from ..api.model import comparison_of, evaluation_of, spec_of
+    from ..evaluation.asking import Form
     from ..evaluation.held_out import held_out
-    from ..loader import describe, load_model
-    from ..runs.adapters import open_adapter, with_run_settings
+    from ..evaluation.pairing import pair_up
+    from ..evaluation.scoring import Scoring
+    from ..loader import load_model
+    from ..reporting.comparison import Comparison
+    from ..reporting.evaluation import Evaluation
 
-    adapter = with_run_settings(open_adapter(given.adapter_path))
-    spec = describe(given.model, adapter, getattr(given, "ignore", ()), dtype=given.dtype)
-    rows = held_out(
-        spec,
-        data_of(list(filter(None, given.data or ()))),
-        {name: getattr(given, name) for name in _SETTINGS if name in given},
-    )
-    predictions = Path(given.predictions or adapter.folder / EVALUATION_FILE).expanduser()
-    check_output(predictions, rows.inputs(spec), "--predictions")
+    scoring = Scoring(given.max_rows, given.max_tokens, form=Form.of(given.json_schema, given.choices))
+    settings = {name: getattr(given, name) for name in READING if name in given}
+    data, ignore = data_of(list(filter(None, given.data or ()))), settings.get("ignore", ())
+    spec = spec_of(given.model, given.adapter_path, dtype=given.dtype, ignore=ignore)
+    assert spec.adapter
+    name = COMPARISON_FILE if given.against else EVALUATION_FILE
+    predictions = Path(given.predictions or spec.adapter.folder / name).expanduser()
 
-    evaluation = evaluation_of(load_model(spec), rows, given.max_rows, given.max_tokens)
-    evaluation.save_predictions(predictions)
-    say(f"{evaluation.verdict + ' ' if given.json else ''}Every answer is in {predictions}")
-    print(json.dumps(evaluation.to_dict(), indent=2) if given.json else evaluation)
+    result: Comparison | Evaluation
+    if given.against:
+        pair = pair_up(spec, spec_of(None, given.against, dtype=given.dtype, ignore=ignore), data, settings)
+        check_output(predictions, pair.inputs(), "--predictions")
+        result = comparison_of(pair, lambda: load_model(spec), scoring)
+    else:
+        rows = held_out(spec, data, settings)
+        check_output(predictions, rows.inputs(spec), "--predictions")
+        result = evaluation_of(load_model(spec), rows, scoring)
+    result.save_predictions(predictions)
+    say(f"{result.verdict + ' ' if given.json else ''}Every answer is in {predictions}")
+    print(json.dumps(result.to_dict(), indent=2) if given.json else result)

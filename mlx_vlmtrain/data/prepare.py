@@ -1,8 +1,7 @@
 """Turn every row into an example, or into an entry of the one report of bad rows."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from .boxes.grounding import box_notes
 from .conversation import BadRow, Conversation
 from .encode import Encoder
 from .example import Example
-from .media.image_index import inspections
+from .media.image_index import with_inspected_images
 from .media.images import ImageInfo, ImageSource
 from .readers import Source
 
@@ -45,8 +44,11 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
             result.changes["rows_with_unused_sizes"] += any(image.size for image in encoded.example.images)
         result.changes.update(box_notes(encoded.example, encoder.imaging))
 
-    rows = _with_image_faults(source.rows, infos, cache_dir)
-    for row, faults in progress(rows, total=len(source.rows), desc="Checking rows", unit=" rows", leave=False, delay=1):
+    images = [list(dict.fromkeys(row.images)) for row in source.rows]
+    rows = progress(source.rows, desc="Checking rows", unit=" rows", leave=False, delay=1)
+    for row, own, outcomes in zip(rows, images, with_inspected_images(images, cache_dir)):
+        infos.update((image, info) for image, info in zip(own, outcomes) if isinstance(info, ImageInfo))
+        faults = [outcome for outcome in outcomes if isinstance(outcome, RowError)]
         if not faults:
             try:
                 add(row)
@@ -56,24 +58,6 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
     _name_later_pages(infos, source.leftovers)
     result.bad.sort(key=lambda row: row.where)
     return result
-
-
-def _with_image_faults(
-    rows: Sequence[Conversation], infos: dict[ImageSource, ImageInfo], cache_dir: Path | None
-) -> Iterator[tuple[Conversation, list[RowError]]]:
-    """A row comes once its sound images are in `infos`. Later images are decoded while the caller renders it."""
-    faults: dict[ImageSource, RowError] = {}
-    with closing(inspections((image for row in rows for image in row.images), cache_dir)) as inspected:
-        for row in rows:
-            images = dict.fromkeys(row.images)
-            for image in images:
-                if image not in infos and image not in faults:
-                    _, outcome = next(inspected)
-                    if isinstance(outcome, RowError):
-                        faults[image] = outcome
-                    else:
-                        infos[image] = outcome
-            yield row, [faults[image] for image in images if image in faults]
 
 
 def _name_later_pages(infos: Mapping[ImageSource, ImageInfo], leftovers: Leftovers) -> None:

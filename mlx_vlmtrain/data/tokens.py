@@ -64,6 +64,12 @@ class Vocabulary:
         self._first_character = re.compile(f"[{first}]")
         self._control_start = re.compile(rf"(?=[{first}])(?={whole}|(?:{unfinished})\Z)(.)", re.DOTALL)
 
+    def __len__(self) -> int:
+        return self._tokenizer.get_vocab_size()
+
+    def to_json(self) -> str:
+        return self._tokenizer.to_str()
+
     def guard(self, text: str) -> str:
         if GUARD in text:
             raise RowError("unreadable text", "the text holds the noncharacter U+FDD0", "remove it")

@@ -10,10 +10,11 @@ from ..config import TrainConfig
 from ..data.example import Example, examples_digest
 from ..data.mixing import read_options
 from ..data.readers import ReadOptions
-from ..data.splits import load_held_out, load_splits
+from ..data.splits import Splits, load_held_out, load_splits
 from ..errors import InputError
 from ..loader import ModelSpec
 from ..runs.adapters import run_of
+from ..runs.record import RunRecord
 from ..system.own_files import METRICS_FILE, RECORD_FILE, TERMS_FILE
 
 
@@ -51,24 +52,34 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
     )
 
 
-def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> HeldOut:
+def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation: bool = True) -> HeldOut:
     """Of `data`, or if that is None, of the adapter's run. `settings` are fields of TrainConfig."""
     if data is not None:
         config = TrainConfig(**settings)
-        return HeldOut(*load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config)), config)
-    run = run_of(spec.adapter.folder) if spec.adapter else None
-    if run is None or run[1].data is None:
-        adapter = spec.adapter.folder if spec.adapter else "This model"
-        raise InputError(f"{adapter} does not record a data file to take held-out rows from. Give --data.")
-    folder, record = run
-    recorded = record.settings()
-    data = recorded.pop("data")
-    ignored = (*recorded.get("ignore", ()), *settings.get("ignore", ()))
-    config = replace(TrainConfig(**recorded | dict(settings)), ignore=ignored)
-    splits = load_splits(data, None, spec.encoder, config, spec.record.prompt)
+        return HeldOut(*load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config), validation), config)
+    folder, record = recorded_run(spec)
+    splits, config = read_again(record, spec, settings)
     if examples_digest(splits.validation) != (record.identity or {})["validation data"]:
         raise InputError(
             f"{record.data} does not give the rows that the run in {folder} held out: the data has changed, or the "
             "validation rows were passed in Python. Give the held-out rows with --data."
         )
     return HeldOut(splits.validation, splits.files, config)
+
+
+def recorded_run(spec: ModelSpec) -> tuple[Path, RunRecord]:
+    """The adapter's run, if it names its data."""
+    run = run_of(spec.adapter.folder) if spec.adapter else None
+    if run is None or run[1].data is None:
+        adapter = spec.adapter.folder if spec.adapter else "This model"
+        raise InputError(f"{adapter} does not record a data file to take its rows from. Give --data.")
+    return run
+
+
+def read_again(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> tuple[Splits, TrainConfig]:
+    """A run's data as it is now, for the model of `spec`."""
+    recorded = record.settings()
+    data = recorded.pop("data")
+    ignored = (*recorded.get("ignore", ()), *settings.get("ignore", ()))
+    config = replace(TrainConfig(**recorded | dict(settings)), ignore=ignored)
+    return load_splits(data, None, spec.encoder, config, spec.record.prompt), config

@@ -17,8 +17,8 @@ Metric = Callable[[str, Sequence[str]], float]  # (answer, references) -> score
 FIELD = "field:"
 ANLS_THRESHOLD = 0.5
 RESAMPLES = 1000
-_SHARES_OF_ROWS = ("exact_match", "json_valid", "empty_accuracy")
-RESERVED = (*_SHARES_OF_ROWS, "loss", "anls", "cer", "field_accuracy", "fields", "intervals", "rows")
+SHARES_OF_ROWS = ("exact_match", "json_valid", "empty_accuracy")
+RESERVED = (*SHARES_OF_ROWS, "loss", "anls", "cer", "field_accuracy", "fields", "intervals", "rows")
 _FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
 
 
@@ -26,7 +26,7 @@ def score_answer(
     answer: str, references: Sequence[str], own: Mapping[str, Metric], by_field: bool = True
 ) -> dict[str, Ratio]:
     """Each measure takes the reference that suits it best."""
-    answer, references = _composed(answer.strip()), [_composed(reference.strip()) for reference in references]
+    answer, references = composed(answer.strip()), [composed(reference.strip()) for reference in references]
     edits = [(Levenshtein.distance(answer, reference), max(len(reference), 1)) for reference in references]
     similarity = max(Levenshtein.normalized_similarity(answer, text, processor=folded) for text in references)
     scores: dict[str, Ratio] = {
@@ -72,7 +72,7 @@ def total(rows: Sequence[Mapping[str, Ratio]]) -> dict[str, Any]:
             fields[name.removeprefix(FIELD)] = value
         else:
             result[name] = value
-            intervals[name] = _wilson(value, len(parts)) if name in _SHARES_OF_ROWS else _bootstrap(parts, wholes)
+            intervals[name] = _wilson(value, len(parts)) if name in SHARES_OF_ROWS else _bootstrap(parts, wholes)
     return result | ({"fields": fields} if fields else {}) | {"intervals": intervals, "rows": len(rows)}
 
 
@@ -91,10 +91,10 @@ def _bootstrap(parts: np.ndarray, wholes: np.ndarray) -> list[float]:
 
 
 def folded(text: str) -> str:
-    return " ".join(_composed(text.casefold()).split())
+    return " ".join(composed(text.casefold()).split())
 
 
-def _composed(text: str) -> str:
+def composed(text: str) -> str:
     """An é is one character or two, and a reader cannot tell which."""
     return unicodedata.normalize("NFC", text)
 
@@ -114,4 +114,4 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
             yield from _leaves(item, f"{path}.{key}" if path else str(key))
     else:  # as text, or Python would take true for 1
         plain = int(value) if isinstance(value, float) and value.is_integer() else value
-        yield _composed(path), json.dumps(_composed(plain) if isinstance(plain, str) else plain)
+        yield composed(path), json.dumps(composed(plain) if isinstance(plain, str) else plain)

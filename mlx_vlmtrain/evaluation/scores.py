@@ -6,6 +6,7 @@ from typing import Any
 from ..data.boxes.annotation import Box
 from ..data.example import PlacedImage
 from ..system.files import finite
+from .asking import Answer
 from .metrics import Ratio
 
 VARIANTS = ("base", "tuned", "swapped")
@@ -23,6 +24,13 @@ class Prediction:
     scores: dict[str, dict[str, Ratio]]
     # Of a detection row, under "reference" and each variant, as fractions of the upright image.
     boxes: dict[str, list[Box]] = field(default_factory=dict)
+    confidences: dict[str, float] = field(default_factory=dict)
+    surprises: dict[str, float] = field(default_factory=dict)  # the loss of the least likely target
+    truncated: list[str] = field(default_factory=list)  # the variants whose answers stopped at the limit
+
+    def add(self, variant: str, answer: Answer) -> None:
+        self.answers[variant], self.confidences[variant] = answer.text, answer.confidence
+        self.truncated.extend([variant] * answer.truncated)
 
     @property
     def rightness(self) -> float:
@@ -40,7 +48,8 @@ class Prediction:
         scores = {variant: {name: self.score(variant, name) for name in own} for variant, own in self.scores.items()}
         boxes = {kind: [box._asdict() for box in own] for kind, own in self.boxes.items()}
         row |= {"boxes": boxes} if boxes else {}
-        return finite({**row, "references": list(self.references), **self.answers, "scores": scores})
+        row |= {"references": list(self.references), **self.answers, "scores": scores}
+        return finite(row | {"confidences": self.confidences, "truncated": self.truncated})
 
 
 @dataclass(frozen=True, repr=False)

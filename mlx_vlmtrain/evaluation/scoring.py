@@ -1,74 +1,150 @@
-"""Run the three variants of a model over held-out examples."""
+"""Run the variants of a model over held-out examples: a few rows at a time, and each result kept until the end."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import xxhash
 
+from ..config import TrainConfig, cache_folder
 from ..data.encode import Encoder
-from ..data.example import Example, PlacedImage, TokenSequence
+from ..data.example import Example, PlacedImage, examples_digest
+from ..data.plan import chunks
 from ..engine import Engine
 from ..errors import InputError
-from ..generation.sampler import whole_answers
 from ..loader import LoadedModel
-from ..models.feature_store import FeatureStore
-from ..system.console import progress
+from ..models.feature_store import open_store
+from ..system.console import counted, progress, say
+from .asking import Answer, Asker, Form, Question, without_reasoning
 from .box_scores import score_prediction
-from .metrics import Metric, Ratio, check_names, total
-from .scores import Prediction, Scores
-from .sizing import ScoringPlan
+from .breakdowns import by_class, by_confidence, class_names
+from .journal import Journal, model_digest, opened_journal
+from .metrics import Metric, check_names, total
+from .scores import VARIANTS, Prediction, Scores
+from .sizing import ROWS_AT_ONCE, ScoringPlan
+
+MOST_ROWS_A_ROUND = 64
 
 
-def score(
-    model: LoadedModel,
-    examples: Sequence[Example],
-    store: FeatureStore | None,
-    max_rows: int | None,
-    max_tokens: int | None,
-    metrics: Mapping[str, Metric],
-    max_memory_gb: float | None,
-) -> Scores:
+@dataclass(frozen=True)
+class Scoring:
+    """What a user may ask of an evaluation."""
+
+    max_rows: int | None = None
+    max_tokens: int | None = None
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    form: Form = Form()
+
+    def __post_init__(self) -> None:
+        if any(limit is not None and limit < 1 for limit in (self.max_rows, self.max_tokens)):
+            raise InputError("--max-rows and --max-tokens must be at least 1.")
+        check_names(self.metrics)
+
+    def sample(self, count: int) -> list[int]:
+        """Which of so many rows are scored."""
+        return sorted(np.random.default_rng(0).permutation(count)[: self.max_rows].tolist())
+
+
+def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: Scoring) -> Scores:
+    predictions = predictions_of(model, examples, config, scoring, VARIANTS)
+    names = class_names(predictions, scoring.form.choices or model.spec.record.classes)
+    totals = {variant: total([row.scores[variant] for row in predictions]) for variant in predictions[0].scores}
+    for variant, own in totals.items():
+        extras = by_class(predictions, variant, names) if names else {}
+        extras |= {"by_confidence": by_confidence(predictions)} if variant == "tuned" else {}
+        own |= {name: value for name, value in extras.items() if name not in own}  # a user's metric keeps its name
+    return Scores(totals["base"], totals["tuned"], totals.get("swapped"), predictions)
+
+
+def predictions_of(
+    model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: Scoring, variants: Sequence[str]
+) -> list[Prediction]:
     """The loss covers every answer of a row. The last answer is also generated, given the true history."""
     if not examples:
         raise InputError("This run held out no rows, so there is nothing to score. Give held-out data.")
-    if any(limit is not None and limit < 1 for limit in (max_rows, max_tokens)):
-        raise InputError("--max-rows and --max-tokens must be at least 1.")
-    check_names(metrics)
-    if max_rows and max_rows < len(examples):
-        examples = [examples[row] for row in sorted(np.random.default_rng(0).permutation(len(examples))[:max_rows])]
-    # Room for a wordier answer, but not for a base model's essay.
-    limit = max_tokens or 2 * max(item.targets for example in examples for item in example.sequences) + 16
-    predictions = [_blank(example) for example in examples]
-    own, swapped, encoder = [example.images for example in examples], _swapped(examples), model.spec.encoder
+    examples = [examples[row] for row in scoring.sample(len(examples))]
+    limit = scoring.max_tokens or room_for_answers(examples)
+    asker = Asker(model.spec.encoder, scoring.form, limit, config.max_memory_gb)
+    ring = _Ring(examples)
+    variants = [variant for variant in variants if variant != "swapped" or len(ring.images) > 1]
+    own = [_shown(example, example.images, asker.encoder) for example in examples]
+    ScoringPlan(model.engine, config.max_memory_gb).require_room_for(own, [_asked(e, asker).prompt for e in own], limit)
 
-    def run(variant: str, engine: Engine, images: Sequence[Sequence[PlacedImage]]) -> dict[str, Any]:
-        shown = [_shown(example, pictures, encoder) for example, pictures in zip(examples, images)]
-        # Rows about one picture go side by side, so that it is computed once.
-        order = sorted(range(len(shown)), key=lambda row: [image.info.digest for image in shown[row].images])
-        ordered, engine = [shown[row] for row in order], engine.for_inference(store)
-        prompts = [_prompt(example, encoder) for example in ordered]
-        plan = ScoringPlan(engine, ordered, prompts, limit, max_memory_gb)
-        with plan.enforced():
-            losses = _losses(engine, plan.groups, bar.update)
-            for index, tokens in whole_answers(engine.sample(prompts, plan.sampling)):
-                prediction = predictions[order[index]]
-                prediction.answers[variant] = _without_reasoning(encoder.renderer.vocabulary.decode(tokens))
-                scores = score_prediction(prediction, variant, ordered[index], encoder.imaging, metrics)
-                prediction.scores[variant] = {"loss": losses[index], **scores}
-                bar.update()
-        return total([prediction.scores[variant] for prediction in predictions])
+    predictions, store = [_blank(example) for example in own], open_store(config)
+    tuned = model.engine.for_inference(store)
+    file = _journal_file(config, model, own, asker)
+    with opened_journal(file, "scoring the same rows with the same model") as journal:
 
-    results = 2 * len(examples) * (3 if swapped else 2)  # a loss and an answer for each row of each variant
-    with progress(total=results, desc="Evaluating", unit="result", leave=False) as bar:
-        with model.untuned() as untuned:
-            base = run("base", untuned, own)
-        del untuned  # it may be a second copy of the weights
-        mx.clear_cache()
-        tuned = run("tuned", model.engine, own)
-        misled = run("swapped", model.engine, swapped) if swapped else None
-    return Scores(base, tuned, misled, predictions)
+        def run(variant: str, rows: list[int]) -> None:
+            pictures = ring.stand_ins if variant == "swapped" else None
+            shown = {row: _shown(own[row], pictures(own[row]), asker.encoder) if pictures else own[row] for row in rows}
+            missing = {f"{variant} {row}": shown[row] for row in rows if not journal.get(f"{variant} {row}")}
+            if missing:
+                with model.untuned() if variant == "base" else nullcontext() as base:
+                    _measure(base.for_inference(store) if base else tuned, missing, asker, journal)
+                del base  # it may be a second copy of the weights
+                mx.clear_cache()
+            for row in rows:
+                loss, predictions[row].surprises[variant], answer = journal.get(f"{variant} {row}")
+                predictions[row].add(variant, Answer(*answer))
+                scores = score_prediction(predictions[row], variant, shown[row], asker.encoder.imaging, scoring.metrics)
+                predictions[row].scores[variant] = {"loss": tuple(loss), **scores}
+
+        # Every round does all the variants, so the first already tells how long the rest will take.
+        size = min(max(len(examples) // 10, ROWS_AT_ONCE), MOST_ROWS_A_ROUND)
+        rounds = chunks(sorted(range(len(own)), key=lambda row: ring.places_of(own[row])), size)
+        done = [all(journal.get(f"{variant} {row}") for row in rows for variant in variants) for rows in rounds]
+        kept = sum(len(rows) for rows, is_done in zip(rounds, done) if is_done)
+        if kept:
+            say(f"Continuing: {counted(kept, 'row')} of {len(examples):,} were scored already.")
+        with progress(total=len(own), initial=kept, desc="Evaluating", unit="row", smoothing=0, leave=False) as bar:
+            for rows, is_done in zip(rounds, done):
+                for variant in variants:
+                    run(variant, rows)
+                bar.update(0 if is_done else len(rows))
+    if file:
+        file.unlink(missing_ok=True)
+    return predictions
+
+
+def room_for_answers(examples: Sequence[Example]) -> int:
+    """Enough tokens for a wordier answer, but not for a base model's essay."""
+    return 2 * max(sequence.targets for example in examples for sequence in example.sequences) + 16
+
+
+def _journal_file(config: TrainConfig, model: LoadedModel, examples: Sequence[Example], asker: Asker) -> Path | None:
+    folder = cache_folder(config)
+    if folder is None:
+        return None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:  # the feature store warns of that
+        return None
+    facts = model_digest(model), model.engine.vision_settings, examples_digest(examples), asker.form, asker.max_tokens
+    return folder / f"scores-{xxhash.xxh3_64_hexdigest(ascii(facts).encode())}.cache"
+
+
+def _measure(engine: Engine, examples: dict[str, Example], asker: Asker, journal: Journal) -> None:
+    """Puts each one's loss, its largest loss of one token, and its answer in the journal, under its key."""
+    keys, rows = list(examples), list(examples.values())
+    losses = [-values for values in _log_probabilities(engine, rows, asker)]
+    for index, answer in asker.answers(engine, [_asked(example, asker) for example in rows]):
+        own = losses[index]
+        journal.put(keys[index], [(float(own.sum()), len(own)), float(own.max()), answer])
+
+
+def _log_probabilities(engine: Engine, examples: Sequence[Example], asker: Asker) -> Iterator[np.ndarray]:
+    """Of all the targets of each example."""
+    plan = ScoringPlan(engine, asker.max_memory_gb)
+    groups = plan.groups(examples)
+    with plan.enforced():
+        for group, upcoming in zip(groups, [*groups[1:], []]):
+            engine.prefetch([*group, *upcoming])
+            for sequences in engine.log_probabilities(group):
+                yield np.concatenate([np.array(values) for values in sequences])
 
 
 def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) -> Example:
@@ -77,45 +153,33 @@ def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) ->
     return replace(example, sequences=tuple(encoder.renderer.tokenize(item, images) for item in transcripts))
 
 
-def _prompt(example: Example, encoder: Encoder) -> TokenSequence:
+def _asked(example: Example, asker: Asker) -> Question:
     *history, answer = example.conversation.turns
-    return encoder.prompt(history, example.images, answer.thinks)
-
-
-def _losses(engine: Engine, groups: list[list[Example]], advance: Callable[[int], Any]) -> list[Ratio]:
-    """Each example's summed loss, and its number of targets."""
-    losses: list[Ratio] = []
-    for group, upcoming in zip(groups, [*groups[1:], []]):
-        engine.prefetch([*group, *upcoming])
-        for sequences in engine.log_probabilities(group):
-            values = -np.concatenate([np.array(values) for values in sequences])
-            losses.append((float(values.sum()), len(values)))
-        advance(len(group))
-    return losses
+    return asker.question(example.conversation.where, history, example.images, answer.thinks)
 
 
 def _blank(example: Example) -> Prediction:
     conversation = example.conversation
     question = next((turn.text for turn in reversed(conversation.turns) if turn.role == "user"), "")
-    references = tuple(map(_without_reasoning, (conversation.turns[-1].text, *conversation.other_answers)))
+    references = tuple(map(without_reasoning, (conversation.turns[-1].text, *conversation.other_answers)))
     return Prediction(str(conversation.where), question, references, example.images, {}, {})
 
 
-def _without_reasoning(answer: str) -> str:
-    return answer.rpartition("</think>")[2].strip()
+class _Ring:
+    """The distinct images, shuffled. Rows go in this order, so that a round's stand-ins are its own images."""
 
+    def __init__(self, examples: Sequence[Example]) -> None:
+        distinct = list({image.info.digest: image for example in examples for image in example.images}.values())
+        self.images = [distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))]
+        self._places = {image.info.digest: index for index, image in enumerate(self.images)}
 
-def _swapped(examples: Sequence[Example]) -> list[list[PlacedImage]] | None:
-    """Each image gives way to the next in a shuffled ring, one from another row where there is one."""
-    distinct = list({image.info.digest: image for example in examples for image in example.images}.values())
-    if len(distinct) < 2:
-        return None
-    ring = [distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))]
-    place = {image.info.digest: index for index, image in enumerate(ring)}
+    def places_of(self, example: Example) -> list[int]:
+        return [self._places[image.info.digest] for image in example.images]
 
-    def stand_in(image: PlacedImage, example: Example) -> PlacedImage:
-        own = {other.info.digest for other in example.images}
-        later = [ring[(place[image.info.digest] + step) % len(ring)] for step in range(1, len(own) + 1)]
-        return next((other for other in later if other.info.digest not in own), later[0])
-
-    return [[stand_in(image, example) for image in example.images] for example in examples]
+    def stand_ins(self, example: Example) -> list[PlacedImage]:
+        """Each image gives way to the next in the ring, one from another row where there is one."""
+        own, stand_ins = self.places_of(example), []
+        for place in own:
+            later = [(place + step) % len(self.images) for step in range(1, len(set(own)) + 1)]
+            stand_ins.append(self.images[next((other for other in later if other not in own), later[0])])
+        return stand_ins

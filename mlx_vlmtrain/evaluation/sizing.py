@@ -1,4 +1,4 @@
-"""How many rows are scored at once within the memory limit. The sizes never change a loss or an answer."""
+"""How many rows are scored or answered at once within the memory limit. The sizes never change a result."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,59 +17,24 @@ ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096  # more would take more memory and be li
 
 
 class ScoringPlan:
-    """`groups` are the rows of each pass for the losses, and `sampling` is for the answers to `prompts`."""
+    """Ask it for `groups` or for `sampling`, and then do that work where it is `enforced`."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        examples: Sequence[Example],
-        prompts: Sequence[TokenSequence],
-        max_tokens: int,
-        max_memory_gb: float | None,
-    ) -> None:
-        self._footprint = InferenceFootprint(engine.network)
+    def __init__(self, engine: Engine, max_memory_gb: float | None, shares_prompts: bool = False) -> None:
+        """With `shares_prompts`, an example's sequences differ in their answers alone."""
+        self._footprint, self._context = InferenceFootprint(engine.network), engine.ending.context
         self._budget = int(max_memory_gb * device.GB) if max_memory_gb else device.memory_budget()
+        self._shares_prompts = shares_prompts
         mx.eval(engine.network.parameters())
         mx.synchronize()
         self._held = mx.get_active_memory()  # measured, since an optimizer or a second model may be there too
         self._room = self._budget - self._held
+        self._staying = self._passing = 0  # the bytes of the work that is planned
 
-        self._longest = max(prompt.length for prompt in prompts)
-        self._tokens = min(self._longest + max_tokens, engine.ending.context)
-        self._encoding = self._footprint.encoding(image for prompt in prompts for image in prompt.images)
+    def groups(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """The rows of each pass for the losses."""
         costliest = max(examples, key=lambda example: self._losses([example]))
-        if max(self._losses([costliest]), sum(self._answers(1, 1))) > self._room:
-            raise self._refusal(costliest)
-
-        self.groups = self._grouped(examples)
-        most_lanes = min(ROWS_AT_ONCE, len(prompts))
-        # Lanes come first: a step of few lanes leaves the device idle, and a pass of one prompt seldom does.
-        lanes, at_once = next(
-            (lanes, at_once)
-            for lanes in range(most_lanes, 0, -1)
-            for at_once in range(max(min(lanes, TOKENS_AT_ONCE // self._longest), 1), 0, -1)
-            if sum(self._answers(lanes, at_once)) <= self._room
-        )
-        self.sampling = Sampling(max_tokens, lanes=lanes, prompt_slots=at_once * self._longest)
-        cache, passing = self._answers(lanes, at_once)
-        losses = max(map(self._losses, self.groups))
-        self._passing, self.peak = max(losses, passing), self._held + max(losses, cache + passing)
-
-    @contextmanager
-    def enforced(self) -> Iterator[None]:
-        """Keeps the work that MLX queues, and the buffers that it has freed, within what the plan leaves."""
-        with device.memory_limits(self._budget - self.peak, wire=False), device.paced(self._room - self._passing // 2):
-            yield
-
-    def _losses(self, examples: Sequence[Example]) -> int:
-        return self._footprint.losses([sequence for example in examples for sequence in example.sequences])
-
-    def _answers(self, lanes: int, at_once: int) -> tuple[int, int]:
-        """The bytes that stay, and those that pass."""
-        cache = self._footprint.cache(self._longest, lanes, self._tokens)
-        return cache, self._footprint.answering(self._longest, self._encoding, at_once, lanes, self._tokens)
-
-    def _grouped(self, examples: Sequence[Example]) -> list[list[Example]]:
+        work = f"Scoring {costliest.conversation.where} ({costliest.length:,} tokens)"
+        self._require(self._losses([costliest]), work)
         groups = [[examples[0]]]
         for example in examples[1:]:
             grown = [*groups[-1], example]
@@ -78,19 +43,66 @@ class ScoringPlan:
                 groups[-1] = grown
             else:
                 groups.append([example])
+        self._staying, self._passing = 0, max(map(self._losses, groups))
         return groups
 
-    def _refusal(self, example: Example) -> InputError:
-        loss, answer = self._losses([example]), sum(self._answers(1, 1))
-        needed = (self._held + max(loss, answer)) / device.GB
+    def sampling(self, prompts: Sequence[TokenSequence], max_tokens: int) -> Sampling:
+        longest = max(prompt.length for prompt in prompts)
+        tokens = min(longest + max_tokens, self._context)
+        encoding = self._footprint.encoding(image for prompt in prompts for image in prompt.images)
+
+        def needs(lanes: int, at_once: int) -> tuple[int, int]:
+            cache = self._footprint.cache(longest, lanes, tokens)
+            return cache, self._footprint.answering(longest, encoding, at_once, lanes, tokens)
+
+        self._require(sum(needs(1, 1)), f"An answer of {tokens:,} tokens with its prompt", ", or a lower --max-tokens")
+        # Lanes come first: a step of few lanes leaves the device idle, and a pass of one prompt seldom does.
+        lanes, at_once = next(
+            (lanes, at_once)
+            for lanes in range(min(ROWS_AT_ONCE, len(prompts)), 0, -1)
+            for at_once in range(max(min(lanes, TOKENS_AT_ONCE // longest), 1), 0, -1)
+            if sum(needs(lanes, at_once)) <= self._room
+        )
+        self._staying, self._passing = needs(lanes, at_once)
+        return Sampling(max_tokens, lanes=lanes, prompt_slots=at_once * longest)
+
+    def require_room_for(self, examples: Sequence[Example], prompts: Sequence[TokenSequence], max_tokens: int) -> None:
+        """Refuses now what would be refused later, and names a limit that is enough for both kinds of work."""
+        refusals = []
+        for plan in (lambda: self.groups(examples), lambda: self.sampling(prompts, max_tokens)):
+            try:
+                plan()
+            except _NoRoom as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise max(refusals, key=lambda refusal: refusal.needed)
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Keeps the work that MLX queues, and the buffers that it has freed, within what the plan leaves."""
+        spare = self._room - self._staying - self._passing
+        with device.memory_limits(spare, wire=False), device.paced(self._room - self._passing // 2):
+            yield
+
+    def _losses(self, examples: Sequence[Example]) -> int:
+        if self._shares_prompts:
+            return self._footprint.choices([example.sequences for example in examples])
+        return self._footprint.losses([sequence for example in examples for sequence in example.sequences])
+
+    def _require(self, size: int, work: str, other_fix: str = "") -> None:
+        if size <= self._room:
+            return
+        needed = (self._held + size) / device.GB
         digits = 2 if needed > 1 else 4
         least = math.ceil(needed * 10**digits) / 10**digits
-        if loss > self._room:
-            work, other_fix = f"Scoring {example.conversation.where} ({example.length:,} tokens)", ""
-        else:
-            work, other_fix = f"An answer of {self._tokens:,} tokens with its prompt", ", or a lower --max-tokens"
-        return InputError(
+        refusal = _NoRoom(
             f"{work} does not fit even alone. Scoring needs about {least:g} GB, of which {self._held / device.GB:.3g} "
             f"GB is weights and other arrays in use; the limit is {self._budget / device.GB:.4g} GB. "
             f"Try --max-memory-gb {least:g} (if the machine has it){other_fix}."
         )
+        refusal.needed = size
+        raise refusal
+
+
+class _NoRoom(InputError):
+    needed: int

@@ -1,9 +1,9 @@
 """Generate many answers at once. A step gives each lane its next token, and a waiting prompt takes a lane that ends."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -17,6 +17,7 @@ from ..models.network import Network
 from .cache import Cache, StepStream
 from .choice import Choice, choose, first_key
 from .prefill import Prefill
+from .schema import Follower, Grammar
 from .waiting import Waiting
 
 End = Literal["stop", "max_tokens", "context"]
@@ -29,6 +30,8 @@ class Sampling(NamedTuple):
     # These two set the speed and the memory, and not the answers.
     lanes: int = 16  # the most answers in progress
     prompt_slots: int = 4096  # the most tokens of prompts in one pass, unless one prompt is longer
+    grammar: Grammar | None = None
+    thinks: Callable[[TokenSequence], bool] = lambda prompt: False  # then the grammar waits for the reasoning to end
 
 
 class Ending(NamedTuple):
@@ -42,6 +45,7 @@ class Drawn(NamedTuple):
     prompt: int  # its index
     token: int
     end: End | None  # why the answer ends here. With "stop", the token is the end of the turn, and not text
+    log_probability: float = 0.0
 
 
 @dataclass
@@ -52,6 +56,7 @@ class _Answer:
     prompt_length: int
     prompt_end: np.ndarray  # (axes,) the position of the prompt's last token
     limit: int
+    follower: Follower | None
     drawn: int = 0
     read: int = 0
     stopped: bool = False
@@ -102,10 +107,11 @@ class Sampler:
         prompts, lanes = list(taken.values()), free[: len(taken)]
         self._cache.make_room(lanes[-1] + 1, max(prompt.length for prompt in prompts))
         hidden, ends = self._prefill(prompts, lanes, self._waiting.opening_shared_with(prompts[-1]))
-        answers = []
+        answers, grammar = [], self._sampling.grammar
         for (index, prompt), end, lane in zip(taken.items(), ends.T, lanes):
             limit = min(self._sampling.max_tokens, self._ending.context - prompt.length + 1)
-            answers.append(_Answer(index, prompt.length, end, limit))
+            follower = grammar.follower(self._sampling.thinks(prompt)) if grammar else None
+            answers.append(_Answer(index, prompt.length, end, limit, follower))
             self._answers[lane : lane + 1] = answers[-1:]  # replaces a lane, or adds one
         choice = self._draw(answers, hidden, mx.stack([first_key(self._sampling.seed, index) for index in taken]))
         self._tokens = _written(self._tokens, lanes, choice.tokens)
@@ -135,22 +141,33 @@ class Sampler:
 
     def _draw(self, answers: list[_Answer], hidden: mx.array, keys: mx.array) -> Choice:
         with device.gradient_free():
-            choice = choose(self._network.head(hidden), keys, self._sampling.temperature)
+            logits = self._network.head(hidden)
+            choice = choose(logits, keys, self._sampling.temperature, self._allowed(answers, logits))
         mx.async_eval(*choice)
         for answer in answers:
             answer.drawn += 1
         return choice
 
+    def _allowed(self, answers: list[_Answer], logits: mx.array) -> mx.array | None:
+        grammar = self._sampling.grammar
+        if grammar is None:
+            return None
+        mx.async_eval(logits)  # the device works on these while the host works on the grammar
+        followers = [answer.follower for answer in answers if answer.follower]
+        if answers[0].drawn:  # a step, whose lanes have just been fed their last tokens
+            for follower, token in zip(followers, np.array(self._tokens).tolist()):
+                follower.advance(token)
+        return mx.array(grammar.allowed(followers))
+
     def _read(self, answers: list[_Answer], choice: Choice) -> Iterator[Drawn]:
-        for answer, token, largest in zip(answers, np.array(choice.tokens).tolist(), np.array(choice.largest)):
+        tokens, log_probabilities, sizes = (np.array(values).tolist() for values in choice[:3])
+        for answer, token, log_probability, largest in zip(answers, tokens, log_probabilities, sizes):
             if answer.stopped:  # this step was queued before its stop token was read
                 continue
-            if not np.isfinite(largest):
-                advice = device.overflow_advice(self._network.dtype)
-                raise TrainingError(f"The model's logits are not finite, so it cannot answer. {advice}")
+            require_finite(largest, self._network)
             answer.read += 1
             answer.stopped = token in self._ending.stop_ids
-            yield Drawn(answer.prompt, token, self._end_of(answer))
+            yield Drawn(answer.prompt, token, self._end_of(answer), log_probability)
 
     def _end_of(self, answer: _Answer) -> End | None:
         if answer.stopped:
@@ -158,6 +175,12 @@ class Sampler:
         if answer.read < answer.limit:
             return None
         return "max_tokens" if answer.read == self._sampling.max_tokens else "context"
+
+
+def require_finite(values: Any, network: Network) -> None:
+    if not np.isfinite(values).all():
+        advice = device.overflow_advice(network.dtype)
+        raise TrainingError(f"The model's logits are not finite, so it cannot answer. {advice}")
 
 
 def _written(array: mx.array, lanes: list[int], values: mx.array) -> mx.array:
@@ -171,7 +194,7 @@ def _written(array: mx.array, lanes: list[int], values: mx.array) -> mx.array:
 def whole_answers(tokens: Iterable[Drawn]) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's index and its answer, without the stop token, in the order in which they end."""
     answers: defaultdict[int, list[int]] = defaultdict(list)
-    for prompt, token, end in tokens:
+    for prompt, token, end, _ in tokens:
         if end != "stop":
             answers[prompt].append(token)
         if end:

@@ -1,6 +1,7 @@
 """Scores as users get them: as text, in a notebook, and in a file."""
 
-import json
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,10 @@ from ..config import StrPath
 from ..data.imaging import Imaging
 from ..evaluation.scores import VARIANTS, Scores
 from ..system.console import counted
-from ..system.files import check_output, replacing
 from .html import fragment
+from .text import aligned, save_lines
 
-FIELDS_SHOWN = 12
+FIELDS_SHOWN, CLASSES_SHOWN = 12, 30
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,22 +47,51 @@ class Evaluation(Scores):
             lines.append((f"field {name}", [cell(scores.get("fields", {}).get(name)) for scores in variants]))
         return lines
 
+    def class_table(self) -> list[tuple[str, ...]]:
+        """Of the tuned model, the classes that it finds worst first: name, precision, recall, rows, and its mistakes."""
+        classes = self.tuned.get("per_class") if "confusion" in self.tuned else None
+        lines = []
+        for name, own in sorted((classes or {}).items(), key=lambda item: (not item[1]["rows"], item[1]["recall"] or 0)):
+            mistakes = Counter({answer: n for answer, n in self.tuned["confusion"][name].items() if answer != name})
+            shares = ("-" if own[key] is None else f"{own[key]:.3f}" for key in ("precision", "recall"))
+            taken_for = ", ".join(f"{answer} {count:,}" for answer, count in mistakes.most_common(3))
+            lines.append((name, *shares, f"{own['rows']:,}", taken_for))
+        return lines
+
+    def confidence_table(self) -> list[tuple[str, ...]]:
+        """The least confidence that is kept, the rows that are set aside, and how right the others are."""
+        lines, rows = self.tuned.get("by_confidence"), len(self.predictions)
+        if not isinstance(lines, list) or len(lines) < 2:
+            return []
+        return [
+            (_rounded_down(line["least_confidence"]), f"{rows - line['rows']:,} ({1 - line['rows'] / rows:.0%})", f"{line['accuracy']:.3f}")
+            for line in lines
+        ]
+
+    @property
+    def truncation(self) -> str:
+        count = sum("tuned" in row.truncated for row in self.predictions)
+        return f"{counted(count, 'tuned answer')} stopped at the limit. Raise --max-tokens." if count else ""
+
     @checked_call
     def save_predictions(self, path: StrPath) -> None:
         """As JSONL."""
-        path = Path(path).expanduser()
-        check_output(path, self._inputs, "save_predictions")
-        with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for prediction in self.predictions:
-                print(json.dumps(prediction.to_dict(), ensure_ascii=False), file=file)
+        save_lines(path, self._inputs, (prediction.to_dict() for prediction in self.predictions))
 
     def __repr__(self) -> str:
-        table = [(f"{counted(len(self.predictions), 'row')}, 95% intervals", list(VARIANTS))]
+        scores = [(f"{counted(len(self.predictions), 'row')}, 95% intervals", *VARIANTS)]
         for name, cells in self.table():
-            table.append((name, [f"{value} ({interval})" if interval else value for value, interval in cells]))
-        width = max(len(name) for name, _ in table)
-        lines = [f"{name:<{width}}  {'  '.join(f'{cell:<25}' for cell in cells)}".rstrip() for name, cells in table]
-        return "\n".join([*lines, self.verdict])
+            scores.append((name, *(f"{value} ({interval})" if interval else value for value, interval in cells)))
+        classes, kept = self.class_table(), self.confidence_table()
+        parts = [aligned([("class", "precision", "recall", "rows", "taken for"), *classes[:CLASSES_SHOWN]])] * bool(classes)
+        parts += [aligned([("confidence from", "rows set aside", "accuracy of the rest"), *kept])] * bool(kept)
+        return "\n\n".join([*parts, "\n".join(filter(None, (aligned(scores), self.truncation, self.verdict)))])
 
     def _repr_html_(self) -> str:
         return fragment("scores.jinja", "evaluation_cell", self, self._imaging)
+
+
+def _rounded_down(confidence: float) -> str:
+    """So that the row which has it passes a filter on what is shown."""
+    digits = 2 - math.floor(math.log10(max(min(confidence, 1 - confidence), 1e-300))) - 1
+    return f"{math.floor(confidence * 10 ** min(digits, 12)) / 10 ** min(digits, 12):.6g}"

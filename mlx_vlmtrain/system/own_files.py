@@ -1,5 +1,7 @@
 """The names of the files that the product writes."""
 
+from pathlib import Path
+
 WEIGHTS_FILE, CONFIG_FILE = "adapters.safetensors", "adapter_config.json"
 TERMS_FILE = "terms.safetensors"  # the parameters of users' loss terms, if there are any
 ADAPTER_FILES = (WEIGHTS_FILE, CONFIG_FILE, TERMS_FILE)
@@ -10,3 +12,10 @@ BEST_FOLDER, CHECKPOINTS_FOLDER = "best", "checkpoints"
 RESULT_FILES = (*ADAPTER_FILES, METRICS_FILE, REPORT_FILE, PREDICTIONS_FILE)
 
 EVALUATION_FILE = "evaluate-predictions.jsonl"  # beside the adapter; PREDICTIONS_FILE belongs to the run's report
+COMPARISON_FILE = "evaluate-against.jsonl"
+SUSPECTS_PAGE, SUSPECTS_TABLE = "suspects.html", "suspects.csv"
+
+
+def journal_of(output: Path) -> Path:
+    """Where `predict` keeps the answers that it continues from."""
+    return output.with_name(f".{output.name}.journal")

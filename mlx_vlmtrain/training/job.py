@@ -11,6 +11,7 @@ from ..adapters.adapter_loading import read_adapter
 from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
 from ..config import StrPath, TrainConfig, changed_settings
 from ..data.example import Example
+from ..data.findings.classes import survey
 from ..data.plan import Plan
 from ..data.prefixes import picture_prefix
 from ..data.splits import Splits, load_splits
@@ -83,6 +84,9 @@ def prepare_job(
         raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
     inherited_prompt = saved.prompt if "trained_prompt" in splits.used_options else None
     spec = spec.with_settings(prompt=config.prompt or inherited_prompt, question=_common_question(train))
+    boxes = [example.conversation.annotation for example in train]
+    classes = () if any(boxes) else tuple(survey(splits)[0])
+    spec = spec.with_settings(answers_are_boxes=all(own and not own.inline for own in boxes), classes=classes)
 
     loss = Loss(OBJECTIVES[config.algorithm](config.beta), Terms(terms))
     description = _try_terms(terms, splits, spec) if terms else None

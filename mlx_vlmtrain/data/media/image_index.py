@@ -2,9 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import xxhash
@@ -18,6 +18,17 @@ from .images import ImageInfo, inspect_image
 _INDEX_FILE = "images-v4.txt"  # a new name whenever inspect_image would answer differently
 _MAX_THREADS = 8
 _AHEAD = 256  # images, which is also how many are checked between saves
+
+
+def with_inspected_images(
+    rows: Sequence[Sequence[ImageSource]], cache_dir: Path | None
+) -> Iterator[list[ImageInfo | RowError]]:
+    """For each row, what its images are. Later ones are decoded while the caller works on it."""
+    known: dict[ImageSource, ImageInfo | RowError] = {}
+    with closing(inspections((image for images in rows for image in images), cache_dir)) as inspected:
+        for images in rows:
+            known.update(next(inspected) for image in dict.fromkeys(images) if image not in known)
+            yield [known[image] for image in images]
 
 
 def inspections(

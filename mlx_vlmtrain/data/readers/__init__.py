@@ -6,6 +6,9 @@ A format (formats/) turns bytes into records, and a layout (layouts/) turns a re
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from ...leftovers import Leftovers
 from ...system.console import counted
 from ..conversation import BadRow, Conversation
 from .archives import is_archive
-from .collect import Collected, collect
+from .collect import Collected, Result, collect
 from .folders import archive_splits, folder_splits
 from .formats import file_table, workbooks, yolo
 from .formats.in_memory import object_splits
@@ -24,7 +27,7 @@ from .splits import WHOLE, Splits, choose_splits, first_of
 from .unused_files import name_unused
 from .values import check_text
 
-__all__ = ["ReadOptions", "Source", "read"]
+__all__ = ["ReadOptions", "Source", "read", "read_every_row"]
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # WebDataset's shard-{000..009}.tar
 
@@ -35,6 +38,31 @@ def read(data: Any, options: ReadOptions = ReadOptions(), *, validation: bool = 
     Faults of single rows are returned in `Source.bad`; a fault of the whole raises InputError.
     With `validation`, data that has splits gives its validation split, or else its test split.
     """
+    with _found(data, options, validation) as (name, splits, finding):
+        return _read_splits(name, splits, finding, validation)
+
+
+def read_every_row(data: Any, options: ReadOptions) -> tuple[list[Result], list[Path], list[str]]:
+    """Sound and bad rows in their order, the files that were read, and warnings. Without `options.split`, all splits."""
+    with _found(data, options, validation=False) as (name, splits, finding):
+        chosen = [choose_splits(name, splits, options.split, False)[0]] if options.split and len(splits) > 1 else splits
+        rows: list[Result] = []
+        for split in chosen:
+            found = collect(_titled(name, split), splits[split](finding), finding)
+            if options.split and len(splits) == 1:
+                wanted, _ = choose_splits(name, {*filter(None, found.splits or ())} or splits, options.split, False)
+                rows += [row for row, own in zip(found.results, found.splits or repeat(wanted)) if own == wanted]
+            else:
+                rows += found.results
+        if finding.folder:
+            unread = [split for split in splits if split not in chosen]
+            name_unused(finding.folder, [*finding.files, *finding.pictures], unread, finding.leftovers)
+        return rows, finding.files, finding.leftovers.warnings()
+
+
+@contextmanager
+def _found(data: Any, options: ReadOptions, validation: bool) -> Iterator[tuple[str, Splits, Reading]]:
+    """The data's name and its splits. Errors of the disk inside the block are explained too."""
     _check_options(options)
     is_path = isinstance(data, str | os.PathLike)
     name = os.fsdecode(data) if is_path else "the validation data" if validation else "the data"
@@ -43,7 +71,7 @@ def read(data: Any, options: ReadOptions = ReadOptions(), *, validation: bool = 
         splits = _path_splits(data, finding, validation) if is_path else object_splits(data)
         if not splits:
             raise InputError(f"{name} has no rows. Fix: give data with at least one example.")
-        return _read_splits(name, splits, finding, validation)
+        yield name, splits, finding
     except OSError as error:
         if not is_path:  # raised by the caller's own iterator
             raise

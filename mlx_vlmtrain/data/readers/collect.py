@@ -108,7 +108,10 @@ class _Collector:
         if not self.results:
             raise InputError(f"{self.name} has no rows. Fix: give data with at least one example.")
         self._check_columns()
-        self._refuse_stand_ins()
+        if self.reading.options.unanswered:
+            self._options.clear()
+        else:
+            self._refuse_stand_ins()
         self._refuse_versions()
         self._blank_images.check(self.results)
         for position, row in with_letters(self._options, self.reading).items():
@@ -168,7 +171,7 @@ class _Collector:
         layout, taken = shape.layout, shape.columns.taken
         if isinstance(layout, RowError):
             raise layout.with_traceback(None)
-        if self._table.class_names:
+        if self._table.class_names and not self.reading.options.unanswered:
             _name_classes(cells, taken, self._table.class_names)
         if self._table.is_sheet and "image" in taken:
             self._blank_images.see(position, cells, taken["image"])

@@ -13,12 +13,12 @@ from ...system import own_files
 from .source import IMAGE_SUFFIXES
 from .splits import kind_of
 
-_ADAPTER_NAMES = {*own_files.ADAPTER_FILES, own_files.EVALUATION_FILE}
+_ADAPTER_NAMES = {*own_files.ADAPTER_FILES, own_files.EVALUATION_FILE, own_files.COMPARISON_FILE}
 _RUN_NAMES = {own_files.RECORD_FILE, *own_files.RESULT_FILES, *_ADAPTER_NAMES}
 _RUN_NAMES |= {own_files.BEST_FOLDER, own_files.CHECKPOINTS_FOLDER, "tensorboard", "wandb"}
 _WEIGHTS = re.compile(r"(adapters|adapter_model|model(-\d+-of-\d+)?)\.safetensors")
 _CACHED = re.compile(  # matched against "folder/name"
-    r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.(txt|sqlite(-\w+)?)|check-[0-9a-f]{16}\.cache)"
+    r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.(txt|sqlite(-\w+)?)|(check|scores)-[0-9a-f]{16}\.cache)"
     r"|features-v\d+/.+\.safetensors|downloads/([0-9a-f]{32}|\w+\.part)"
 )
 
@@ -76,6 +76,10 @@ def _is_output(folder: Path, name: str) -> bool:
     if name.lower().endswith(IMAGE_SUFFIXES):
         return False
     path = folder / name
+    if name in (own_files.SUSPECTS_PAGE, own_files.SUSPECTS_TABLE) and (folder / own_files.SUSPECTS_PAGE).exists():
+        return True
+    if own_files.journal_of(path).exists():  # what `predict` wrote
+        return True
     if path.is_dir():
         with suppress(PermissionError):  # an error only if its rows are needed
             return _is_output_folder(path)

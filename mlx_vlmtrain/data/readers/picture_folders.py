@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import InputError
+from ..conversation import Place
 from .formats import class_folders, sidecars, voc
 from .listing import composed, is_picture
 from .source import Reading, Table
@@ -18,9 +19,10 @@ class PictureFolder:
         self._folder, self._files, self._base, self._finding = folder, files, base, finding
         self._folders = {path: path.parts[len(folder.parts) : -1] for path in files if is_picture(path)}
         self._level = class_folders.chosen_level(finding)
-        self._pairs, self._role = (
-            ({}, None) if self._level else sidecars.choose_set(sidecars.pair_up(files), folder, finding)
-        )
+        sets = {} if self._level else sidecars.pair_up(files)
+        if finding.options.unanswered:  # only whole rows have anything to ask
+            sets = {name: pairs for name, pairs in sets.items() if sidecars.are_rows(pairs, finding)}
+        self._pairs, self._role = sidecars.choose_set(sets, folder, finding)
 
     def splits(self) -> Splits:
         if not self._folders:
@@ -28,6 +30,8 @@ class PictureFolder:
                 f"{self._folder} holds no images and no JSONL, JSON, CSV, TSV, Excel or Parquet file. "
                 "Fix: give the folder that does."
             )
+        if self._finding.options.unanswered and not self._finding.options.split:
+            return {WHOLE: partial(self._table, self._folders)}
         by_split = self._by_lists() or self._by_folders()
         return {split: partial(self._table, pictures) for split, pictures in by_split.items()}
 
@@ -39,6 +43,8 @@ class PictureFolder:
     def _table(self, pictures: dict[Path, tuple[str, ...]], reading: Reading) -> list[Table]:
         if any(picture in self._pairs for picture in pictures):
             return [sidecars.table(list(pictures), self._pairs, self._role, self._files, self._base, reading)]
+        if reading.options.unanswered:
+            return [Table((Place(os.path.relpath(path, self._base)), {"image": path.absolute()}) for path in pictures)]
         home = Path(os.path.commonpath([picture.parent for picture in pictures]))
         return [class_folders.table(pictures, self._files, home, self._base, reading)]
 

@@ -16,6 +16,9 @@ IMAGE_SUFFIXES = (
 )
 
 
+NO_ANSWER = "?"  # stands in for the answer of a row that is only asked
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     columns: Mapping[str, str] = field(default_factory=dict)  # role -> column name
@@ -36,6 +39,7 @@ class ReadOptions:
     first_option: int | None = None
     kept_fields: Sequence[str] = ()  # columns that a row keeps whatever their size
     every_row: bool = False  # whatever split a column puts it in
+    unanswered: bool = False  # rows are only to be answered, so their own answers are optional, and not read
     unpack_dir: Path | None = None
     inherits_box_format: bool = False  # from an adapter, whose data may have been another
     trained_prompt: str | None = None  # a starting adapter's, for rows with no question that are not of boxes

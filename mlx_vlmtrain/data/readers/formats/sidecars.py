@@ -4,11 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ....errors import InputError, RowError
-from ....leftovers import is_bookkeeping
+from ....leftovers import Leftovers, is_bookkeeping
 from ... import limits
 from ...conversation import Place
 from ..columns import KNOWN, Columns, listed, plain
@@ -140,6 +141,13 @@ def table(
         yield from _orphans(own, set(pairs.values()), files, base, reading)
 
     return Table(records(), own[0].parent if what == "rows" else None, roles={role: None} if role else {})
+
+
+def are_rows(pairs: Pairs, reading: Reading) -> bool:
+    """Whether the files hold questions too."""
+    paths = [path for path in pairs.values() if path.suffix.lower() == ".json"]
+    quiet = replace(reading, leftovers=Leftovers(), files=[])
+    return bool(paths) and _json_cells(_sample(paths, quiet), None, quiet)[1] == "rows"
 
 
 def _sample(paths: Sequence[Path], reading: Reading) -> list[str]:

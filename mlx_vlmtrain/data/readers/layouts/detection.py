@@ -48,6 +48,8 @@ class Detection(Layout):
 
     def read(self, where: Place, row: Row, pictures: Pictures) -> Conversation:
         conversation, cell = super().read(where, row, pictures), row.get(self._boxes)
+        if self.options.unanswered:
+            return conversation
         if isinstance(cell, Annotation):  # from a format that knows its boxes
             return _annotated(conversation, cell)
         if cell is None or (isinstance(cell, str) and not cell.strip()):

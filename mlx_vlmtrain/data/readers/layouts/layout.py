@@ -57,7 +57,7 @@ class Layout(ABC):
 
     def read(self, where: Place, row: Row, pictures: Pictures) -> Conversation:
         self._refuse_untrainable(row)
-        rejected = [name for name in self._rejected if not values.is_blank(row[name])]
+        rejected = [name for name in self._rejected if not (values.is_blank(row[name]) or self.options.unanswered)]
         pairs.check_kind(rejected, "chosen" in self.columns.taken, self.options)
         drafts, others = self.drafts(row, pictures)
         system = values.as_text(row.get(self._system), "the system message") if self._system else ""
@@ -97,7 +97,7 @@ class Layout(ABC):
             if other and [other] != [values.image_values(row.get(own)) for own in self._images]:
                 cause = f"the row has {name!r}, so its sides differ before the answer"
                 raise RowError("malformed pair", cause, "give both answers the same images")
-        for name in self._verdicts:
+        for name in [] if self.options.unanswered else self._verdicts:
             if is_false(row[name]) or (plain(name) == "kto_tag" and str(row[name]) == "0"):
                 fix = "remove the row, or make it the `rejected` of a better answer and use --algorithm dpo"
                 raise RowError("preference row", f"{name!r} is false, which marks a bad answer", fix)

@@ -9,7 +9,7 @@ from ....errors import RowError
 from ...conversation import Role
 from ..columns import NAMES, PAIR_NAMES, listed, plain
 from ..pictures import Pictures
-from ..source import Reading
+from ..source import NO_ANSWER, Reading
 from ..values import answers, as_list, as_text, is_blank, looks_like_list, native
 from .parts import Draft, draft, is_parts, present, unread_keys
 
@@ -99,6 +99,8 @@ def read_answer(value: Any, column: str, pictures: Pictures) -> tuple[list[Draft
     if isinstance(value, list) and value and isinstance(value[0], Mapping) and "type" in value[0] and is_parts(value):
         return [draft("assistant", value, pictures)], []
     texts = [] if is_messages(value) else answers(_joined(value, column, pictures.reading))
+    if not texts and pictures.reading.options.unanswered:
+        texts = [NO_ANSWER]
     if not texts:
         raise RowError("no answer", f"the answer ({column!r}) is empty", "write the answer, or remove the row")
     return [Draft("assistant", [texts[0]])], texts[1:]
@@ -111,12 +113,12 @@ def _joined(value: Any, column: str, reading: Reading) -> Any:
     has_repeats = len(set(value)) < len(value)  # as where several people answered
     usual = _LISTS.get(plain(column))
     meaning = reading.use("list_answers") or ("alternatives" if has_repeats and usual != "lines" else usual)
-    if meaning is None:
+    if meaning is None and not reading.options.unanswered:
         reading.leftovers.remark(
             f"{column!r} holds lists, which are read as alternatives: only the first is trained. To train all of each, "
             "give --list-answers lines or commas; --list-answers alternatives says that this is meant."
         )
-    elif meaning != "alternatives":
+    elif meaning in ("lines", "commas"):
         reading.note(f"each list in {column!r} is one answer, in {meaning}")
         return ("\n" if meaning == "lines" else ", ").join(value)
     return value

@@ -10,7 +10,7 @@ from ....errors import InputError
 from ...conversation import Conversation, Turn
 from .. import values
 from ..columns import Columns, plain
-from ..source import Reading
+from ..source import NO_ANSWER, Reading
 
 Options = dict[str, str]  # by letter
 
@@ -34,7 +34,7 @@ class OptionColumns:
         options = _from_cell(row.get(self._listed[0])) if self._listed else _lettered([row[n] for n in self.names])
         named = _NAMES_A_LETTER.fullmatch(answer)
         is_letter = named is not None and (named[1] or named[2]).upper() in options
-        is_certain = "options" in self._columns.chosen or "choices" in plain(self.names[0])
+        is_certain = "options" in self._columns.chosen or "choices" in plain(self.names[0]) or answer == NO_ANSWER
         is_place = answer.isdecimal() and len(answer) < 3 and int(answer) <= len(options)
         if len(options) < 2 or not (is_certain or is_letter or is_place or answer in options.values()):
             return {}

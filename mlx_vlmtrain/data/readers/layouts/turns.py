@@ -1,5 +1,7 @@
 """From drafts to finished turns: images find their places, and the rules of every layout are checked."""
 
+from dataclasses import replace
+
 from ....errors import RowError
 from ....system.console import counted
 from ... import limits
@@ -7,7 +9,7 @@ from ...conversation import Part, Resize, Turn
 from ...media.image_sources import ImageSource, SpooledImage
 from ..json_parser import too_large
 from ..pictures import Pictures
-from ..source import Reading
+from ..source import NO_ANSWER, Reading
 from ..values import check_text
 from .markers import expand_markers
 from .parts import Draft, Slot
@@ -31,6 +33,9 @@ def finish(
     _place_images(drafts, images)
     turns = [_turn(draft, size) for draft in drafts]
     turns = [turn for turn in turns if turn.role != "system" or turn.images or turn.text.strip()]
+    if reading.options.unanswered:
+        own = turns.pop().text.strip() if turns and turns[-1].role == "assistant" else ""
+        turns = [*(replace(turn, context_only=True) for turn in turns), Turn("assistant", (own or NO_ANSWER,))]
     _add_prompt(turns, reading)
     if turns and turns[0].role != "system":
         system = system if system.strip() else reading.use("system")

@@ -1,0 +1,47 @@
+"""Answer for many pictures or rows, into a CSV or JSONL file. The same command continues after a stop."""
+
+import json
+
+from ..config import TrainConfig
+from ..errors import InputError
+from ..system.console import counted, say
+from .answer_flags import LOADING, add_answer_flags, add_loading_flags
+from .command import Arguments
+from .flags import add_config_flags, parser_for
+
+_SETTINGS = (
+    *("columns", "prompt", "system", "subset", "split", "image_root", "encoding", "ignore", "blank_images"),
+    *("cache", "cache_dir", "max_memory_gb"),
+)
+
+
+def command(argv: Arguments) -> None:
+    parser = parser_for("predict", __doc__)
+    add_loading_flags(parser)
+    parser.add_argument(
+        "--data", "--dataset", action="extend", nargs="+", required=True, help="a folder, pictures, a pattern, or rows"
+    )
+    parser.add_argument("--output-path", metavar="FILE", help="ends with .csv or .jsonl (JSONL on standard output)")
+    parser.add_argument("--overwrite", action="store_true", help="replace the file, instead of continuing it")
+    add_answer_flags(parser)
+    add_config_flags(parser, only=_SETTINGS)
+    given = vars(parser.parse_args(argv))
+
+    from ..api.model import spec_of
+    from ..evaluation.asking import Form
+    from ..loader import load_model
+    from ..predicting.job import predict
+
+    config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
+    asking = Form.of(given["json_schema"], given["choices"], given["thinking"]), given["max_tokens"], given["thinking"]
+    spec, path = spec_of(*(given[name] for name in LOADING), config.ignore), given["output_path"]
+    answered, first_error = 0, None
+    for result in predict(spec, lambda: load_model(spec), given["data"], path, config, asking):
+        answered += "answer" in result
+        first_error = first_error or ("error" in result and f"{result['where']}: {result['error']}")
+        if path is None:
+            print(json.dumps(result), flush=True)
+    if not answered:
+        raise InputError(f"No row could be answered. {first_error}")
+    if path:
+        say(f"Wrote {counted(answered, 'answer')} to {path}")

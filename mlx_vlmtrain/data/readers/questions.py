@@ -1,0 +1,61 @@
+"""Rows that are only to be answered: pictures alone, or data in any layout that trains, with or without answers."""
+
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ...errors import InputError
+from ..conversation import BadRow, Conversation, Place
+from . import read_every_row
+from .listing import composed, is_picture
+from .source import ReadOptions
+
+Row = Conversation | BadRow
+
+
+def read_questions(data: Any, options: ReadOptions) -> tuple[list[Row], list[Path], list[str]]:
+    """The rows in their order, the files that were read, and warnings. Each row ends with a stand-in for its answer."""
+    options = replace(options, unanswered=True, only_scored=True)
+    is_list = isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data)
+    items = [found for item in (data if is_list else [data]) for found in _matches(item)]
+    if not items:
+        raise InputError("There is nothing to answer. Give --data a folder, some pictures, or a file of rows.")
+    rows: list[Row] = []
+    files: list[Path] = []
+    warnings: list[str] = []
+    for are_pictures, group in groupby(items, _is_picture):
+        own = list(group)
+        for source in [[{"image": picture} for picture in own]] if are_pictures else own:
+            found, own_files, own_warnings = read_every_row(source, options)
+            rows += map(_named, found, own) if are_pictures else found
+            files += own_files
+            warnings += own_warnings
+    return rows, files, list(dict.fromkeys(warnings))
+
+
+def _matches(item: Any) -> Sequence[Any]:
+    """A pattern that the shell has not expanded gives its pictures."""
+    pattern = os.path.expanduser(item) if isinstance(item, str) else ""
+    if not glob.has_magic(pattern) or "://" in pattern or os.path.exists(pattern):
+        return [item]
+    found = sorted(glob.glob(pattern, recursive=True), key=composed)
+    if not found:
+        raise InputError(f"No file matches {item}. Fix: correct the pattern, or give the folder.")
+    return [path for path in found if is_picture(Path(path))] or found
+
+
+def _is_picture(item: Any) -> bool:
+    if isinstance(item, str | os.PathLike):
+        return is_picture(Path(item)) or str(item).startswith(("http://", "https://", "data:"))
+    return isinstance(item, bytes | Image.Image)
+
+
+def _named(row: Row, picture: Any) -> Row:
+    is_path = isinstance(picture, str | os.PathLike) and ":" not in str(picture)[:6]
+    return replace(row, where=Place(os.fsdecode(picture))) if is_path else row

@@ -1,0 +1,145 @@
+"""Questions in, answers with their confidence out. `generate`, `predict`, `evaluate` and `audit` all ask this way."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ..arguments import wrong_type
+from ..data.conversation import Conversation, Place, Turn
+from ..data.encode import Encoder
+from ..data.example import Example, PlacedImage, TokenSequence
+from ..data.tokens import END_THINK, THINK
+from ..engine import Engine
+from ..errors import InputError
+from ..generation.sampler import require_finite
+from ..generation.schema import Grammar, Schema, read_schema
+from .sizing import ScoringPlan
+
+
+class Question(NamedTuple):
+    where: Place
+    turns: Sequence[Turn]
+    images: Sequence[PlacedImage]
+    prompt: TokenSequence
+
+    @property
+    def key(self) -> str:
+        """Equal for questions that a model cannot tell apart."""
+        return xxhash.xxh3_128_hexdigest(repr(self.prompt.key).encode())
+
+
+class Answer(NamedTuple):
+    text: str  # without any reasoning
+    confidence: float  # the probability of the whole answer, among those that were allowed
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an answer has to be. With neither, it is free."""
+
+    schema: Schema | None = None
+    choices: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, json_schema: Any, choices: Any, thinking: bool = False) -> "Form":
+        """From a user's arguments."""
+        if choices is None:
+            return cls(None if json_schema is None else read_schema(json_schema))
+        if json_schema is not None:
+            raise InputError("--json-schema and --choices each say what an answer has to be. Give one of them.")
+        if not isinstance(choices, list | tuple) or not all(isinstance(choice, str) for choice in choices):
+            raise wrong_type("choices", choices, "a list of texts")
+        distinct = tuple(dict.fromkeys(choice.strip() for choice in choices))
+        if len(distinct) < 2 or "" in distinct:
+            raise InputError(f"--choices is {list(choices)}. Give two or more that differ, as in --choices cat dog.")
+        if thinking:
+            raise InputError("--choices leaves no room to think. Drop --thinking, or use a --json-schema with an enum.")
+        return cls(choices=distinct)
+
+
+@dataclass
+class Asker:
+    encoder: Encoder
+    form: Form
+    max_tokens: int
+    max_memory_gb: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1:
+            raise InputError("--max-tokens must be at least 1.")
+        self.grammar  # noqa: B018 (so that a schema is refused before the weights load)
+
+    @cached_property
+    def grammar(self) -> Grammar | None:
+        renderer, logits = self.encoder.renderer, self.encoder.capacity.vocabulary
+        return Grammar(self.form.schema, renderer.vocabulary, logits, renderer.stop_ids) if self.form.schema else None
+
+    def question(self, where: Place, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool) -> Question:
+        return Question(where, turns, images, self.encoder.prompt(turns, images, thinking and not self.form.choices))
+
+    def answers(
+        self, engine: Engine, questions: Sequence[Question], on_token: Callable[[bool], None] = lambda is_first: None
+    ) -> Generator[tuple[int, Answer], None, None]:
+        """Each with its question's index, as it ends. `on_token` hears of the work on the way."""
+        if not questions:
+            return
+        if self.form.choices:
+            for index, chances in enumerate(self.chances(engine, questions)):
+                on_token(True)
+                yield index, Answer(self.form.choices[chances.argmax()], float(chances.max()))
+            return
+        prompts = [question.prompt for question in questions]
+        plan = ScoringPlan(engine, self.max_memory_gb)
+        sampling = plan.sampling(prompts, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
+        tokens: defaultdict[int, list[int]] = defaultdict(list)
+        log_probabilities: defaultdict[int, float] = defaultdict(float)
+        with plan.enforced():
+            for drawn in engine.sample(prompts, sampling):
+                on_token(drawn.prompt not in log_probabilities)
+                log_probabilities[drawn.prompt] += drawn.log_probability
+                if drawn.end != "stop":
+                    tokens[drawn.prompt].append(drawn.token)
+                if drawn.end:
+                    text = self.encoder.renderer.vocabulary.decode(tokens.pop(drawn.prompt, []))
+                    is_bare = self.grammar and not self.thinks(prompts[drawn.prompt])  # a string may hold any tag
+                    confidence = min(math.exp(log_probabilities[drawn.prompt]), 1.0)
+                    text = text.strip() if is_bare else without_reasoning(text)
+                    yield drawn.prompt, Answer(text, confidence, drawn.end != "stop")
+
+    def chances(self, engine: Engine, questions: Sequence[Question]) -> Iterator[np.ndarray]:
+        """For each question, the probability of each choice among them all.
+
+        Every choice is scored whole. Decoding under a grammar would let a first token decide between `car` and
+        `carpet`, and between all that start alike.
+        """
+        plan = ScoringPlan(engine, self.max_memory_gb, shares_prompts=True)
+        groups = plan.groups([self._with_each_choice(question) for question in questions])
+        with plan.enforced():
+            for group, upcoming in zip(groups, [*groups[1:], []]):
+                engine.prefetch([*group, *upcoming])
+                for sequences in engine.log_probabilities(group):
+                    totals = np.array([np.array(values).sum(dtype=float) for values in sequences])
+                    require_finite(totals, engine.network)
+                    yield np.exp(totals - np.logaddexp.reduce(totals))
+
+    def thinks(self, prompt: TokenSequence) -> bool:
+        """Whether the template has opened a block of reasoning."""
+        return self.encoder.renderer.vocabulary.decode(prompt.ids[-4:].tolist()).rstrip().endswith(THINK)
+
+    def _with_each_choice(self, question: Question) -> Example:
+        renderer = self.encoder.renderer
+        history = tuple(replace(turn, context_only=True) for turn in question.turns)
+        transcripts = [renderer.transcripts((*history, Turn("assistant", (text,))))[0] for text in self.form.choices]
+        sequences = tuple(renderer.tokenize(transcript, question.images) for transcript in transcripts)
+        return Example(Conversation(question.where, history), sequences)
+
+
+def without_reasoning(answer: str) -> str:
+    return answer.rpartition(END_THINK)[2].strip()

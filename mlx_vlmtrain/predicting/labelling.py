@@ -1,0 +1,101 @@
+"""From rows to their results, in order and with flat memory. A row that cannot be used gives its cause."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..data.boxes.grounding import read_boxes, with_boxes
+from ..data.conversation import BadRow, Conversation
+from ..data.media.image_index import with_inspected_images
+from ..data.media.images import ImageInfo
+from ..engine import Engine
+from ..errors import RowError
+from ..evaluation.asking import Answer, Asker, Question
+from ..evaluation.journal import Journal
+from ..system.console import counted, duration, progress, say, warn
+from .forecast import Forecast
+
+Row = Conversation | BadRow
+Result = dict[str, Any]
+
+ROWS_A_ROUND = 256  # whose prompts are held at once. The last answers of a round have the device to themselves
+
+
+class Labeller:
+    def __init__(self, asker: Asker, thinking: bool, reads_boxes: bool, cache_dir: Path | None) -> None:
+        self._asker, self._thinking, self._reads_boxes, self._cache_dir = asker, thinking, reads_boxes, cache_dir
+
+    def results(self, engine: Engine, rows: Sequence[Row], journal: Journal) -> Iterator[Result]:
+        kept = min(journal.get("answers") or 0, len(rows))
+        if kept:
+            say(f"Continuing: {counted(kept, 'answer')} from before.")
+        forecast = Forecast(len(rows) - kept)
+        layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
+        with (
+            closing(self._questions(rows)) as questions,
+            progress(total=len(rows), desc="Answering", bar_format=layout, leave=False) as bar,
+        ):
+            while round_rows := list(islice(questions, ROWS_A_ROUND)):
+                for result in self._round(engine, round_rows, journal, forecast):
+                    left = forecast.seconds_left()
+                    bar.set_postfix_str("" if left is None else f"about {duration(left)} left", refresh=False)
+                    bar.update()
+                    yield result
+
+    def _round(
+        self, engine: Engine, rows: list[tuple[Row, Question | RowError | BadRow]], journal: Journal, forecast: Forecast
+    ) -> Iterator[Result]:
+        questions = {question.key: question for _, question in rows if isinstance(question, Question)}
+        new = [question for key, question in questions.items() if not journal.get(key)]
+        with closing(self._asker.answers(engine, new, forecast.token)) as answers:
+            for row, question in rows:
+                if not isinstance(question, Question):
+                    yield _describe(row) | {"error": f"{question.cause}. Fix: {question.fix}."}
+                    continue
+                while not journal.get(question.key):  # later rows may end first
+                    index, answer = next(answers)
+                    journal.put(new[index].key, answer)
+                    journal.put("answers", (journal.get("answers") or 0) + 1)
+                    forecast.answer()
+                yield _describe(row) | self._fields(question, Answer(*journal.get(question.key)))
+
+    def _questions(self, rows: Sequence[Row]) -> Generator[tuple[Row, Question | RowError | BadRow], None, None]:
+        images = [row.images if isinstance(row, Conversation) else [] for row in rows]
+        for row, outcomes in zip(rows, with_inspected_images(images, self._cache_dir)):
+            try:
+                yield row, self._question(row, outcomes) if isinstance(row, Conversation) else row
+            except RowError as error:
+                yield row, error
+
+    def _question(self, row: Conversation, outcomes: list[ImageInfo | RowError]) -> Question:
+        encoder, placed = self._asker.encoder, []
+        for (source, size), info in zip((pair for turn in row.turns for pair in turn.sized_images), outcomes):
+            if isinstance(info, RowError):
+                raise info.with_traceback(None)
+            if info.pages > 1:
+                warn(f"{source.name} has {info.pages} pages, and only the first is shown.")
+            placed.append(encoder.place(source, info, size))
+        turns = with_boxes(row, placed, encoder.imaging).turns[:-1]
+        return self._asker.question(row.where, turns, placed, self._thinking)
+
+    def _fields(self, question: Question, answer: Answer) -> Result:
+        fields = {"answer": answer.text, "confidence": float(f"{answer.confidence:.6g}"), "truncated": answer.truncated}
+        if not self._reads_boxes or len(question.images) != 1:
+            return fields
+        (image,) = question.images
+        sides = (image.info.width, image.info.height) * 2
+        boxes = [
+            {"label": box.label, "bbox": [round(value * side, 1) for value, side in zip(box.corners, sides)]}
+            for box in read_boxes(answer.text, image, self._asker.encoder.imaging)
+        ]
+        return fields | {"boxes": boxes}
+
+
+def _describe(row: Row) -> Result:
+    if isinstance(row, BadRow):
+        return {"where": str(row.where), "images": []}
+    question = next(turn.text for turn in reversed(row.turns) if turn.role == "user")
+    own_id = {"id": value for name, value in row.fields.items() if name.strip().casefold() == "id"}
+    return {"where": str(row.where), "images": [image.name for image in row.images], **own_id, "question": question}

@@ -1,0 +1,88 @@
+"""Two runs side by side, as text, in a notebook, and in a file."""
+
+from typing import Any
+
+from ..arguments import checked_call
+from ..config import StrPath
+from ..evaluation.pairing import Pair, paired_differences
+from ..evaluation.scores import Prediction
+from ..system.console import counted
+from ..system.files import finite
+from .html import fragment
+from .text import aligned, one_line, save_lines
+
+ROWS_SHOWN = 10
+
+
+class Comparison:
+    """`differences` maps each measure to the `first` run's value, the `second`'s, and their difference's `interval`."""
+
+    def __init__(self, pair: Pair, first: list[Prediction], second: list[Prediction]) -> None:
+        self._pair, self._rows = pair, list(zip(first, second))
+        self.names, self.caveats, self.settings = pair.names, pair.caveats, pair.settings_that_differ()
+        self.differences = paired_differences(first, second)
+        changed = [(one, other) for one, other in self._rows if one.answers != other.answers and not _are_right(one, other)]
+        self._changed = sorted(changed, key=lambda rows: -abs(rows[0].rightness - rows[1].rightness))
+
+    @property
+    def verdict(self) -> str:
+        name = "f1" if "f1" in self.differences else "exact_match"
+        low, high = self.differences[name].interval
+        if low <= 0 <= high:
+            return f"On {counted(len(self._rows), 'row')}, the difference in {name} could be chance."
+        better, worse = self.names if low > 0 else reversed(self.names)
+        return f"{better} is better than {worse} in {name}, by more than chance."
+
+    def to_dict(self) -> dict[str, Any]:
+        differences = {
+            name: {"run": one, "against": other, "difference": one - other, "interval": list(interval)}
+            for name, (one, other, interval) in self.differences.items()
+        }
+        facts = {"run": self.names[0], "against": self.names[1], "rows": len(self._rows), "differences": differences}
+        changed = [_line(*rows) for rows in self._changed]
+        return finite(facts | {"settings": self.settings, "changed": changed, "caveats": self.caveats})
+
+    @checked_call
+    def save_predictions(self, path: StrPath) -> None:
+        """As JSONL."""
+        save_lines(path, self._pair.inputs(), (_line(*rows) for rows in self._rows))
+
+    def _table(self) -> list[tuple[str, ...]]:
+        return [
+            (name, f"{one:.3f}", f"{other:.3f}", f"{one - other:+.3f} ({low:+.3f} to {high:+.3f})")
+            for name, (one, other, (low, high)) in self.differences.items()
+        ]
+
+    def _tally(self) -> str:
+        gains = [one.rightness - other.rightness for one, other in self._changed]
+        better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+        return f"{counted(len(gains), 'answer')} changed: {better:,} better in the first run, and {worse:,} worse."
+
+    def __repr__(self) -> str:
+        header = (counted(len(self._rows), "row"), *(name[-40:] for name in self.names), "difference, 95% interval")
+        changed = [
+            (one.where[-40:], *(one_line(text, 40) for text in (one.references[0], one.answers["tuned"], other.answers["tuned"])))
+            for one, other in self._changed[:ROWS_SHOWN]
+        ]
+        parts = [
+            aligned([header, *self._table()]),
+            "\n  ".join(["Settings that differ:", *(one_line(text, 200) for text in self.settings or ["none"])]),
+            self._tally() + (f"\n{aligned([('row', 'reference', 'first', 'second'), *changed])}" if changed else ""),
+            "\n".join([*self.caveats, self.verdict]),
+        ]
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        imaging = self._pair.specs[0].pretrained.imaging
+        return fragment("checks.jinja", "comparison_cell", self, self._table(), self._tally(), self._changed[:6], imaging)
+
+
+def _are_right(*rows: Prediction) -> bool:
+    return all(row.rightness == 1 for row in rows)
+
+
+def _line(one: Prediction, other: Prediction) -> dict[str, Any]:
+    first, second = one.to_dict(), other.to_dict()
+    shared = {key: first[key] for key in ("where", "images", "question", "references")}
+    scores = {"run": first["scores"]["tuned"], "against": second["scores"]["tuned"]}
+    return shared | {"run": first["tuned"], "against": second["tuned"], "scores": scores}
