@@ -151,9 +151,14 @@ class Trainer:
         """`Model.evaluate`, on the run's validation rows unless `data` is given."""
         if not self._is_tuned():
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
-        scoring, model = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices)), loaded_of(self.model)
+        scoring, model = (
+            Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices)),
+            loaded_of(self.model),
+        )
         if data is None:
-            return evaluation_of(model, HeldOut(self._job.course.validation, self._job.splits.files, self.config), scoring)
+            return evaluation_of(
+                model, HeldOut(self._job.course.validation, self._job.splits.files, self.config), scoring
+            )
         config = replace(self.config, split=None)  # that names the split to train on
         return evaluation_of(model, held_out(model.spec, data, changed_settings(config)), scoring)
 

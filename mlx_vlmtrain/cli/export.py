@@ -12,18 +12,23 @@ def command(argv: Arguments) -> None:
     parser.add_argument(
         "--format",
         required=True,
-        choices=("peft", "hf", "mlx"),
-        help="an adapter for PEFT, a fused model for transformers, or a fused model for mlx-vlm",
+        choices=("peft", "hf", "mlx", "gguf"),
+        help="an adapter for PEFT, or a fused model for transformers, for mlx-vlm, or for llama.cpp and Ollama",
     )
-    parser.add_argument("--output-path", required=True, help="a new or empty folder")
+    parser.add_argument("--output-path", help="a new or empty folder (with --push-to-hub, ./NAME)")
+    parser.add_argument("--push-to-hub", metavar="OWNER/NAME", help="also upload it, to a private repository")
+    parser.add_argument("--public", action="store_true", help="with --push-to-hub, let anyone see it")
     parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
     parser.add_argument(
-        "--quantization-bits", type=int, choices=(4, 8), help="with --format mlx, quantize the fused decoder"
+        "--quantization-bits", type=int, choices=(4, 8), help="with --format mlx or gguf, quantize the fused decoder"
     )
     parser.add_argument(
         "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
     )
     given = vars(parser.parse_args(argv))
+    given["output_path"] = given["output_path"] or (given["push_to_hub"] or "").rpartition("/")[2]
+    if not given["output_path"]:
+        parser.error("the following arguments are required: --output-path")
 
     from ..exporting import export_adapter
 

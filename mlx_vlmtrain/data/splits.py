@@ -111,7 +111,9 @@ def load_held_out(
 ) -> tuple[list[Example], Sequence[Path]]:
     """Rows that are only to be scored, and their files. Of data with splits, `validation` takes the held-out one."""
     given, options = as_sources(data), replace(options, only_scored=True)
-    sources = [read_source(item, name, options, len(given) > 1, validation) for item, name in zip(given, source_names(given))]
+    sources = [
+        read_source(item, name, options, len(given) > 1, validation) for item, name in zip(given, source_names(given))
+    ]
     parts = [prepare(source, encoder, cache_folder(config)) for source in sources]
     _report(parts, config.skip_bad_rows, cache_folder(config))
     for warning in _warnings(sources):

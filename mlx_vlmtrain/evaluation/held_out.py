@@ -56,7 +56,9 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
     """Of `data`, or if that is None, of the adapter's run. `settings` are fields of TrainConfig."""
     if data is not None:
         config = TrainConfig(**settings)
-        return HeldOut(*load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config), validation), config)
+        return HeldOut(
+            *load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config), validation), config
+        )
     folder, record = recorded_run(spec)
     splits, config = read_again(record, spec, settings)
     if examples_digest(splits.validation) != (record.identity or {})["validation data"]:

@@ -66,7 +66,9 @@ def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[st
     pairs = [(example, others[_row_key(example)]) for example in own.examples if _row_key(example) in others]
     caveats = []
     if len(pairs) < len(own.examples):
-        caveats.append(f"Left out {counted(len(own.examples) - len(pairs), 'row')} that {_name(second)} cannot fit whole.")
+        caveats.append(
+            f"Left out {counted(len(own.examples) - len(pairs), 'row')} that {_name(second)} cannot fit whole."
+        )
     for spec in (first, second):
         seen = _trained_on(spec, caveats)
         fair = [pair for pair in pairs if seen.isdisjoint(_contents(pair[0]))]
@@ -80,7 +82,10 @@ def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[st
         pairs = fair
     for caveat in caveats:
         warn(caveat)
-    own, other = replace(own, examples=[pair[0] for pair in pairs]), replace(other, examples=[pair[1] for pair in pairs])
+    own, other = (
+        replace(own, examples=[pair[0] for pair in pairs]),
+        replace(other, examples=[pair[1] for pair in pairs]),
+    )
     return Pair((first, second), (own, other), caveats)
 
 
@@ -88,7 +93,9 @@ def score_both(
     pair: Pair, load_first: Callable[[], LoadedModel], scoring: Scoring
 ) -> tuple[list[Prediction], list[Prediction]]:
     """One after the other, so that a command never holds two models."""
-    limit = scoring.max_tokens or max((room_for_answers(rows.examples) for rows in pair.rows if rows.examples), default=1)
+    limit = scoring.max_tokens or max(
+        (room_for_answers(rows.examples) for rows in pair.rows if rows.examples), default=1
+    )
     found = []
     for rows, load in zip(pair.rows, (load_first, lambda: load_model(pair.specs[1]))):
         found.append(predictions_of(load(), rows.examples, rows.config, replace(scoring, max_tokens=limit), ["tuned"]))

@@ -17,7 +17,7 @@ from ..system.own_files import BEST_FOLDER
 from ..training.progress import FINAL, Progress
 from .result import ExportResult
 
-_LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx"}
+_LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "gguf": "gguf"}
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "full": "full tuning"}
 _USAGE = {
     "peft": """\
@@ -34,10 +34,19 @@ model = AutoModelForImageTextToText.from_pretrained({name!r})
 processor = AutoProcessor.from_pretrained({name!r})""",
     "mlx": """\
 python -m mlx_vlm.generate --model {word} --image picture.jpg --prompt 'Describe this.'""",
+    "gguf": """\
+cd {word}
+llama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --jinja --temp 0 --image picture.jpg -p 'Describe this.'
+ollama create tuned -f Modelfile""",
 }
 
 
-def write_card(folder: Path, result: ExportResult, pretrained: Pretrained, tuning: Tuning, files: AdapterFiles) -> None:
+def card(
+    result: ExportResult, pretrained: Pretrained, tuning: Tuning, files: AdapterFiles, published_as: str | None = None
+) -> str:
+    """One that is published leaves out all that comes from the user's rows or names a place on their disk."""
+    is_private = published_as is None
+    base = pretrained.name if is_private or pretrained.revision else pretrained.folder.name
     header: dict[str, Any] = {
         "library_name": _LIBRARIES[result.format],
         "pipeline_tag": "image-text-to-text",
@@ -50,14 +59,14 @@ def write_card(folder: Path, result: ExportResult, pretrained: Pretrained, tunin
     settings, summary = run.config, run.summary
     low_rank = f", rank {tuning.rank}, alpha {tuning.scale * tuning.rank:g}" if tuning.adapted else ""
     facts = {
-        "Base model": pretrained.name + (f" at {pretrained.revision}" if pretrained.revision else ""),
+        "Base model": base + (f" at {pretrained.revision}" if pretrained.revision else ""),
         "Method": _KINDS[tuning.kind] + low_rank,
         "Trained whole": ", ".join(tuning.whole) or None,
         "Most tokens for an image": files.record.max_image_tokens,
-        "Prompt": files.record.prompt or files.record.question,
+        "Prompt": files.record.prompt or (files.record.question if is_private else None),
         "System message": files.record.system or None,
         "Objective": settings.get("algorithm"),
-        "Data": summary.get("data"),
+        "Data": summary.get("data") if is_private else None,
         "Training rows": summary.get("rows"),
         "Validation rows": summary.get("validation_rows"),
         "Batch size": summary.get("batch_size"),
@@ -71,22 +80,22 @@ def write_card(folder: Path, result: ExportResult, pretrained: Pretrained, tunin
         "Software": ", ".join(f"{name} {version}" for name, version in run.versions.items()) or None,
     }
     lines = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
-    name = result.path.name
-    usage = _USAGE[result.format].format(base=pretrained.name, name=name, word=shlex.quote(name))
+    name = published_as or result.path.name
+    usage = _USAGE[result.format].format(base=base, name=name, word=shlex.quote(name))
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {_cell(name)}",
         f"This is {result.description}, exported by mlx-vlmtrain. The base model's licence applies to it.",
         "## Use",
-        _code("sh" if result.format == "mlx" else "python", usage),
+        _code("sh" if result.format in ("mlx", "gguf") else "python", usage),
         "## Training",
         "\n".join(["| | |", "|---|---|", *lines]),
-        *([_code("sh", run.command)] if run.command else []),
+        *([_code("sh", run.command)] if run.command and is_private else []),
         "## Export check",
         result.probe_text,
-        *result.warnings,
+        *(result.warnings if is_private else ()),
     ]
-    (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    return "\n\n".join(sections) + "\n"
 
 
 def _results(adapter: Path, home: Path, progress: Progress | None) -> dict[str, Any]:

@@ -19,16 +19,18 @@ from ..models.pretrained.weights import GROUP_SIZE
 from ..runs.adapters import open_adapter, with_run_settings
 from ..system.console import say, warn
 from ..system.files import write_json
-from .card import write_card
+from .card import card
 from .destination import new_folder
+from .gguf.conversion import Conversion
 from .model_config import mlx_vlm_config, transformers_config
 from .peft_adapter import no_adapter_error, write_peft
 from .probe import Comparison, compare, probe_example, probe_logits
 from .processor import stop_tokens, write_processor
+from .publishing import Repository
 from .result import ExportResult
 from .weights import Precision, model_tensors, quantize_as_exported, write_shards
 
-FORMATS = ("peft", "hf", "mlx")
+FORMATS = ("peft", "hf", "mlx", "gguf")
 LEAST_SURVIVING = 0.8
 
 
@@ -39,6 +41,7 @@ class _Export:
     format: str
     bits: int | None
     precision: Precision
+    gguf: Conversion | None
 
 
 @checked_call
@@ -50,27 +53,41 @@ def export_adapter(
     model: StrPath | None = None,
     quantization_bits: int | None = None,
     ignore: Sequence[str] = (),
+    push_to_hub: str | None = None,
+    public: bool = False,
 ) -> ExportResult:
     """Writes a tuning to a new folder, for another program, and checks it by loading it again.
 
-    `format` is "peft" (an adapter), "hf" (a fused model for transformers) or "mlx" (one for mlx-vlm, which
-    `quantization_bits` quantizes). `model` is the base, if it is not where the adapter says. `ignore` is as in `load`.
+    `format` is "peft" (an adapter), "hf" (a fused model for transformers), "mlx" (one for mlx-vlm) or "gguf" (one for
+    llama.cpp and Ollama). `quantization_bits` quantizes the last two. `model` is the base, if it is not where the
+    adapter says. `ignore` is as in `load`. `push_to_hub`, as "owner/name", also uploads it, privately unless `public`.
     """
     _check_options(format, quantization_bits)
+    if public and push_to_hub is None:
+        raise InputError("--public says how to upload. Give --push-to-hub OWNER/NAME too, or drop it.")
+    repository = None if push_to_hub is None else Repository(push_to_hub, public)
+    if repository:
+        repository.check()
     files, path = with_run_settings(open_adapter(adapter_path)), Path(output_path).expanduser().resolve()
     if format == "peft" and files.config.get("fine_tune_type") == "full":
         raise no_adapter_error(files.weights_file)
     with new_folder(path) as folder:
         spec, budget = describe(model, files, ignore), files.record.max_image_tokens
         pretrained, probe = spec.pretrained, probe_example(spec.pretrained)
-        write_processor(folder, pretrained, budget)
+        gguf = Conversion(spec, quantization_bits) if format == "gguf" else None
+        if not gguf:
+            write_processor(folder, pretrained, budget)
         precision = Precision.of(pretrained, spec.record.dtype)
-        export = _Export(spec, files, format, quantization_bits, precision)
+        export = _Export(spec, files, format, quantization_bits, precision, gguf)
         tuning, base, tuned = _write_weights(folder, export, probe)
 
         say("Reloading the export to check it.")
-        exported = probe_logits(_reload(folder, export), probe)
-        control = probe_logits(_control(export, tuning, export.bits), probe) if export.bits else None
+        if gguf:
+            exported = _logits_as_gguf(spec, gguf, precision, probe)
+            control = _logits_as_gguf(spec.base, gguf, precision, probe) if export.bits else None
+        else:
+            exported = probe_logits(_reload(folder, export), probe)
+            control = probe_logits(_control(export, tuning, export.bits), probe) if export.bits else None
         mx.clear_cache()
         if not np.isfinite(exported).all():
             raise InputError(
@@ -88,9 +105,12 @@ def export_adapter(
             noise=found.noise,
             warnings=(*_base_warnings(export), *_probe_warnings(export, found)),
         )
-        write_card(folder, result, pretrained, tuning, files)
+        (folder / "README.md").write_text(card(result, pretrained, tuning, files), encoding="utf-8")
     for warning in result.warnings:
         warn(warning)
+    if repository:
+        address = repository.upload(path, card(result, pretrained, tuning, files, published_as=repository.name))
+        return replace(result, address=address)
     return result
 
 
@@ -99,10 +119,10 @@ def _check_options(format: str, bits: int | None) -> None:
         raise InputError(f"--format is {format!r}. Use one of {', '.join(FORMATS)}.")
     if bits not in (None, 4, 8):
         raise InputError(f"--quantization-bits is {bits!r}. Use 4 or 8.")
-    if bits and format != "mlx":
+    if bits and format not in ("mlx", "gguf"):
         raise InputError(
-            f"--quantization-bits makes weights that only MLX reads, and --format is {format}. "
-            "Use --format mlx, or drop --quantization-bits."
+            f"--quantization-bits makes weights that only MLX or llama.cpp reads, and --format is {format}. "
+            "Use --format mlx or gguf, or drop --quantization-bits."
         )
 
 
@@ -123,6 +143,12 @@ def _write_weights(folder: Path, export: _Export, probe: Example) -> tuple[Tunin
         )
     if export.format == "peft":
         write_peft(folder, pretrained, network, tuning, files.weights_file)
+        return tuning, base, tuned
+
+    if export.gguf:
+        decoder, vision = export.gguf.tensors(network)
+        del network, model
+        export.gguf.write(folder, decoder, vision, precision)
         return tuning, base, tuned
 
     tied = "lm_head" not in network
@@ -154,6 +180,13 @@ def _reload(folder: Path, export: _Export) -> LoadedModel:
     return load_model(describe(folder, max_image_tokens=export.spec.record.max_image_tokens))
 
 
+def _logits_as_gguf(spec: ModelSpec, gguf: Conversion, precision: Precision, probe: Example) -> np.ndarray:
+    mx.clear_cache()
+    model = load_model(spec)
+    with gguf.as_written(model.engine.network, precision):
+        return probe_logits(model, probe)
+
+
 def _control(export: _Export, tuning: Tuning, bits: int) -> LoadedModel:
     mx.clear_cache()
     model = load_model(export.spec.base)
@@ -165,7 +198,8 @@ def _description(export: _Export) -> str:
     if export.format == "peft":
         return "an adapter for PEFT"
     stored = f"{export.bits}-bit" if export.bits else export.precision.name
-    return f"a fused {stored} model for {'mlx-vlm' if export.format == 'mlx' else 'transformers'}"
+    reader = {"mlx": "mlx-vlm", "hf": "transformers", "gguf": "llama.cpp and Ollama"}[export.format]
+    return f"a fused {stored} model for {reader}"
 
 
 def _base_warnings(export: _Export) -> list[str]:

@@ -23,11 +23,13 @@ class ExportResult:
     tuning_survived: float | None
     noise: float | None
     warnings: tuple[str, ...]
+    address: str | None = None  # on the Hub, if it was uploaded
 
     @property
     def probe_text(self) -> str:
+        how = "With the weights rounded as it holds them" if self.format == "gguf" else "Reloaded"
         difference = (
-            f"Reloaded, its logits on a probe differ from the tuned model's by at most {self.logit_difference:.2g}."
+            f"{how}, its logits on a probe differ from the tuned model's by at most {self.logit_difference:.2g}."
         )
         if self.tuning_survived is None or self.noise is None:
             return difference
@@ -37,4 +39,5 @@ class ExportResult:
         )
 
     def __str__(self) -> str:
-        return f"Wrote {self.description} to {self.path} ({self.size_bytes / 1e6:,.1f} MB).\n{self.probe_text}"
+        written = f"Wrote {self.description} to {self.path} ({self.size_bytes / 1e6:,.1f} MB).\n{self.probe_text}"
+        return written + (f"\nUploaded it to {self.address}" if self.address else "")

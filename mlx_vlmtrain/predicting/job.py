@@ -92,5 +92,11 @@ def _continue_or_clear(journal: Journal, settings: dict[str, Any], path: Path, o
 
 def _names(data: Any) -> list[str]:
     """Pictures may come and go, so those that are given one by one count as their folder."""
-    paths = [Path(item) for item in (data if isinstance(data, list | tuple) else [data]) if isinstance(item, str | os.PathLike)]
-    return sorted({str(path.expanduser().resolve().parent if paths[1:] else path.expanduser().resolve()) for path in paths})
+    paths = [
+        Path(item)
+        for item in (data if isinstance(data, list | tuple) else [data])
+        if isinstance(item, str | os.PathLike)
+    ]
+    return sorted(
+        {str(path.expanduser().resolve().parent if paths[1:] else path.expanduser().resolve()) for path in paths}
+    )

@@ -21,7 +21,9 @@ class Comparison:
         self._pair, self._rows = pair, list(zip(first, second))
         self.names, self.caveats, self.settings = pair.names, pair.caveats, pair.settings_that_differ()
         self.differences = paired_differences(first, second)
-        changed = [(one, other) for one, other in self._rows if one.answers != other.answers and not _are_right(one, other)]
+        changed = [
+            (one, other) for one, other in self._rows if one.answers != other.answers and not _are_right(one, other)
+        ]
         self._changed = sorted(changed, key=lambda rows: -abs(rows[0].rightness - rows[1].rightness))
 
     @property
@@ -61,7 +63,10 @@ class Comparison:
     def __repr__(self) -> str:
         header = (counted(len(self._rows), "row"), *(name[-40:] for name in self.names), "difference, 95% interval")
         changed = [
-            (one.where[-40:], *(one_line(text, 40) for text in (one.references[0], one.answers["tuned"], other.answers["tuned"])))
+            (
+                one.where[-40:],
+                *(one_line(text, 40) for text in (one.references[0], one.answers["tuned"], other.answers["tuned"])),
+            )
             for one, other in self._changed[:ROWS_SHOWN]
         ]
         parts = [
@@ -74,7 +79,9 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         imaging = self._pair.specs[0].pretrained.imaging
-        return fragment("checks.jinja", "comparison_cell", self, self._table(), self._tally(), self._changed[:6], imaging)
+        return fragment(
+            "checks.jinja", "comparison_cell", self, self._table(), self._tally(), self._changed[:6], imaging
+        )
 
 
 def _are_right(*rows: Prediction) -> bool:

@@ -51,7 +51,9 @@ class Evaluation(Scores):
         """Of the tuned model, the classes that it finds worst first: name, precision, recall, rows, and its mistakes."""
         classes = self.tuned.get("per_class") if "confusion" in self.tuned else None
         lines = []
-        for name, own in sorted((classes or {}).items(), key=lambda item: (not item[1]["rows"], item[1]["recall"] or 0)):
+        for name, own in sorted(
+            (classes or {}).items(), key=lambda item: (not item[1]["rows"], item[1]["recall"] or 0)
+        ):
             mistakes = Counter({answer: n for answer, n in self.tuned["confusion"][name].items() if answer != name})
             shares = ("-" if own[key] is None else f"{own[key]:.3f}" for key in ("precision", "recall"))
             taken_for = ", ".join(f"{answer} {count:,}" for answer, count in mistakes.most_common(3))
@@ -64,7 +66,11 @@ class Evaluation(Scores):
         if not isinstance(lines, list) or len(lines) < 2:
             return []
         return [
-            (_rounded_down(line["least_confidence"]), f"{rows - line['rows']:,} ({1 - line['rows'] / rows:.0%})", f"{line['accuracy']:.3f}")
+            (
+                _rounded_down(line["least_confidence"]),
+                f"{rows - line['rows']:,} ({1 - line['rows'] / rows:.0%})",
+                f"{line['accuracy']:.3f}",
+            )
             for line in lines
         ]
 
@@ -83,7 +89,9 @@ class Evaluation(Scores):
         for name, cells in self.table():
             scores.append((name, *(f"{value} ({interval})" if interval else value for value, interval in cells)))
         classes, kept = self.class_table(), self.confidence_table()
-        parts = [aligned([("class", "precision", "recall", "rows", "taken for"), *classes[:CLASSES_SHOWN]])] * bool(classes)
+        parts = [aligned([("class", "precision", "recall", "rows", "taken for"), *classes[:CLASSES_SHOWN]])] * bool(
+            classes
+        )
         parts += [aligned([("confidence from", "rows set aside", "accuracy of the rest"), *kept])] * bool(kept)
         return "\n\n".join([*parts, "\n".join(filter(None, (aligned(scores), self.truncation, self.verdict)))])
 

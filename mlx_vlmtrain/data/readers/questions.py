@@ -22,7 +22,9 @@ Row = Conversation | BadRow
 def read_questions(data: Any, options: ReadOptions) -> tuple[list[Row], list[Path], list[str]]:
     """The rows in their order, the files that were read, and warnings. Each row ends with a stand-in for its answer."""
     options = replace(options, unanswered=True, only_scored=True)
-    is_list = isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data)
+    is_list = isinstance(data, list | tuple) and all(
+        isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data
+    )
     items = [found for item in (data if is_list else [data]) for found in _matches(item)]
     if not items:
         raise InputError("There is nothing to answer. Give --data a folder, some pictures, or a file of rows.")

@@ -1,0 +1,72 @@
+"""From a tuned network to the three files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import gguf
+import mlx.core as mx
+
+from ...adapters.tuning import adapters, without_adapters
+from ...config import DEFAULT_MAX_IMAGE_TOKENS
+from ...loader import ModelSpec
+from ...models.network import Network
+from ...models.pretrained.weights import linears
+from ...models.tensors import Tensors, from_ours
+from ..weights import Precision, fused_tensors
+from .decoder import decoder_keys, decoder_tensors
+from .files import KINDS, encoded, kind_for, write_file
+from .modelfile import MODEL_FILE, VISION_FILE, modelfile
+from .recipes import recipe_for
+from .vision import vision_keys, vision_tensors
+from .vocabulary import vocabulary_keys
+
+
+class Conversion:
+    """Making one needs no weights, and refuses a model that llama.cpp would not run as we do."""
+
+    def __init__(self, spec: ModelSpec, bits: int | None) -> None:
+        self._spec, pretrained = spec, spec.pretrained
+        self._recipe = recipe_for(pretrained)
+        self._keys = decoder_keys(pretrained, self._recipe.architecture) | vocabulary_keys(pretrained)
+        budget = spec.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
+        self._vision_keys = {"general.type": "mmproj"} | vision_keys(pretrained, self._recipe.projector, budget)
+        self._bits = bits
+
+    def tensors(self, network: Network) -> tuple[Tensors, Tensors]:
+        """Of the two files, not yet evaluated."""
+        pretrained, decoder, vision = self._spec.pretrained, {}, {}
+        for name, tensor in sorted(fused_tensors(network).items()):
+            own = vision if name.startswith(("tower.", "projector.")) else decoder
+            own[name] = from_ours(pretrained.family, name, tensor, to_torch=True)
+        return (
+            decoder_tensors(decoder, pretrained, self._recipe.architecture),
+            vision_tensors(vision, pretrained, self._recipe.projector),
+        )
+
+    def write(self, folder: Path, decoder: Tensors, vision: Tensors, precision: Precision) -> None:
+        write_file(
+            folder / MODEL_FILE, self._recipe.architecture, self._keys, decoder, KINDS[self._bits or precision.name]
+        )
+        write_file(folder / VISION_FILE, "clip", self._vision_keys, vision, KINDS[precision.name])
+        (folder / "Modelfile").write_text(modelfile(self._spec.pretrained, self._spec.record), encoding="utf-8")
+
+    @contextmanager
+    def as_written(self, network: Network, precision: Precision) -> Iterator[None]:
+        """Spoils the network, to give it the numbers that its files would hold. We cannot run those themselves."""
+        for adapter in adapters(network).values():
+            fused = adapter.fused_weight()
+            if adapter.linear.quantization:
+                adapter.linear.dequantize()
+            adapter.linear.weight = fused
+        with without_adapters(network):
+            for path, linear in linears(network).items():
+                if linear.quantization:
+                    linear.dequantize()
+                bits = None if path.startswith(("tower.", "projector.")) else self._bits
+                kind = kind_for(
+                    linear.weight, KINDS[bits or precision.name], path in ("lm_head", "decoder.embed_tokens")
+                )
+                linear.weight = mx.array(gguf.dequantize(encoded(linear.weight, kind), kind)).astype(network.dtype)
+                mx.eval(linear.weight)
+            yield

@@ -1,0 +1,66 @@
+"""The tokenizer, as GGUF holds it."""
+
+import json
+from typing import Any
+
+import gguf
+
+from ...models.pretrained.pretrained import Pretrained
+from ..processor import stop_tokens
+from .recipes import no_gguf
+
+
+def vocabulary_keys(pretrained: Pretrained) -> dict[str, Any]:
+    tokenizer = pretrained.tokenizer
+    described = json.loads(tokenizer.backend_tokenizer.to_str())
+    splitter = _splitter(described["pre_tokenizer"] or {})
+    if described["model"]["type"] != "BPE" or splitter is None:
+        raise no_gguf(pretrained, "llama.cpp would split its text into other tokens")
+    known = {index: (token, gguf.TokenType.NORMAL) for token, index in described["model"]["vocab"].items()}
+    for token in described["added_tokens"]:
+        # llama.cpp leaves control tokens out of an answer, and box markers are part of one.
+        is_control = token["id"] in pretrained.renderer.vocabulary.control_ids
+        known[token["id"]] = token["content"], gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED
+    rows = range(pretrained.config.text_config.vocab_size)
+    tokens, kinds = zip(*(known.get(row, (f"[PAD{row}]", gguf.TokenType.UNUSED)) for row in rows))
+    end, *other_ends = stop_tokens(pretrained)
+    values = {
+        "model": "gpt2",
+        "pre": splitter,
+        "tokens": list(tokens),
+        "token_type": list(map(int, kinds)),
+        "merges": [" ".join(pair) for pair in described["model"]["merges"]],
+        "eos_token_id": end,
+        "eot_token_id": next(iter(other_ends), end),
+        "bos_token_id": end if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
+        "padding_token_id": end if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        "add_bos_token": bool(pretrained.renderer.vocabulary.opening("")),
+    }
+    return {f"tokenizer.ggml.{name}": value for name, value in values.items()} | {
+        "tokenizer.chat_template": pretrained.template
+    }
+
+
+def _splitter(described: dict[str, Any]) -> str | None:
+    """llama.cpp's name for the way that text is cut before merges. A wrong one would change tokens in silence."""
+    *cuts, last = described.get("pretokenizers") or [described]
+    if last.get("type") != "ByteLevel" or last.get("add_prefix_space") or len(cuts) > 1:
+        return None
+    if last.get("use_regex", True):
+        return "gpt-2" if not cuts else "smollm" if cuts[0].get("individual_digits") else None
+    return _PATTERNS.get(cuts[0].get("pattern", {}).get("Regex")) if cuts else None
+
+
+def _pattern(letters: str, digits: str) -> str:
+    words = r"[\p{L}\p{M}]" if r"\p{M}" in letters else letters
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{words}+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_PATTERNS = {
+    _pattern(r"\p{L}", r"\p{N}"): "qwen2",
+    _pattern(r"\p{L}\p{M}", r"\p{N}"): "qwen35",
+    _pattern(r"\p{L}", r"\p{N}{1,3}"): "llama-bpe",
+}
