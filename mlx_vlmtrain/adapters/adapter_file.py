@@ -45,6 +45,7 @@ class Record:
     prompt: str | None = None  # the question, likewise
     question: str | None = None  # that every training row asked, wherever it came from
     answers_are_boxes: bool = False  # in every training row
+    answers_think: bool = False  # in some
     classes: Sequence[str] = ()  # if its answers were a few labels
     # How its data was read.
     algorithm: str | None = None

@@ -36,7 +36,7 @@ class Scoring:
     max_rows: int | None = None
     max_tokens: int | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
-    form: Form = Form()
+    form: Form = field(default_factory=Form)
 
     def __post_init__(self) -> None:
         if any(limit is not None and limit < 1 for limit in (self.max_rows, self.max_tokens)):

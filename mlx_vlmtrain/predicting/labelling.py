@@ -97,5 +97,5 @@ def _describe(row: Row) -> Result:
     if isinstance(row, BadRow):
         return {"where": str(row.where), "images": []}
     question = next(turn.text for turn in reversed(row.turns) if turn.role == "user")
-    own_id = {"id": value for name, value in row.fields.items() if name.strip().casefold() == "id"}
+    own_id = next(({"id": value} for name, value in row.fields.items() if name.strip().casefold() == "id"), {})
     return {"where": str(row.where), "images": [image.name for image in row.images], **own_id, "question": question}

@@ -48,7 +48,7 @@ class Evaluation(Scores):
         return lines
 
     def class_table(self) -> list[tuple[str, ...]]:
-        """Of the tuned model, the classes that it finds worst first: name, precision, recall, rows, and its mistakes."""
+        """The tuned model's worst class first: its name, precision, recall, rows, and what it was taken for."""
         classes = self.tuned.get("per_class") if "confusion" in self.tuned else None
         lines = []
         for name, own in sorted(

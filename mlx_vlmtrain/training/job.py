@@ -84,9 +84,7 @@ def prepare_job(
         raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
     inherited_prompt = saved.prompt if "trained_prompt" in splits.used_options else None
     spec = spec.with_settings(prompt=config.prompt or inherited_prompt, question=_common_question(train))
-    boxes = [example.conversation.annotation for example in train]
-    classes = () if any(boxes) else tuple(survey(splits)[0])
-    spec = spec.with_settings(answers_are_boxes=all(own and not own.inline for own in boxes), classes=classes)
+    spec = spec.with_settings(**_kind_of_answers(splits))
 
     loss = Loss(OBJECTIVES[config.algorithm](config.beta), Terms(terms))
     description = _try_terms(terms, splits, spec) if terms else None
@@ -137,6 +135,15 @@ def _common_question(examples: Sequence[Example]) -> str | None:
     """The question, if every row asks the same one."""
     asked = {turn.text.strip() for example in examples for turn in example.conversation.turns if turn.role == "user"}
     return asked.pop() if len(asked) == 1 else None
+
+
+def _kind_of_answers(splits: Splits) -> dict[str, Any]:
+    rows = [example.conversation for example in splits.train]
+    return {
+        "answers_are_boxes": all(row.annotation and not row.annotation.inline for row in rows),
+        "answers_think": any(row.turns[-1].thinks for row in rows),
+        "classes": () if any(row.annotation for row in rows) else tuple(survey(splits)[0]),
+    }
 
 
 def _try_terms(terms: Sequence[LossTerm], splits: Splits, spec: ModelSpec) -> list[Any]:

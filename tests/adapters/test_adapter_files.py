@@ -55,7 +55,14 @@ def test_version_1_is_written(tiny):
     expected = version_1(tiny("qwen2_vl"))
     optional = dict.fromkeys(("prompt", "question", "subset", "box_format", "box_frame"))
     optional |= {"ignore": [], **dict.fromkeys(("list_answers", "blank_images", "first_option"))}
-    expected["mlx_vlmtrain"] |= {**optional, "algorithm": "sft", "columns": {}}
+    expected["mlx_vlmtrain"] |= {
+        **optional,
+        "algorithm": "sft",
+        "columns": {},
+        "answers_are_boxes": False,
+        "answers_think": False,
+        "classes": [],
+    }
     assert json.loads(CONFIG.read_text()) == expected
     shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in adapter("adapter").items()}
     assert shapes == {f"{KEY}.lora_a": ((64, 2), np.float32), f"{KEY}.lora_b": ((2, 32), np.float32)}

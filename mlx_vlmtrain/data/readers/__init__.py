@@ -43,7 +43,7 @@ def read(data: Any, options: ReadOptions = ReadOptions(), *, validation: bool = 
 
 
 def read_every_row(data: Any, options: ReadOptions) -> tuple[list[Result], list[Path], list[str]]:
-    """Sound and bad rows in their order, the files that were read, and warnings. Without `options.split`, all splits."""
+    """Sound and bad rows in their order, the files that were read, and warnings. By default, of all splits."""
     with _found(data, options, validation=False) as (name, splits, finding):
         chosen = [choose_splits(name, splits, options.split, False)[0]] if options.split and len(splits) > 1 else splits
         rows: list[Result] = []

@@ -16,7 +16,7 @@ from ...models.tensors import Tensors, from_ours
 from ..weights import Precision, fused_tensors
 from .decoder import decoder_keys, decoder_tensors
 from .files import KINDS, encoded, kind_for, write_file
-from .modelfile import MODEL_FILE, VISION_FILE, modelfile
+from .prompts import MODEL_FILE, VISION_FILE, jinja_template, modelfile
 from .recipes import recipe_for
 from .vision import vision_keys, vision_tensors
 from .vocabulary import vocabulary_keys
@@ -29,6 +29,7 @@ class Conversion:
         self._spec, pretrained = spec, spec.pretrained
         self._recipe = recipe_for(pretrained)
         self._keys = decoder_keys(pretrained, self._recipe.architecture) | vocabulary_keys(pretrained)
+        self._keys["tokenizer.chat_template"] = jinja_template(pretrained, spec.record)
         budget = spec.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
         self._vision_keys = {"general.type": "mmproj"} | vision_keys(pretrained, self._recipe.projector, budget)
         self._bits = bits

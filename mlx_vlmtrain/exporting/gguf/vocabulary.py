@@ -36,9 +36,7 @@ def vocabulary_keys(pretrained: Pretrained) -> dict[str, Any]:
         "padding_token_id": end if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         "add_bos_token": bool(pretrained.renderer.vocabulary.opening("")),
     }
-    return {f"tokenizer.ggml.{name}": value for name, value in values.items()} | {
-        "tokenizer.chat_template": pretrained.template
-    }
+    return {f"tokenizer.ggml.{name}": value for name, value in values.items()}
 
 
 def _splitter(described: dict[str, Any]) -> str | None:

@@ -1,0 +1,86 @@
+"""The prompt of training, as a Jinja template for llama.cpp and as a Go one in Ollama's Modelfile.
+
+The model's own template would not give it there: llama.cpp hands that an image as text, and turns thinking on.
+"""
+
+import json
+import os
+from typing import NamedTuple
+
+from ...adapters.adapter_file import Record
+from ...data.conversation import Part, Role, Turn
+from ...data.media.image_sources import FileImage
+from ...models.pretrained.pretrained import Pretrained
+from ..processor import stop_tokens
+
+MODEL_FILE, VISION_FILE = "model.gguf", "mmproj.gguf"
+
+
+class Wording(NamedTuple):
+    """What a template writes around messages. Each that leads to a question ends where an image would begin."""
+
+    opening: str  # with no system message
+    before_system: str
+    after_system: str
+    gap: str  # before a question that begins with text
+    before_answer: str
+    after_answer: str
+    closing: str  # after the last question
+
+    @classmethod
+    def of(cls, pretrained: Pretrained, thinks: bool) -> "Wording":
+        """Found by rendering marks."""
+
+        def written(*turns: tuple[Role, Part]) -> str:
+            return pretrained.renderer.prompt([Turn(role, (part,)) for role, part in turns], thinks).text
+
+        opening, closing = written(("user", "\1")).split("\1")
+        shared = os.path.commonprefix([opening, written(("user", FileImage("")))])
+        gap = opening.removeprefix(shared)
+        whole = written(("system", "\1"), ("user", "\1"), ("assistant", "\1"), ("user", "\1"))
+        before_system, after_system, before_answer, after_answer, _ = whole.split("\1")
+        after_system, after_answer = after_system.removesuffix(gap), after_answer.removesuffix(gap)
+        return cls(shared, before_system, after_system, gap, before_answer, after_answer, closing)
+
+
+def jinja_template(pretrained: Pretrained, record: Record) -> str:
+    wording = Wording.of(pretrained, record.answers_think)
+    opening = wording.before_system + record.system + wording.after_system if record.system else wording.opening
+    texts = wording._replace(opening=opening)._asdict()
+    return (
+        "".join(f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in texts.items())
+        + _JINJA
+    )
+
+
+_JINJA = """\
+{%- for message in messages -%}
+  {%- if message.role == 'system' -%}
+    {{- before_system + message.content + after_system -}}
+  {%- elif message.role == 'assistant' -%}
+    {{- before_answer + message.content + after_answer -}}
+  {%- else -%}
+    {{- (opening if loop.first else '') + ('' if message.content.startswith('<__media') else gap) + message.content -}}
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- closing -}}{%- endif -%}
+"""
+# Ollama does not tell a template which message has the image, so every question is taken to begin with one.
+_GO = (
+    "{{ if .System }}%(before_system)s{{ .System }}%(after_system)s{{ else }}%(opening)s{{ end }}"
+    '{{ range .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
+    '{{ else if eq .Role "assistant" }}%(before_answer)s{{ .Content }}%(after_answer)s{{ end }}{{ end }}%(closing)s'
+)
+
+
+def modelfile(pretrained: Pretrained, record: Record) -> str:
+    template = _GO % Wording.of(pretrained, record.answers_think)._asdict()
+    lines = [f"FROM ./{MODEL_FILE}", f"FROM ./{VISION_FILE}", f'TEMPLATE """{template}"""']
+    if record.system and '"""' not in record.system:
+        lines.append(f'SYSTEM """{record.system}"""')
+    elif record.system:
+        lines.append("# A Modelfile cannot hold the system message of training. Send it with each request.")
+    lines += [f'PARAMETER stop "{pretrained.renderer.vocabulary.token(token)}"' for token in stop_tokens(pretrained)]
+    # Ollama samples and punishes repeats by default, and reading a picture wants neither.
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {record.max_seq_length}"]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,218 @@
+"""`predict`: what it reads, what it answers, and the file that it keeps."""
+
+import csv
+import json
+import math
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from support.oracle import Oracle
+from support.ours import train, write_rows
+from support.rows import picture, ragged_rows, row
+
+from mlx_vlmtrain import InputError, load, predict
+from mlx_vlmtrain.cli import run_command
+from mlx_vlmtrain.data.readers import read
+from mlx_vlmtrain.evaluation.asking import Answer, Asker
+from mlx_vlmtrain.predicting import forecast, labelling
+
+ASK = {"prompt": "Colour?", "max_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return load(tiny("qwen2_vl"))
+
+
+def pictures(count, folder="pictures"):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    paths = [Path(folder, f"{number:04}.png").absolute() for number in range(count)]
+    for number, path in enumerate(paths):
+        picture(56 + 28 * (number % 3), 56, number).save(path)
+    return list(map(str, paths))
+
+
+def lines(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def table(file):
+    with open(file, encoding="utf-8-sig", newline="") as stream:
+        return list(csv.DictReader(stream))
+
+
+def scripted(monkeypatch, texts):
+    """The model answers with these, and they end in the opposite order. Returns the places that it was asked about."""
+    texts, asked = iter(texts), []
+
+    def answers(self, engine, questions, on_token):
+        asked.extend(str(question.where) for question in questions)
+        for index, text in reversed(list(zip(range(len(questions)), texts))):
+            on_token(True)
+            yield index, Answer(text, 0.5)
+
+    monkeypatch.setattr(Asker, "answers", answers)
+    return asked
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3"])
+def test_answers_and_confidence_are_those_of_transformers(tiny, family):
+    model, oracle, rows = load(tiny(family)), Oracle(tiny(family)), ragged_rows()
+    for item, result in zip(rows, model.predict(rows, max_tokens=3), strict=True):
+        messages, images = item["messages"][:-1], item["images"]
+        tokens = oracle.greedy(messages, images, 3)
+        assert (
+            result["answer"]
+            == oracle.tokenizer.decode(tokens).strip()
+            == model.generate(messages, images, max_tokens=3)
+        )
+        assert result["truncated"] == (len(tokens) == 3)
+    for item, result in zip(rows, model.predict(rows, max_tokens=1)):
+        logits = oracle.logits(item["messages"][:-1], item["images"], add_generation_prompt=True)[-1]
+        assert result["confidence"] == pytest.approx(logits.softmax(-1).max().item(), rel=1e-3)
+
+
+def test_every_way_to_name_the_same_pictures(model):
+    paths = pictures(3, "data/unsorted")
+    Path("data/unsorted/0000.txt").write_text("a caption")
+    Path("bare.csv").write_text("id,photo\n" + "".join(f"{n},{path}\n" for n, path in enumerate(paths)))
+    Path("some.csv").write_text(
+        "image,question,answer\n" + "".join(f"{p},Colour?,{a}\n" for p, a in zip(paths, ["x", "", ""]))
+    )
+    chats = [{"messages": [{"role": "user", "content": "<image>Colour?"}], "images": [path]} for path in paths]
+    expected = [([path], model.generate("Colour?", path, max_tokens=4)) for path in paths]
+    for data in ("data", "data/**/*.png", paths, "bare.csv", "some.csv", chats):
+        assert [(result["images"], result["answer"]) for result in model.predict(data, **ASK)] == expected, data
+    assert [result["id"] for result in model.predict("bare.csv", **ASK)] == ["0", "1", "2"]
+
+
+def test_all_splits_are_answered_unless_one_is_named(model):
+    pictures(2, "data/train/cat"), pictures(1, "data/test/cat")
+    Path("rows.csv").write_text("question,split\nA?,train\nB?,test\n")
+    assert [len(model.predict(data, **ASK)) for data in ("data", "rows.csv")] == [3, 2]
+    assert [len(model.predict(data, config={"split": "test"}, **ASK)) for data in ("data", "rows.csv")] == [1, 1]
+
+
+def test_the_adapter_gives_the_prompt_the_system_message_and_the_budget(tiny):
+    paths = pictures(2)
+    settings = {"prompt": "Which?", "system": "Be brief.", "max_image_tokens": 4, "iters": 1}
+    train(tiny("qwen2_vl"), [{"image": path, "answer": "red"} for path in paths], **settings)
+    assert (
+        run_command(
+            predict.command, shlex.split("--adapter-path run --data pictures --output-path a.jsonl --max-tokens 4")
+        )
+        == 0
+    )
+    plain = load(tiny("qwen2_vl"), "run", max_image_tokens=4)
+    expected = [plain.generate("Which?", path, system="Be brief.", max_tokens=4) for path in paths]
+    assert [line["answer"] for line in lines("a.jsonl")] == expected
+
+
+def test_boxes_are_given_in_the_pictures_own_pixels(tiny, monkeypatch):
+    (path,) = pictures(1)
+    train(tiny("qwen3_vl"), [{"image": path, "boxes": [[0, 0, 9, 9]], "labels": ["cat"]}], box_format="xyxy", iters=1)
+    scripted(monkeypatch, ['[{"bbox_2d": [0, 500, 250, 1000], "label": "cat"}]'])
+    assert load(adapter_path="run").predict("pictures")[0]["boxes"] == [{"label": "cat", "bbox": [0, 28, 14, 56]}]
+
+
+def test_a_broken_picture_costs_one_row_and_is_tried_again(model, monkeypatch):
+    paths = pictures(3)
+    whole = Path(paths[1]).read_bytes()
+    Path(paths[1]).write_bytes(whole[:100])
+    asked = scripted(monkeypatch, "abc")
+    model.predict("pictures", "pictures/out.csv", **ASK)
+    assert [(line["answer"], "truncated or damaged" in line["error"]) for line in table("pictures/out.csv")] == [
+        ("a", False),
+        ("", True),
+        ("b", False),
+    ]
+    Path(paths[1]).write_bytes(whole)
+    model.predict("pictures", "pictures/out.csv", **ASK)
+    assert [line["answer"] for line in table("pictures/out.csv")] == ["a", "c", "b"]
+    assert asked == ["0000.png", "0002.png", "0001.png"]
+
+
+def test_json_becomes_columns_and_no_cell_is_a_formula(model, monkeypatch):
+    answers = [
+        "=1+1",
+        '{"total": 1.50, "change": -2, "shop": {"name": "@Café"}}',
+        '```json\n{"answer": "+x", "=key": [1], "note": "a;=b\\nc"}\n```',
+    ]
+    pictures(3), scripted(monkeypatch, answers)
+    model.predict("pictures", "out.csv", **ASK)
+    first, second, third = table("out.csv")
+    assert first["answer"] == "'=1+1" and first["total"] == ""
+    assert (second["total"], second["change"], second["shop.name"]) == ("1.50", "-2", "'@Café")
+    assert (third["answer.answer"], third["'=key"], third["note"]) == ("'+x", "[1]", "a;=b\nc")
+    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbf")
+    assert read("out.csv").rows[1].turns[-1].text == answers[1]  # once checked, the file trains
+
+
+def test_no_file_is_replaced_that_holds_anything_else(model, tiny):
+    pictures(2)
+    Path("mine.csv").write_text("a,b")
+    model.predict("pictures", "out.jsonl", **ASK)
+    with pytest.raises(InputError, match="did not write"):
+        model.predict("pictures", "mine.csv", **ASK)
+    with pytest.raises(InputError, match="another --prompt"):
+        model.predict("pictures", "out.jsonl", prompt="Size?", max_tokens=4)
+    with pytest.raises(InputError, match="another model"):
+        load(tiny("qwen2_vl", seed=1)).predict("pictures", "out.jsonl", **ASK)
+    Path("out.jsonl").write_text(Path("out.jsonl").read_text().replace("Colour?", "corrected"))
+    with pytest.raises(InputError, match="did not write"):
+        model.predict("pictures", "out.jsonl", **ASK)
+    with pytest.raises(InputError, match="also an input"):
+        model.predict(write_rows([row("Q", "A")]), "rows.jsonl", overwrite=True)
+    assert model.predict("pictures", "out.jsonl", overwrite=True, **ASK) == lines("out.jsonl")
+    assert Path("mine.csv").read_text() == "a,b"
+
+
+def test_the_same_command_continues_after_a_kill(model, tiny, monkeypatch):
+    pictures(60)
+    words = [
+        "--model",
+        str(tiny("qwen2_vl")),
+        *shlex.split("--data pictures --output-path out.jsonl --prompt Colour? --max-tokens 4"),
+    ]
+    with subprocess.Popen([sys.executable, "-m", "mlx_vlmtrain.predict", *words], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not Path("out.jsonl").exists():
+            time.sleep(0.002)
+        process.kill()
+    kept = Path("out.jsonl").read_bytes().count(b"\n")
+    assert 0 < kept < 60
+    with open("out.jsonl", "ab") as file:
+        file.write(b'{"where": "00')
+    expected, answers, asked = model.predict("pictures", **ASK), Asker.answers, []
+    monkeypatch.setattr(Asker, "answers", lambda *given: asked.extend(given[2]) or answers(*given))
+    assert run_command(predict.command, words) == 0
+    assert [(line["where"], line["answer"]) for line in lines("out.jsonl")] == [
+        (r["where"], r["answer"]) for r in expected
+    ]
+    assert len(asked) <= 60 - kept
+
+
+def test_memory_does_not_grow_with_the_rows(model, monkeypatch, on_cpu):
+    monkeypatch.setattr(labelling, "ROWS_A_ROUND", 24)
+    paths, peaks = pictures(96), []
+    for count in (24, 96):
+        mx.reset_peak_memory()
+        model.predict(paths[:count], prompt="Colour?", max_tokens=2)
+        peaks.append(mx.get_peak_memory())
+    assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_the_estimate_is_right_from_the_first_answers(monkeypatch):
+    """16 prompts of a second each are read, and their answers take 4 seconds together."""
+    now = [0.0]
+    monkeypatch.setattr(forecast.time, "monotonic", lambda: now[0])
+    estimate = forecast.Forecast(160)
+    for is_first, seconds in [(True, 1)] * 16 + [(False, 4 / 64)] * 64:
+        now[0] += seconds
+        estimate.token(is_first)
+    estimate.answer()
+    assert math.isclose(estimate.seconds_left(), 9 * 20, rel_tol=0.25)  # the rate of finished rows would give 159 * 20

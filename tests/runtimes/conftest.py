@@ -1,0 +1,52 @@
+import socket
+import subprocess
+import time
+
+import pytest
+from PIL import Image
+from support.ours import train
+from support.rows import row
+
+
+@pytest.fixture
+def two_pictures(tiny):
+    """`two_pictures(family)` is a run that names red.png and blue.png, which have one size."""
+
+    def run(family):
+        for colour in ("red", "blue"):
+            Image.new("RGB", (224, 224), colour).save(f"{colour}.png")
+        # Other programs mark an image in their own ways, and a random model knows no prompt that it was not shown.
+        openings = ([], [" "], ["\n"], ["Picture"])
+        rows = [
+            row([*words, Image.open(f"{name}.png"), *words[:1], "Colour?"], name)
+            for name in ("red", "blue")
+            for words in openings
+        ]
+        train(tiny(family), rows, iters=40, learning_rate=5e-3, system="Answer in one word.")
+        return "run"
+
+    return run
+
+
+@pytest.fixture
+def serve():
+    """`serve(start)` runs the command that `start(port)` gives, and returns the port once it listens."""
+    processes = []
+
+    def serving(start):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        with open("server.log", "w") as log:
+            processes.append(subprocess.Popen(start(port), stdout=log, stderr=log))
+        for _ in range(1200):
+            with socket.socket() as probe:
+                if processes[-1].poll() is not None or probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        assert processes[-1].poll() is None
+        return port
+
+    yield serving
+    for process in processes:
+        process.terminate()
+        process.wait()
