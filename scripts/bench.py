@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks import checking, comparison, efficiency, large_pictures, launches, memory, quality
+from benchmarks import auditing, checking, comparison, efficiency, large_pictures, launches, memory, predicting, quality
 from benchmarks.sides import SIDES
 from benchmarks.workspace import Workspace
 
@@ -26,7 +26,17 @@ class Section(Protocol):
         """Markdown for what is saved, or nothing."""
 
 
-SECTIONS: tuple[Section, ...] = (comparison, large_pictures, quality, efficiency, launches, memory, checking)
+SECTIONS: tuple[Section, ...] = (
+    comparison,
+    large_pictures,
+    quality,
+    predicting,
+    auditing,
+    efficiency,
+    launches,
+    memory,
+    checking,
+)
 
 
 def parse_args() -> argparse.Namespace:

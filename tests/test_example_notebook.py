@@ -29,4 +29,5 @@ def test_the_notebook_runs_in_a_kernel_and_its_training_cell_runs_twice(tiny, mo
     assert "model_id" in shown("trainer.train()", "application/vnd.jupyter.widget-view+json")[0]
     assert all("<img" in shown(ending)[0] for ending in ("trainer.check()", "trainer.row(0)", "evaluation"))
     assert ".png ->" in shown("max_tokens=32))", "text")[0]
+    assert Path("answers.csv").read_text(encoding="utf-8").count("new-parts") == 6
     assert Path("exported/config.json").exists() and list(Path("exported").glob("*.safetensors"))

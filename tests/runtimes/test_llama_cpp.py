@@ -54,7 +54,7 @@ def test_eight_bits_stay_close(tiny):
 
 def ask(image):
     words = ["--mmproj", "gguf/mmproj.gguf", "--image", image, "-p", "Colour?", "-n", "4", "--temp", "0"]
-    return llama("mtmd-cli", *words, "--jinja", "--no-warmup", *EXACT)
+    return llama("mtmd-cli", *words, "--jinja", "--no-warmup", "--verbose", *EXACT)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -35,7 +35,7 @@ class Wording(NamedTuple):
             return pretrained.renderer.prompt([Turn(role, (part,)) for role, part in turns], thinks).text
 
         opening, closing = written(("user", "\1")).split("\1")
-        shared = os.path.commonprefix([opening, written(("user", FileImage("")))])
+        shared = os.path.commonprefix([opening, written(("user", FileImage("")))])  # noqa: RUF071 (text, not paths)
         gap = opening.removeprefix(shared)
         whole = written(("system", "\1"), ("user", "\1"), ("assistant", "\1"), ("user", "\1"))
         before_system, after_system, before_answer, after_answer, _ = whole.split("\1")
