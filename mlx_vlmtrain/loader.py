@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from .adapters.adapter_file import AdapterFiles, Record, save_adapter, save_terms
 from .adapters.adapter_loading import apply_adapter, read_adapter
@@ -18,6 +19,7 @@ from .data.encode import Encoder
 from .engine import Engine
 from .errors import InputError
 from .generation.sampler import Ending
+from .models.feature_store import digest_arrays
 from .models.network import Network
 from .models.pretrained.pretrained import Pretrained
 from .models.pretrained.weights import attach_weights, load_network, outline_network
@@ -119,6 +121,13 @@ class LoadedModel:
         """Turns `spec.base`, which this is, into `spec`."""
         self.spec = replace(spec, tuning=_tune(self.engine.network, spec))
         materialize(self.engine.network)
+
+    def digest(self) -> str:
+        """Of the weights in memory, which a user's own loop may have changed."""
+        network = self.engine.network
+        scales = [getattr(part, "scale", None) for part in network.modules()]
+        weights = digest_arrays(array for _, array in sorted(tree_flatten(network.parameters())))
+        return f"{weights} {sum(scale for scale in scales if isinstance(scale, float)):g}"
 
     def save_adapter(self, folder: Path) -> None:
         spec = self.spec

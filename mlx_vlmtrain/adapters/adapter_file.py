@@ -44,6 +44,8 @@ class Record:
     system: str | None = None  # the message that training gave to rows without one
     prompt: str | None = None  # the question, likewise
     question: str | None = None  # that every training row asked, wherever it came from
+    system_of_rows: str | None = None  # the system message that every training row had, likewise
+    shows_options: bool | None = None  # whether training added a column of options to its questions, if it had one
     answers_are_boxes: bool = False  # in every training row
     answers_think: bool = False  # in some
     classes: Sequence[str] = ()  # if its answers were a few labels
@@ -57,6 +59,10 @@ class Record:
     list_answers: str | None = None
     blank_images: str | None = None
     first_option: int | None = None
+
+    @property
+    def usual_system(self) -> str | None:
+        return self.system or self.system_of_rows
 
 
 def recorded_settings(config: TrainConfig) -> dict[str, Any]:

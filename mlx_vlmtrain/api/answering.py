@@ -10,6 +10,7 @@ from ..arguments import checked_call, wrong_type
 from ..data.conversation import Place, Turn
 from ..data.media.images import image_source, inspect_image
 from ..data.readers import ReadOptions, read
+from ..data.tokens import END_THINK
 from ..errors import InputError
 from ..evaluation.asking import Asker, Form
 from ..generation.sampler import Sampling
@@ -38,7 +39,7 @@ def answer_tokens(
     asker = Asker(encoder, Form.of(json_schema, choices, thinking), max_tokens)
     prompt = (record.prompt or record.question) if prompt is None else prompt
     images = [] if images is None else list(images) if isinstance(images, list | tuple | Iterator) else [images]
-    turns = _turns(prompt, images, record.system if system is None else system)
+    turns = _turns(prompt, images, record.usual_system if system is None else system)
     placed = [
         encoder.place(source, inspect_image(source), size) for turn in turns for source, size in turn.sized_images
     ]
@@ -54,8 +55,14 @@ def answer_tokens(
         yield from vocabulary.encode(vocabulary.guard(choice)).ids
         return
     sampling = Sampling(max_tokens, temperature, seed, grammar=asker.grammar, thinks=asker.thinks)
+    # With a schema, the whole answer has to validate, so the reasoning is left out.
+    awaited = (
+        encoder.renderer.vocabulary.token_id(END_THINK) if asker.grammar and asker.thinks(question.prompt) else None
+    )
     for _, token, end, _ in engine.sample([question.prompt], sampling):
-        if end != "stop":
+        if awaited is not None:
+            awaited = None if token == awaited else awaited
+        elif end != "stop":
             yield token
         if end == "max_tokens":
             warn(f"The answer stopped at the limit of {max_tokens} tokens. Raise it with --max-tokens.")

@@ -79,7 +79,7 @@ class Model:
         prompt: str | None = None,
         system: str | None = None,
         max_tokens: int = 512,
-        thinking: bool = False,
+        thinking: bool | None = None,
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
         overwrite: bool = False,
@@ -88,10 +88,11 @@ class Model:
 
         `data` is a folder, a pattern, a list of pictures, or rows in any form that trains, with or without answers.
         `output_path` ends with .csv or .jsonl, and the same call continues it. `config` says how to read the rows.
+        The model thinks first if its training answers did, unless `thinking` says otherwise.
         """
         given = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
-        asking = Form.of(json_schema, choices, thinking), max_tokens, thinking
+        asking = Form.of(json_schema, choices, bool(thinking)), max_tokens, thinking
         return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, asking))
 
     @checked_call

@@ -32,7 +32,7 @@ from ..runs.run import Run, failure_noted
 from ..sources import as_sources
 from ..system import macos
 from ..system.console import say
-from ..system.own_files import RECORD_FILE
+from ..system.own_files import CONFIG_FILE, RECORD_FILE
 from ..training.callbacks import Callback
 from ..training.job import prepare_job
 from ..training.objectives.terms import LossTerm
@@ -123,6 +123,7 @@ class Trainer:
                 spare = self._job.memory.budget - int(self._summary.peak_memory_gb * device.GB)
                 with device.memory_limits(spare, config.wire_memory):
                     status, progress = run.train(loaded_of(self.model), self._summary.to_dict(), self._callbacks)
+                self._adopt_own_adapter()
             scores = None
             if self.is_leader and status in FINAL:
                 score = partial(self.evaluate, max_rows=config.report_rows)
@@ -161,6 +162,12 @@ class Trainer:
             )
         config = replace(self.config, split=None)  # that names the split to train on
         return evaluation_of(model, held_out(model.spec, data, changed_settings(config)), scoring)
+
+    def _adopt_own_adapter(self) -> None:
+        """The model now belongs to this run, and no longer to the one that it started from."""
+        if self.is_leader and (self.output_path / CONFIG_FILE).exists():
+            loaded = loaded_of(self.model)
+            loaded.spec = replace(loaded.spec, adapter=find_adapter(self.output_path))
 
     def _is_tuned(self) -> bool:
         return self._found_finished or self._run.loop is not None

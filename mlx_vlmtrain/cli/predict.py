@@ -24,6 +24,8 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--output-path", metavar="FILE", help="ends with .csv or .jsonl (JSONL on standard output)")
     parser.add_argument("--overwrite", action="store_true", help="replace the file, instead of continuing it")
     add_answer_flags(parser)
+    parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="even if the adapter learned to")
+    parser.set_defaults(thinking=None)
     add_config_flags(parser, only=_SETTINGS)
     given = vars(parser.parse_args(argv))
 

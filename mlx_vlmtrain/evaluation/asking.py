@@ -108,9 +108,8 @@ class Asker:
                     tokens[drawn.prompt].append(drawn.token)
                 if drawn.end:
                     text = self.encoder.renderer.vocabulary.decode(tokens.pop(drawn.prompt, []))
-                    is_bare = self.grammar and not self.thinks(prompts[drawn.prompt])  # a string may hold any tag
+                    text = self._answer_in(text, prompts[drawn.prompt], is_cut=drawn.end != "stop")
                     confidence = min(math.exp(log_probabilities[drawn.prompt]), 1.0)
-                    text = text.strip() if is_bare else without_reasoning(text)
                     yield drawn.prompt, Answer(text, confidence, drawn.end != "stop")
 
     def chances(self, engine: Engine, questions: Sequence[Question]) -> Iterator[np.ndarray]:
@@ -132,6 +131,11 @@ class Asker:
     def thinks(self, prompt: TokenSequence) -> bool:
         """Whether the template has opened a block of reasoning."""
         return self.encoder.renderer.vocabulary.decode(prompt.ids[-4:].tolist()).rstrip().endswith(THINK)
+
+    def _answer_in(self, text: str, prompt: TokenSequence, is_cut: bool) -> str:
+        if self.thinks(prompt) and (is_cut or self.grammar):  # empty if it was cut while it reasoned
+            return text.partition(END_THINK)[2].strip()
+        return text.strip() if self.grammar else without_reasoning(text)  # a JSON string may hold any tag
 
     def _with_each_choice(self, question: Question) -> Example:
         renderer = self.encoder.renderer

@@ -4,24 +4,22 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ..data.findings.classes import look_like_classes
 from .metrics import composed
 from .scores import Prediction
 
 OTHER = "(other)"  # the column of answers that are no class
 KEPT_SHARES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25)
-_LONGEST_NAME = 60
-_ROWS_A_CLASS = 2  # on average; with fewer, the answers are free text
 
 
 def class_names(rows: Sequence[Prediction], known: Sequence[str]) -> list[str]:
     """Empty unless the references are class labels. `known` are the choices, or the classes of training."""
-    labels = {composed(row.references[0]) for row in rows}
-    known = [composed(name) for name in known]
-    are_names = all(len(name) <= _LONGEST_NAME and "\n" not in name and name[:1] not in "[{" for name in labels)
-    are_few = are_names and 1 < len(labels) <= len(rows) / _ROWS_A_CLASS
-    if any(row.boxes for row in rows) or not (are_few or not labels.isdisjoint(known)):
+    labels, names = Counter(composed(row.references[0]) for row in rows), set(map(composed, known))
+    if any(row.boxes for row in rows):
         return []
-    return sorted({*labels, *known})
+    if look_like_classes(labels):
+        return sorted({*labels, *names})
+    return [] if names.isdisjoint(labels) else sorted(names)
 
 
 def by_class(rows: Sequence[Prediction], variant: str, names: Sequence[str]) -> dict[str, Any]:
@@ -30,10 +28,12 @@ def by_class(rows: Sequence[Prediction], variant: str, names: Sequence[str]) -> 
     for row in rows:
         answer, references = composed(row.answers[variant]), [composed(text) for text in row.references]
         is_right = answer in references and answer in confusion  # any of a row's references is its class
-        confusion[answer if is_right else references[0]][answer if answer in confusion else OTHER] += 1
-    per_class = {}
+        true = answer if is_right else references[0]
+        if true in confusion:  # a mix may hold captions too
+            confusion[true][answer if answer in confusion else OTHER] += 1
+    per_class, answered = {}, Counter(answer for own in confusion.values() for answer in own.elements())
     for name, answers in confusion.items():
-        claimed, wanted = sum(own[name] for own in confusion.values()), answers.total()
+        claimed, wanted = answered[name], answers.total()
         per_class[name] = {
             "precision": answers[name] / claimed if claimed else None,
             "recall": answers[name] / wanted if wanted else None,

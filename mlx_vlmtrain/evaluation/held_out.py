@@ -38,7 +38,7 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
     return replace(
         options,
         prompt=record.prompt if config.prompt is None else config.prompt,
-        system=record.system if config.system is None else config.system,
+        system=record.usual_system if config.system is None else config.system,
         box_format=config.box_format or record.box_format,
         box_frame=config.box_frame or record.box_frame,
         inherits_box_format=not config.box_format,
@@ -47,6 +47,7 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
         blank_images=config.blank_images or record.blank_images,
         first_option=record.first_option if config.first_option is None else config.first_option,
         preferences=options.preferences or record.algorithm not in (None, "sft"),
+        trained_with_options=record.shows_options,
         trained_columns=record.columns,
         trained_subset=record.subset,
     )

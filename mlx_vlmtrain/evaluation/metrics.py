@@ -19,7 +19,7 @@ ANLS_THRESHOLD = 0.5
 RESAMPLES = 1000
 SHARES_OF_ROWS = ("exact_match", "json_valid", "empty_accuracy")
 RESERVED = (*SHARES_OF_ROWS, "loss", "anls", "cer", "field_accuracy", "fields", "intervals", "rows")
-_FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
+FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
 
 
 def score_answer(
@@ -102,7 +102,7 @@ def composed(text: str) -> str:
 def _json_fields(text: str) -> dict[str, str] | None:
     """The leaves of a JSON object or array, by path. None for anything else."""
     try:
-        value = json.loads(_FENCED.sub(r"\1", text), parse_constant=int)  # int refuses NaN, as JSON does
+        value = json.loads(FENCED.sub(r"\1", text), parse_constant=int)  # int refuses NaN, as JSON does
         return dict(_leaves(value, "")) if isinstance(value, dict | list) else None
     except (ValueError, RecursionError):
         return None

@@ -1,5 +1,6 @@
 """Two runs on the same rows: which rows are fair to both, and how far their scores differ."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,15 +56,15 @@ class Difference(NamedTuple):
 def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[str, Any]) -> Pair:
     """On `data`, or else on the rows that the first held out. Each is asked with its own prompt and image budget."""
     own = held_out(first, data, settings)
-    asking = {"prompt": second.record.prompt or first.record.prompt, "system": second.record.system}
+    asking = {"prompt": second.record.prompt or first.record.prompt, "system": second.record.usual_system}
     if data is None:
         splits, config = read_again(recorded_run(first)[1], second, {**asking, **settings})
         other = HeldOut([*splits.train, *splits.validation], splits.files, config)
     else:
         reading = {name: getattr(first.record, name) for name in ASKING_SETTINGS} | asking
         other = held_out(second.with_settings(**reading), data, settings)
-    others = {_row_key(example): example for example in other.examples}
-    pairs = [(example, others[_row_key(example)]) for example in own.examples if _row_key(example) in others]
+    others = _by_row(other.examples)
+    pairs = [(example, others[key]) for key, example in _by_row(own.examples).items() if key in others]
     caveats = []
     if len(pairs) < len(own.examples):
         caveats.append(
@@ -160,9 +161,17 @@ def _contents(example: Example) -> list[Hashable]:
     return [image.info.digest for image in example.images] or [asked]
 
 
-def _row_key(example: Example) -> Hashable:
-    answers = sum(turn.is_target for turn in example.conversation.turns)
-    return example.conversation.where, answers, *(image.info.digest for image in example.images)
+def _by_row(examples: Sequence[Example]) -> dict[Hashable, Example]:
+    """By what does not depend on the model. One place may hold several rows, as a picture's JSON file does."""
+    found: dict[Hashable, Example] = {}
+    seen: Counter[Hashable] = Counter()
+    for example in examples:
+        row = example.conversation
+        answers = tuple("" if row.annotation else turn.text for turn in row.turns if turn.is_target)
+        key = row.where, answers, *(image.info.digest for image in example.images)
+        seen[key] += 1
+        found[key, seen[key]] = example
+    return found
 
 
 def _name(spec: ModelSpec) -> str:

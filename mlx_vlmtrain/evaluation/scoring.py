@@ -1,7 +1,7 @@
 """Run the variants of a model over held-out examples: a few rows at a time, and each result kept until the end."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,10 +18,10 @@ from ..errors import InputError
 from ..loader import LoadedModel
 from ..models.feature_store import open_store
 from ..system.console import counted, progress, say
+from ..system.journal import Journal, opened_journal
 from .asking import Answer, Asker, Form, Question, without_reasoning
 from .box_scores import score_prediction
 from .breakdowns import by_class, by_confidence, class_names
-from .journal import Journal, model_digest, opened_journal
 from .metrics import Metric, check_names, total
 from .scores import VARIANTS, Prediction, Scores
 from .sizing import ROWS_AT_ONCE, ScoringPlan
@@ -76,7 +76,7 @@ def predictions_of(
     predictions, store = [_blank(example) for example in own], open_store(config)
     tuned = model.engine.for_inference(store)
     file = _journal_file(config, model, own, asker)
-    with opened_journal(file, "scoring the same rows with the same model") as journal:
+    with opened_journal(file, "scoring the same rows with the same model", is_optional=True) as journal:
 
         def run(variant: str, rows: list[int]) -> None:
             pictures = ring.stand_ins if variant == "swapped" else None
@@ -106,7 +106,8 @@ def predictions_of(
                     run(variant, rows)
                 bar.update(0 if is_done else len(rows))
     if file:
-        file.unlink(missing_ok=True)
+        with suppress(OSError):
+            file.unlink()
     return predictions
 
 
@@ -123,7 +124,7 @@ def _journal_file(config: TrainConfig, model: LoadedModel, examples: Sequence[Ex
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:  # the feature store warns of that
         return None
-    facts = model_digest(model), model.engine.vision_settings, examples_digest(examples), asker.form, asker.max_tokens
+    facts = model.digest(), model.engine.vision_settings, examples_digest(examples), asker.form, asker.max_tokens
     return folder / f"scores-{xxhash.xxh3_64_hexdigest(ascii(facts).encode())}.cache"
 
 

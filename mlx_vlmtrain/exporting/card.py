@@ -10,6 +10,7 @@ import yaml
 
 from ..adapters.adapter_file import AdapterFiles
 from ..adapters.tuning import Tuning
+from ..config import DEFAULT_MAX_IMAGE_TOKENS
 from ..models.pretrained.pretrained import Pretrained
 from ..runs.adapters import run_of
 from ..runs.record import RunRecord
@@ -36,7 +37,8 @@ processor = AutoProcessor.from_pretrained({name!r})""",
 python -m mlx_vlm.generate --model {word} --image picture.jpg --prompt 'Describe this.'""",
     "gguf": """\
 cd {word}
-llama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --jinja --temp 0 --image picture.jpg -p 'Describe this.'
+llama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --jinja --temp 0 --image-max-tokens {budget} \\
+    --image picture.jpg -p 'Describe this.'
 ollama create tuned -f Modelfile""",
 }
 
@@ -81,7 +83,8 @@ def card(
     }
     lines = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
     name = published_as or result.path.name
-    usage = _USAGE[result.format].format(base=base, name=name, word=shlex.quote(name))
+    budget = files.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
+    usage = _USAGE[result.format].format(base=base, name=name, word=shlex.quote(name), budget=budget)
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {_cell(name)}",

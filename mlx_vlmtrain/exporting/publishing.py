@@ -16,6 +16,8 @@ from ..errors import InputError, TrainingError
 from ..system.console import say
 
 _PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[^\n]*[/\\]?[^\n]+")
+# These would be loaded in place of the new files. The repository's history keeps them.
+_EARLIER_EXPORT = ["model*.safetensors*", "config.json", "adapter_*", "model.gguf", "mmproj.gguf", "Modelfile"]
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,7 @@ class Repository:
             say(f"Uploading to {self.name}, which is {'public' if self.is_public else 'private'}.")
             with _explained(TrainingError, f"The upload to {self.name} failed", f"The export is whole, in {folder}."):
                 address = api.create_repo(self.name, private=not self.is_public, exist_ok=True)
-                # An earlier export's shards would be loaded in place of these. The history keeps them.
-                api.upload_folder(repo_id=self.name, folder_path=staged, delete_patterns=["model*.safetensors*"])
+                api.upload_folder(repo_id=self.name, folder_path=staged, delete_patterns=_EARLIER_EXPORT)
         return str(address)
 
 

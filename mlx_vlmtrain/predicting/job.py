@@ -1,22 +1,24 @@
 """`predict` from its arguments to its file. All that can be refused is refused before the weights load."""
 
-import os
+import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..config import StrPath, TrainConfig, cache_folder
 from ..data.conversation import Conversation
-from ..data.readers.questions import read_questions
+from ..data.media.image_sources import FileImage, RemoteImage
+from ..data.readers.questions import Row, read_questions
 from ..errors import InputError
 from ..evaluation.asking import Asker, Form
 from ..evaluation.held_out import read_as_trained
-from ..evaluation.journal import Journal, model_digest, opened_journal
 from ..loader import LoadedModel, ModelSpec
 from ..system import macos
 from ..system.console import counted, warn
 from ..system.files import check_output
+from ..system.journal import Journal, digest_of, opened_journal
 from ..system.own_files import journal_of
 from .labelling import Labeller, Result
 from .output import SUFFIXES, Output
@@ -28,10 +30,11 @@ def predict(
     data: Any,
     output_path: StrPath | None,
     config: TrainConfig,
-    asking: tuple[Form, int, bool],
+    asking: tuple[Form, int, bool | None],
 ) -> Iterator[Result]:
     """`asking` is the form, the most tokens, and whether to think. `config.overwrite` starts the file afresh."""
     form, max_tokens, thinking = asking
+    thinking = spec.record.answers_think if thinking is None else thinking
     path = None if output_path is None else Path(output_path).expanduser()
     if path and path.suffix.lower() not in SUFFIXES:
         raise InputError(f"--output-path {path} names no format. End it with .csv or .jsonl.")
@@ -46,30 +49,34 @@ def predict(
     asker = Asker(spec.encoder, form, max_tokens, config.max_memory_gb)
     labeller = Labeller(asker, thinking, spec.record.answers_are_boxes, cache_folder(config))
     settings = {
-        "--data": _names(data),
         "--split": options.split,
         "--prompt": options.prompt,
         "--system": options.system,
         "--max-image-tokens": spec.encoder.max_image_tokens,
         "--max-tokens": max_tokens,
-        "--json-schema": form.schema,
+        "--json-schema": json.dumps(form.schema),  # as text, since the order of its keys counts
         "--choices": list(form.choices),
         "--thinking": thinking,
     }
 
-    with opened_journal(path and journal_of(path), f"writing {path}") as journal, macos.awake():
+    with _journal(path) as journal, macos.awake():
         output = Output(path, journal) if path else None
         if output and not config.overwrite:
             output.require_ours()
+            _require_every_row(journal, rows, output.path)
         model = load()
         if path:
-            _continue_or_clear(journal, settings | {"the model": model_digest(model)}, path, config.overwrite)
+            _continue_or_clear(journal, settings | {"the model": model.digest()}, path, config.overwrite)
         failed = truncated = 0
-        for result in labeller.results(model.engine.for_inference(), rows, journal):
+        for row, result in zip(rows, labeller.results(model.engine.for_inference(), rows, journal), strict=True):
             if output:
+                if "answer" in result:
+                    journal.put(_identity(row), 1)
                 output.add(result)
             failed, truncated = failed + ("error" in result), truncated + result.get("truncated", 0)
             yield result
+        if output:
+            output.finish()
     if failed:
         warn(f"No answer for {counted(failed, 'row')}; `error` says why. The same command tries again.")
     if truncated:
@@ -87,16 +94,35 @@ def _continue_or_clear(journal: Journal, settings: dict[str, Any], path: Path, o
     if changed or overwrite:
         path.unlink(missing_ok=True)
         journal.clear()
+    if not path.exists():  # its answers can be used again, but none can be lost
+        for key in journal.keys("row "):
+            journal.put(key, None)
     journal.put("settings", settings)
 
 
-def _names(data: Any) -> list[str]:
-    """Pictures may come and go, so those that are given one by one count as their folder."""
-    paths = [
-        Path(item)
-        for item in (data if isinstance(data, list | tuple) else [data])
-        if isinstance(item, str | os.PathLike)
-    ]
-    return sorted(
-        {str(path.expanduser().resolve().parent if paths[1:] else path.expanduser().resolve()) for path in paths}
-    )
+def _require_every_row(journal: Journal, rows: list[Row], path: Path) -> None:
+    """The file is written again from these rows, so an answer for any other would be lost."""
+    gone = set(journal.keys("row ")) - set(map(_identity, rows))
+    if gone and path.exists():
+        raise InputError(
+            f"{path} has answers for {counted(len(gone), 'row')} that this data or prompt does not give, and they "
+            "would be lost. Give another --output-path, or --overwrite."
+        )
+
+
+def _identity(row: Row) -> str:
+    """Not its place, since rows may be added before it."""
+    if not isinstance(row, Conversation):
+        return ""
+    images = [image.name if isinstance(image, FileImage | RemoteImage) else image.stamp() for image in row.images]
+    return f"row {digest_of(ascii([images, [turn.text for turn in row.turns]]).encode())}"
+
+
+@contextmanager
+def _journal(path: Path | None) -> Iterator[Journal]:
+    with opened_journal(path and journal_of(path), f"writing {path}") as journal:
+        try:
+            yield journal
+        finally:
+            if path and not journal.get("settings"):  # it was refused, and leaves nothing beside a user's file
+                journal_of(path).unlink(missing_ok=True)

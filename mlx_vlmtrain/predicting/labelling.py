@@ -10,14 +10,14 @@ from ..data.boxes.grounding import read_boxes, with_boxes
 from ..data.conversation import BadRow, Conversation
 from ..data.media.image_index import with_inspected_images
 from ..data.media.images import ImageInfo
+from ..data.readers.questions import Row
 from ..engine import Engine
 from ..errors import RowError
 from ..evaluation.asking import Answer, Asker, Question
-from ..evaluation.journal import Journal
 from ..system.console import counted, duration, progress, say, warn
+from ..system.journal import Journal
 from .forecast import Forecast
 
-Row = Conversation | BadRow
 Result = dict[str, Any]
 
 ROWS_A_ROUND = 256  # whose prompts are held at once. The last answers of a round have the device to themselves

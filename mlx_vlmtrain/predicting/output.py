@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from ..errors import InputError
-from ..evaluation.journal import Journal
 from ..system.files import replacing
+from ..system.journal import Journal, digest_of, is_as_written
 from .tables import cells_of, columns_with, csv_line
 
 SUFFIXES = (".jsonl", ".csv")
@@ -20,20 +18,21 @@ class Output:
     """The journal knows each line that was written, so a file with other lines is not ours to replace."""
 
     def __init__(self, path: Path, journal: Journal) -> None:
-        self._path, self._journal = path, journal
+        self.path, self._journal = path, journal
         self._is_table = path.suffix.lower() == ".csv"
         self._rows: list[dict[str, Any]] = []
         self._header, self._columns = b"", list[str]()
         self._is_started = False
 
     def require_ours(self) -> None:
-        *lines, last = self._path.read_bytes().split(b"\n") if self._path.exists() else [b""]
-        is_torn = self._journal.get("written") and last  # by a kill, which leaves part of a line
-        if (last and not is_torn) or not all(self._journal.get(_key(line)) for line in lines):
+        if self.path.exists() and not is_as_written(self.path, self._journal):
             raise InputError(
-                f"{self._path} holds lines that this command did not write, and they would be lost. "
+                f"{self.path} holds changes or lines that this command did not write, and they would be lost. "
                 "Give another --output-path, or --overwrite."
             )
+
+    def finish(self) -> None:
+        self._journal.put("finished", digest_of(self.path.read_bytes()))
 
     def add(self, result: Mapping[str, Any]) -> None:
         if not self._is_table:
@@ -52,21 +51,17 @@ class Output:
         return _encoded(csv_line([cells.get(name) for name in self._columns]))
 
     def _write(self, text: bytes, anew: bool) -> None:
-        for key in ("written", *map(_key, text.split(b"\n")[:-1])):
-            if not self._journal.get(key):
-                self._journal.put(key, 1)
+        self._journal.put("finished", None)
+        for key in ("written", *map(digest_of, text.split(b"\n")[:-1])):
+            self._journal.put(key, 1)
         if anew:
-            with replacing(self._path, durable=False) as scratch:
+            with replacing(self.path, durable=False) as scratch:
                 scratch.write_bytes(text)
         else:
-            with self._path.open("ab") as file:
+            with self.path.open("ab") as file:
                 file.write(text)
         self._is_started = True
 
 
 def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # file names can hold lone surrogates
-
-
-def _key(line: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(line)

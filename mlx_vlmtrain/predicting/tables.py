@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..evaluation.metrics import FENCED
+
 MOST_COLUMNS = 200  # what has no column is still in `answer`
 _FIRST, _LAST = ("where", "images", "question"), ("answer", "confidence", "truncated", "error")
 _OURS = (*_FIRST, "id", "boxes", *_LAST)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?")
-_FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
 
 
 class _Number(str):
@@ -38,7 +39,7 @@ def paths_cell(paths: Sequence[str]) -> Any:
 
 def cells_of(result: Mapping[str, Any]) -> dict[str, Any]:
     cells = {**result, "images": paths_cell(result["images"])}
-    text = _FENCED.sub(r"\1", result.get("answer", ""))
+    text = FENCED.sub(r"\1", result.get("answer", ""))
     try:
         fields = json.loads(text)
         spelled = json.loads(text, parse_float=_Number, parse_int=_Number)

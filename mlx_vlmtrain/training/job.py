@@ -10,7 +10,6 @@ from ..adapters.adapter_file import AdapterFiles, Record, recorded_settings
 from ..adapters.adapter_loading import read_adapter
 from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
 from ..config import StrPath, TrainConfig, changed_settings
-from ..data.example import Example
 from ..data.findings.classes import survey
 from ..data.plan import Plan
 from ..data.prefixes import picture_prefix
@@ -83,8 +82,7 @@ def prepare_job(
     if config.early_stopping and not splits.validation:
         raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
     inherited_prompt = saved.prompt if "trained_prompt" in splits.used_options else None
-    spec = spec.with_settings(prompt=config.prompt or inherited_prompt, question=_common_question(train))
-    spec = spec.with_settings(**_kind_of_answers(splits))
+    spec = spec.with_settings(prompt=config.prompt or inherited_prompt, **_habits_of(splits))
 
     loss = Loss(OBJECTIVES[config.algorithm](config.beta), Terms(terms))
     description = _try_terms(terms, splits, spec) if terms else None
@@ -131,15 +129,16 @@ def _trainable(spec: ModelSpec, config: TrainConfig) -> ModelSpec:
     return replace(spec, tuning=tuning, seed=config.seed)
 
 
-def _common_question(examples: Sequence[Example]) -> str | None:
-    """The question, if every row asks the same one."""
-    asked = {turn.text.strip() for example in examples for turn in example.conversation.turns if turn.role == "user"}
-    return asked.pop() if len(asked) == 1 else None
-
-
-def _kind_of_answers(splits: Splits) -> dict[str, Any]:
+def _habits_of(splits: Splits) -> dict[str, Any]:
+    """How the training rows ask and answer, as fields of Record."""
     rows = [example.conversation for example in splits.train]
+    questions = {turn.text.strip() for row in rows for turn in row.turns if turn.role == "user"}
+    systems = {row.turns[0].text if row.turns[0].role == "system" else None for row in rows}
+    used = splits.used_options
     return {
+        "question": questions.pop() if len(questions) == 1 else None,
+        "system_of_rows": systems.pop() if len(systems) == 1 else None,
+        "shows_options": "options shown" in used if "options found" in used else None,
         "answers_are_boxes": all(row.annotation and not row.annotation.inline for row in rows),
         "answers_think": any(row.turns[-1].thinks for row in rows),
         "classes": () if any(row.annotation for row in rows) else tuple(survey(splits)[0]),

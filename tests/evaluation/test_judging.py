@@ -12,10 +12,11 @@ from support.ours import train, tuned, write_rows
 from support.rows import picture, row
 
 from mlx_vlmtrain import InputError, audit, evaluate, load
+from mlx_vlmtrain.api.model import spec_of
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.evaluation import scoring
 from mlx_vlmtrain.evaluation.breakdowns import by_class, by_confidence, class_names
-from mlx_vlmtrain.evaluation.pairing import paired_differences
+from mlx_vlmtrain.evaluation.pairing import pair_up, paired_differences
 from mlx_vlmtrain.evaluation.scores import Prediction
 
 COLOURS = {"red": (220, 20, 20), "blue": (20, 20, 220)}
@@ -46,6 +47,8 @@ def test_scores_by_class_are_scikit_learns():
     matrix = [[found["confusion"][name].get(answer, 0) for answer in (*names, "(other)")] for name in names]
     assert matrix == confusion_matrix(true, answers, labels=[*names, "junk"])[:3].tolist()
     assert class_names([predicted(f"text {number}", "") for number in range(9)], ()) == []
+    mixed = [predicted("a", "a"), *(predicted(f"text {number}", "a") for number in range(9))]
+    assert by_class(mixed, "tuned", class_names(mixed, ["a", "b"]))["confusion"] == {"a": {"a": 1}, "b": {}}
 
 
 def test_accuracy_as_the_least_confident_are_set_aside():
@@ -69,6 +72,13 @@ def test_an_interrupted_evaluation_keeps_its_work(tiny, monkeypatch):
         model.evaluate(rows, max_tokens=2)
     assert model.evaluate(rows, max_tokens=2).to_dict() == whole.to_dict()
     assert len(measured) == len(set(measured)) == 3 * 20
+
+
+def test_an_evaluation_needs_no_room_for_its_journal(tiny, monkeypatch):
+    model, rows = tuned(tiny("qwen2_vl")), colour_rows(range(2))
+    whole = model.evaluate(rows, max_tokens=2).to_dict()
+    monkeypatch.setattr(scoring, "_journal_file", lambda *_: Path("missing/journal"))
+    assert model.evaluate(rows, max_tokens=2).to_dict() == whole
 
 
 def test_the_paired_interval():
@@ -111,6 +121,18 @@ def test_two_runs_on_the_rows_that_neither_trained_on(runs, capsys):
     model.save_adapter("loose")
     comparison = model.compare("loose", max_rows=4)
     assert "loose may have trained on some" in str(comparison) and "could be chance" in comparison._repr_html_()
+
+
+def test_rows_that_share_a_place_are_paired_with_themselves(runs):
+    Path("data").mkdir(), picture(56, 56).save("data/a.png")
+    Path("data/a.json").write_text(json.dumps([{"question": question, "answer": "red"} for question in ("A?", "B?")]))
+    pair = pair_up(spec_of(None, runs / "good"), spec_of(None, runs / "idle"), "data", {})
+    assert [[row.conversation.turns[0].text for row in rows.examples] for rows in pair.rows] == [["A?", "B?"]] * 2
+
+
+def test_a_trainers_model_belongs_to_its_own_run(runs, tiny):
+    trainer = train(tiny("qwen2_vl"), write_rows(colour_rows(range(2))), adapter_path=runs / "good", iters=1)
+    assert {line["where"] for line in trainer.model.audit(max_tokens=1).rows} == {"rows.jsonl:1", "rows.jsonl:2"}
 
 
 def test_classes_are_in_the_evaluation(runs):

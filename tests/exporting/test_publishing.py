@@ -28,14 +28,17 @@ class Hub(BaseHTTPRequestHandler):
         elif path == "/api/models/me/tuned":
             status, reply = 404 if hub.private is None else 200, {"id": "me/tuned", "private": hub.private}
         elif "/tree/" in path:
-            reply = []
+            reply = [{"type": "file", "path": name, "size": 1, "oid": "1"} for name in hub.files]
         elif "/preupload/" in path:
             files = json.loads(body)["files"]
             reply = {
                 "files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]
             }
         elif "/commit/" in path:
-            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = list(map(json.loads, body.splitlines()))
+            for line in (line for line in lines if line["key"] == "deletedFile"):
+                del hub.files[line["value"]["path"]]
+            files = [line["value"] for line in lines if line["key"] == "file"]
             hub.files |= {file["path"]: base64.b64decode(file["content"]) for file in files}
             status, reply = hub.commit_status, {"commitUrl": f"{hub.address}/me/tuned/commit/1", "commitOid": "1"}
         self.send_response(status)
@@ -59,11 +62,8 @@ def hub(monkeypatch, tiny):
     monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.address)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setenv("HF_TOKEN", "right")
-    train(
-        tiny("qwen2_vl"),
-        write_rows([row([picture(56, 56), "secret question"], "secret answer")], "secret.jsonl"),
-        iters=1,
-    )
+    secret = row([picture(56, 56), "secret question"], "secret answer") | {"system": "secret manners"}
+    train(tiny("qwen2_vl"), write_rows([secret], "secret.jsonl"), iters=1)
     yield server
     server.shutdown()
 
@@ -77,6 +77,12 @@ def test_it_is_private_and_holds_nothing_of_the_users(hub, tiny, tmp_path_factor
         assert b"secret" not in content and str(tmp_path_factory.getbasetemp().parent).encode() not in content, name
         assert name.endswith((".md", "config.json")) or content == (result.path / name).read_bytes()
     assert "secret.jsonl" in (result.path / "README.md").read_text()
+
+
+def test_an_earlier_export_cannot_be_loaded_in_place_of_the_new_one(hub):
+    export_adapter("run", "peft", "first", push_to_hub="me/tuned")
+    second = export_adapter("run", "hf", "second", push_to_hub="me/tuned")
+    assert hub.files.keys() == {file.name for file in second.path.iterdir()}
 
 
 def test_refusals_come_before_the_work(hub, monkeypatch):

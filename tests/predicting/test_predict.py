@@ -88,6 +88,7 @@ def test_every_way_to_name_the_same_pictures(model):
     expected = [([path], model.generate("Colour?", path, max_tokens=4)) for path in paths]
     for data in ("data", "data/**/*.png", paths, "bare.csv", "some.csv", chats):
         assert [(result["images"], result["answer"]) for result in model.predict(data, **ASK)] == expected, data
+    assert len(model.predict(Path("data/unsorted").glob("*.png"), **ASK)[2]["images"]) == 1
     assert [result["id"] for result in model.predict("bare.csv", **ASK)] == ["0", "1", "2"]
 
 
@@ -159,8 +160,10 @@ def test_no_file_is_replaced_that_holds_anything_else(model, tiny):
     model.predict("pictures", "out.jsonl", **ASK)
     with pytest.raises(InputError, match="did not write"):
         model.predict("pictures", "mine.csv", **ASK)
-    with pytest.raises(InputError, match="another --prompt"):
+    with pytest.raises(InputError, match="this data or prompt does not give"):
         model.predict("pictures", "out.jsonl", prompt="Size?", max_tokens=4)
+    with pytest.raises(InputError, match="another --max-tokens"):
+        model.predict("pictures", "out.jsonl", prompt="Colour?", max_tokens=5)
     with pytest.raises(InputError, match="another model"):
         load(tiny("qwen2_vl", seed=1)).predict("pictures", "out.jsonl", **ASK)
     Path("out.jsonl").write_text(Path("out.jsonl").read_text().replace("Colour?", "corrected"))
@@ -169,7 +172,71 @@ def test_no_file_is_replaced_that_holds_anything_else(model, tiny):
     with pytest.raises(InputError, match="also an input"):
         model.predict(write_rows([row("Q", "A")]), "rows.jsonl", overwrite=True)
     assert model.predict("pictures", "out.jsonl", overwrite=True, **ASK) == lines("out.jsonl")
-    assert Path("mine.csv").read_text() == "a,b"
+    assert Path("mine.csv").read_text() == "a,b" and not Path(".mine.csv.journal").exists()
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_second_batch_does_not_replace_the_first(model, in_memory):
+    images = [picture(56, 56, seed) for seed in range(3)] if in_memory else pictures(3)
+    model.predict(images[:2], "out.jsonl", **ASK)
+    with pytest.raises(InputError, match="answers for 1 row that"):
+        model.predict(images[1:], "out.jsonl", **ASK)
+    assert len(lines("out.jsonl")) == 2
+    assert model.predict(images, "out.jsonl", **ASK) == lines("out.jsonl")
+    Path("out.jsonl").unlink()
+    for _ in range(2):
+        assert len(model.predict(images[1:], "out.jsonl", **ASK)) == len(lines("out.jsonl")) == 2
+
+
+@pytest.mark.parametrize("edit", [lambda text: text[:-2] + "x", lambda text: text[: text.index("\n") + 1]])
+def test_an_edit_of_the_last_line_or_a_deleted_row_is_kept(model, edit):
+    model.predict(pictures(2), "out.jsonl", **ASK)
+    Path("out.jsonl").write_text(edit(Path("out.jsonl").read_text()))
+    with pytest.raises(InputError, match="did not write"):
+        model.predict(pictures(2), "out.jsonl", **ASK)
+
+
+def test_answers_in_a_folder_are_data_once_they_are_corrected(model, monkeypatch):
+    pictures(1, "data/cat"), pictures(2, "data/dog"), scripted(monkeypatch, ["guess"] * 3)
+    model.predict("data", "data/out.csv", **ASK)
+    assert [row.turns[-1].text for row in read("data").rows] == ["cat", "dog", "dog"]
+    Path("data/out.csv").write_text(Path("data/out.csv").read_text().replace("guess", "right"))
+    assert [row.turns[-1].text for row in read("data").rows] == ["right"] * 3
+
+
+def test_a_schema_in_another_order_is_another_schema(model):
+    fields = {"a": {"enum": (1, 2)}, "b": {"type": "boolean"}}
+    for _ in range(2):
+        model.predict(pictures(1), "out.jsonl", json_schema={"type": "object", "properties": fields}, **ASK)
+    with pytest.raises(InputError, match="another --json-schema"):
+        turned = {"type": "object", "properties": dict(reversed(fields.items()))}
+        model.predict(pictures(1), "out.jsonl", json_schema=turned, **ASK)
+
+
+def test_pictures_with_no_file_of_their_own_are_answered_too(model):
+    paths = pictures(3)
+    Path("pictures/0000.json").write_text(json.dumps({"image": "0001.png", "question": "Size?", "answer": "big"}))
+    Path("pictures/0002.json").write_text(json.dumps({"question": "Shape?", "answer": "wide"}))
+    picture(56, 56).save("pictures/new.png")
+    asked = [(Path(result["images"][0]).name, result["question"]) for result in model.predict("pictures", **ASK)]
+    assert asked == [(Path(paths[1]).name, "Size?"), ("0002.png", "Shape?"), ("new.png", "Colour?")]
+
+
+@pytest.mark.parametrize(("answer", "asked"), [("cheap", "Price?"), ("B", "Price?\nA. sunroof\nB. leather")])
+def test_options_and_the_system_message_are_as_the_training_rows_had_them(tiny, monkeypatch, answer, asked):
+    bare = {"image": pictures(1)[0], "question": "Price?", "options": "sunroof; leather"}
+    train(tiny("qwen2_vl"), [bare | {"answer": answer, "system": "Be brief."}], iters=1)
+    answers, questions = Asker.answers, []
+    monkeypatch.setattr(Asker, "answers", lambda *given: questions.extend(given[2]) or answers(*given))
+    load(adapter_path="run").predict([bare], max_tokens=1)
+    assert [turn.text for turn in questions[0].turns] == ["Be brief.", asked]
+
+
+def test_reasoning_is_never_given_as_the_answer(tiny):
+    trainer = train(tiny("qwen3_5"), [row("Q", "<think>\nwhy\n</think>\n\nred")], iters=1)
+    thought, direct = (trainer.model.predict([row("Q", "x")], max_tokens=2, thinking=t)[0] for t in (None, False))
+    assert (thought["answer"], thought["truncated"]) == ("", True) and direct["answer"]
+    assert trainer.model.generate("Q", thinking=True, json_schema={"type": "object"}, max_tokens=2) == ""
 
 
 def test_the_same_command_continues_after_a_kill(model, tiny, monkeypatch):

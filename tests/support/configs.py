@@ -65,7 +65,7 @@ def qwen2_5_vl(tokenizer, tied=False):
     return _qwen2(tokenizer, tied, "Qwen2_5_VL", **sizes, **windows)
 
 
-def _qwen3(tokenizer, family, name, text, depth, taps):
+def _qwen3(tokenizer, family, name, text, depth, taps, positions):
     vision = {
         "model_type": family,
         "depth": depth,
@@ -75,7 +75,7 @@ def _qwen3(tokenizer, family, name, text, depth, taps):
         "out_hidden_size": 64,
         "hidden_act": "gelu_pytorch_tanh",
         "num_heads": 4,
-        "num_position_embeddings": 25,
+        "num_position_embeddings": positions,
         "in_channels": 3,
         "patch_size": 16,
         "spatial_merge_size": 2,
@@ -94,7 +94,7 @@ def _qwen3(tokenizer, family, name, text, depth, taps):
     )
 
 
-def qwen3_vl(tokenizer, tied=True):
+def qwen3_vl(tokenizer, tied=True, positions=25):
     text = _decoder(
         tokenizer,
         num_hidden_layers=3,
@@ -104,10 +104,10 @@ def qwen3_vl(tokenizer, tied=True):
         eos_token_id=tokenizer.eos_token_id,
         tie_word_embeddings=tied,
     )
-    return _qwen3(tokenizer, "qwen3_vl", "Qwen3VL", text, depth=3, taps=[0, 1])
+    return _qwen3(tokenizer, "qwen3_vl", "Qwen3VL", text, depth=3, taps=[0, 1], positions=positions)
 
 
-def qwen3_5(tokenizer, tied=True):
+def qwen3_5(tokenizer, tied=True, positions=25):
     text = _decoder(
         tokenizer,
         num_hidden_layers=4,
@@ -130,7 +130,7 @@ def qwen3_5(tokenizer, tied=True):
         "mrope_interleaved": True,
         "mrope_section": [3, 3, 2],
     }
-    files = _qwen3(tokenizer, "qwen3_5", "Qwen3_5", text, depth=2, taps=[])
+    files = _qwen3(tokenizer, "qwen3_5", "Qwen3_5", text, depth=2, taps=[], positions=positions)
     # The published model has none, so only its tokenizer knows that <|im_end|> ends a turn.
     del files["generation_config"]
     return files

@@ -49,12 +49,12 @@ def _are_classes(part: Part, examples: Sequence[Example], labels: Counter[str]) 
     has_boxes = all(
         row.annotation and not row.annotation.refs for row in (example.conversation for example in examples)
     )
-    are_few = 1 < len(labels) <= labels.total() / _ROWS_A_CLASS
-    return (
-        part.is_classes
-        or has_boxes
-        or (are_few and all(len(name) <= _LONGEST_NAME and "\n" not in name for name in labels))
-    )
+    return part.is_classes or has_boxes or look_like_classes(labels)
+
+
+def look_like_classes(answers: Counter[str]) -> bool:
+    are_names = all(len(name) <= _LONGEST_NAME and "\n" not in name and name[:1] not in "[{" for name in answers)
+    return are_names and 1 < len(answers) <= answers.total() / _ROWS_A_CLASS
 
 
 def _some(names: Sequence[str]) -> str:

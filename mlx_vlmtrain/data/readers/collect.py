@@ -182,11 +182,18 @@ class _Collector:
         if shape.spare and not conversation.images:
             refuse_unread_picture(cells, shape.spare, any(name in cells for name in taken.get("image", ())))
         if layout.option_columns.names and not conversation.annotation:
-            options = layout.option_columns.of(cells, conversation.turns[-1].text.strip())
-            conversation = with_options(conversation, options) if options else conversation
-            if options and not conversation.rejected:
-                self._options[position] = conversation, options
+            return self._with_options(position, conversation, layout, cells)
         return conversation
+
+    def _with_options(self, position: int, row: Conversation, layout: Layout, cells: dict[str, Any]) -> Conversation:
+        if self.reading.options.unanswered and self.reading.options.trained_with_options is False:
+            return row
+        options = layout.option_columns.of(cells, row.turns[-1].text.strip())
+        shown = with_options(row, options) if options else row
+        self.reading.used_options.update(["options found"], ["options shown"] * (shown is not row))
+        if options and not row.rejected:
+            self._options[position] = shown, options
+        return shown
 
     def _new_shape(self, names: tuple[str, ...]) -> _Shape:
         columns = self._columns(names)

@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from ...system import own_files
+from ...system.journal import is_predicted
 from .source import IMAGE_SUFFIXES
 from .splits import kind_of
 
@@ -78,7 +79,7 @@ def _is_output(folder: Path, name: str) -> bool:
     path = folder / name
     if name in (own_files.SUSPECTS_PAGE, own_files.SUSPECTS_TABLE) and (folder / own_files.SUSPECTS_PAGE).exists():
         return True
-    if own_files.journal_of(path).exists():  # what `predict` wrote
+    if is_predicted(path):
         return True
     if path.is_dir():
         with suppress(PermissionError):  # an error only if its rows are needed

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -22,6 +22,7 @@ Row = Conversation | BadRow
 def read_questions(data: Any, options: ReadOptions) -> tuple[list[Row], list[Path], list[str]]:
     """The rows in their order, the files that were read, and warnings. Each row ends with a stand-in for its answer."""
     options = replace(options, unanswered=True, only_scored=True)
+    data = list(data) if isinstance(data, Iterator) else data
     is_list = isinstance(data, list | tuple) and all(
         isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data
     )

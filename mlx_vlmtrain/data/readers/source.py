@@ -46,6 +46,7 @@ class ReadOptions:
     # How an adapter's run read its data. Each holds where this data has that column or subset, and none is given above.
     trained_columns: Mapping[str, str] = field(default_factory=dict)
     trained_subset: str | None = None
+    trained_with_options: bool | None = None  # which a row with no answer cannot bear out
 
     def __post_init__(self) -> None:
         for role, column in self.columns.items():

@@ -51,6 +51,7 @@ def vision_keys(pretrained: Pretrained, projector: str, budget: int) -> dict[str
     else:
         # llama.cpp only sizes its buffers by this.
         values["image_size"], values["spatial_merge_size"] = 40 * vision.patch_size, vision.spatial_merge_size
+        values["image_min_pixels"], values["image_max_pixels"] = settings["min_pixels"], settings["max_pixels"]
     if projector == "qwen2.5vl_merger":
         values["n_wa_pattern"], values["window_size"] = vision.fullatt_block_indexes[0] + 1, vision.window_size
     if projector == "qwen3vl_merger":

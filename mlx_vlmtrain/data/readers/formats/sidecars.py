@@ -1,6 +1,7 @@
 """A file for each picture, with the picture's stem: beside it, or in a folder of such files. So too in WebDataset."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -122,10 +123,13 @@ def table(
     reading.note(f"each image's {what} {'are' if what.endswith('s') else 'is'} the {suffix} file {place}")
 
     def records() -> Iterator[Record]:
+        named = _names_in(own, reading) if what == "rows" and reading.options.unanswered else None
         for picture in pictures:
             where, path = Place(os.path.relpath(picture, base)), pairs.get(picture)
             if path is None and not is_yolo:
                 if what == "rows":  # which may name any pictures
+                    if named is not None and picture.name not in named:
+                        yield where, {"image": picture.absolute()}
                     continue
                 cause = f"there is no {picture.stem}{suffix} {place}"
                 yield where, RowError("no answer", cause, "add it, or remove the image")
@@ -148,6 +152,15 @@ def are_rows(pairs: Pairs, reading: Reading) -> bool:
     paths = [path for path in pairs.values() if path.suffix.lower() == ".json"]
     quiet = replace(reading, leftovers=Leftovers(), files=[])
     return bool(paths) and _json_cells(_sample(paths, quiet), None, quiet)[1] == "rows"
+
+
+def _names_in(paths: Sequence[Path], reading: Reading) -> set[str]:
+    """The last part of each string in these JSON files, which is how they would name a picture."""
+    names: set[str] = set()
+    for path in paths:
+        with suppress(RowError):  # reported with its row
+            names.update(re.findall(r'[^"/\\]+(?=")', DataFile(path, path.name, reading).whole_text()))
+    return names
 
 
 def _sample(paths: Sequence[Path], reading: Reading) -> list[str]:
