@@ -90,7 +90,7 @@ class Model:
         `output_path` ends with .csv or .jsonl, and the same call continues it. `config` says how to read the rows.
         The model thinks first if its training answers did, unless `thinking` says otherwise.
         """
-        given = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
+        given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
         asking = Form.of(json_schema, choices, bool(thinking)), max_tokens, thinking
         return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, asking))

@@ -36,7 +36,7 @@ def command(argv: Arguments) -> None:
 
     config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
     asking = Form.of(given["json_schema"], given["choices"], given["thinking"]), given["max_tokens"], given["thinking"]
-    spec, path = spec_of(*(given[name] for name in LOADING), config.ignore), given["output_path"]
+    spec, path = spec_of(**{name: given[name] for name in LOADING}, ignore=config.ignore), given["output_path"]
     answered, first_error = 0, None
     for result in predict(spec, lambda: load_model(spec), given["data"], path, config, asking):
         answered += "answer" in result

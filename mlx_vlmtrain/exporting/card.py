@@ -16,6 +16,7 @@ from ..runs.adapters import run_of
 from ..runs.record import RunRecord
 from ..system.own_files import BEST_FOLDER
 from ..training.progress import FINAL, Progress
+from .gguf.recipes import ollama_format
 from .result import ExportResult
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "gguf": "gguf"}
@@ -38,8 +39,7 @@ python -m mlx_vlm.generate --model {word} --image picture.jpg --prompt 'Describe
     "gguf": """\
 cd {word}
 llama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --jinja --temp 0 --image-max-tokens {budget} \\
-    --image picture.jpg -p 'Describe this.'
-ollama create tuned -f Modelfile""",
+    --image picture.jpg -p 'Describe this.'""",
 }
 
 
@@ -85,12 +85,17 @@ def card(
     name = published_as or result.path.name
     budget = files.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
     usage = _USAGE[result.format].format(base=base, name=name, word=shlex.quote(name), budget=budget)
+    if result.format == ollama_format(pretrained):
+        ollama = ["Or, in its folder:", _code("sh", "ollama create tuned -f Modelfile")]
+    else:
+        ollama = []
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {_cell(name)}",
         f"This is {result.description}, exported by mlx-vlmtrain. The base model's licence applies to it.",
         "## Use",
         _code("sh" if result.format in ("mlx", "gguf") else "python", usage),
+        *ollama,
         "## Training",
         "\n".join(["| | |", "|---|---|", *lines]),
         *([_code("sh", run.command)] if run.command and is_private else []),

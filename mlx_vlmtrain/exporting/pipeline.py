@@ -22,6 +22,8 @@ from ..system.files import write_json
 from .card import card
 from .destination import new_folder
 from .gguf.conversion import Conversion
+from .gguf.prompts import write_modelfile
+from .gguf.recipes import ollama_format
 from .model_config import mlx_vlm_config, transformers_config
 from .peft_adapter import no_adapter_error, write_peft
 from .probe import Comparison, compare, probe_example, probe_logits
@@ -77,6 +79,8 @@ def export_adapter(
         gguf = Conversion(spec, quantization_bits) if format == "gguf" else None
         if not gguf:
             write_processor(folder, pretrained, budget)
+        if format == "hf" == ollama_format(pretrained):
+            write_modelfile(folder, pretrained, spec.record, ["."])
         precision = Precision.of(pretrained, spec.record.dtype)
         export = _Export(spec, files, format, quantization_bits, precision, gguf)
         tuning, base, tuned = _write_weights(folder, export, probe)
@@ -198,7 +202,7 @@ def _description(export: _Export) -> str:
     if export.format == "peft":
         return "an adapter for PEFT"
     stored = f"{export.bits}-bit" if export.bits else export.precision.name
-    reader = {"mlx": "mlx-vlm", "hf": "transformers", "gguf": "llama.cpp and Ollama"}[export.format]
+    reader = {"mlx": "mlx-vlm", "hf": "transformers", "gguf": "llama.cpp"}[export.format]
     return f"a fused {stored} model for {reader}"
 
 
@@ -208,6 +212,12 @@ def _base_warnings(export: _Export) -> list[str]:
         warnings.append(
             f"{pretrained.image_settings.file} differs from the image settings that the adapter was trained with. "
             "The export has the file's."
+        )
+    if export.gguf and ollama_format(pretrained) != "gguf":
+        fix = "For Ollama, use --format hf." if ollama_format(pretrained) else "Serve it with llama-server."
+        warnings.append(
+            f"llama.cpp runs this export, but Ollama 0.24 misreads pictures for {pretrained.model_type} in this form, "
+            f"or fails to load it. {fix}"
         )
     if export.format == "peft" and pretrained.quantization():
         warnings.append(

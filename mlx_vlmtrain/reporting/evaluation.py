@@ -85,14 +85,15 @@ class Evaluation(Scores):
         save_lines(path, self._inputs, (prediction.to_dict() for prediction in self.predictions))
 
     def __repr__(self) -> str:
-        scores = [(f"{counted(len(self.predictions), 'row')}, 95% intervals", *VARIANTS)]
+        scores: list[tuple[str, ...]] = [(f"{counted(len(self.predictions), 'row')}, 95% intervals", *VARIANTS)]
         for name, cells in self.table():
             scores.append((name, *(f"{value} ({interval})" if interval else value for value, interval in cells)))
         classes, kept = self.class_table(), self.confidence_table()
-        parts = [aligned([("class", "precision", "recall", "rows", "taken for"), *classes[:CLASSES_SHOWN]])] * bool(
-            classes
-        )
-        parts += [aligned([("confidence from", "rows set aside", "accuracy of the rest"), *kept])] * bool(kept)
+        parts = []
+        if classes:
+            parts.append(aligned([("class", "precision", "recall", "rows", "taken for"), *classes[:CLASSES_SHOWN]]))
+        if kept:
+            parts.append(aligned([("confidence from", "rows set aside", "accuracy of the rest"), *kept]))
         return "\n\n".join([*parts, "\n".join(filter(None, (aligned(scores), self.truncation, self.verdict)))])
 
     def _repr_html_(self) -> str:

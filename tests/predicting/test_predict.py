@@ -17,7 +17,7 @@ from support.rows import picture, ragged_rows, row
 
 from mlx_vlmtrain import InputError, load, predict
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.data.readers import read
+from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.evaluation.asking import Answer, Asker
 from mlx_vlmtrain.predicting import forecast, labelling
 
@@ -199,7 +199,7 @@ def test_an_edit_of_the_last_line_or_a_deleted_row_is_kept(model, edit):
 def test_answers_in_a_folder_are_data_once_they_are_corrected(model, monkeypatch):
     pictures(1, "data/cat"), pictures(2, "data/dog"), scripted(monkeypatch, ["guess"] * 3)
     model.predict("data", "data/out.csv", **ASK)
-    assert [row.turns[-1].text for row in read("data").rows] == ["cat", "dog", "dog"]
+    assert [row.turns[-1].text for row in read("data", ReadOptions(prompt="Q")).rows] == ["cat", "dog", "dog"]
     Path("data/out.csv").write_text(Path("data/out.csv").read_text().replace("guess", "right"))
     assert [row.turns[-1].text for row in read("data").rows] == ["right"] * 3
 

@@ -1,3 +1,4 @@
+import random
 import socket
 import subprocess
 import time
@@ -12,17 +13,18 @@ from support.rows import row
 def two_pictures(tiny):
     """`two_pictures(family)` is a run that names red.png and blue.png, which have one size."""
 
-    def run(family):
-        for colour in ("red", "blue"):
+    def run(family, **options):
+        colours, rows = ("red", "blue"), []
+        for colour in colours:
             Image.new("RGB", (224, 224), colour).save(f"{colour}.png")
-        # Other programs mark an image in their own ways, and a random model knows no prompt that it was not shown.
-        openings = ([], [" "], ["\n"], ["Picture"])
-        rows = [
-            row([*words, Image.open(f"{name}.png"), *words[:1], "Colour?"], name)
-            for name in ("red", "blue")
-            for words in openings
-        ]
-        train(tiny(family), rows, iters=40, learning_rate=5e-3, system="Answer in one word.")
+        # Other programs size and mark an image in their own ways, and a random model knows no prompt that it was not
+        # shown. So the rows vary in both, and only the colour tells the answer.
+        chance = random.Random(0)
+        for colour in colours * 24:
+            before, after = (chance.choices([" ", "\n", "Picture", "12"], k=chance.randint(0, 2)) for _ in "ab")
+            image = Image.new("RGB", (chance.choice([56, 112, 224]), chance.choice([56, 112, 224])), colour)
+            rows.append(row([*before, image, *after, "Colour?"], colour))
+        train(tiny(family, **options), rows, iters=60, learning_rate=5e-3, system="Answer in one word.")
         return "run"
 
     return run

@@ -52,15 +52,18 @@ def test_eight_bits_stay_close(tiny):
     assert 0 < np.linalg.norm(their_logits()[1] - ours) < 0.05 * np.linalg.norm(ours)
 
 
-def ask(image):
+def ask(image, *flags):
     words = ["--mmproj", "gguf/mmproj.gguf", "--image", image, "-p", "Colour?", "-n", "4", "--temp", "0"]
-    return llama("mtmd-cli", *words, "--jinja", "--no-warmup", "--verbose", *EXACT)
+    return llama("mtmd-cli", *words, "--jinja", "--no-warmup", "--verbose", *EXACT, *flags)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
     """At a size that neither program resizes. The first token has attended to all the others."""
-    image, model = picture(*[96 if family == "idefics3" else 224] * 2), tuned(tiny(family), train_vision=True)
+    # llama.cpp knows only the published window, and stretches a table of positions in its own way.
+    options = {"qwen2_5_vl": {"window": 112}, "qwen3_vl": {"positions": 196}, "qwen3_5": {"positions": 196}}
+    model = tuned(tiny(family, **options.get(family, {})), train_vision=True)
+    image = picture(*[96 if family == "idefics3" else 224] * 2)
     image.save("a.png"), model.save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
     ours = np.array(model.network.image_features(Collator(model, cache=False)([row([image, "Q"], "A")])))[0].ravel()
@@ -74,3 +77,11 @@ def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
 def test_a_tuned_model_tells_two_pictures_apart(two_pictures, family):
     export_adapter(two_pictures(family), "gguf", "gguf")
     assert [ask(f"{colour}.png").stdout.strip() for colour in ("red", "blue")] == ["red", "blue"]
+
+
+def test_a_large_picture_keeps_to_the_runs_budget(tiny):
+    tuned(tiny("qwen2_vl"), max_image_tokens=16).save_adapter("adapter")
+    export_adapter("adapter", "gguf", "gguf")
+    picture(448, 448).save("a.png")
+    (flag,) = re.findall(r"--image-max-tokens \d+", Path("gguf/README.md").read_text())
+    assert re.findall(r"n_tokens_batch = (\d+)", ask("a.png", *flag.split()).stderr) == ["16"]

@@ -1,25 +1,53 @@
 """Exports behind Ollama, and behind mlx-vlm's server as docs/serving.md has it."""
 
 import base64
+import json
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 import requests
+from support.editing import edit_json, edit_tensors
 from support.manual import DOCS, examples, run_example
 
 from mlx_vlmtrain import export_adapter
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
-@pytest.mark.parametrize("form", ["gguf", "hf"])
-def test_ollama_tells_two_pictures_apart(two_pictures, serve, monkeypatch, family, form):
-    export_adapter(two_pictures(family), form, "export")
-    if form == "hf":
-        Path("export/Modelfile").write_text('FROM .\nSYSTEM "Answer in one word."\nPARAMETER temperature 0\n')
+def with_published_ids(folder):
+    """Ollama has Qwen's ids for an image's marks built in, and they lie beyond a tiny vocabulary."""
+    config = json.loads((folder / "config.json").read_text())
+    marks = [config[f"{name}_token_id"] for name in ("vision_start", "vision_end", "image")]
+
+    def grown(table):
+        table = mx.pad(table, [(0, 151_936 - len(table)), (0, 0)])
+        table[mx.array([151_652, 151_653, 151_655])] = table[mx.array(marks)]
+        return table
+
+    def is_table(name):
+        return name.endswith(("embed_tokens.weight", "lm_head.weight"))
+
+    (file,) = folder.glob("*.safetensors")
+    edit_tensors(file, lambda tensors: {name: grown(own) if is_table(name) else own for name, own in tensors.items()})
+    edit_json(folder / "config.json", "text_config" if "text_config" in config else None, vocab_size=151_936)
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "options"),  # the options give sizes that Ollama takes for granted
+    [
+        ("idefics3", "gguf", {}),
+        ("qwen2_5_vl", "hf", {"window": 112, "published_head": True}),
+        ("qwen3_vl", "hf", {"positions": 2304, "published_head": True}),
+        ("qwen3_5", "hf", {"positions": 2304}),
+    ],
+)
+def test_ollama_tells_two_pictures_apart(two_pictures, serve, monkeypatch, family, form, options):
+    folder = export_adapter(two_pictures(family, **options), form, "export").path
+    if family in ("qwen2_5_vl", "qwen3_vl"):
+        with_published_ids(folder)
 
     def start(port):
         for name, value in {"HOME": Path.cwd(), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": 1}.items():

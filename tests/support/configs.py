@@ -59,10 +59,15 @@ def qwen2_vl(tokenizer, tied=True):
     return _qwen2(tokenizer, tied, "Qwen2VL", depth=2, embed_dim=64, mlp_ratio=2, hidden_size=64)
 
 
-def qwen2_5_vl(tokenizer, tied=False):
+def qwen2_5_vl(tokenizer, tied=False, window=56, published_head=False):
     sizes = {"depth": 3, "hidden_size": 64, "intermediate_size": 128, "out_hidden_size": 64, "hidden_act": "silu"}
-    windows = {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2}
-    return _qwen2(tokenizer, tied, "Qwen2_5_VL", **sizes, **windows)
+    windows = {"window_size": window, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    files = _qwen2(tokenizer, tied, "Qwen2_5_VL", **sizes, **windows)
+    if published_head:
+        files["config"] |= {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
+        files["config"]["rope_scaling"]["mrope_section"] = [16, 24, 24]
+        files["config"]["vision_config"]["out_hidden_size"] = 128
+    return files
 
 
 def _qwen3(tokenizer, family, name, text, depth, taps, positions):
@@ -94,7 +99,7 @@ def _qwen3(tokenizer, family, name, text, depth, taps, positions):
     )
 
 
-def qwen3_vl(tokenizer, tied=True, positions=25):
+def qwen3_vl(tokenizer, tied=True, positions=25, published_head=False):
     text = _decoder(
         tokenizer,
         num_hidden_layers=3,
@@ -104,6 +109,8 @@ def qwen3_vl(tokenizer, tied=True, positions=25):
         eos_token_id=tokenizer.eos_token_id,
         tie_word_embeddings=tied,
     )
+    if published_head:
+        text["head_dim"], text["rope_scaling"]["mrope_section"] = 128, [24, 20, 20]
     return _qwen3(tokenizer, "qwen3_vl", "Qwen3VL", text, depth=3, taps=[0, 1], positions=positions)
 
 

@@ -16,7 +16,7 @@ FAMILIES = ["qwen2_vl", "idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefic
 
 
 def build(family, folder, *, shard=False, original_format=True, seed=0, **options):
-    """Save a random float32 checkpoint. Options: `tied`, `image_size` (LLaVA), `split` (Idefics2), `positions` (Qwen3).
+    """Save a random float32 checkpoint. Other options go to the family's function in `configs`.
 
     With `original_format=False`, tensor names and config.json are those of a transformers 5 re-save.
     """

@@ -16,7 +16,7 @@ from ...models.tensors import Tensors, from_ours
 from ..weights import Precision, fused_tensors
 from .decoder import decoder_keys, decoder_tensors
 from .files import KINDS, encoded, kind_for, write_file
-from .prompts import MODEL_FILE, VISION_FILE, jinja_template, modelfile
+from .prompts import MODEL_FILE, VISION_FILE, jinja_template, write_modelfile
 from .recipes import recipe_for
 from .vision import vision_keys, vision_tensors
 from .vocabulary import vocabulary_keys
@@ -36,7 +36,9 @@ class Conversion:
 
     def tensors(self, network: Network) -> tuple[Tensors, Tensors]:
         """Of the two files, not yet evaluated."""
-        pretrained, decoder, vision = self._spec.pretrained, {}, {}
+        pretrained = self._spec.pretrained
+        decoder: Tensors = {}
+        vision: Tensors = {}
         for name, tensor in sorted(fused_tensors(network).items()):
             own = vision if name.startswith(("tower.", "projector.")) else decoder
             own[name] = from_ours(pretrained.family, name, tensor, to_torch=True)
@@ -50,7 +52,7 @@ class Conversion:
             folder / MODEL_FILE, self._recipe.architecture, self._keys, decoder, KINDS[self._bits or precision.name]
         )
         write_file(folder / VISION_FILE, "clip", self._vision_keys, vision, KINDS[precision.name])
-        (folder / "Modelfile").write_text(modelfile(self._spec.pretrained, self._spec.record), encoding="utf-8")
+        write_modelfile(folder, self._spec.pretrained, self._spec.record, [f"./{MODEL_FILE}", f"./{VISION_FILE}"])
 
     @contextmanager
     def as_written(self, network: Network, precision: Precision) -> Iterator[None]:

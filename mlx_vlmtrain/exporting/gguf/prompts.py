@@ -5,6 +5,8 @@ The model's own template would not give it there: llama.cpp hands that an image 
 
 import json
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ...adapters.adapter_file import Record
@@ -14,6 +16,7 @@ from ...models.pretrained.pretrained import Pretrained
 from ..processor import stop_tokens
 
 MODEL_FILE, VISION_FILE = "model.gguf", "mmproj.gguf"
+_MOST_IMAGE_TOKENS = 4096  # llama.cpp's own limit. Ollama has no setting for a lower one
 
 
 class Wording(NamedTuple):
@@ -73,14 +76,15 @@ _GO = (
 )
 
 
-def modelfile(pretrained: Pretrained, record: Record) -> str:
+def write_modelfile(folder: Path, pretrained: Pretrained, record: Record, sources: Sequence[str]) -> None:
     template = _GO % Wording.of(pretrained, record.answers_think)._asdict()
-    lines = [f"FROM ./{MODEL_FILE}", f"FROM ./{VISION_FILE}", f'TEMPLATE """{template}"""']
+    lines = [*(f"FROM {source}" for source in sources), f'TEMPLATE """{template}"""']
     if record.system and '"""' not in record.system:
         lines.append(f'SYSTEM """{record.system}"""')
     elif record.system:
         lines.append("# A Modelfile cannot hold the system message of training. Send it with each request.")
     lines += [f'PARAMETER stop "{pretrained.renderer.vocabulary.token(token)}"' for token in stop_tokens(pretrained)]
     # Ollama samples and punishes repeats by default, and reading a picture wants neither.
-    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {record.max_seq_length}"]
-    return "\n".join(lines) + "\n"
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
+    lines.append(f"PARAMETER num_ctx {(record.max_seq_length or 0) + _MOST_IMAGE_TOKENS}")
+    (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")

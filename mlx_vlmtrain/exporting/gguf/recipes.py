@@ -9,14 +9,16 @@ from ...models.pretrained.pretrained import Pretrained
 class Recipe(NamedTuple):
     architecture: str  # of the decoder
     projector: str
+    # The export that Ollama runs rightly. With two files, it gives a picture's tokens no rows and columns.
+    ollama_format: str | None
 
 
 _RECIPES = {
-    "idefics3": Recipe("llama", "idefics3"),
-    "qwen2_vl": Recipe("qwen2vl", "qwen2vl_merger"),
-    "qwen2_5_vl": Recipe("qwen2vl", "qwen2.5vl_merger"),
-    "qwen3_vl": Recipe("qwen3vl", "qwen3vl_merger"),
-    "qwen3_5": Recipe("qwen35", "qwen3vl_merger"),
+    "idefics3": Recipe("llama", "idefics3", "gguf"),
+    "qwen2_vl": Recipe("qwen2vl", "qwen2vl_merger", None),
+    "qwen2_5_vl": Recipe("qwen2vl", "qwen2.5vl_merger", "hf"),
+    "qwen3_vl": Recipe("qwen3vl", "qwen3vl_merger", "hf"),
+    "qwen3_5": Recipe("qwen35", "qwen3vl_merger", "hf"),
 }
 
 
@@ -25,6 +27,11 @@ def recipe_for(pretrained: Pretrained) -> Recipe:
     if recipe is None:
         raise no_gguf(pretrained, f"llama.cpp does not convert the vision side of {pretrained.model_type}")
     return recipe._replace(architecture="qwen2") if decoder == "qwen2" and recipe.architecture == "llama" else recipe
+
+
+def ollama_format(pretrained: Pretrained) -> str | None:
+    recipe = _RECIPES.get(pretrained.family.model_types[0])
+    return recipe.ollama_format if recipe else None
 
 
 def no_gguf(pretrained: Pretrained, cause: str) -> InputError:
