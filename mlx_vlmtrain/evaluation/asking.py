@@ -97,7 +97,7 @@ class Asker:
             return
         prompts = [question.prompt for question in questions]
         plan = ScoringPlan(engine, self.max_memory_gb)
-        sampling = plan.sampling(prompts, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
+        sampling = plan.sampling(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
         tokens: defaultdict[int, list[int]] = defaultdict(list)
         log_probabilities: defaultdict[int, float] = defaultdict(float)
         with plan.enforced():

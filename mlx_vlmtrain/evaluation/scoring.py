@@ -71,7 +71,8 @@ def predictions_of(
     ring = _Ring(examples)
     variants = [variant for variant in variants if variant != "swapped" or len(ring.images) > 1]
     own = [_shown(example, example.images, asker.encoder) for example in examples]
-    ScoringPlan(model.engine, config.max_memory_gb).require_room_for(own, [_asked(e, asker).prompt for e in own], limit)
+    questions = [_asked(example, asker) for example in own]
+    ScoringPlan(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
 
     predictions, store = [_blank(example) for example in own], open_store(config)
     tuned = model.engine.for_inference(store)

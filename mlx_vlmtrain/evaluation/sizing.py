@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import mlx.core as mx
 
+from ..data.conversation import Place
 from ..data.example import Example, TokenSequence
 from ..engine import Engine
 from ..errors import InputError
@@ -14,6 +16,14 @@ from ..kernels import device
 from ..training.memory.inference import InferenceFootprint
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096  # more would take more memory and be little faster
+
+
+class Asked(Protocol):
+    @property
+    def where(self) -> Place: ...
+
+    @property
+    def prompt(self) -> TokenSequence: ...
 
 
 class ScoringPlan:
@@ -46,8 +56,10 @@ class ScoringPlan:
         self._staying, self._passing = 0, max(map(self._losses, groups))
         return groups
 
-    def sampling(self, prompts: Sequence[TokenSequence], max_tokens: int) -> Sampling:
-        longest = max(prompt.length for prompt in prompts)
+    def sampling(self, questions: Sequence[Asked], max_tokens: int) -> Sampling:
+        prompts = [question.prompt for question in questions]
+        costliest = max(questions, key=lambda question: question.prompt.length)
+        longest = costliest.prompt.length
         tokens = min(longest + max_tokens, self._context)
         encoding = self._footprint.encoding(image for prompt in prompts for image in prompt.images)
 
@@ -55,7 +67,8 @@ class ScoringPlan:
             cache = self._footprint.cache(longest, lanes, tokens)
             return cache, self._footprint.answering(longest, encoding, at_once, lanes, tokens)
 
-        self._require(sum(needs(1, 1)), f"An answer of {tokens:,} tokens with its prompt", ", or a lower --max-tokens")
+        work = f"Answering {costliest.where} ({tokens:,} tokens with the longest answer)"
+        self._require(sum(needs(1, 1)), work, ", or a lower --max-tokens")
         # Lanes come first: a step of few lanes leaves the device idle, and a pass of one prompt seldom does.
         lanes, at_once = next(
             (lanes, at_once)
@@ -66,10 +79,10 @@ class ScoringPlan:
         self._staying, self._passing = needs(lanes, at_once)
         return Sampling(max_tokens, lanes=lanes, prompt_slots=at_once * longest)
 
-    def require_room_for(self, examples: Sequence[Example], prompts: Sequence[TokenSequence], max_tokens: int) -> None:
+    def require_room_for(self, examples: Sequence[Example], questions: Sequence[Asked], max_tokens: int) -> None:
         """Refuses now what would be refused later, and names a limit that is enough for both kinds of work."""
         refusals = []
-        for plan in (lambda: self.groups(examples), lambda: self.sampling(prompts, max_tokens)):
+        for plan in (lambda: self.groups(examples), lambda: self.sampling(questions, max_tokens)):
             try:
                 plan()
             except _NoRoom as refusal:

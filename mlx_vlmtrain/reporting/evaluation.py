@@ -89,12 +89,12 @@ class Evaluation(Scores):
         for name, cells in self.table():
             scores.append((name, *(f"{value} ({interval})" if interval else value for value, interval in cells)))
         classes, kept = self.class_table(), self.confidence_table()
-        parts = []
+        parts = [aligned(scores)]
         if classes:
             parts.append(aligned([("class", "precision", "recall", "rows", "taken for"), *classes[:CLASSES_SHOWN]]))
         if kept:
             parts.append(aligned([("confidence from", "rows set aside", "accuracy of the rest"), *kept]))
-        return "\n\n".join([*parts, "\n".join(filter(None, (aligned(scores), self.truncation, self.verdict)))])
+        return "\n\n".join([*parts, "\n".join(filter(None, (self.truncation, self.verdict)))])
 
     def _repr_html_(self) -> str:
         return fragment("scores.jinja", "evaluation_cell", self, self._imaging)

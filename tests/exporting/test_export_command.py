@@ -95,7 +95,7 @@ def test_a_failure_leaves_nothing(base, monkeypatch, failure, target):
 
     Path("empty").mkdir()
     before = everything()
-    monkeypatch.setattr(pipeline, "write_card", fail)
+    monkeypatch.setattr(pipeline, "card", fail)
     with pytest.raises(type(failure)):
         export_adapter("adapter", "mlx", target)
     assert everything() == before
@@ -104,7 +104,7 @@ def test_a_failure_leaves_nothing(base, monkeypatch, failure, target):
 def test_refusals(base):
     tuned(base, train_type="full").save_adapter("full")
     assert_refused(lambda: export_adapter("full", "peft", "out"), "full/adapters.safetensors", "--format hf")
-    assert_refused(lambda: export_adapter("adapter", "gguf", "out"), "'gguf'", "peft, hf, mlx")
+    assert_refused(lambda: export_adapter("adapter", "onnx", "out"), "'onnx'", "peft, hf, mlx, gguf")
     assert_refused(lambda: export_adapter("adapter", "hf", "out", quantization_bits=4), "--format mlx")
     assert_refused(lambda: export_adapter("adapter", "mlx", "out", quantization_bits=7), "4 or 8")
     assert_refused(lambda: export_adapter("nowhere", "mlx", "out"), "--adapter-path")

@@ -79,7 +79,7 @@ def test_each_answer_says_why_it_ended(tiny):
     whole, longest = engine.complete(prompts, Sampling(4)), max(prompt.length for prompt in prompts)
     engine.ending = Ending(frozenset({whole[1][0]}), longest + 1)
     drawn = list(engine.sample(prompts, Sampling(4)))
-    assert [item for item in drawn if item.end] == [
+    assert [(item.prompt, item.token, item.end) for item in drawn if item.end] == [
         (1, whole[1][0], "stop"),
         (2, whole[2][1], "context"),
         (0, whole[0][3], "max_tokens"),

@@ -47,5 +47,5 @@ def test_the_cache_of_long_answers_counts(tiny, monkeypatch):
     held = mx.get_active_memory() / 1e9
     peak, own_answers, _ = peak_and_results(model, SHORT_ROWS, held + 0.0125, 3)
     assert held + 0.002 < peak <= held + 0.0125 < unlimited and own_answers == answers
-    with pytest.raises(InputError, match=r"An answer of \d+ tokens .* or a lower --max-tokens"):
+    with pytest.raises(InputError, match=r"Answering .*row \d.* tokens .* or a lower --max-tokens"):
         model.evaluate(SHORT_ROWS, {"max_memory_gb": held + 0.002}, max_tokens=3)
