@@ -161,6 +161,8 @@ def summarize(job: Job) -> Summary:
         warnings.append(f"The cache needs {cache_gb:.3g} GB. Raise --cache-size-gb, or some pictures run each epoch.")
     if config.fast and not splits.validation:
         warnings.append("With no validation rows, nothing checks that --fast's adapter does as well when it is served.")
+    if config.fast and any(example.conversation.annotation for example in splits.train):
+        warnings.append("--fast learns where things are less well than exact training. For boxes or points, drop it.")
     if not memory.share_prefixes and not config.fast:
         warnings.append("With dropout, rows that start alike are computed separately, since each has its own masks.")
     parts = (

@@ -241,3 +241,11 @@ def test_the_summary_says_what_fast_would_save_and_the_run_corrects_it(tiny, cap
 
     train(tiny("qwen2_vl"), rows, callbacks=[Watch()], iters=4, batch_size=1)
     assert capsys.readouterr().err.count("At this pace, about ") == 1
+
+
+@pytest.mark.parametrize(("fast", "boxes"), [(True, True), (True, False), (False, True)])
+def test_the_summary_advises_against_fast_for_boxes(tiny, fast, boxes):
+    answer = {"boxes": [[4, 4, 30, 30]], "labels": ["dog"]} if boxes else {"question": "What?", "answer": "a dog"}
+    rows = [{"image": picture(56, 56, seed), **answer} for seed in range(2)]
+    summary = Trainer(tiny("qwen2_vl"), rows, TrainConfig(fast=fast, box_format="xyxy" if boxes else None)).check()
+    assert ("For boxes or points, drop it" in summary.text()) == (fast and boxes)
