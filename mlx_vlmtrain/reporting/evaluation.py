@@ -56,7 +56,7 @@ class Evaluation(Scores):
         ):
             mistakes = Counter({answer: n for answer, n in self.tuned["confusion"][name].items() if answer != name})
             shares = ("-" if own[key] is None else f"{own[key]:.3f}" for key in ("precision", "recall"))
-            taken_for = ", ".join(f"{answer} {count:,}" for answer, count in mistakes.most_common(3))
+            taken_for = ", ".join(f"{answer} ({count:,})" for answer, count in mistakes.most_common(3))
             lines.append((name, *shares, f"{own['rows']:,}", taken_for))
         return lines
 

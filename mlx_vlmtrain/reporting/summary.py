@@ -223,7 +223,7 @@ def _source_line(source: dict[str, Any]) -> str:
 
 
 def _classes_line(counts: dict[str, int]) -> str:
-    shown = [f"{name} {count:,}" for name, count in counts.items()]
+    shown = [f"{name} ({count:,})" for name, count in counts.items()]
     if len(shown) > SHOWN_CLASSES:  # the commonest and the rarest
         shown[SHOWN_CLASSES - 4 : -3] = ["..."]
     return f"{len(counts):,}: {', '.join(shown)}"

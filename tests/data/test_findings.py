@@ -96,7 +96,7 @@ def test_the_height_of_lines_is_about_the_size_of_the_font(size, paper):
 def test_classes_and_those_that_validation_lacks(check):
     rows = [about(picture(30, 30, seed), label) for seed, label in enumerate(["cat"] * 8 + ["dog"] * 4 + ["owl"])]
     found = check(rows, [about(picture(30, 30, 20 + seed), label) for seed, label in enumerate(["cat", "dog", "fox"])])
-    assert "Classes  3: cat 8, dog 4, owl 1" in found.text()
+    assert "Classes  3: cat (8), dog (4), owl (1)" in found.text()
     assert "'owl'" in said(found, "No validation row for 1 class")[0] and "'fox'" in said(found, "No training row")[0]
     assert not check([about(picture(30, 30, seed), f"Text {seed}") for seed in range(9)]).classes
 
