@@ -23,6 +23,11 @@ def command(argv: Arguments) -> None:
         "--quantization-bits", type=int, choices=(4, 8), help="with --format mlx or gguf, quantize the fused decoder"
     )
     parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        help="a fused model's float type (the run's, else the base's)",
+    )
+    parser.add_argument(
         "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
     )
     given = vars(parser.parse_args(argv))

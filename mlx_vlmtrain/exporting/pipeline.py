@@ -33,6 +33,7 @@ from .result import ExportResult
 from .weights import Precision, model_tensors, quantize_as_exported, write_shards
 
 FORMATS = ("peft", "hf", "mlx", "gguf")
+DTYPES = ("bfloat16", "float16", "float32")
 LEAST_SURVIVING = 0.8
 
 
@@ -54,6 +55,7 @@ def export_adapter(
     *,
     model: StrPath | None = None,
     quantization_bits: int | None = None,
+    dtype: str | None = None,
     ignore: Sequence[str] = (),
     push_to_hub: str | None = None,
     public: bool = False,
@@ -61,10 +63,11 @@ def export_adapter(
     """Writes a tuning to a new folder, for another program, and checks it by loading it again.
 
     `format` is "peft" (an adapter), "hf" (a fused model for transformers), "mlx" (one for mlx-vlm) or "gguf" (one for
-    llama.cpp and Ollama). `quantization_bits` quantizes the last two. `model` is the base, if it is not where the
-    adapter says. `ignore` is as in `load`. `push_to_hub`, as "owner/name", also uploads it, privately unless `public`.
+    llama.cpp and Ollama). `quantization_bits` quantizes the last two, and `dtype` is a fused model's float type.
+    `model` is the base, if it is not where the adapter says. `ignore` is as in `load`. `push_to_hub`, as "owner/name",
+    also uploads it, privately unless `public`.
     """
-    _check_options(format, quantization_bits)
+    _check_options(format, quantization_bits, dtype)
     if public and push_to_hub is None:
         raise InputError("--public says how to upload. Give --push-to-hub OWNER/NAME too, or drop it.")
     repository = None if push_to_hub is None else Repository(push_to_hub, public)
@@ -81,7 +84,7 @@ def export_adapter(
             write_processor(folder, pretrained, budget)
         if format == "hf" == ollama_format(pretrained):
             write_modelfile(folder, pretrained, spec.record, ["."])
-        precision = Precision.of(pretrained, spec.record.dtype)
+        precision = Precision.of(pretrained, dtype or spec.record.dtype)
         export = _Export(spec, files, format, quantization_bits, precision, gguf)
         tuning, base, tuned = _write_weights(folder, export, probe)
 
@@ -95,8 +98,8 @@ def export_adapter(
         mx.clear_cache()
         if not np.isfinite(exported).all():
             raise InputError(
-                f"The weights tuned by {files.weights_file} overflow {precision.name}, the type of {pretrained.name}. "
-                "Use --format peft, or give --model a bfloat16 copy of the base."
+                f"The weights tuned by {files.weights_file} overflow {precision.name}. "
+                "Use --dtype bfloat16, or --format peft."
             )
         found = compare(base, tuned, exported, control)
         result = ExportResult(
@@ -118,9 +121,13 @@ def export_adapter(
     return result
 
 
-def _check_options(format: str, bits: int | None) -> None:
+def _check_options(format: str, bits: int | None, dtype: str | None) -> None:
     if format not in FORMATS:
         raise InputError(f"--format is {format!r}. Use one of {', '.join(FORMATS)}.")
+    if dtype not in (None, *DTYPES):
+        raise InputError(f"--dtype is {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    if dtype and format == "peft":
+        raise InputError("--dtype is a fused model's type, and --format peft writes a float32 adapter. Drop --dtype.")
     if bits not in (None, 4, 8):
         raise InputError(f"--quantization-bits is {bits!r}. Use 4 or 8.")
     if bits and format not in ("mlx", "gguf"):
@@ -244,5 +251,6 @@ def _probe_warnings(export: _Export, found: Comparison) -> list[str]:
         effect = f"has lost much of the tuning: {found.tuning_survived:.0%} of it survives on the probe"
     else:
         effect = f"changes the probe's logits {found.noise:.1f} times as much as the tuning does, which may drown it"
-    fixes = {4: "Use --quantization-bits 8 or none", 8: "Drop --quantization-bits", None: "Train for longer"}
+    finer = "Use --dtype float16 or float32" if export.precision.name == "bfloat16" else "Use --dtype float32"
+    fixes = {4: "Use --quantization-bits 8 or none", 8: "Drop --quantization-bits", None: finer}
     return [f"{cause} {effect}. {fixes[export.bits]}, or use the adapter without fusing it."]

@@ -34,7 +34,7 @@ class Precision:
 
     @classmethod
     def of(cls, pretrained: Pretrained, dtype: str | None) -> "Precision":
-        """`dtype` is what the adapter was trained in, if that was not the base's own."""
+        """`dtype` takes the place of the base's own type."""
         stored = attach_weights(pretrained)
         vectors = {
             name: tensor.dtype

@@ -16,7 +16,7 @@ from support.oracle import Oracle
 from support.ours import losses, train, tuned, write_rows
 from support.rows import ragged_rows
 
-from mlx_vlmtrain import export, export_adapter, load
+from mlx_vlmtrain import InputError, export, export_adapter, load
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.exporting import pipeline, weights
 from mlx_vlmtrain.exporting.probe import compare
@@ -143,6 +143,28 @@ def test_warns_when_rounding_erases_a_light_tuning(base):
     # A GPU probes in bfloat16 too. Its rounding is in both of the changes that are compared, and passes for half.
     assert result.tuning_survived < (pipeline.LEAST_SURVIVING if device.on_gpu() else 0.5)
     assert "Rounding to bfloat16 has lost much of the tuning" in result.warnings[0]
+    assert "--dtype float16 or float32" in result.warnings[0]
+
+
+def test_a_finer_dtype_keeps_a_light_tuning(base):
+    edit_tensors(base / "model.safetensors", lambda tensors: {n: t.astype(mx.bfloat16) for n, t in tensors.items()})
+    scale_adapter(1e-3)
+    survived = {}
+    for dtype in pipeline.DTYPES:
+        survived[dtype] = export_adapter("adapter", "hf", dtype, dtype=dtype).tuning_survived
+        (shard,) = Path(dtype).glob("*.safetensors")
+        assert {tensor.dtype for tensor in mx.load(str(shard)).values()} == {getattr(mx, dtype)}
+    if not device.on_gpu():  # there the tuned model that they are compared with is itself rounded to bfloat16
+        assert 0 < 4 * survived["bfloat16"] < survived["float16"]  # three more bits: steps an eighth as large
+        assert survived["float32"] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "fix"), [("peft", "float16", "Drop --dtype"), ("hf", "fp16", "Use one of")]
+)
+def test_a_dtype_that_cannot_be_used_is_refused(base, format, dtype, fix):
+    with pytest.raises(InputError, match=fix):
+        export_adapter("adapter", format, "out", dtype=dtype)
 
 
 def test_an_untrained_adapter_is_called_that(base):
