@@ -76,7 +76,7 @@ class FeatureStore:
         """Evicts what was used longest ago, but nothing of this run: epochs cycle, so that would miss every time."""
         if self._used is None:
             stats = {}
-            for file in self._folder.glob("*.safetensors"):
+            for file in self._folder.glob("*.safetensors*"):  # with what a killed run left half written
                 with suppress(FileNotFoundError):  # another run shares the folder
                     stats[file] = file.stat()
             self._used = sum(stat.st_size for stat in stats.values())

@@ -103,7 +103,7 @@ def check_output(output: Path, inputs: Iterable[Path], name: str) -> None:
 def remove_scratch(folder: Path, names: Iterable[str]) -> None:
     """Removes the scratch copies of the named files that a killed process left."""
     for name in names:
-        for file in folder.glob(f"{SCRATCH_PATTERN}-{name}"):
+        for file in folder.glob(f"{SCRATCH_PATTERN}-{name}*"):  # MLX writes under a longer name first, and renames
             file.unlink(missing_ok=True)
 
 

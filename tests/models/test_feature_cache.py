@@ -80,6 +80,16 @@ def test_the_cap_evicts_earlier_runs_and_never_this_one(tmp_path, capsys):
     assert [key in second for key in "abc"] == [True, False, True]
 
 
+def test_a_half_written_entry_counts_toward_the_cap_and_is_evicted(tmp_path):
+    left = tmp_path / "features-v1/.partial-0123abcd-a.safetensors.tmp1853580215"
+    left.parent.mkdir()
+    left.write_bytes(bytes(80_000))
+    os.utime(left, (0, 0))
+    store = FeatureStore(tmp_path, 100_000)
+    store.put("a", [mx.ones(10_000)])
+    assert "a" in store and not left.exists()
+
+
 def test_images_are_decoded_in_worker_threads(tiny, monkeypatch):
     threads, open_image = [], features.open_image
     monkeypatch.setattr(features, "open_image", lambda s: threads.append(threading.current_thread()) or open_image(s))

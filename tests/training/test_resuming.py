@@ -200,6 +200,15 @@ def test_with_every_checkpoint_damaged_the_run_starts_again(runs, capsys):
     assert "Going back to the start" in capsys.readouterr().err
 
 
+def test_what_mlx_was_writing_at_a_kill_is_removed(runs):
+    pause(runs, 2)
+    for folder in ("run", "run/checkpoints/.partial-0123abcd"):
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, ".partial-4567cdef-adapters.safetensors.tmp1853580215").write_bytes(b"half")
+    runs.assert_resumes()
+    assert not list(Path("run").rglob(".partial-*"))
+
+
 def test_lost_metrics_are_reported_and_do_not_change_the_result(runs, capsys):
     pause(runs, 2)
     Path("run/metrics.jsonl").write_bytes(Path("run/metrics.jsonl").read_bytes()[:-9])
