@@ -10,25 +10,27 @@ Message = dict[str, Any]
 
 
 class ChatTemplate:
-    """`apply_chat_template` copies and converts its arguments at each call, which takes five times as long as the
-    template does. Our messages are plain already.
-    """
+    """transformers runs it in Jinja's sandbox. This says whether a failure is the row's or the template's."""
 
     def __init__(self, source: str, tokenizer: Any) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template  # in Jinja's immutable sandbox
-
         self.folder = tokenizer.name_or_path
-        try:
-            self._template = _compile_jinja_template(source)
-        except TemplateSyntaxError as error:
-            raise self._broken("is not valid Jinja", error) from None
-        self._constants = {**self._template.globals, **tokenizer.special_tokens_map, "tools": None, "documents": None}
+        self._source = source
+        self._special_tokens = tokenizer.special_tokens_map  # `apply_chat_template` would gather them at each call
 
     def render(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
-        given = {"messages": messages, "add_generation_prompt": generation_prompt, "enable_thinking": thinking}
-        context = self._template.new_context(self._constants | given, shared=True)
+        from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
+
         try:
-            return "".join(self._template.root_render_func(context))
+            (text,), _ = render_jinja_template(
+                [messages],
+                chat_template=self._source,
+                add_generation_prompt=generation_prompt,
+                enable_thinking=thinking,
+                **self._special_tokens,
+            )
+            return str(text)
+        except TemplateSyntaxError as error:
+            raise self._broken("is not valid Jinja", error) from None
         except SecurityError as error:
             raise self._broken("reaches outside its sandbox", error) from None
         except Exception as error:  # a template is a program, and can fail in any way
