@@ -1,7 +1,7 @@
 """TrainConfig: the one source of flags, YAML keys, defaults and help."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -9,14 +9,16 @@ from typing import Any
 
 from .arguments import checked_call, wrong_type
 from .errors import InputError
-from .options import Unset, UnsetFloat, UnsetInt, UnsetStr, checked, option
+from .options import Unset, UnsetFloat, UnsetInt, UnsetStr, checked, flag, option
 from .system.files import default_cache_dir
 
 DEFAULT_MAX_SEQ_LENGTH = 4096
 DEFAULT_MAX_IMAGE_TOKENS = 1280
 DEFAULT_CACHE_SIZE_GB = 20.0
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
-PREFERENCE_SHARE = 0.1  # of those rates, for DPO, which has no term that holds the chosen answer up
+PAIR_ALGORITHMS, SAMPLING_ALGORITHMS = ("dpo", "orpo", "reward"), ("grpo", "ppo")
+ALGORITHMS = ("sft", *PAIR_ALGORITHMS, *SAMPLING_ALGORITHMS)
+BUILT_IN_REWARDS = ("exact_match", "anls", "field_accuracy", "json_valid", "json_schema", "box_overlap")
 SCHEDULES = ("cosine", "linear", "constant", "cosine_decay", "linear_schedule")  # the last two are mlx-vlm's names
 BOX_FORMATS = (
     *("xyxy", "xywh", "cxcywh", "xyxy-normalized", "xywh-normalized", "cxcywh-normalized"),
@@ -28,6 +30,7 @@ StrPath = str | os.PathLike[str]
 data = partial(option, group="data")
 tuning = partial(option, group="what is trained")
 objective = partial(option, group="the objective")
+rewards = partial(option, group="rewards, for grpo and ppo")
 schedule = partial(option, group="optimization")
 run = partial(option, group="the run", shapes_result=False)
 machine = partial(option, group="the machine", shapes_result=False)
@@ -84,16 +87,36 @@ class TrainConfig:
         None, "start from this adapter (ours, mlx-vlm's or PEFT's), keeping its type, rank, scale and layers",
         aliases=("--resume-adapter-file",), shapes_result=False)
 
-    algorithm: str = objective("sft", "supervised tuning, or preference pairs", choices=("sft", "dpo", "orpo"))
-    beta: float = objective(0.1, "DPO's temperature, or the weight of ORPO's odds term", above=0)
+    algorithm: str = objective(
+        "sft", "learn from answers; from pairs (dpo, orpo, or reward for a reward model); or from rewards (grpo, ppo)",
+        choices=ALGORITHMS)
+    beta: float = objective(
+        UnsetFloat(0.1), "DPO's temperature, or the weight of ORPO's odds or of the KL term; 0 for grpo", least=0)
     reference_model: StrPath | None = objective(
         None, "DPO's reference (the model as it is before this run)", shapes_result=False)
 
+    reward_functions: Sequence[str | Callable[..., Any]] = rewards(
+        (), f"{', '.join(BUILT_IN_REWARDS)}, or the file's (what suits the answers)", shapes_result=False)
+    reward_functions_file: StrPath | None = rewards(
+        None, "Python that defines f(prompts, completions, **columns)", shapes_result=False)
+    reward_model: StrPath | None = rewards(None, "a run of --algorithm reward", shapes_result=False)
+    reward_weights: Sequence[float] = rewards(
+        (), "one for each function, and last the model's (1 each)", shapes_result=False)
+    reward_schema: StrPath | None = rewards(None, "the file that json_schema checks against", shapes_result=False)
+    group_size: int = rewards(8, "answers sampled for each prompt", least=1)
+    max_completion_length: int = rewards(512, "most tokens in a sampled answer", least=1)
+    temperature: float = rewards(1.0, "of the sampling", above=0)
+    epsilon: float = rewards(0.2, "how far a token's probability may move on one sample, as a share", above=0)
+    epsilon_high: float | None = rewards(None, "the same, upward (--epsilon)", above=0)
+    ppo_epochs: int | None = rewards(None, "optimizer steps on each update's samples (1; 2 for ppo)", least=1)
+    gamma: float = rewards(1.0, "PPO's discount", least=0, most=1)
+    gae_lambda: float = rewards(1.0, "PPO's trust in later rewards over its value head", least=0, most=1)
+
     epochs: int = schedule(3, "passes over the data", least=1)
     iters: int | None = schedule(None, "updates, instead of --epochs", least=1)
-    batch_size: int = schedule(4, "rows an update, over all ranks", least=1)
+    batch_size: int = schedule(4, "rows or prompts an update, over all ranks", least=1)
     learning_rate: float | None = schedule(
-        None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full; a tenth of these for DPO)", least=0)
+        None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full; less for dpo, reward, grpo, ppo)", least=0)
     projector_learning_rate: float | None = schedule(None, "(a tenth of --learning-rate; all of it for full)", least=0)
     vision_learning_rate: float | None = schedule(None, "(a fifth of --learning-rate)", least=0)
     lr_schedule: str = schedule("cosine", "decay after the warm-up", choices=SCHEDULES)
@@ -138,9 +161,29 @@ class TrainConfig:
             raise InputError("--num-layers is 0, which would tune no layer. Give 1 or more, or leave it out for all.")
         if self.reference_model and self.algorithm != "dpo":
             raise InputError("--reference-model is for DPO alone. Add --algorithm dpo, or drop it.")
+        _check_objective(self)
         unknown = set(self.report_to) - {"tensorboard", "wandb"}
         if unknown:
             raise InputError(f"--report-to takes tensorboard and wandb, not {', '.join(sorted(unknown))}.")
+
+
+def _check_objective(config: TrainConfig) -> None:
+    algorithm = f"--algorithm {config.algorithm}"
+    if config.beta == 0 and config.algorithm not in SAMPLING_ALGORITHMS:
+        raise InputError(f"--beta must be above 0, not {config.beta!r}. Only grpo and ppo can do without it.")
+    if config.algorithm not in SAMPLING_ALGORITHMS:
+        for name in ("reward_functions", "reward_functions_file", "reward_model", "reward_weights", "reward_schema"):
+            if getattr(config, name):
+                raise InputError(f"{flag(name)} is for sampled answers. Give --algorithm grpo or ppo, or drop it.")
+        return
+    if config.algorithm == "grpo" and config.group_size < 2:
+        raise InputError("--group-size is 1, but GRPO learns by comparing a prompt's answers. Give 2 or more.")
+    for name in ("fast", "lora_dropout"):
+        if getattr(config, name):
+            raise InputError(
+                f"{algorithm} must train the very model that it samples from, and {flag(name)} would train another. "
+                "Drop it."
+            )
 
 
 # The fields check their own values, and take numbers as text too.
@@ -157,6 +200,15 @@ def as_config(config: TrainConfig | Mapping[str, Any] | None) -> TrainConfig:
 
 def cache_folder(config: TrainConfig) -> Path | None:
     return Path(config.cache_dir or default_cache_dir()).expanduser() if config.cache else None
+
+
+def uses_of_samples(config: TrainConfig) -> int:
+    return config.ppo_epochs or (2 if config.algorithm == "ppo" else 1)
+
+
+def has_own_rewards(config: TrainConfig) -> bool:
+    """Whether a function of the user's scores the answers, and so reads the rows' columns."""
+    return bool(config.reward_functions_file) or any(item not in BUILT_IN_REWARDS for item in config.reward_functions)
 
 
 def changed_settings(config: TrainConfig) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from .generation.sampler import Drawn, Ending, Sampler, Sampling, whole_answers
 from .kernels import device
 from .models.feature_store import FeatureStore
 from .models.features import Features
-from .models.head import target_losses
+from .models.head import Distribution, ScoreHead, target_losses
 from .models.network import Network
 
 
@@ -24,6 +24,7 @@ class Output(NamedTuple):
     features: mx.array  # (features, width) as they enter the decoder
     hidden: mx.array  # (output slots, width) after the decoder's final norm
     losses: mx.array  # (targets,) the negative log-likelihood of each label
+    scores: mx.array | None  # (targets,) of the state before each label, if there is a score head
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Engine:
     store: FeatureStore | None = None
     trains: bool = True
     prefix_allowance: int = 0  # the bytes of the store that frozen prefixes may take
+    score_head: ScoreHead | None = None
+    distribution: Distribution | None = None  # that losses are under, if not the model's own
     _features: Features | None = field(default=None, init=False)
     _prefixes: FrozenPrefixes | None = field(default=None, init=False)
 
@@ -65,19 +68,29 @@ class Engine:
         """Starts to decode the images of examples that will be needed soon."""
         self._current_features().decode_ahead(image for example in examples for image in self._needed_images(example))
 
+    def hold(self, images: Sequence[PlacedImage]) -> None:
+        """Encodes these, and keeps them in memory in place of the last, for work that comes back to them."""
+        self._current_features().hold(images)
+
     def forward(self, batch: Batch) -> Output:
         """Differentiable."""
         features = self.network.image_features(batch)
         hidden = self.network(batch, features=features)
-        return Output(features, hidden, target_losses(self.network.head, hidden, batch))
+        predicting = hidden[mx.array(batch.packing.target_outputs)]  # (targets, width)
+        losses = target_losses(self.network.head, predicting, batch.labels, self.distribution)
+        return Output(features, hidden, losses, self.score_head(predicting) if self.score_head else None)
+
+    def read(self, packing: Packing) -> Output:
+        """`forward`, with no gradient or dropout. Only what is then evaluated is computed."""
+        batch = self.batch(packing)
+        self.network.eval()
+        with device.gradient_free():
+            return self.forward(batch)
 
     def log_probabilities(self, examples: Sequence[Example], freeze_prefixes: bool = False) -> list[list[mx.array]]:
         """Of each target token, for each sequence of each example. There is no gradient."""
         packing = self.pack(examples, freeze_prefixes=freeze_prefixes)
-        batch = self.batch(packing)
-        self.network.eval()
-        with device.gradient_free():
-            values = -self.forward(batch).losses
+        values = -self.read(packing).losses
         mx.eval(values)
         by_sequence = (values[start:end] for start, end in pairwise(packing.target_offsets))
         return [list(islice(by_sequence, len(example.sequences))) for example in examples]

@@ -68,14 +68,19 @@ class Leftovers:
         forms = [_plain(name), *parts, *("/".join(parts[:depth]) for depth in range(2, len(parts)))]
         return any(form == pattern or fnmatchcase(form, pattern) for form in forms for pattern in self._patterns)
 
-    def add(self, kind: Kind, name: str, where: object) -> None:
-        """`name` holds something, and is not used."""
+    def add(self, kind: Kind, name: str, where: object, is_rewarded: bool = False) -> None:
+        """`name` holds something, and is not used, unless by reward functions."""
         if name in self._named.get(kind, ()) or self.is_ignored(name) or is_bookkeeping(kind, name):
             return
         for pattern, (loss, fix) in _NEEDED.get(kind, {}).items():
             if re.fullmatch(pattern, _plain(name)):
-                self.stop(name, f"{where}: the {kind} {name!r} {loss}", fix.format(name=name))
-        self._named.setdefault(kind, {})[name] = None
+                cause, fix = f"{where}: the {kind} {name!r} {loss}", fix.format(name=name)
+                if is_rewarded:
+                    self.remark(f"{cause}. Only the reward functions get it. If that is not meant, {fix}.")
+                else:
+                    self.stop(name, cause, fix)
+        if not is_rewarded:
+            self._named.setdefault(kind, {})[name] = None
 
     def stop(self, name: str, cause: str, fix: str) -> None:
         """For what only its reader can tell is needed. Returns if the user has said to do without it."""

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from .adapters.adapter_file import AdapterFiles, Record, save_adapter, save_terms
+from .adapters.adapter_file import AdapterFiles, Record, read_head, save_adapter, save_part
 from .adapters.adapter_loading import apply_adapter, read_adapter
 from .adapters.neighbours import check_neighbours
 from .adapters.tuning import Tuning, apply_tuning, materialize, without_adapters
@@ -20,10 +20,13 @@ from .engine import Engine
 from .errors import InputError
 from .generation.sampler import Ending
 from .models.feature_store import digest_arrays
+from .models.head import ScoreHead
 from .models.network import Network
 from .models.pretrained.pretrained import Pretrained
 from .models.pretrained.weights import attach_weights, load_network, outline_network
+from .models.tensors import Tensors
 from .system.console import warn
+from .system.own_files import HEAD_FILE, TERMS_FILE
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,21 @@ class ModelSpec:
 
     def with_settings(self, **settings: Any) -> "ModelSpec":
         return replace(self, record=replace(self.record, **settings))
+
+    def shares_base_with(self, other: "ModelSpec") -> bool:
+        """Whether the two load the same tensors, before their adapters."""
+        ours, theirs = (
+            (spec.pretrained.folder, spec.record.quantization_bits, spec.record.dtype) for spec in (self, other)
+        )
+        return ours == theirs
+
+    def require_answers(self) -> None:
+        """For whatever needs a model that writes text."""
+        if self.record.is_reward_model:
+            raise InputError(
+                f"{self.adapter.folder if self.adapter else 'This'} is a reward model, which scores answers and writes "
+                "none. Score rows with `predict`, or give it to --reward-model. Its held-out accuracy is in its report."
+            )
 
     def files(self) -> list[Path]:
         adapter = [self.adapter.weights_file, self.adapter.config_file] if self.adapter else []
@@ -91,9 +109,10 @@ def outline(spec: ModelSpec) -> Network:
     return network
 
 
-def load_model(spec: ModelSpec) -> "LoadedModel":
+def load_model(spec: ModelSpec, loaded: Tensors | None = None) -> "LoadedModel":
+    """`loaded` are tensors of its base that another model holds already."""
     pretrained, encoder = spec.pretrained, spec.encoder  # first, so that a wrong budget is refused before the wait
-    network = load_network(pretrained, spec.record.quantization_bits, spec.record.dtype)
+    network = load_network(pretrained, spec.record.quantization_bits, spec.record.dtype, loaded)
     ending = Ending(encoder.renderer.stop_ids, encoder.capacity.context)
     engine = Engine(network, encoder.imaging, ending, (pretrained.raw_config, pretrained.image_settings.values))
     model = LoadedModel(spec.base, engine)
@@ -121,12 +140,18 @@ class LoadedModel:
         """Turns `spec.base`, which this is, into `spec`."""
         self.spec = replace(spec, tuning=_tune(self.engine.network, spec))
         materialize(self.engine.network)
+        if spec.record.is_reward_model:
+            self.engine.score_head = ScoreHead(spec.pretrained.width)
+            if spec.adapter and spec.adapter.record.is_reward_model:
+                self.engine.score_head.update(read_head(spec.adapter.folder))
 
     def digest(self) -> str:
         """Of the weights in memory, which a user's own loop may have changed."""
         network = self.engine.network
         scales = [getattr(part, "scale", None) for part in network.modules()]
         weights = digest_arrays(array for _, array in sorted(tree_flatten(network.parameters())))
+        if self.engine.score_head:
+            weights += digest_arrays(self.engine.score_head.values())
         return f"{weights} {sum(scale for scale in scales if isinstance(scale, float)):g}"
 
     def save_adapter(self, folder: Path) -> None:
@@ -135,7 +160,9 @@ class LoadedModel:
             raise InputError("This model has no adapter to save. Train it, or call add_adapters first.")
         save_adapter(folder, self.engine.network, spec.pretrained.family, spec.tuning, spec.record)
         if self.terms:
-            save_terms(folder, self.terms)
+            save_part(folder / TERMS_FILE, self.terms)
+        if self.engine.score_head:
+            save_part(folder / HEAD_FILE, self.engine.score_head)
 
     @contextmanager
     def untuned(self) -> Iterator[Engine]:

@@ -5,7 +5,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ class Option:
     group: str
     choices: tuple[Any, ...] = ()
     least: float | None = None
+    most: float | None = None
     above: float | None = None
     below: float | None = None
     aliases: tuple[str, ...] = ()  # other flags, such as mlx-vlm's
@@ -55,27 +56,46 @@ def value_type(spec: Field[Any]) -> Any:
     return typing.get_origin(first) or first
 
 
+def item_type(spec: Field[Any]) -> Any:
+    """Of a field that is a sequence."""
+    return typing.get_args(spec.type)[0] if value_type(spec) is Sequence else None
+
+
 def checked(spec: Field[Any], value: Any) -> Any:
     """The value in its plain form. Numbers may come as text: YAML reads 1e-4 so."""
     rules: Option = spec.metadata["option"]
     if (value is None and spec.default is None) or isinstance(value, Unset):
         return value
-    kind = value_type(spec)
+    kind, item = value_type(spec), item_type(spec)
     try:
-        result = _convert(kind, value)
+        result: Any = _convert(kind, value) if item in (None, str) else _items(item, value)
     except (TypeError, ValueError, OverflowError):
         wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-        expected = wanted.get(kind, "role=column pairs" if kind is Mapping else "a list of names")
+        wanted |= {Mapping: "role=column pairs", Sequence: f"a list of {'numbers' if item is float else 'names'}"}
+        expected = wanted[kind]
         raise InputError(f"{flag(spec.name)} must be {expected}, not {value!r}.") from None
     for broken, expected in (
         (rules.choices and result not in rules.choices, f"one of {', '.join(map(str, rules.choices))}"),
         (rules.least is not None and result < rules.least, f"at least {rules.least}"),
+        (rules.most is not None and result > rules.most, f"at most {rules.most}"),
         (rules.above is not None and result <= rules.above, f"above {rules.above}"),
         (rules.below is not None and result >= rules.below, f"below {rules.below}"),
     ):
         if broken:
             raise InputError(f"{flag(spec.name)} must be {expected}, not {value!r}.")
     return result
+
+
+def _items(kind: Any, value: Any) -> tuple[Any, ...]:
+    """Numbers, which mlx-vlm's flag has in brackets; or else names and functions."""
+    found: list[Any] = []
+    for item in [value] if isinstance(value, str | int | float) or callable(value) else value:
+        if kind is float:
+            words = item.strip("[] ").replace(",", " ").split() if isinstance(item, str) else [item]
+            found += [_convert(float, word) for word in words]
+        else:
+            found += [item] if callable(item) else _convert(Sequence, [item])
+    return tuple(found)
 
 
 def _convert(kind: Any, value: Any) -> Any:

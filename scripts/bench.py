@@ -9,7 +9,18 @@ import tempfile
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks import auditing, checking, comparison, efficiency, large_pictures, launches, memory, predicting, quality
+from benchmarks import (
+    auditing,
+    checking,
+    comparison,
+    efficiency,
+    large_pictures,
+    launches,
+    memory,
+    predicting,
+    quality,
+    sampling,
+)
 from benchmarks.sides import SIDES
 from benchmarks.workspace import Workspace
 
@@ -30,6 +41,7 @@ SECTIONS: tuple[Section, ...] = (
     comparison,
     large_pictures,
     quality,
+    sampling,
     predicting,
     auditing,
     efficiency,

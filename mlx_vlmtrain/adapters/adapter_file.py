@@ -18,10 +18,10 @@ from ..models.network import Network
 from ..models.pretrained.weights import linears
 from ..models.tensors import Tensors, from_ours, read_tensors
 from ..system.files import read_json, replacing, require_version, write_json
-from ..system.own_files import CONFIG_FILE, TERMS_FILE, WEIGHTS_FILE
+from ..system.own_files import CONFIG_FILE, HEAD_FILE, WEIGHTS_FILE
 from .tuning import Tuning, trained_tensors
 
-FORMAT_VERSION, TERMS_VERSION = 1, 1
+FORMAT_VERSION, PART_VERSION = 1, 1
 RECORD_KEY = "mlx_vlmtrain"
 ASKING_SETTINGS = (  # those of Record that turn data into rows
     *("prompt", "system", "algorithm", "columns", "box_format", "box_frame"),
@@ -59,6 +59,10 @@ class Record:
     list_answers: str | None = None
     blank_images: str | None = None
     first_option: int | None = None
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.algorithm == "reward"
 
     @property
     def usual_system(self) -> str | None:
@@ -103,21 +107,28 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
     write_json(folder / CONFIG_FILE, config)
 
 
-def save_terms(folder: Path, terms: nn.Module) -> None:
-    tensors = dict(tree_flatten(terms.parameters()))
+def save_part(file: Path, part: nn.Module) -> None:
+    """What trains beside the network: users' loss terms, or a reward model's head."""
+    tensors = dict(tree_flatten(part.parameters()))
     if tensors:
-        with replacing(folder / TERMS_FILE) as scratch:
-            save_tensors(scratch, tensors, {"format_version": str(TERMS_VERSION)})
+        with replacing(file) as scratch:
+            save_tensors(scratch, tensors, {"format_version": str(PART_VERSION)})
 
 
-def read_terms(folder: Path) -> Tensors:
-    file = folder / TERMS_FILE
+def read_part(file: Path) -> Tensors:
     if not file.exists():
         return {}
     tensors = read_tensors(file)
     with safe_open(file, "numpy") as opened:
         metadata = opened.metadata() or {}
-    require_version(int(metadata.get("format_version", 1)), TERMS_VERSION, file)
+    require_version(int(metadata.get("format_version", 1)), PART_VERSION, file)
+    return tensors
+
+
+def read_head(folder: Path) -> Tensors:
+    tensors = read_part(folder / HEAD_FILE)
+    if tensors.keys() != {"weight", "bias"}:
+        raise InputError(f"{folder / HEAD_FILE} is missing or damaged. Copy the reward model's whole folder.")
     return tensors
 
 

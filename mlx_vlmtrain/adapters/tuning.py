@@ -171,6 +171,13 @@ def trained_tensors(network: Network) -> Tensors:
     return dict(sorted(tree_flatten(network.trainable_parameters())))
 
 
+def base_tensors(network: Network) -> Tensors:
+    """Those that tuning leaves as they were loaded, under the names that they have without adapters."""
+    with without_adapters(network):
+        trained = trained_tensors(network)
+        return {name: tensor for name, tensor in tree_flatten(network.parameters()) if name not in trained}
+
+
 def set_tensors(network: Network, tensors: Tensors) -> None:
     network.update(tree_unflatten(list(tensors.items())))
 

@@ -33,6 +33,7 @@ def answer_tokens(
     json_schema: Any = None,
     choices: Any = None,
 ) -> Iterator[int]:
+    model.spec.require_answers()
     if max_tokens < 1 or temperature < 0 or seed < 0:
         raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
     record, encoder, engine = model.spec.record, model.spec.encoder, model.engine.for_inference()

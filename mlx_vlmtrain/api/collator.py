@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..arguments import checked_call
-from ..config import StrPath, TrainConfig, as_config, cache_folder
+from ..config import PAIR_ALGORITHMS, StrPath, TrainConfig, as_config, cache_folder
 from ..data.collate import Batch
 from ..data.prepare import prepare_all
 from ..data.readers import read
@@ -40,12 +40,13 @@ class Collator:
             cache_dir=cache_dir or config.cache_dir,
         )
         self._engine = self._model.engine.for_training(open_store(self._config))
-        self._expects_pairs = config.algorithm != "sft"
+        self._expects_pairs = config.algorithm in PAIR_ALGORITHMS
         self._warned: set[str] = set()
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> Batch:
         spec = self._model.spec
         options = replace(read_as_trained(spec.record, self._config), either_kind=True, every_row=True)
+        options = replace(options, sampled=False, only_scored=False)  # a batch is of the rows' own answers
         source = read([rows] if isinstance(rows, Mapping) else rows, options)
         prepared = prepare_all(source, spec.encoder, cache_folder(self._config))
         for warning in source.leftovers.warnings():

@@ -16,11 +16,11 @@ from ..errors import InputError
 from ..evaluation.asking import Form
 from ..evaluation.audit import audited_rows, suspects
 from ..evaluation.held_out import HeldOut, held_out
-from ..evaluation.metrics import Metric
 from ..evaluation.pairing import Pair, pair_up, score_both
 from ..evaluation.scoring import Scoring, score
 from ..generation.streaming import pieces, stripped
 from ..loader import LoadedModel, ModelSpec, describe, load_model
+from ..measures.answers import Metric
 from ..models.network import Network
 from ..predicting.job import predict
 from ..reporting.audit import Audit

@@ -10,20 +10,21 @@ from typing import Any
 
 from ..adapters.adapter_file import AdapterFiles, find_adapter
 from ..arguments import checked_call, instances
-from ..config import StrPath, TrainConfig, as_config, changed_settings
+from ..config import SAMPLING_ALGORITHMS, StrPath, TrainConfig, as_config, changed_settings
 from ..data.media.image_sources import FileImage, RemoteImage
 from ..errors import InputError
 from ..evaluation.asking import Form
 from ..evaluation.held_out import HeldOut, held_out
-from ..evaluation.metrics import Metric
 from ..evaluation.scoring import Scoring
 from ..kernels import device
 from ..loader import LoadedModel, load_model
+from ..measures.answers import Metric
 from ..reporting.closing import Report
 from ..reporting.evaluation import Evaluation
 from ..reporting.notebook import notebook_callbacks
 from ..reporting.rendered_row import RenderedRow
 from ..reporting.result import TrainResult
+from ..reporting.rewards import RewardWatch, last_rewards
 from ..reporting.summary import Summary, summarize
 from ..reporting.trackers import REPORTERS, Pace, ProgressBar
 from ..runs.adapters import open_adapter
@@ -39,6 +40,8 @@ from ..training.objectives.terms import LossTerm
 from ..training.progress import FINAL
 from ..training.ranks import Ranks
 from .model import Model, evaluation_of, loaded_of
+
+_REWARDED = ("reward", *SAMPLING_ALGORITHMS)
 
 
 class Trainer:
@@ -69,10 +72,11 @@ class Trainer:
             self._ranks.join()
             reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if self.is_leader]
             start = _starting_adapter(config.adapter_path) if config.adapter_path else None
-            self._job = prepare_job(model, start, data, val_data, config, terms, self._ranks.size)
+            judge = _reward_model(config.reward_model) if config.reward_model else None
+            self._job = prepare_job(model, start, data, val_data, config, terms, self._ranks.size, judge)
             self._run = Run(self._job, self._ranks, _name(model), as_sources(data), _name(val_data))
         self.config, self.output_path = self._job.config, self._run.folder.path
-        self._report = Report(self.output_path, self._job.spec.pretrained.imaging)
+        self._report = Report(self.output_path, self._job.spec.pretrained.imaging, self._job.practice)
         self._callbacks = [
             self._report,
             *callbacks,
@@ -80,6 +84,7 @@ class Trainer:
             *notebook_callbacks(),
             ProgressBar(),
             Pace(self._job.timing),
+            *([RewardWatch(self.config.algorithm)] if self._job.practice else []),
         ]
         self._model: Model | None = None
         self._found_finished = False  # so the model is to be read from the folder
@@ -102,7 +107,7 @@ class Trainer:
     @checked_call
     def row(self, index: int) -> RenderedRow:
         """A training row after the chat template, with its targets marked."""
-        rows = self._job.course.train
+        rows = self._job.splits.train
         if not -len(rows) <= index < len(rows):
             raise InputError(f"There is no training row {index}. Give a number from 0 to {len(rows) - 1}.")
         return RenderedRow(rows[index], self._job.spec.encoder)
@@ -127,11 +132,15 @@ class Trainer:
             scores = None
             if self.is_leader and status in FINAL:
                 score = partial(self.evaluate, max_rows=config.report_rows)
-                can_score = config.report_rows and self._job.course.validation
+                has_answers = any(example.conversation.is_answered for example in self._job.splits.validation)
+                can_score = config.report_rows and has_answers and config.algorithm != "reward"
                 scores = self._report.complete(score if can_score else None, is_new=not finished)
         report = self._report.file if self.is_leader and self._report.file.exists() else None
         losses = progress.loss, progress.val_loss
-        return TrainResult(self.output_path, status, progress.step, *losses, report, scores, progress.skipped)
+        rewards = last_rewards(self.output_path) if self.is_leader and config.algorithm in _REWARDED else {}
+        return TrainResult(
+            self.output_path, status, progress.step, *losses, report, scores, progress.skipped, **rewards
+        )
 
     def stop(self) -> None:
         """For callbacks: save and pause after the current update."""
@@ -158,7 +167,7 @@ class Trainer:
         )
         if data is None:
             return evaluation_of(
-                model, HeldOut(self._job.course.validation, self._job.splits.files, self.config), scoring
+                model, HeldOut(self._job.splits.validation, self._job.splits.files, self.config), scoring
             )
         config = replace(self.config, split=None)  # that names the split to train on
         return evaluation_of(model, held_out(model.spec, data, changed_settings(config)), scoring)
@@ -196,10 +205,10 @@ class Trainer:
 
 
 def local_inputs_of(trainer: Trainer) -> list[Path] | None:
-    """Every file that its summary rests on. None if that also rests on a download, or on a second model."""
+    """Every file that its summary rests on. None if that also rests on a download, a second model or code."""
     job = trainer._job
     images = {image.source for example in (*job.course.train, *job.course.validation) for image in example.images}
-    if job.config.reference_model or any(isinstance(image, RemoteImage) for image in images):
+    if job.config.reference_model or job.practice or any(isinstance(image, RemoteImage) for image in images):
         return None
     pictures = [Path(image.path) for image in images if isinstance(image, FileImage)]
     if not all(map(Path.exists, pictures)):  # the disk spells it in another way
@@ -220,6 +229,15 @@ def _starting_adapter(path: StrPath) -> AdapterFiles:
             "--output-path."
         )
     return open_adapter(path)
+
+
+def _reward_model(path: StrPath) -> AdapterFiles:
+    if not Path(path).expanduser().exists():
+        raise InputError(f"--reward-model {path} does not exist. Give the folder of a run of --algorithm reward.")
+    try:
+        return open_adapter(path)
+    except InputError as error:
+        raise InputError(str(error).replace("--adapter-path", "--reward-model")) from None
 
 
 def _name(value: Any) -> str | None:

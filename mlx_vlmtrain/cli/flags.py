@@ -13,7 +13,7 @@ import yaml
 from ..arguments import suggestion
 from ..config import TrainConfig
 from ..errors import InputError
-from ..options import flag, value_type
+from ..options import flag, item_type, value_type
 from ..sources import source_from
 from ..system.console import warn
 from ..system.files import require_version
@@ -66,7 +66,9 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
             settings["action"] = argparse.BooleanOptionalAction if spec.default else "store_true"
         else:
             is_path = "PathLike" in str(spec.type)
-            settings["metavar"] = "|".join(map(str, rules.choices[:3])) or ("PATH" if is_path else _METAVARS[kind])
+            plain = "PATH" if is_path else _METAVARS[float if item_type(spec) is float else kind]
+            choices = rules.choices if spec.name == "algorithm" else rules.choices[:3]
+            settings["metavar"] = "|".join(map(str, choices)) or plain
             if kind in (Mapping, Sequence):
                 settings |= {"nargs": "+", "action": "extend"}
         groups[rules.group].add_argument(flag(spec.name), *rules.aliases, **settings)

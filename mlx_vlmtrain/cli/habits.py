@@ -26,6 +26,7 @@ _NOT_NEEDED = {
 _ONLY_ANSWERS = "Only answers are ever trained here. Leave it out."
 _USUAL_ADAM = "AdamW has its usual constants here, with bias correction. Leave it out."
 _COLUMNS = "Name the columns with `columns`, as in question=NAME answer=NAME."
+_WHOLE_DISTRIBUTION = "Answers are sampled from the whole distribution here, since that is what trains. Leave it out."
 _PROJECT = "Write report_to as wandb, and put the project's name in WANDB_PROJECT."
 # The values that ask for what happens here anyway, and what to do about any other.
 _DIFFERENT: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -41,6 +42,11 @@ _DIFFERENT: dict[str, tuple[tuple[Any, ...], str]] = {
     "bias_correction": ((True,), _USUAL_ADAM),
     "warmup_init": ((0,), "The warm-up starts from 0 here. Leave it out."),
     "quantization_group_size": ((64,), "Groups have 64 weights here. Leave it out."),
+    **dict.fromkeys(("top_k", "min_p"), ((0,), _WHOLE_DISTRIBUTION)),
+    "top_p": ((1,), _WHOLE_DISTRIBUTION),
+    "grpo_loss_type": (("dapo",), "The loss is a mean over the update's tokens here, as TRL's is. Leave it out."),
+    "importance_sampling_level": (("token",), "Each token has its own ratio here. Leave it out."),
+    "advantage_epsilon": ((1e-4,), "It is 1e-4 here. Leave it out."),
     "task": (("vlm",), "Only vision-language models are trained here."),
     "validation_split": (("validation",), "Give those rows as val_data."),
     "dry_run": ((False,), "Run `check` with the same settings."),

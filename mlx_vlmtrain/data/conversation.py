@@ -1,6 +1,6 @@
 """A row as every reader delivers it: typed turns of text and images."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
@@ -10,6 +10,7 @@ from .media.images import ImageSource
 
 Role = Literal["system", "user", "assistant"]
 Part = str | ImageSource
+NO_ANSWER = "(no answer)"  # stands in for the answer of a row that is only asked
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -81,10 +82,28 @@ class Conversation:
     fields: Mapping[str, Any] = field(default_factory=dict)  # columns that the layout did not use
     rejected: Turn | None = None  # of a preference pair: a worse last turn. Earlier answers are then context only
     annotation: Annotation | None = None  # structured boxes, which the Encoder writes into the turns
+    is_chat: bool = False  # its prompt was written as messages. Only known of rows whose answers are sampled
+
+    @property
+    def is_answered(self) -> bool:
+        return self.turns[-1].parts != (NO_ANSWER,)
 
     @property
     def images(self) -> list[ImageSource]:
         return [image for turn in self.turns for image in turn.images]
+
+    def last_question(self) -> "Conversation":
+        """With its last answer as its only trained one."""
+        *_, last = self.each_answer()
+        return replace(last, annotation=self.annotation)
+
+    def each_answer(self) -> "Iterator[Conversation]":
+        """A row for each trained answer, with the true history before it."""
+        for index, turn in enumerate(self.turns):
+            if turn.is_target:
+                history = (replace(earlier, context_only=True) for earlier in self.turns[:index])
+                own = self if turn is self.turns[-1] else replace(self, other_answers=(), annotation=None)
+                yield replace(own, turns=(*history, turn))
 
 
 @dataclass(frozen=True, slots=True)

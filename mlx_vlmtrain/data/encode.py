@@ -54,8 +54,11 @@ class Encoder:
         self._check_capacity(sequence)
         return sequence
 
-    def encode(self, conversation: Conversation, infos: Mapping[ImageSource, ImageInfo]) -> Encoded:
-        """Shrinks the images first, then drops whole exchanges from the end."""
+    def encode(self, conversation: Conversation, infos: Mapping[ImageSource, ImageInfo], reserved: int = 0) -> Encoded:
+        """Shrinks the images first, then drops whole exchanges from the end.
+
+        An answer of `reserved` tokens must also fit in place of the row's own, which is then its only one.
+        """
         images = [
             self.place(source, infos[source], size) for turn in conversation.turns for source, size in turn.sized_images
         ]
@@ -63,30 +66,32 @@ class Encoder:
         tries: dict[int, Encoded] = {}
 
         def fits(dropped: int) -> bool:
-            tries[dropped] = self._through(conversation, ends[-1 - dropped], dropped, images)
-            return tries[dropped].example.length <= self.max_seq_length
+            tries[dropped] = self._through(conversation, ends[-1 - dropped], dropped, images, reserved)
+            return _needed(tries[dropped].example, reserved) <= self.max_seq_length
 
         # A search, since each try renders every exchange that it keeps.
         dropped = 0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits)
-        encoded = tries.get(dropped) or self._through(conversation, ends[-1 - dropped], dropped, images)
-        length = encoded.example.length
+        encoded = tries.get(dropped) or self._through(conversation, ends[-1 - dropped], dropped, images, reserved)
+        length = _needed(encoded.example, reserved)
         if length > self.max_seq_length:
             raise RowError(
                 "too long",
                 f"it needs {length} tokens at the least, and --max-seq-length is {self.max_seq_length}",
-                f"use --max-seq-length {length} or more, or shorten the row",
+                f"use --max-seq-length {length} or more, or shorten the row" + _shorter_answers(reserved),
             )
         for sequence in encoded.example.sequences:
-            self._check_capacity(sequence)
+            self._check_capacity(sequence, reserved)
         return encoded
 
-    def _through(self, conversation: Conversation, end: int, dropped: int, images: list[PlacedImage]) -> Encoded:
+    def _through(
+        self, conversation: Conversation, end: int, dropped: int, images: list[PlacedImage], reserved: int
+    ) -> Encoded:
         """With the turns before `end`."""
         if end < len(conversation.turns):
             others = () if dropped else conversation.other_answers
             conversation = replace(conversation, turns=conversation.turns[:end], other_answers=others)
         transcripts = self._transcripts(conversation)
-        example = self._fit(conversation, transcripts, images)
+        example = self._fit(conversation, transcripts, images, reserved)
         shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
         return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
 
@@ -101,7 +106,9 @@ class Encoder:
             transcripts += self.renderer.transcripts((*conversation.turns[:-1], conversation.rejected))
         return transcripts
 
-    def _fit(self, conversation: Conversation, transcripts: list[Transcript], images: list[PlacedImage]) -> Example:
+    def _fit(
+        self, conversation: Conversation, transcripts: list[Transcript], images: list[PlacedImage], reserved: int
+    ) -> Example:
         """The example with the largest images that fit, or with the smallest allowed if none do."""
 
         def build(placed: list[PlacedImage]) -> Example:
@@ -115,9 +122,9 @@ class Encoder:
         example = build(images)
         largest = max((image.geometry.tokens for image in images), default=0)
         caps = range(max(SHRINK_FLOOR, self.imaging.fewest_image_tokens), largest)
-        if example.length <= self.max_seq_length or not caps:
+        if _needed(example, reserved) <= self.max_seq_length or not caps:
             return example
-        first_too_long = bisect_left(caps, True, key=lambda cap: capped(cap).length > self.max_seq_length)
+        first_too_long = bisect_left(caps, True, key=lambda cap: _needed(capped(cap), reserved) > self.max_seq_length)
         return capped(caps[max(first_too_long - 1, 0)])
 
     def _shrink(self, image: PlacedImage, cap: int) -> Geometry:
@@ -128,8 +135,9 @@ class Encoder:
                 return geometry
         return image.geometry
 
-    def _check_capacity(self, sequence: TokenSequence) -> None:
+    def _check_capacity(self, sequence: TokenSequence, reserved: int = 0) -> None:
         capacity = self.capacity
+        length = max(sequence.length, sequence.prompt_length + reserved)
         largest = int(sequence.ids.max())
         if largest >= capacity.vocabulary:
             raise RowError(
@@ -138,10 +146,18 @@ class Encoder:
                 f"but the embedding has {capacity.vocabulary} entries (vocab_size in {capacity.config_file})",
                 "use the tokenizer files that belong to these weights",
             )
-        if sequence.length > capacity.context:
+        if length > capacity.context:
             raise RowError(
                 "past the context",
-                f"it has {sequence.length} tokens, but the model's context is {capacity.context} "
+                f"it has {length} tokens, but the model's context is {capacity.context} "
                 f"({capacity.context_key} in {capacity.config_file})",
-                f"use --max-seq-length {capacity.context}, or fewer or smaller images",
+                f"use --max-seq-length {capacity.context}, or fewer or smaller images" + _shorter_answers(reserved),
             )
+
+
+def _needed(example: Example, reserved: int) -> int:
+    return max(example.length, example.sequences[0].prompt_length + reserved) if reserved else example.length
+
+
+def _shorter_answers(reserved: int) -> str:
+    return f", or lower --max-completion-length, which takes {reserved} of them" if reserved else ""

@@ -1,7 +1,7 @@
 """A row as tokens."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,25 @@ class TokenSequence:
     def key(self) -> Hashable:
         """Equal for sequences of the same tokens and pictures."""
         return self.ids.tobytes(), *(image.key for image in self.images)
+
+    @property
+    def prompt_length(self) -> int:
+        """The tokens before the first target, if no image comes after that."""
+        return self.length - (len(self.ids) - int(self.is_target.argmax()))
+
+    def continued(self, tokens: Sequence[int]) -> "TokenSequence":
+        """This sequence and then those tokens, which are its only targets."""
+        ids = np.concatenate([self.ids, np.array(tokens, np.int32)])
+        is_target = np.arange(len(ids)) >= len(self.ids)
+        return replace(self, ids=ids, is_target=is_target, length=self.length + len(tokens), targets=len(tokens))
+
+    def imagined_answers(self, count: int, tokens: int) -> "tuple[TokenSequence, ...]":
+        """So many continuations of that length, all different. They are only to be measured."""
+        return tuple(self.continued([self.image_token_id + 1 + number] * tokens) for number in range(count))
+
+    def for_scoring(self) -> "TokenSequence":
+        """With one more token as its only target, so that its one output has seen all of it, to the end of the turn."""
+        return self.continued(self.ids[-1:].tolist())
 
     def expand(self) -> Expanded:
         """Each placeholder becomes its run of tokens, and the target mask grows with it."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..config import TrainConfig, cache_folder
+from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig, cache_folder, has_own_rewards
 from ..errors import InputError
 from ..sources import DataSource, own_settings
 from .readers import ReadOptions, Source, read
@@ -13,7 +13,15 @@ _MAY_BE_IDLE = ("prompt", "system", "box_format", "box_frame", "list_answers", "
 
 def read_options(config: TrainConfig) -> ReadOptions:
     shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
-    return ReadOptions(**shared, preferences=config.algorithm != "sft", unpack_dir=cache_folder(config))
+    sampled = config.algorithm in SAMPLING_ALGORITHMS
+    return ReadOptions(
+        **shared,
+        preferences=config.algorithm in PAIR_ALGORITHMS,
+        sampled=sampled,
+        only_scored=sampled,
+        passes_columns=has_own_rewards(config),
+        unpack_dir=cache_folder(config),
+    )
 
 
 def read_source(given: DataSource, name: str, options: ReadOptions, is_mixed: bool, validation: bool = False) -> Source:

@@ -28,12 +28,13 @@ class Prepared:
     changes: Counter[str] = field(default_factory=Counter)  # rows that were altered on the way, by how
 
 
-def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepared:
+def prepare(source: Source, encoder: Encoder, cache_dir: Path | None, reserved: int = 0) -> Prepared:
+    """`reserved` tokens are kept for an answer that is to be sampled. Each of a row's questions is then an example."""
     infos: dict[ImageSource, ImageInfo] = {}
     result = Prepared(source.name, source.description, bad=list(source.bad))
 
     def add(row: Conversation) -> None:
-        encoded = encoder.encode(row, infos)
+        encoded = encoder.encode(row, infos, reserved)
         result.examples.append(encoded.example)
         result.changes["rows_with_shrunk_images"] += encoded.shrunk
         result.changes["rows_with_dropped_exchanges"] += encoded.dropped_exchanges > 0
@@ -51,13 +52,19 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None) -> Prepare
         faults = [outcome for outcome in outcomes if isinstance(outcome, RowError)]
         if not faults:
             try:
-                add(row)
+                for part in _questions(row) if reserved else [row]:
+                    add(part)
             except RowError as error:
                 faults.append(error)
         result.bad.extend(BadRow(row.where, fault.kind, fault.cause, fault.fix) for fault in faults)
     _name_later_pages(infos, source.leftovers)
     result.bad.sort(key=lambda row: row.where)
     return result
+
+
+def _questions(row: Conversation) -> list[Conversation]:
+    """Boxes fill a row's text as a whole, so such a row is asked only its last question."""
+    return [row.last_question()] if row.annotation else list(row.each_answer())
 
 
 def _name_later_pages(infos: Mapping[ImageSource, ImageInfo], leftovers: Leftovers) -> None:

@@ -62,6 +62,12 @@ class Renderer:
         self._encode_opening = lru_cache(256)(lambda text: self.vocabulary.encode(text).ids)
         self._require_conversations()
 
+    def sampled_tokens(self, logits: int) -> np.ndarray:
+        """(logits,) booleans: what an answer may hold. A model's spare rows have no token."""
+        allowed = np.arange(logits) < len(self.vocabulary)
+        allowed[[token for token in self._never_targets if token is not None and token < logits]] = False
+        return allowed
+
     def prompt(self, turns: Sequence[Turn], thinking: bool = False) -> Transcript:
         """What the model is given when it is to answer these turns."""
         text = self._template.render([self._message(turn) for turn in turns], generation_prompt=True, thinking=thinking)

@@ -71,7 +71,8 @@ def load_splits(
     everything = [*sources, *filter(None, (*(source.validation for source in sources), common))]
     _require_use(config, everything)
 
-    prepared = {id(source): prepare(source, encoder, cache_dir) for source in everything}
+    reserved = config.max_completion_length if options.sampled else 0
+    prepared = {id(source): prepare(source, encoder, cache_dir, reserved) for source in everything}
     for source in everything[len(sources) :]:
         tell_apart(prepared[id(sources[0])], prepared[id(source)])
     _report(list(prepared.values()), config.skip_bad_rows, cache_dir)

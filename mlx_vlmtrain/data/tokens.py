@@ -99,5 +99,9 @@ class Vocabulary:
         return self._tokenizer.id_to_token(token_id)
 
 
+def without_reasoning(answer: str) -> str:
+    return answer.rpartition(END_THINK)[2].strip()
+
+
 def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts))) or "(?!)"

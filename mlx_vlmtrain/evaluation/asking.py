@@ -14,12 +14,12 @@ from ..arguments import wrong_type
 from ..data.conversation import Conversation, Place, Turn
 from ..data.encode import Encoder
 from ..data.example import Example, PlacedImage, TokenSequence
-from ..data.tokens import END_THINK, THINK
+from ..data.tokens import END_THINK, THINK, without_reasoning
 from ..engine import Engine
 from ..errors import InputError
 from ..generation.sampler import require_finite
 from ..generation.schema import Grammar, Schema, read_schema
-from .sizing import ScoringPlan
+from ..training.memory.scoring import ScoringPlan
 
 
 class Question(NamedTuple):
@@ -96,7 +96,7 @@ class Asker:
                 yield index, Answer(self.form.choices[chances.argmax()], float(chances.max()))
             return
         prompts = [question.prompt for question in questions]
-        plan = ScoringPlan(engine, self.max_memory_gb)
+        plan = ScoringPlan.now(engine, self.max_memory_gb)
         sampling = plan.sampling(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
         tokens: defaultdict[int, list[int]] = defaultdict(list)
         log_probabilities: defaultdict[int, float] = defaultdict(float)
@@ -118,7 +118,7 @@ class Asker:
         Every choice is scored whole. Decoding under a grammar would let a first token decide between `car` and
         `carpet`, and between all that start alike.
         """
-        plan = ScoringPlan(engine, self.max_memory_gb, shares_prompts=True)
+        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts=True)
         groups = plan.groups([self._with_each_choice(question) for question in questions])
         with plan.enforced():
             for group, upcoming in zip(groups, [*groups[1:], []]):
@@ -143,7 +143,3 @@ class Asker:
         transcripts = [renderer.transcripts((*history, Turn("assistant", (text,))))[0] for text in self.form.choices]
         sequences = tuple(renderer.tokenize(transcript, question.images) for transcript in transcripts)
         return Example(Conversation(question.where, history), sequences)
-
-
-def without_reasoning(answer: str) -> str:
-    return answer.rpartition(END_THINK)[2].strip()

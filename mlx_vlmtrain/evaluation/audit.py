@@ -4,11 +4,10 @@ An adapter learns what most rows agree on long before it learns a row that contr
 token that the tuned model still finds very unlikely.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..data.example import Example
 from ..loader import LoadedModel, ModelSpec
 from .held_out import HeldOut, held_out, read_again, recorded_run
 from .scores import Prediction
@@ -17,6 +16,7 @@ from .scoring import Scoring, predictions_of
 
 def audited_rows(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> HeldOut:
     """The training rows of `data`, or else of the adapter's run, with any corrections that were made since."""
+    spec.require_answers()
     if data is not None:
         return held_out(spec, data, settings, validation=False)
     splits, config = read_again(recorded_run(spec)[1], spec, settings)
@@ -25,16 +25,7 @@ def audited_rows(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> Hel
 
 def suspects(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> list[Prediction]:
     """One for each answer, the most suspect first."""
-    examples = [single for example in rows.examples for single in _each_answer(example)]
+    # Only their conversations differ. Scoring renders them again.
+    examples = [replace(whole, conversation=row) for whole in rows.examples for row in whole.conversation.each_answer()]
     found = predictions_of(model, examples, rows.config, Scoring(max_tokens=max_tokens), ["tuned"])
     return sorted(found, key=lambda row: row.surprises["tuned"], reverse=True)
-
-
-def _each_answer(example: Example) -> Iterator[Example]:
-    """Only their conversations differ. Scoring renders them again."""
-    row = example.conversation
-    for index, turn in enumerate(row.turns):
-        if turn.is_target:
-            history = (replace(earlier, context_only=True) for earlier in row.turns[:index])
-            own = row if turn is row.turns[-1] else replace(row, other_answers=(), annotation=None)
-            yield replace(example, conversation=replace(own, turns=(*history, turn)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..data.findings.classes import look_like_classes
-from .metrics import composed
+from ..measures.answers import composed
 from .scores import Prediction
 
 OTHER = "(other)"  # the column of answers that are no class

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapters.adapter_file import Record
-from ..config import TrainConfig
+from ..config import PAIR_ALGORITHMS, TrainConfig
 from ..data.example import Example, examples_digest
 from ..data.mixing import read_options
 from ..data.readers import ReadOptions
@@ -46,7 +46,7 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
         list_answers=config.list_answers or record.list_answers,
         blank_images=config.blank_images or record.blank_images,
         first_option=record.first_option if config.first_option is None else config.first_option,
-        preferences=options.preferences or record.algorithm not in (None, "sft"),
+        preferences=options.preferences or record.algorithm in PAIR_ALGORITHMS,
         trained_with_options=record.shows_options,
         trained_columns=record.columns,
         trained_subset=record.subset,
@@ -55,6 +55,7 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
 
 def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation: bool = True) -> HeldOut:
     """Of `data`, or if that is None, of the adapter's run. `settings` are fields of TrainConfig."""
+    spec.require_answers()
     if data is not None:
         config = TrainConfig(**settings)
         return HeldOut(

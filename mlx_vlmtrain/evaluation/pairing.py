@@ -13,11 +13,11 @@ from ..adapters.adapter_file import ASKING_SETTINGS
 from ..data.example import Example, examples_digest
 from ..errors import InputError
 from ..loader import LoadedModel, ModelSpec, load_model
+from ..measures.answers import FIELD, RESAMPLES, SHARES_OF_ROWS
 from ..runs.adapters import run_of
 from ..runs.identity import differences
 from ..system.console import counted, warn
 from .held_out import HeldOut, held_out, read_again, recorded_run
-from .metrics import FIELD, RESAMPLES, SHARES_OF_ROWS
 from .scores import Prediction
 from .scoring import Scoring, predictions_of, room_for_answers
 
@@ -55,6 +55,7 @@ class Difference(NamedTuple):
 
 def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[str, Any]) -> Pair:
     """On `data`, or else on the rows that the first held out. Each is asked with its own prompt and image budget."""
+    second.require_answers()
     own = held_out(first, data, settings)
     asking = {"prompt": second.record.prompt or first.record.prompt, "system": second.record.usual_system}
     if data is None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from ..data.boxes.annotation import Box
 from ..data.example import PlacedImage
+from ..measures.answers import Ratio
 from ..system.files import finite
 from .asking import Answer
-from .metrics import Ratio
 
 VARIANTS = ("base", "tuned", "swapped")
 # A swap hurts if it costs this much exact match, or adds this much loss, absolutely and as a share.

@@ -13,18 +13,19 @@ from ..config import TrainConfig, cache_folder
 from ..data.encode import Encoder
 from ..data.example import Example, PlacedImage, examples_digest
 from ..data.plan import chunks
+from ..data.tokens import without_reasoning
 from ..engine import Engine
 from ..errors import InputError
 from ..loader import LoadedModel
+from ..measures.answers import Metric, check_names, total
 from ..models.feature_store import open_store
-from ..system.console import counted, progress, say
+from ..system.console import counted, progress, say, warn
 from ..system.journal import Journal, opened_journal
-from .asking import Answer, Asker, Form, Question, without_reasoning
-from .box_scores import score_prediction
+from ..training.memory.scoring import ROWS_AT_ONCE, ScoringPlan
+from .asking import Answer, Asker, Form, Question
 from .breakdowns import by_class, by_confidence, class_names
-from .metrics import Metric, check_names, total
+from .row_scores import score_prediction
 from .scores import VARIANTS, Prediction, Scores
-from .sizing import ROWS_AT_ONCE, ScoringPlan
 
 MOST_ROWS_A_ROUND = 64
 
@@ -65,6 +66,8 @@ def predictions_of(
     """The loss covers every answer of a row. The last answer is also generated, given the true history."""
     if not examples:
         raise InputError("This run held out no rows, so there is nothing to score. Give held-out data.")
+    model.spec.require_answers()
+    examples = _answered(examples)
     examples = [examples[row] for row in scoring.sample(len(examples))]
     limit = scoring.max_tokens or room_for_answers(examples)
     asker = Asker(model.spec.encoder, scoring.form, limit, config.max_memory_gb)
@@ -72,7 +75,7 @@ def predictions_of(
     variants = [variant for variant in variants if variant != "swapped" or len(ring.images) > 1]
     own = [_shown(example, example.images, asker.encoder) for example in examples]
     questions = [_asked(example, asker) for example in own]
-    ScoringPlan(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
+    ScoringPlan.now(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
 
     predictions, store = [_blank(example) for example in own], open_store(config)
     tuned = model.engine.for_inference(store)
@@ -112,6 +115,18 @@ def predictions_of(
     return predictions
 
 
+def _answered(examples: Sequence[Example]) -> list[Example]:
+    """A run that samples its answers may hold out rows that have none."""
+    kept = [example for example in examples if example.conversation.is_answered]
+    if not kept:
+        raise InputError(
+            "The run's rows have no answers to score against, and its report has their reward. Give --data that has."
+        )
+    if len(kept) < len(examples):
+        warn(f"Left out {counted(len(examples) - len(kept), 'row')} with no answer to score against.")
+    return kept
+
+
 def room_for_answers(examples: Sequence[Example]) -> int:
     """Enough tokens for a wordier answer, but not for a base model's essay."""
     return 2 * max(sequence.targets for example in examples for sequence in example.sequences) + 16
@@ -140,7 +155,7 @@ def _measure(engine: Engine, examples: dict[str, Example], asker: Asker, journal
 
 def _log_probabilities(engine: Engine, examples: Sequence[Example], asker: Asker) -> Iterator[np.ndarray]:
     """Of all the targets of each example."""
-    plan = ScoringPlan(engine, asker.max_memory_gb)
+    plan = ScoringPlan.now(engine, asker.max_memory_gb)
     groups = plan.groups(examples)
     with plan.enforced():
         for group, upcoming in zip(groups, [*groups[1:], []]):

@@ -78,6 +78,7 @@ def export_adapter(
         raise no_adapter_error(files.weights_file)
     with new_folder(path) as folder:
         spec, budget = describe(model, files, ignore), files.record.max_image_tokens
+        spec.require_answers()
         pretrained, probe = spec.pretrained, probe_example(spec.pretrained)
         gguf = Conversion(spec, quantization_bits) if format == "gguf" else None
         if not gguf:

@@ -1,7 +1,7 @@
 """Generate many answers at once. A step gives each lane its next token, and a waiting prompt takes a lane that ends."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -32,6 +32,8 @@ class Sampling(NamedTuple):
     prompt_slots: int = 4096  # the most tokens of prompts in one pass, unless one prompt is longer
     grammar: Grammar | None = None
     thinks: Callable[[TokenSequence], bool] = lambda prompt: False  # then the grammar waits for the reasoning to end
+    allowed: np.ndarray | None = None  # (vocabulary,) booleans, for answers with no grammar
+    seeds: Sequence[int] = ()  # one for each prompt, in place of `seed`, so that its place among them is free
 
 
 class Ending(NamedTuple):
@@ -81,6 +83,7 @@ class Sampler:
         self._network, self._ending, self._sampling = network, ending, sampling
         self._waiting, self._cache = Waiting(prompts, features.decode_ahead), Cache()
         self._prefill = Prefill(network, imaging, features, self._cache)
+        self._always_allowed = None if sampling.allowed is None else mx.array(sampling.allowed)
         # For each lane: its answer, its last token and its random key.
         self._answers: list[_Answer] = []
         self._tokens, self._keys = mx.zeros(0, mx.uint32), mx.zeros((0, 2), mx.uint32)
@@ -113,7 +116,9 @@ class Sampler:
             follower = grammar.follower(self._sampling.thinks(prompt)) if grammar else None
             answers.append(_Answer(index, prompt.length, end, limit, follower))
             self._answers[lane : lane + 1] = answers[-1:]  # replaces a lane, or adds one
-        choice = self._draw(answers, hidden, mx.stack([first_key(self._sampling.seed, index) for index in taken]))
+        seed, seeds = self._sampling.seed, self._sampling.seeds
+        keys = [mx.random.key(seeds[index]) if seeds else first_key(seed, index) for index in taken]
+        choice = self._draw(answers, hidden, mx.stack(keys))
         self._tokens = _written(self._tokens, lanes, choice.tokens)
         self._keys = _written(self._keys, lanes, choice.keys)
         mx.async_eval(self._tokens, self._keys)  # greedy choices read no key, and the writes would pile up
@@ -151,7 +156,7 @@ class Sampler:
     def _allowed(self, answers: list[_Answer], logits: mx.array) -> mx.array | None:
         grammar = self._sampling.grammar
         if grammar is None:
-            return None
+            return self._always_allowed
         mx.async_eval(logits)  # the device works on these while the host works on the grammar
         followers = [answer.follower for answer in answers if answer.follower]
         if answers[0].drawn:  # a step, whose lanes have just been fed their last tokens

@@ -19,7 +19,7 @@ _SHAPING_KEYWORDS = ("type", "properties", "items", "prefixItems", "enum", "cons
 _SPACING = {"whitespace_pattern": r"[ \t\r\n]{1,25}"}
 
 
-def read_schema(given: Any) -> Schema:
+def read_schema(given: Any, flag: str = "--json-schema") -> Schema:
     """From a file, or from a dict."""
     schema, name = given, "json_schema"
     if isinstance(given, str | os.PathLike):
@@ -27,7 +27,7 @@ def read_schema(given: Any) -> Schema:
         try:
             schema = json.loads(Path(given).expanduser().read_bytes())
         except (OSError, ValueError) as error:
-            raise InputError(f"{name} cannot be read as JSON ({error}). Give --json-schema a schema's file.") from None
+            raise InputError(f"{name} cannot be read as JSON ({error}). Give {flag} a schema's file.") from None
     elif not isinstance(given, Mapping):
         raise wrong_type("json_schema", given, "a path, or a schema as a dict")
     if not isinstance(schema, Mapping) or not any(keyword in schema for keyword in _SHAPING_KEYWORDS):

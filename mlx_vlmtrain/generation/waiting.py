@@ -29,8 +29,13 @@ class Waiting:
         taken: dict[int, TokenSequence] = {}
         while self._queue and len(taken) < most:
             index, prompt = self._queue[0]
-            slots -= prompt.length
-            if taken and (slots < 0 or (opening and _common_start(opening, prompt).length < opening.length)):
+            is_repeat = taken.get(index - 1) is prompt  # which is computed once, however often it is answered
+            slots -= 0 if is_repeat else prompt.length
+            if (
+                taken
+                and not is_repeat
+                and (slots < 0 or (opening and _common_start(opening, prompt).length < opening.length))
+            ):
                 break
             taken[index] = self._queue.popleft()[1]
             self._read()

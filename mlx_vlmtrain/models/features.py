@@ -32,6 +32,7 @@ class Features:
         self._network, self._imaging, self.cut = network, imaging, cut
         self.store = None if cut == "pixels" else store
         self._decoding: dict[Hashable, Future[list[np.ndarray]]] = {}
+        self._held: dict[Hashable, list[mx.array]] = {}
         if self.store:
             frozen = [network.tower, network.projector] if cut == "projector" else [network.tower]
             weights = digest_arrays(
@@ -50,15 +51,20 @@ class Features:
         for image in images:
             if len(self._decoding) >= DECODED_AHEAD:
                 return
-            if image.key not in self._decoding and not (self.store and self.key(image) in self.store):
+            is_at_hand = image.key in self._decoding or image.key in self._held
+            if not is_at_hand and not (self.store and self.key(image) in self.store):
                 self._decoding[image.key] = _DECODERS.submit(_pixels, image, self._imaging)
+
+    def hold(self, images: Sequence[PlacedImage]) -> None:
+        self._held = {image.key: self._held[image.key] for image in images if image.key in self._held}
+        self._held = self.of(images)
 
     def of(self, images: Sequence[PlacedImage]) -> dict[Hashable, list[mx.array]]:
         """What each distinct image is at the cut, a crop at a time."""
         found: dict[Hashable, list[mx.array]] = {}
         missing = []
         for key, image in {image.key: image for image in images}.items():
-            crops = self.store.get(self.key(image)) if self.store else None
+            crops = self._held.get(key) or (self.store.get(self.key(image)) if self.store else None)
             if crops:
                 found[key] = crops
                 self._decoding.pop(key, None)

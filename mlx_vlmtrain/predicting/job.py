@@ -20,6 +20,7 @@ from ..system.console import counted, warn
 from ..system.files import check_output
 from ..system.journal import Journal, digest_of, opened_journal
 from ..system.own_files import journal_of
+from .judging import Judge
 from .labelling import Labeller, Result
 from .output import SUFFIXES, Output
 
@@ -40,14 +41,20 @@ def predict(
         raise InputError(f"--output-path {path} names no format. End it with .csv or .jsonl.")
     options = read_as_trained(spec.record, config)
     options = replace(options, prompt=options.prompt or spec.record.question)
-    rows, files, warnings = read_questions(data, options)
+    rows, files, warnings = read_questions(data, options, to_judge=spec.record.is_reward_model)
     for warning in warnings:
         warn(warning)
     if path:
         pictures = (Path(image.name) for row in rows if isinstance(row, Conversation) for image in row.images)
         check_output(path, [*files, *pictures, *spec.files()], "--output-path")
-    asker = Asker(spec.encoder, form, max_tokens, config.max_memory_gb)
-    labeller = Labeller(asker, thinking, spec.record.answers_are_boxes, cache_folder(config))
+    labeller: Labeller | Judge
+    if not spec.record.is_reward_model:
+        asker = Asker(spec.encoder, form, max_tokens, config.max_memory_gb)
+        labeller = Labeller(asker, thinking, spec.record.answers_are_boxes, cache_folder(config))
+    elif form == Form():
+        labeller = Judge(spec.encoder, config.max_memory_gb, cache_folder(config))
+    else:
+        raise InputError("A reward model scores the rows' own answers. Drop --json-schema and --choices.")
     settings = {
         "--split": options.split,
         "--prompt": options.prompt,

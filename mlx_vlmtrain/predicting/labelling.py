@@ -52,14 +52,14 @@ class Labeller:
         with closing(self._asker.answers(engine, new, forecast.token)) as answers:
             for row, question in rows:
                 if not isinstance(question, Question):
-                    yield _describe(row) | {"error": f"{question.cause}. Fix: {question.fix}."}
+                    yield describe_row(row) | {"error": f"{question.cause}. Fix: {question.fix}."}
                     continue
                 while not journal.get(question.key):  # later rows may end first
                     index, answer = next(answers)
                     journal.put(new[index].key, answer)
                     journal.put("answers", (journal.get("answers") or 0) + 1)
                     forecast.answer()
-                yield _describe(row) | self._fields(question, Answer(*journal.get(question.key)))
+                yield describe_row(row) | self._fields(question, Answer(*journal.get(question.key)))
 
     def _questions(self, rows: Sequence[Row]) -> Generator[tuple[Row, Question | RowError | BadRow], None, None]:
         images = [row.images if isinstance(row, Conversation) else [] for row in rows]
@@ -93,7 +93,7 @@ class Labeller:
         return fields | {"boxes": boxes}
 
 
-def _describe(row: Row) -> Result:
+def describe_row(row: Row) -> Result:
     if isinstance(row, BadRow):
         return {"where": str(row.where), "images": []}
     question = next(turn.text for turn in reversed(row.turns) if turn.role == "user")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..evaluation.metrics import FENCED
+from ..measures.answers import FENCED
 
 MOST_COLUMNS = 200  # what has no column is still in `answer`
 _FIRST, _LAST = ("where", "images", "question"), ("answer", "confidence", "truncated", "error")
@@ -46,7 +46,7 @@ def cells_of(result: Mapping[str, Any]) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return cells
     for name, value in _leaves(fields, spelled, "") if isinstance(fields, dict) and fields else ():
-        cells[f"answer.{name}" if name.strip().casefold() in ("", *_OURS) else name] = value
+        cells[f"answer.{name}" if name.strip().casefold() in ("", *_OURS, *result) else name] = value
     return cells
 
 

@@ -22,6 +22,13 @@ _MACHINE = {
     "Tokens a second": {"tokens_per_second": ""},
     "Memory, GB": {"peak_memory_gb": "MLX peak", "process_memory_gb": "process"},
 }
+_TITLES = {
+    "kl": "KL from the start, a token",
+    "completion_length": "Tokens in an answer",
+    "truncated_share": "Share of answers cut at the limit",
+    "equal_groups": "Share of groups with equal rewards",
+    "identical_groups": "Share of groups with identical answers",
+}
 _COUNTS = ("step", "epoch", "rows", "tokens", "seconds", "frozen_seconds")
 
 
@@ -48,11 +55,17 @@ class History:
         self._series: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self.skipped = 0
         self.parting: str | None = None  # at the last validation
+        self.samples: list[tuple[int, dict[str, Any]]] = []  # of sampled answers, with their updates
+        self.groups: list[Mapping[str, Any]] = []  # of each update that sampled: how many, and how alike
         for metrics in MetricsFile(folder):
             self.add(metrics)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         self.skipped += "skipped_rows" in metrics
+        if "sample" in metrics:
+            self.samples.append((metrics["step"], metrics["sample"]))
+        if "equal_groups" in metrics:
+            self.groups.append({name: metrics[name] for name in ("rows", "reward", "equal_groups", "identical_groups")})
         if "val_loss" in metrics:
             self.parting = parting_of(metrics)
         for name, value in metrics.items():
@@ -62,20 +75,29 @@ class History:
     def values(self, name: str) -> list[float]:
         return [value for _, value in self._series.get(name, ())]
 
+    @property
+    def is_sampled(self) -> bool:
+        return "completion_length" in self._series or "val_completion_length" in self._series
+
     def loss_chart(self) -> Chart | None:
+        """Or the reward's: the loss of sampled answers is near 0 however well they do."""
+        if self.is_sampled:
+            return self._chart("Reward", {"reward": "training", "val_reward": "validation"})
         return self._chart(
             "Loss", {"loss": "training", "val_loss": "validation", "val_frozen_prefix_loss": "frozen prefix"}
         )
 
     def other_charts(self) -> list[Chart]:
         """Whatever the objective and the loss terms logged, then the optimizer and the machine."""
-        known = {"loss", "frozen_prefix_loss", *_COUNTS, *(name for names in _MACHINE.values() for name in names)}
+        known = {"loss", "reward", "frozen_prefix_loss", *_COUNTS}.union(*_MACHINE.values())
+        names = dict.fromkeys(name.removeprefix("val_") for name in self._series)
+        parts = [name for name in names if name.startswith("rewards/")]
+        known.update(parts if len(parts) == 1 else ())  # a lone reward is the main chart
         extra = {
-            name.replace("_", " ").capitalize(): {name: "training", f"val_{name}": "validation"}
-            for name in (name.removeprefix("val_") for name in self._series)
-            if name not in known and not name.endswith(("_tokens", "_memory_gb")) and "/" not in name
+            _title(name): {name: "training", f"val_{name}": "validation"}
+            for name in sorted(names, key=lambda name: (name not in ("completion_length", "kl"), "/" in name))
+            if name not in known and ("/" in name or not name.endswith(("_tokens", "_memory_gb")))
         }
-        extra |= {f"Loss on {name.partition('/')[2]}": {name: "validation"} for name in self._series if "/" in name}
         charts = [self._chart(title, names) for title, names in (extra | _MACHINE).items()]
         return [chart for chart in charts if chart]
 
@@ -85,7 +107,7 @@ class History:
         ]
         if not found:
             return None
-        last = max(self._series["step"])[0]
+        last = max(self._series["step"])[0] or 1
         everything = np.concatenate([columns[1:].ravel() for _, _, columns in found])
         least, most = min(everything.min(), 0), max(everything.max(), 0)
         stride = _stride(most - least or 1)
@@ -108,6 +130,13 @@ class History:
             lines.append(Line(label, ink, path(steps, means), band, dots))
         x_ticks = [(across(step), _short(step)) for step in range(0, last + 1, max(round(_stride(last)), 1))]
         return Chart(title, lines, x_ticks, [(down(tick * stride), _short(tick * stride)) for tick in ticks])
+
+
+def _title(name: str) -> str:
+    kind, _, part = name.partition("/")
+    if part:
+        return {"loss": "Loss on {}", "reward": "Reward on {}", "rewards": "Reward: {}"}.get(kind, "{}").format(part)
+    return _TITLES.get(name) or name.replace("_", " ").capitalize()
 
 
 def _thinned(series: list[tuple[int, float]]) -> np.ndarray:

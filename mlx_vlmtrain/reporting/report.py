@@ -1,10 +1,12 @@
 """report.html: one file that shows how a run went, and opens offline."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..config import TrainConfig
+from ..data.example import Example
 from ..data.imaging import Imaging
 from ..runs.record import RunRecord, read_record
 from ..system.console import duration
@@ -13,11 +15,17 @@ from ..system.own_files import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE
 from .charts import History
 from .evaluation import Evaluation
 from .html import fragment
+from .rewards import reward_figures, sameness_of, samples_of
 from .summary import Summary
 
 
-def write_report(folder: Path, evaluation: Evaluation | None, imaging: Imaging) -> Path:
-    """From the folder's record and metrics. An evaluation's predictions are saved beside it."""
+def write_report(
+    folder: Path, evaluation: Evaluation | None, imaging: Imaging, examples: Sequence[Example] = ()
+) -> Path:
+    """From the folder's record and metrics. An evaluation's predictions are saved beside it.
+
+    `examples` are the rows that the metrics' sampled answers are to.
+    """
     record, history = read_record(folder / RECORD_FILE), History(folder)
     assert record
     summary = Summary(**record.summary)
@@ -27,6 +35,8 @@ def write_report(folder: Path, evaluation: Evaluation | None, imaging: Imaging) 
         "summary": summary,
         "history": history,
         "figures": _figures(record, history, evaluation),
+        "samples": samples_of(history, examples),
+        "sameness": sameness_of(history.groups, record.config["algorithm"]),
         "settings": _settings(record.config),
     }
     html = fragment("page.jinja", "page", page, evaluation, imaging)
@@ -46,9 +56,10 @@ def _figures(record: RunRecord, history: History, evaluation: Evaluation | None)
         before, after = evaluation.base[name], evaluation.tuned[name]
         figures.append((label, f"{after:.0%}", f"from {before:.0%}"))
     losses, seconds, peaks = (history.values(name) for name in ("loss", "seconds", "peak_memory_gb"))
-    if losses:
+    figures += reward_figures(history, record.config["algorithm"])
+    if losses and not history.is_sampled:
         figures.append(("Training loss", f"{losses[-1]:.3f}", f"from {losses[0]:.3f}"))
-    if progress and progress.val_loss is not None:
+    if progress and progress.val_loss is not None and not history.is_sampled:
         best = f"best {progress.best_val_loss:.3f} at {progress.best_step:,}"
         figures.append(("Validation loss", f"{progress.val_loss:.3f}", best))
     figures.append(("Updates", f"{len(seconds):,}", f"of {record.summary['updates']:,}"))

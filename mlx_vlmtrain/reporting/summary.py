@@ -12,18 +12,16 @@ from ..data.boxes.grounding import box_warnings
 from ..data.example import PlacedImage
 from ..data.findings import classes, repeats, shrinking
 from ..data.imaging import Imaging
-from ..data.plan import chunks
 from ..data.splits import Part
 from ..kernels import device
 from ..system.console import counted, duration
 from ..system.garbage import uncollected
 from ..training.job import Job
-from ..training.learner import MEASURED_AT_ONCE
+from ..training.practice.plan import PracticePlan
 from .html import fragment
 from .rendered_row import marked_text
 
 SHOWN_CLASSES = 20
-SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
 _CHANGES = {
     "rows_with_shrunk_images": "with images shrunk to fit --max-seq-length",
@@ -68,6 +66,7 @@ class Summary:
     sources: list[dict[str, Any]] = field(default_factory=list)  # of each: its name, layout, weight and rows
     classes: dict[str, int] = field(default_factory=dict)  # training rows or boxes of each, if the answers are classes
     shrinking: dict[str, Any] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)  # of GRPO and PPO: the groups, and the rewards' weights
     _preview: tuple[Sequence[PlacedImage], Imaging | None] = field(default=((), None), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -92,17 +91,19 @@ class Summary:
             *([("Classes", _classes_line(self.classes))] if self.classes else []),
             ("Images", images),
             *([("Pixels", _shrinking_line(self.shrinking))] if self.shrinking else []),
-            ("Length", f"{lengths} tokens; {self.target_share:.1%} are targets"),
+            ("Length", f"{lengths} tokens" + ("" if self.sampling else f"; {self.target_share:.1%} are targets")),
             *(
                 ("Changed", f"{counted(self.changes[key], 'row')} {how}")
                 for key, how in _CHANGES.items()
                 if self.changes[key]
             ),
             ("Training", f"{self.tuning}, {self.trainable_parameters:,} parameters{tokens}"),
-            ("Updates", f"{self.updates:,} of up to {counted(self.batch_size, 'row')}"),
+            *(_sampling_lines(self.sampling) if self.sampling else []),
+            ("Updates", f"{self.updates:,} of up to {counted(self.batch_size, 'prompt' if self.sampling else 'row')}"),
             (
                 "Memory",
-                f"about {self.peak_memory_gb:.3g} GB at the peak ({self.weights_gb:.3g} GB of weights), within "
+                f"{'up to' if self.sampling else 'about'} {self.peak_memory_gb:.3g} GB at the peak "
+                f"({self.weights_gb:.3g} GB of weights), within "
                 f"{self.memory_limit_gb:.3g} GB; {fitting}{', layers recomputed' if self.recompute_layers else ''}",
             ),
             ("Disk", f"{_size(self.feature_cache_gb)} of cached image features{' and prefixes' if self.fast else ''}"),
@@ -149,10 +150,7 @@ def summarize(job: Job) -> Summary:
         for (width, height, asked), count in Counter(sizes.values()).items()
         if encoder.geometry(width, height, None, asked).tokens > config.max_image_tokens
     )
-    surveyed = min(course.steps, max(SURVEYED_UPDATES, 3 * course.plan.updates_per_epoch))
-    peak, micro_batches = memory.peak(splits.train, course.plan, surveyed)
-    validated_together = chunks(range(len(splits.validation)), MEASURED_AT_ONCE)
-    peak = max(peak, memory.as_served().measuring_peak(splits.validation, validated_together))
+    peak, micro_batches = job.peak()
     cache_gb = sum(job.cache_needs()) / device.GB if config.cache else 0
     class_counts, class_warnings = classes.survey(splits)
     warnings = [*splits.warnings, *repeats.warnings(splits.train, splits.validation), *class_warnings]
@@ -169,6 +167,10 @@ def summarize(job: Job) -> Summary:
         [f"{tuning.kind} of rank {tuning.rank} on {counted(len(tuning.adapted), 'layer')}"] if tuning.adapted else []
     )
     tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
+    sample = marked_text(splits.train[0].sequences[0], encoder.renderer.vocabulary)
+    judge = job.practice.panel.model if job.practice else None
+    if job.practice:
+        sample = [*marked_text(job.practice.prompts[0].prompt, encoder.renderer.vocabulary), ("(sampled)", True)]
     return Summary(
         model=job.spec.pretrained.name,
         device=device.name(),
@@ -190,20 +192,43 @@ def summarize(job: Job) -> Summary:
         batch_size=config.batch_size,
         micro_batches=micro_batches,
         recompute_layers=memory.recompute,
-        weights_gb=footprint.weights / device.GB,
+        weights_gb=(footprint.weights + (judge.own_bytes if judge else 0)) / device.GB,
         peak_memory_gb=peak / device.GB,
         memory_limit_gb=memory.budget / device.GB,
         feature_cache_gb=min(cache_gb, config.cache_size_gb),
         warnings=warnings,
-        sample=marked_text(splits.train[0].sequences[0], encoder.renderer.vocabulary),
+        sample=sample,
         fast=config.fast,
         minutes=job.timing.remaining() / 60,
         other_minutes=job.other_timing.remaining() / 60 if job.other_timing else None,
         sources=[_source_facts(part) for part in splits.parts],
         classes=class_counts,
         shrinking=shrinking.survey(list(images.values()), encoder.imaging),
+        sampling=_sampling_facts(job.practice) if job.practice else {},
         _preview=(list(images.values())[:: len(images) // 6 + 1], encoder.imaging),
     )
+
+
+def _sampling_facts(practice: PracticePlan) -> dict[str, Any]:
+    names = ("algorithm", "group_size", "max_completion_length", "temperature", "beta")
+    facts = {name: getattr(practice.config, name) for name in names} | {"rewards": practice.panel.description()}
+    model = practice.panel.model
+    if model:
+        sizes = {"own_gb": model.own_bytes / device.GB, "shared_gb": model.shared_bytes / device.GB}
+        facts["reward_model"] = {"base": model.spec.pretrained.name, **sizes}
+    return facts
+
+
+def _sampling_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    groups = f"{facts['algorithm']}, {counted(facts['group_size'], 'answer')} a prompt"
+    groups += " of up to {max_completion_length:,} tokens at temperature {temperature:g}; ".format(**facts)
+    groups += f"KL weight {facts['beta']:g}" if facts["beta"] else "no KL term"
+    terms = (name if weight == 1 else f"{weight:g} x {name}" for name, weight in facts["rewards"].items())
+    rewards, model = " + ".join(terms), facts.get("reward_model")
+    if model:
+        shared = ", and shares the rest with the policy" if model["shared_gb"] else ""
+        rewards += f"; the model is on {model['base']}, adds {_size(model['own_gb'])}{shared}"
+    return [("Sampling", groups), ("Rewards", rewards)]
 
 
 def _source_facts(part: Part) -> dict[str, Any]:

@@ -25,14 +25,18 @@ class ProgressBar(Callback):
         if "skipped_rows" in metrics:
             rows = ", ".join(metrics["skipped_rows"])
             warn(f"Update {metrics['step']} was skipped: its loss or gradient is not finite. Its rows: {rows}")
-        figures = "loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, {peak_memory_gb:.2f} GB".format(**metrics)
+        first = "reward {reward:.3f}" if "reward" in metrics else "loss {loss:.4f}"
+        figures = (first + ", {tokens_per_second:,.0f} tokens/s, {peak_memory_gb:.2f} GB").format_map(metrics)
         self._bar.set_postfix_str(figures, refresh=False)
         self._bar.update()
 
     def on_validation(self, metrics: Mapping[str, Any]) -> None:
-        by_source = [f"{name.partition('/')[2]} {loss:.4f}" for name, loss in metrics.items() if "/" in name]
+        measure = "reward" if "val_reward" in metrics else "loss"
+        prefix = f"val_{measure}/"
+        by_source = [f"{name[len(prefix) :]} {mean:.4f}" for name, mean in metrics.items() if name.startswith(prefix)]
         sources = f" ({', '.join(by_source)})" if by_source else ""
-        say(f"Update {metrics['step']}: validation loss {metrics['val_loss']:.4f}{sources}")
+        accuracy = f", accuracy {metrics['val_reward_accuracy']:.3f}" if "val_reward_accuracy" in metrics else ""
+        say(f"Update {metrics['step']}: validation {measure} {metrics[f'val_{measure}']:.4f}{sources}{accuracy}")
         parting = parting_of(metrics)
         if parting:
             warn(parting)

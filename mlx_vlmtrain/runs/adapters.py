@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..adapters.adapter_file import AdapterFiles, find_adapter, read_terms
+from ..adapters.adapter_file import AdapterFiles, find_adapter, read_head, read_part
 from ..config import StrPath
 from ..errors import InputError
 from ..models.tensors import read_tensors
 from ..system.console import warn
-from ..system.own_files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE
+from ..system.own_files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE, TERMS_FILE
 from ..training.progress import FINAL
 from .checkpoints import Checkpoints, holds_adapter
 from .record import RunRecord, read_record
@@ -63,8 +63,11 @@ def with_run_settings(files: AdapterFiles) -> AdapterFiles:
 def damage_of(folder: Path) -> str | None:
     """Why the adapter in `folder` cannot be read, if it cannot."""
     try:
-        read_tensors(find_adapter(folder).weights_file)
-        read_terms(folder)
+        files = find_adapter(folder)
+        read_tensors(files.weights_file)
+        read_part(folder / TERMS_FILE)
+        if files.record.is_reward_model:
+            read_head(folder)
     except InputError as error:
         return str(error).partition(". ")[0]
     return None

@@ -24,13 +24,14 @@ from ..system.files import (
     sync,
     write_json,
 )
-from ..system.own_files import CHECKPOINTS_FOLDER, CONFIG_FILE, TERMS_FILE, WEIGHTS_FILE
+from ..system.own_files import CHECKPOINTS_FOLDER, CONFIG_FILE, HEAD_FILE, TERMS_FILE, WEIGHTS_FILE
 from ..training.progress import Progress
 
 FORMAT_VERSION = 1
 STATE_FILE, TENSORS_FILE = "state.json", "state.safetensors"
 _CHECKED_FILES = (WEIGHTS_FILE, CONFIG_FILE, TENSORS_FILE)
-_FILES = (*_CHECKED_FILES, TERMS_FILE, STATE_FILE)
+_OPTIONAL_FILES = (TERMS_FILE, HEAD_FILE)
+_FILES = (*_CHECKED_FILES, *_OPTIONAL_FILES, STATE_FILE)
 
 
 class Checkpoints:
@@ -57,7 +58,7 @@ class Checkpoints:
             _write_state(scratch, progress)
             if final.exists():  # kept for a file that is not ours. The state goes last, and vouches for the rest.
                 for name in _FILES:
-                    if name != TERMS_FILE or (scratch / name).exists():
+                    if name not in _OPTIONAL_FILES or (scratch / name).exists():
                         (scratch / name).replace(final / name)
             else:
                 sync(scratch)

@@ -11,9 +11,12 @@ import xxhash
 
 from ..config import TrainConfig, changed_settings
 from ..data.example import examples_digest
+from ..generation.schema import read_schema
 from ..models.pretrained.pretrained import Pretrained
 from ..options import flag
+from ..system.own_files import HEAD_FILE
 from ..training.job import Job
+from ..training.rewards.panel import Panel
 
 _SAMPLE_BYTES = 2**16
 # Every identity has these. Any other setting is there only if it is used, so that a new one changes no old identity.
@@ -35,11 +38,23 @@ def identity_of(job: Job) -> dict[str, Any]:
         "loss terms": job.terms_description and _digest(job.terms_description),
         "model settings": _digest(pretrained.raw_config, pretrained.image_settings.values),
         "starting adapter": start and _sample_digest([start.weights_file]),
-        "training data": examples_digest(job.course.train),
-        "validation data": examples_digest(job.course.validation),
+        "training data": examples_digest(job.splits.train),
+        "validation data": examples_digest(job.splits.validation),
         **({"source weights": weights} if any(weight != 1 for _, weight in weights) else {}),
+        **(_rewards(job.practice.panel, job.config) if job.practice else {}),
         **_result_settings(job.config),
     }
+
+
+def _rewards(panel: Panel, config: TrainConfig) -> dict[str, Any]:
+    """Users' functions count by name alone, so that a run can go on once one is corrected."""
+    found: dict[str, Any] = {"rewards": panel.description()}
+    if panel.model and panel.model.spec.adapter:
+        files = [panel.model.spec.adapter.weights_file, panel.model.spec.adapter.folder / HEAD_FILE]
+        found["reward model"] = _digest(_weights_digest(panel.model.spec.pretrained), _sample_digest(files))
+    if config.reward_schema:
+        found["reward schema"] = _digest(read_schema(config.reward_schema))
+    return found
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
@@ -68,7 +83,7 @@ def command_line(model: str, data: Sequence[str], config: TrainConfig) -> str:
             continue
         if isinstance(value, dict):
             value = tuple(f"{role}={column}" for role, column in value.items())
-        items = value if isinstance(value, tuple) else [str(value)]
+        items = [str(item) for item in (value if isinstance(value, tuple) else [value])]
         if any(item.startswith("-") for item in items):  # as a word of its own, it would be taken for a flag
             words += [f"{flag(name)}={item}" for item in items]
         else:

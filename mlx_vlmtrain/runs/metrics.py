@@ -31,7 +31,7 @@ class MetricsFile:
         size, updates = 0, 0
         for metrics, line in self._lines():
             is_update = "val_loss" not in metrics
-            if metrics["step"] > (progress.step if is_update else progress.validated_step):
+            if not progress.step or metrics["step"] > (progress.step if is_update else progress.validated_step):
                 break
             size += len(line)
             updates += is_update

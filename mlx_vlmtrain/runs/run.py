@@ -23,8 +23,11 @@ from ..training.callbacks import Callback
 from ..training.job import Job
 from ..training.learner import Learner
 from ..training.loop import Loop
+from ..training.practice.coach import Coach, practising
 from ..training.progress import CONTINUE, FINAL, Progress
 from ..training.ranks import START_PATIENCE, Ranks
+from ..training.rewards.functions import name_of
+from ..training.teacher import Tutor
 from .adapters import damage_of
 from .folder import RunFolder
 from .identity import command_line, default_folder, differences, identity_of
@@ -67,7 +70,8 @@ class Run:
         data = " + ".join(source["data"] for source in written) or None
         is_plain = len(written) == 1 and len(written[0]) == 1
         self._job, self._ranks, self._identity = job, ranks, identity_of(job)
-        config = replace(job.config, val_data=val_data or job.config.val_data)
+        names = [name_of(function) for function in job.config.reward_functions]
+        config = replace(job.config, val_data=val_data or job.config.val_data, reward_functions=names)
         base = job.spec.pretrained.name
         self.folder = RunFolder(Path(config.output_path or default_folder(base, data, self._identity)).expanduser())
         self._record = RunRecord(
@@ -95,6 +99,9 @@ class Run:
                 f"--adapter-path {self._job.config.adapter_path} is part of the run in {path}, and would be replaced. "
                 "To start from it, choose another --output-path. To continue that run, drop --adapter-path."
             )
+        judge = self._job.practice.panel.model if self._job.practice else None
+        if judge and judge.spec.adapter and self.folder.would_replace(judge.spec.adapter.folder):
+            raise InputError(f"--reward-model is part of the run in {path}. Choose another --output-path.")
         if replaced := next(filter(self.folder.would_replace, self._job.splits.files), None):
             raise InputError(f"{replaced} is data, and a run in {path} would replace it. Choose another --output-path.")
         record = self.folder.read()
@@ -133,13 +140,20 @@ class Run:
         job, ranks = self._job, self._ranks
         prefix_allowance = int(job.config.cache_size_gb * GB) - job.cache_needs()[0] if job.config.fast else 0
         engine = model.engine.for_training(open_store(job.config), prefix_allowance)
+        engine = practising(engine, job.practice) if job.practice else engine
         learner = Learner(engine, job.loss, job.memory, ranks, job.config)
+        teacher = (
+            Coach(job.course, job.practice, engine, ranks)
+            if job.practice
+            else Tutor(job.course, learner, ranks, job.config)
+        )
         keeper = _Keeper(self.folder, model, job.config.keep_checkpoints) if ranks.is_leader else None
         callbacks = [keeper, *callbacks] if keeper else []
-        loop = self.loop = Loop(job.course, learner, ranks, job.config, keeper, callbacks)
+        loop = self.loop = Loop(job.course, teacher, learner, ranks, job.config, keeper, callbacks)
         ranks.wait(START_PATIENCE)  # the folder is touched only when every rank has its weights
         # Signals wait until the outcome is recorded: a launcher sends SIGTERM as soon as any one rank has ended.
         with signals.deferred() as interrupted, ExitStack() as endings:
+            endings.callback(teacher.close)
             status = "failed"
             try:
                 self._resume(loop, summary)

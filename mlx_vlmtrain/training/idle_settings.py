@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..adapters.tuning import Tuning
-from ..config import TrainConfig, changed_settings
+from ..config import SAMPLING_ALGORITHMS, TrainConfig, changed_settings, uses_of_samples
 from ..data.splits import Splits
 from ..options import flag
 
@@ -11,13 +11,17 @@ from ..options import flag
 def idle_settings(config: TrainConfig, tuning: Tuning, splits: Splits, steps: int) -> Iterator[str]:
     trained = {path.split(".")[0] for path in (*tuning.adapted, *tuning.whole)}
     is_constant, used = config.lr_schedule == "constant", splits.used_options
+    sampling = ["group_size", "max_completion_length", "temperature", "epsilon", "epsilon_high", "ppo_epochs"]
     # The settings, whether they are idle, and why.
     rules = [
         (["vision_learning_rate"], "tower" not in trained, "without --train-vision"),
         (["projector_learning_rate"], "projector" not in trained, "without --train-projector"),
         (["lora_rank", "lora_alpha"], tuning.kind == "full", "with --train-type full"),
         (["min_learning_rate"], is_constant, "with --lr-schedule constant"),
-        (["beta"], config.algorithm == "sft", "without --algorithm dpo or orpo"),
+        (["beta"], config.algorithm in ("sft", "reward"), "without --algorithm dpo, orpo, grpo or ppo"),
+        (sampling, config.algorithm not in SAMPLING_ALGORITHMS, "without --algorithm grpo or ppo"),
+        (["gamma", "gae_lambda"], config.algorithm != "ppo", "without --algorithm ppo"),
+        (["epsilon", "epsilon_high"], uses_of_samples(config) == 1, "while --ppo-epochs is 1"),
         (["epochs"], config.iters is not None, "beside --iters"),
         (["cache_dir", "cache_size_gb"], not config.cache, "with --no-cache"),
         (["steps_per_eval"], not splits.validation, "with no validation rows"),

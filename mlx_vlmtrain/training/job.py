@@ -9,27 +9,32 @@ from typing import Any
 from ..adapters.adapter_file import AdapterFiles, Record, recorded_settings
 from ..adapters.adapter_loading import read_adapter
 from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
-from ..config import StrPath, TrainConfig, changed_settings
+from ..config import SAMPLING_ALGORITHMS, StrPath, TrainConfig, changed_settings
+from ..data.example import Example
 from ..data.findings.classes import survey
-from ..data.plan import Plan
+from ..data.plan import Plan, chunks
 from ..data.prefixes import picture_prefix
 from ..data.splits import Splits, load_splits
 from ..errors import InputError
 from ..loader import ModelSpec, describe, outline
+from ..options import Unset
 from ..system.console import warn
 from ..system.garbage import uncollected
+from .course import Course
 from .idle_settings import idle_settings
-from .loop import Course
+from .learner import MEASURED_AT_ONCE
 from .memory.footprint import Footprint
 from .memory.planning import MemoryPlan
 from .objectives.loss import Loss
 from .objectives.objective import OBJECTIVES
 from .objectives.reference import Reference, other_reference
 from .objectives.terms import LossTerm, Terms
+from .practice.plan import PracticePlan
 from .schedule import Schedule
 from .timing import Timing, estimate
 
 MOST_STEPS_PER_EVAL = 200
+SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
 _INHERITED = ("quantization_bits", "dtype", "max_image_tokens", "max_seq_length", "system")
 
 
@@ -44,6 +49,17 @@ class Job:
     timing: Timing
     other_timing: Timing | None  # with --fast if it is off, and the reverse; None if it cannot be used
     terms_description: list[Any] | None  # what a continued run must have unchanged of its loss terms
+    practice: PracticePlan | None  # if the answers are sampled
+
+    def peak(self) -> tuple[int, int]:
+        """The bytes at the predicted peak, and the most micro-batches in an update."""
+        course, memory = self.course, self.memory
+        surveyed = min(course.steps, max(SURVEYED_UPDATES, 3 * course.plan.updates_per_epoch))
+        if self.practice:
+            return self.practice.peak(course.plan, surveyed)
+        peak, micro_batches = memory.peak(course.train, course.plan, surveyed)
+        validated_together = chunks(range(len(course.validation)), MEASURED_AT_ONCE)
+        return max(peak, memory.as_served().measuring_peak(course.validation, validated_together)), micro_batches
 
     def cache_needs(self) -> tuple[int, int]:
         """The bytes of all image features, and of all frozen prefixes."""
@@ -65,43 +81,62 @@ def prepare_job(
     given: TrainConfig,
     terms: Sequence[LossTerm],
     ranks: int = 1,
+    reward_model: AdapterFiles | None = None,
 ) -> Job:
     saved = start.record if start else Record()
     config = _with_inherited(given, saved)
+    if config.algorithm == "grpo" and isinstance(config.beta, Unset):
+        config = replace(config, beta=0)
+    if terms and config.algorithm in ("reward", *SAMPLING_ALGORITHMS):
+        raise InputError(f"Loss terms read a row's own answer, which {config.algorithm} does not train. Drop them.")
     spec = _trainable(describe(model, start, config.ignore).with_settings(**recorded_settings(config)), config)
     assert spec.tuning
     obstacle = obstacle_to_fast(spec.tuning, terms)
     if config.fast and obstacle:
         raise InputError(f"--fast keeps what the base model makes of each picture, but {obstacle}. Drop one of them.")
     network = outline(spec)
-    footprint = Footprint(network, dropout=bool(config.lora_dropout))
 
     fields = [name for term in terms for name in term.fields]
     splits = load_splits(data, val_data, spec.encoder, config, saved.prompt, fields)
-    train, everything = splits.train, [*splits.train, *splits.validation]
+    train, validation = splits.train, splits.validation
+    if config.algorithm == "reward":
+        train, validation = list(map(_for_scoring, train)), list(map(_for_scoring, validation))
+    everything = [*train, *validation]
     if config.early_stopping and not splits.validation:
         raise InputError("--early-stopping needs validation rows. Give --val-data or --val-fraction.")
     inherited_prompt = saved.prompt if "trained_prompt" in splits.used_options else None
     spec = spec.with_settings(prompt=config.prompt or inherited_prompt, **_habits_of(splits))
+    if config.algorithm in SAMPLING_ALGORITHMS and saved.answers_think:
+        spec = spec.with_settings(answers_think=True)
 
-    loss = Loss(OBJECTIVES[config.algorithm](config.beta), Terms(terms))
     description = _try_terms(terms, splits, spec) if terms else None
     plan = Plan(train, config.batch_size, config.seed, config.group_by_image, [part.train for part in splits.parts])
     steps = config.iters or config.epochs * plan.updates_per_epoch
     assert spec.tuning
     schedule = Schedule(config, spec.tuning.kind, steps)
-    memory = MemoryPlan(footprint, spec.pretrained.imaging, everything, config, all_slots=bool(terms))
+    if config.algorithm in SAMPLING_ALGORITHMS:
+        practice = PracticePlan(config, spec, network, everything, reward_model, steps)
+        loss, memory = Loss(practice.objective, Terms(terms)), practice.memory
+    else:
+        practice, loss = None, Loss(OBJECTIVES[config.algorithm](config.beta), Terms(terms))
+        footprint = Footprint(network, dropout=bool(config.lora_dropout))
+        memory = MemoryPlan(footprint, spec.pretrained.imaging, everything, config, all_slots=bool(terms))
     reference = Reference(everything, memory) if loss.objective.needs_reference else None
     if config.reference_model:
-        reference = other_reference(config, spec, everything, footprint.resident)
+        reference = other_reference(config, spec, everything, memory.footprint.resident)
     for notice in idle_settings(given, spec.tuning, splits, steps):
         warn(notice)
     steps_per_eval = config.steps_per_eval or min(plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
     sources = {part.name: part.validation for part in splits.parts if part.validation and len(splits.parts) > 1}
-    course = Course(train, splits.validation, plan, schedule, steps, steps_per_eval, reference, sources)
-    timing = partial(estimate, network, spec.pretrained.imaging, course, is_cached=config.cache, ranks=ranks)
-    other_timing = timing(not config.fast) if not obstacle and any(example.images for example in train) else None
-    return Job(config, spec, splits, course, loss, memory, timing(config.fast), other_timing, description)
+    course = Course(train, validation, plan, schedule, steps, steps_per_eval, reference, sources)
+    timing = partial(estimate, network, spec.pretrained.imaging, course, practice, is_cached=config.cache, ranks=ranks)
+    can_be_fast = not (obstacle or practice) and any(example.images for example in train)
+    other_timing = timing(not config.fast) if can_be_fast else None
+    return Job(config, spec, splits, course, loss, memory, timing(config.fast), other_timing, description, practice)
+
+
+def _for_scoring(pair: Example) -> Example:
+    return replace(pair, sequences=tuple(sequence.for_scoring() for sequence in pair.sequences))
 
 
 def obstacle_to_fast(tuning: Tuning, terms: Sized) -> str | None:

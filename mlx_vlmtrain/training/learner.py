@@ -45,35 +45,50 @@ class Gradients:
 
 
 class Learner:
-    """Every rank is given all the lessons, and makes the same collective calls whatever its share, or none."""
+    """Every rank makes the same collective calls whatever its share of the lessons, or none."""
 
     def __init__(self, engine: Engine, loss: Loss, memory: MemoryPlan, ranks: Ranks, config: TrainConfig) -> None:
         self.engine, self._loss, self._memory, self._ranks = engine, loss, memory, ranks
         self._trained = Parts(network=engine.network, terms=loss.terms)
+        if engine.score_head:
+            self._trained.score_head = engine.score_head
         self._optimizer, self._clip = Optimizer(self.parameters(), config.weight_decay), config.grad_clip
         self._dropout = attach_dropout(engine.network, config.lora_dropout) if config.lora_dropout else None
         self._frozen_seconds = 0.0
         engine.network.set_recompute(memory.recompute)
 
     def gradients(
-        self, lessons: Sequence[Lesson], interrupted: Interrupted = lambda: False, upcoming: Sequence[Example] = ()
+        self,
+        lessons: Sequence[Lesson],
+        interrupted: Interrupted = lambda: False,
+        upcoming: Sequence[Example] = (),
+        count: int | None = None,
     ) -> Gradients | None:
-        """None if any rank was interrupted. The images of `upcoming` are decoded while the device works."""
-        found = self._gradients(lessons, interrupted, upcoming, scale=1)
+        """None if any rank was interrupted. The images of `upcoming` are decoded while the device works.
+
+        Every rank is given all the lessons. Or else each is given its own, and the `count` that divides all their sums.
+        """
+        found = self._gradients(lessons, interrupted, upcoming, count, scale=1)
         is_float16 = self.engine.network.dtype == mx.float16
         if found is None or found.are_finite or not (is_float16 and math.isfinite(found.means["loss"])):
             return found
         # A gradient is a sum over tokens, which can pass 65504 where no activation does.
         found.sums.clear()
         scale = FLOAT16_LOSS_SCALE
-        found = self._gradients(lessons, interrupted, upcoming, scale)
+        found = self._gradients(lessons, interrupted, upcoming, count, scale)
         return found and replace(found, count=found.count * scale, norm=found.norm / scale)
 
     def _gradients(
-        self, lessons: Sequence[Lesson], interrupted: Interrupted, upcoming: Sequence[Example], scale: float
+        self,
+        lessons: Sequence[Lesson],
+        interrupted: Interrupted,
+        upcoming: Sequence[Example],
+        count: int | None,
+        scale: float,
     ) -> Gradients | None:
-        examples, counts = [lesson.example for lesson in lessons], self._loss.counts(lessons)
-        parts = self._memory.split(examples, self._share(examples))
+        examples = [lesson.example for lesson in lessons]
+        counts = [count] * len(self._loss.names) if count else self._loss.counts(lessons)
+        parts = self._memory.split(examples, range(len(examples)) if count else self._share(examples))
         gradients: Tensors = {}
         sums = mx.zeros(len(counts))
 

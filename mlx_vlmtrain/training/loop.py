@@ -1,21 +1,18 @@
-"""The loop: update, validate and save, until done or told to stop. It alone knows which rows an update has."""
+"""The loop: update, validate and save, until done or told to stop."""
 
 import math
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import mlx.core as mx
-import numpy as np
 import psutil
 
 from ..config import TrainConfig
-from ..data.example import Example
-from ..data.plan import Plan, rank_share
 from ..errors import TrainingError
 from ..kernels.device import GB, overflow_advice
 from ..models.tensors import Tensors
@@ -23,30 +20,15 @@ from ..system.console import warn
 from ..system.macos import gpu_failure
 from ..system.own_files import BEST_FOLDER
 from .callbacks import Callback
+from .course import Course
 from .learner import Gradients, Interrupted, Learner
-from .objectives.objective import Lesson
-from .objectives.reference import Reference
 from .progress import Progress
 from .ranks import RankLost, Ranks
-from .schedule import Schedule
+from .teacher import Assignment, Teacher, TeachingError
 
 SAVE_SECONDS = 300
 MOST_SKIPS = 5  # in a row, or as more than this share of the updates so far:
 MOST_SKIPPED_SHARE = 0.2
-
-
-@dataclass(frozen=True)
-class Course:
-    """What a run is to learn from, in which order and how fast. A row is an index into `train + validation`."""
-
-    train: list[Example]
-    validation: list[Example]
-    plan: Plan
-    schedule: Schedule
-    steps: int
-    steps_per_eval: int
-    reference: Reference | None
-    sources: Mapping[str, range] = field(default_factory=dict)  # the part of `validation` that each gave, if several
 
 
 class Keeper(Protocol):
@@ -61,6 +43,7 @@ class Loop:
     def __init__(
         self,
         course: Course,
+        teacher: Teacher,
         learner: Learner,
         ranks: Ranks,
         config: TrainConfig,
@@ -68,23 +51,19 @@ class Loop:
         callbacks: Sequence[Callback],
     ) -> None:
         self._course, self._learner, self._ranks, self._config = course, learner, ranks, config
-        self._keeper, self._callbacks = keeper, callbacks
-        self._examples = [*course.train, *course.validation]
-        self._references = np.zeros((len(self._examples), 2), np.float32)
+        self._teacher, self._keeper, self._callbacks = teacher, keeper, callbacks
         self.progress = Progress()
         self.stop_requested = False
         self._is_mid_update = False  # some tensors have moved and others have not, so they must not be saved
         self._saved, self._saved_at = Progress(), time.monotonic()
 
     def state(self) -> Tensors:
-        references = {"reference": mx.array(self._references)} if self._course.reference else {}
-        return self._learner.state() | references
+        return self._learner.state() | self._teacher.state()
 
     def restore(self, progress: Progress, tensors: Tensors) -> None:
         self.progress = progress
         self._learner.restore(tensors)
-        if self._course.reference:
-            self._references = np.array(tensors["reference"])
+        self._teacher.restore(tensors)
         mx.eval(self.state())
 
     def run(self, interrupted: Interrupted) -> str:
@@ -93,8 +72,9 @@ class Loop:
             self._keeper.save_adapter(BEST_FOLDER)  # a kill may have come between the checkpoint and this
         try:
             status = self._advance(interrupted)
-        except RankLost:
-            self._save()
+        except (RankLost, TeachingError):
+            if not self._is_mid_update:
+                self._save()
             raise
         except RuntimeError as error:
             if gpu_failure(error) and not self._is_mid_update:
@@ -111,7 +91,7 @@ class Loop:
         config, progress = self._config, self.progress
         deadline = time.monotonic() + (config.max_minutes or math.inf) * 60
         first, self._saved_at = progress.step, time.monotonic()
-        if first == 0 and not self._fill_references(interrupted):
+        if first == 0 and not self._begin(interrupted):
             return "interrupted"
         while True:
             if self._is_validation_due() and not self._validate(interrupted):
@@ -129,64 +109,57 @@ class Loop:
             if not self._update(progress.step + 1, interrupted):
                 return "interrupted"
 
+    def _begin(self, interrupted: Interrupted) -> bool:
+        is_validated = self._teacher.validates_first and self._course.validation
+        return self._teacher.begin(interrupted) and (not is_validated or self._validate(interrupted))
+
     def _update(self, step: int, interrupted: Interrupted) -> bool:
-        course, started = self._course, time.monotonic()
-        lessons = self._lessons(course.plan.update(step), step)
-        upcoming = [course.train[row] for row in course.plan.update(step + 1)] if step < course.steps else []
-        gradients = self._learner.gradients(lessons, interrupted, upcoming)
-        if gradients is None:
+        started = time.monotonic()
+        work = self._teacher.assign(step, interrupted)
+        if work is None:
             return False
-        self._is_mid_update = True
-        self._learner.apply(gradients, course.schedule.rates(step))
+        steps: list[Gradients] = []
+        for _ in range(work.uses):
+            # Once the weights have moved, the update has to be finished.
+            gradients = self._learner.gradients(
+                work.lessons, (lambda: False) if steps else interrupted, work.upcoming, work.count
+            )
+            if gradients is None:
+                return False
+            self._is_mid_update = True
+            self._learner.apply(gradients, self._course.schedule.rates(step))
+            steps.append(gradients)
         mx.synchronize()  # Metal may report a failure only after the evaluation has returned
         self._is_mid_update = False
         self.progress.step = step
-        self._record([lesson.example for lesson in lessons], gradients, time.monotonic() - started)
+        self._record(work, steps, time.monotonic() - started)
         return True
 
-    def _lessons(self, rows: Sequence[int], step: int) -> list[Lesson]:
-        return [Lesson(self._examples[row], (self._config.seed, step, row), self._references[row]) for row in rows]
-
-    def _validation_rows(self) -> range:
-        return range(len(self._course.train), len(self._examples))
-
-    def _fill_references(self, interrupted: Interrupted) -> bool:
-        course, ranks = self._course, self._ranks
-        if course.reference is None:
-            return True
-        planned = course.plan.rows_within(course.steps)
-        own = rank_share(self._examples, [*planned, *self._validation_rows()], ranks.rank, ranks.size)
-        table = course.reference.log_probabilities(self._learner.engine, own, len(course.train), interrupted)
-        self._references = np.array(ranks.sum_tensors({"reference": table})["reference"])
-        return not ranks.any(interrupted())
-
-    def _record(self, examples: Sequence[Example], gradients: Gradients, seconds: float) -> None:
+    def _record(self, work: Assignment, steps: Sequence[Gradients], seconds: float) -> None:
         course, progress = self._course, self.progress
-        input_tokens = sum(sequence.length for example in examples for sequence in example.sequences)
         metrics: dict[str, Any] = {
             "step": progress.step,
-            **gradients.means,
-            "tokens": sum(example.targets for example in examples),
-            "rows": len(examples),
+            **{name: sum(step.means[name] for step in steps) / len(steps) for name in steps[0].means},
+            **work.figures,
+            "rows": len(work.rows),
             "epoch": (progress.step - 1) // course.plan.updates_per_epoch + 1,
             "learning_rate": course.schedule.rates(progress.step)["main"],
-            "grad_norm": gradients.norm,
-            "input_tokens": input_tokens,
-            "computed_tokens": gradients.computed_tokens,
+            "grad_norm": sum(step.norm for step in steps) / len(steps),
+            "computed_tokens": sum(step.computed_tokens for step in steps),
             "seconds": round(seconds, 4),
-            "frozen_seconds": round(gradients.frozen_seconds, 4),
-            "tokens_per_second": round(input_tokens / seconds, 1),
+            "frozen_seconds": round(work.frozen_seconds + sum(step.frozen_seconds for step in steps), 4),
+            "tokens_per_second": round(work.figures["input_tokens"] / seconds, 1),
             "peak_memory_gb": mx.get_peak_memory() / GB,
             "active_memory_gb": mx.get_active_memory() / GB,
             "cache_memory_gb": mx.get_cache_memory() / GB,
             "process_memory_gb": psutil.Process().memory_info().rss / GB,
         }
-        if gradients.are_finite:
+        if all(step.are_finite for step in steps):
             progress.loss, progress.skipped_in_a_row = metrics["loss"], 0
         else:
             progress.skipped_in_a_row += 1
             progress.skipped += 1
-            metrics["skipped_rows"] = [str(example.conversation.where) for example in examples]
+            metrics["skipped_rows"] = [str(example.conversation.where) for example in work.rows]
         for callback in self._callbacks:
             callback.on_update(dict(metrics))
         self._check_skips()
@@ -216,17 +189,12 @@ class Loop:
 
     def _validate(self, interrupted: Interrupted) -> bool:
         progress = self.progress
-        lessons = self._lessons(self._validation_rows(), progress.step)
-        means = self._learner.measure(lessons, interrupted, parts=self._course.sources)
+        means = self._teacher.validate(progress.step, interrupted)
         if means is None:
             return False
-        if self._config.fast:
-            frozen = self._learner.measure(lessons, interrupted, as_served=False)
-            if frozen is None:
-                return False
-            means["frozen_prefix_loss"] = frozen["loss"]
-        progress.note_validation(means["loss"])
-        if self._keeper and progress.val_loss is None:
+        if progress.step:  # the untuned model is only a point on the curve, and never the best
+            progress.note_validation(means["loss"])
+        if self._keeper and not math.isfinite(means["loss"]) and "reward" not in means:
             warn(f"The validation loss is not finite. {overflow_advice(self._learner.engine.network.dtype)}")
         for callback in self._callbacks:
             callback.on_validation({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}})

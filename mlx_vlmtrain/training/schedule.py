@@ -2,15 +2,23 @@
 
 import math
 
-from ..config import ADAPTER_RATE, FULL_RATE, PREFERENCE_SHARE, TrainConfig
+from ..config import ADAPTER_RATE, FULL_RATE, TrainConfig
 from ..errors import InputError
+
+# For adapters, and for full tuning. None of these has a term that holds a right answer up, so each takes small steps.
+_RATES = {
+    "dpo": (ADAPTER_RATE * 0.1, FULL_RATE * 0.1),
+    "reward": (1e-4, 1e-5),
+    "grpo": (1e-5, 1e-6),
+    "ppo": (3e-5, 1e-6),
+}
 
 
 class Schedule:
     def __init__(self, config: TrainConfig, kind: str, total: int) -> None:
         full = kind == "full"
-        usual = FULL_RATE if full else ADAPTER_RATE
-        peak = _given_or(config.learning_rate, usual * (PREFERENCE_SHARE if config.algorithm == "dpo" else 1))
+        adapter_rate, full_rate = _RATES.get(config.algorithm, (ADAPTER_RATE, FULL_RATE))
+        peak = _given_or(config.learning_rate, full_rate if full else adapter_rate)
         self._peaks = {
             "main": peak,
             "projector": _given_or(config.projector_learning_rate, peak if full else peak / 10),

@@ -13,7 +13,8 @@ from ..data.imaging import Imaging
 from ..kernels import device
 from ..models.network import Network, trains
 from ..models.pretrained.weights import linears
-from .loop import Course
+from .course import Course
+from .practice.plan import PracticePlan
 
 SAMPLED_UPDATES = 20
 SHARE_OF_PEAK = 0.65  # that whole layers reach, with their norms and activations
@@ -41,7 +42,15 @@ class Timing:
         return updates * self.update + validations * self.validation + looks * self.first_look
 
 
-def estimate(network: Network, imaging: Imaging, course: Course, fast: bool, is_cached: bool, ranks: int) -> Timing:
+def estimate(
+    network: Network,
+    imaging: Imaging,
+    course: Course,
+    practice: PracticePlan | None,
+    fast: bool,
+    is_cached: bool,
+    ranks: int,
+) -> Timing:
     """`network` has its tuning applied, and need not be evaluated."""
     operations, speed = _Operations(network), SHARE_OF_PEAK * device.product_speed(network.dtype) * ranks
 
@@ -63,7 +72,29 @@ def estimate(network: Network, imaging: Imaging, course: Course, fast: bool, is_
     held_out = course.validation[:SAMPLED_UPDATES]
     passes = [packed(held_out, frozen) for frozen in {False, fast}] if held_out else []
     validation = sum(map(operations.forward, passes)) * len(course.validation) / max(len(held_out), 1)
+    if practice:
+        costs = [_practice_costs(operations, imaging, practice, course.plan.update(step)) for step in steps]
+        update, checking = np.mean(costs, axis=0).tolist()
+        validation = checking * len(course.validation) / len(sample[0])
     return Timing(update / speed, look / len(rows) / speed, validation / speed, course, is_cached)
+
+
+def _practice_costs(
+    operations: "_Operations", imaging: Imaging, practice: PracticePlan, rows: Sequence[int]
+) -> tuple[float, float]:
+    """Of an update on these rows, and of validating on them. A reward model counts as one more of the policy.
+
+    Answers are taken to be as long as the rows' own, or else half the limit.
+    """
+    config, objective, examples = practice.config, practice.objective, [practice.examples[row] for row in rows]
+    most = config.max_completion_length
+    lengths = [min(own.targets, most) if own.conversation.is_answered else most // 2 + 1 for own in examples]
+    groups = [practice.imagined(row, config.group_size, length) for row, length in zip(rows, lengths)]
+    packing = pack([sequence for group in groups for sequence in group.sequences], imaging, share_prefixes=True)
+    forward = operations.forward(packing)
+    sampling = forward * (1 + bool(practice.panel.model)) + operations.reading * max(lengths)
+    update = sampling + forward * (objective.needs_sampled + bool(objective.beta))
+    return update + objective.uses * operations.update(packing), sampling + 2 * forward * practice.has_reference
 
 
 def _weights(module: nn.Module) -> int:
@@ -77,6 +108,7 @@ class _Operations:
         self._tower, layers = network.tower, network.decoder.layers
         table = network.decoder.embed_tokens
         self._layers, self._head = sum(map(_weights, layers)), table.inputs * table.outputs
+        self.reading = 2 * READING_TOKENS * (self._layers + self._head)  # what a step of decoding costs in any case
         self._attention = table.inputs * len(layers)
         self._blocks = sum(map(_weights, self._tower.active_blocks()))
         self._tower_trains = network.frozen_cut() == "pixels"

@@ -15,10 +15,10 @@ from PIL import Image, ImageDraw
 from mlx_vlmtrain import TrainConfig, Trainer
 from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.cli.demo import IMAGE_TOKENS, TRAINING_TAGS, shelf_tag
-from mlx_vlmtrain.evaluation.box_scores import score_prediction
-from mlx_vlmtrain.evaluation.metrics import total
+from mlx_vlmtrain.evaluation.row_scores import score_prediction
 from mlx_vlmtrain.evaluation.scores import Prediction
 from mlx_vlmtrain.generation.sampler import Sampling
+from mlx_vlmtrain.measures.answers import total
 from mlx_vlmtrain.models.feature_store import open_store
 
 from .sides import read_lines

@@ -12,9 +12,9 @@ from mlx_vlmtrain import TrainConfig, load
 from mlx_vlmtrain.data.boxes.annotation import Annotation, Box
 from mlx_vlmtrain.data.boxes.grounding import NO_OBJECTS
 from mlx_vlmtrain.engine import Engine
-from mlx_vlmtrain.evaluation.box_scores import score_boxes
-from mlx_vlmtrain.evaluation.metrics import total
 from mlx_vlmtrain.generation.sampler import Drawn
+from mlx_vlmtrain.measures.answers import total
+from mlx_vlmtrain.measures.boxes import score_boxes
 
 
 def span(left, right, label="cat"):

@@ -18,8 +18,8 @@ from mlx_vlmtrain.data.conversation import Turn
 from mlx_vlmtrain.data.media.images import ImageInfo, image_source
 from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.errors import InputError
-from mlx_vlmtrain.evaluation.box_scores import score_boxes
-from mlx_vlmtrain.evaluation.metrics import score_answer
+from mlx_vlmtrain.measures.answers import score_answer
+from mlx_vlmtrain.measures.boxes import score_boxes
 
 NUMBERING = (
     "{% for m in messages %}<|im_start|>{{ loop.index }} {{ m.role }}\n{% for p in m.content %}"

@@ -1,8 +1,8 @@
 import pytest
 
 from mlx_vlmtrain import InputError
-from mlx_vlmtrain.evaluation.metrics import check_names, score_answer, total
 from mlx_vlmtrain.evaluation.scores import Prediction, Scores
+from mlx_vlmtrain.measures.answers import check_names, score_answer, total
 from mlx_vlmtrain.reporting.evaluation import Evaluation
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from support.ours import metrics, write_rows
+from support.ours import adapter, assert_close, metrics, write_rows
 from support.rows import ragged_rows, row
 from survival_tools import (  # noqa: F401
     CHILD,
@@ -195,3 +195,41 @@ def test_a_back_end_that_cannot_start_is_an_error_and_not_a_run_alone(monkeypatc
         monkeypatch.setenv(name, value)
     with pytest.raises(ranks.RankLost, match=rf"Rank 1 could not reach the other ranks \({backend}, strict=True\)"):
         ranks.Ranks(PATIENCE).join()
+
+
+CHECKS = """
+def uneven(completion_ids, number, trainer_state):
+    if number[0] == FAILING and trainer_state.global_step == 1:
+        raise KeyError("total")
+    return [sum(ids) % 97 / 97 if number[0] == 0 else 1 for ids in completion_ids]
+"""
+
+
+def test_two_ranks_sample_and_learn_as_one_though_one_has_only_equal_groups(runs):
+    rows = [own | {"number": number} for number, own in enumerate(ragged_rows()[:2])]
+    data = str(Path(write_rows(rows)).resolve())
+    for name, failing in (("sound", None), ("broken", 1)):
+        Path(f"{name}.py").write_text(f"FAILING = {failing}\n{CHECKS}")
+    shared = {
+        "lora_dropout": 0,
+        "iters": 3,
+        "group_size": 4,
+        "max_completion_length": 5,
+        "data": data,
+        "val_data": data,
+    }
+    shared |= {"report_rows": 0, "learning_rate": 1e-3, "batch_size": 2}
+    sound, broken = ({**shared, "reward_functions_file": Path(f"{name}.py").resolve()} for name in ("sound", "broken"))
+    jobs = [
+        {"flags": runs.flags(**settings, algorithm=algorithm, output_path=algorithm)}
+        for algorithm, settings in (("grpo", broken), ("grpo", sound), ("ppo", sound))
+    ]
+    assert exit_codes(jobs, size=2) == [[1, 0, 0]] * 2
+    assert all("The reward uneven failed on rows.jsonl:2" in log(rank) for rank in range(2))
+    for algorithm in ("grpo", "ppo"):
+        runs.trainer(**sound, algorithm=algorithm, output_path=algorithm).train()
+        for key in ("reward", "val_reward"):
+            assert [line[key] for line in metrics(f"rank0/{algorithm}", key)] == [
+                line[key] for line in metrics(algorithm, key)
+            ]
+        assert_close(adapter(f"rank0/{algorithm}"), adapter(algorithm), 1e-3)

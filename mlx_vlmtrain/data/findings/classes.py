@@ -40,7 +40,7 @@ def _labels(examples: Sequence[Example]) -> Counter[str]:
         row = example.conversation
         if row.annotation:
             labels.update(box.label for box in row.annotation.boxes)
-        else:
+        elif row.is_answered:
             labels[row.turns[-1].text.strip()] += 1
     return labels
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -22,7 +22,7 @@ _AHEAD = 256  # images, which is also how many are checked between saves
 
 def with_inspected_images(
     rows: Sequence[Sequence[ImageSource]], cache_dir: Path | None
-) -> Iterator[list[ImageInfo | RowError]]:
+) -> Generator[list[ImageInfo | RowError], None, None]:
     """For each row, what its images are. Later ones are decoded while the caller works on it."""
     known: dict[ImageSource, ImageInfo | RowError] = {}
     with closing(inspections((image for images in rows for image in images), cache_dir)) as inspected:

@@ -126,7 +126,7 @@ class _Collector:
             self.reading.used_options.update(f"columns.{role}" for role in shape.columns.chosen)
             for name in shape.columns.unused:
                 if name not in (*shape.blank, *self.reading.options.kept_fields):
-                    self.reading.leftovers.add("column", name, self.name)
+                    self.reading.leftovers.add("column", name, self.name, self.reading.options.passes_columns)
         return Collected(self.results, splits, self._describe(shapes), self._table.is_classes)
 
     def _find_columns(self, rows: list[dict[str, Any]]) -> None:
@@ -145,7 +145,7 @@ class _Collector:
             self.chosen |= {"image": found} if found else {}
         columns = self._columns(columns.names)
         has_target = any(columns.candidates(role) for role in ("messages", "answer", "chosen", "boxes"))
-        if columns.take_all("image") and not has_target:
+        if columns.take_all("image") and not has_target and not self.reading.options.passes_columns:
             others = [name for name in columns.unused if plain(name) not in (*KNOWN, *split_field.CERTAIN)]
             others = [name for name in others if not is_bookkeeping("column", name)] or columns.called(
                 "class_id", "label_id", "category_id"
@@ -191,7 +191,7 @@ class _Collector:
         options = layout.option_columns.of(cells, row.turns[-1].text.strip())
         shown = with_options(row, options) if options else row
         self.reading.used_options.update(["options found"], ["options shown"] * (shown is not row))
-        if options and not row.rejected:
+        if options and row.is_answered and not row.rejected:
             self._options[position] = shown, options
         return shown
 
@@ -260,7 +260,8 @@ class _Collector:
             counts[shape.layout.describe()] += len(shape.positions)
         unused = dict.fromkeys(name for shape in shapes for name in shape.columns.unused)
         parts = [f"{text} in {counted(n, 'row')}" if len(counts) > 1 else text for text, n in counts.most_common(5)]
-        parts += [f"unused columns: {listed(unused)}"] if unused else []
+        fate = "for the rewards" if self.reading.options.passes_columns else "unused columns"
+        parts += [f"{fate}: {listed(unused)}"] if unused else []
         return "; ".join([*parts, *self.reading.notes]) or "no readable row"
 
 

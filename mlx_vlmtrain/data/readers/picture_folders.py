@@ -43,7 +43,7 @@ class PictureFolder:
     def _table(self, pictures: dict[Path, tuple[str, ...]], reading: Reading) -> list[Table]:
         if any(picture in self._pairs for picture in pictures):
             return [sidecars.table(list(pictures), self._pairs, self._role, self._files, self._base, reading)]
-        if reading.options.unanswered:
+        if reading.options.unanswered or (reading.options.sampled and len(set(pictures.values())) == 1):
             return [Table((Place(os.path.relpath(path, self._base)), {"image": path.absolute()}) for path in pictures)]
         home = Path(os.path.commonpath([picture.parent for picture in pictures]))
         return [class_folders.table(pictures, self._files, home, self._base, reading)]

@@ -19,9 +19,12 @@ from .source import ReadOptions
 Row = Conversation | BadRow
 
 
-def read_questions(data: Any, options: ReadOptions) -> tuple[list[Row], list[Path], list[str]]:
-    """The rows in their order, the files that were read, and warnings. Each row ends with a stand-in for its answer."""
-    options = replace(options, unanswered=True, only_scored=True)
+def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> tuple[list[Row], list[Path], list[str]]:
+    """The rows in their order, the files that were read, and warnings. Each row ends with a stand-in for its answer.
+
+    Rows `to_judge` keep their own answers, and a pair keeps both.
+    """
+    options = replace(options, either_kind=True) if to_judge else replace(options, unanswered=True, only_scored=True)
     data = list(data) if isinstance(data, Iterator) else data
     is_list = isinstance(data, list | tuple) and all(
         isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data

@@ -16,9 +16,6 @@ IMAGE_SUFFIXES = (
 )
 
 
-NO_ANSWER = "?"  # stands in for the answer of a row that is only asked
-
-
 @dataclass(frozen=True)
 class ReadOptions:
     columns: Mapping[str, str] = field(default_factory=dict)  # role -> column name
@@ -40,6 +37,8 @@ class ReadOptions:
     kept_fields: Sequence[str] = ()  # columns that a row keeps whatever their size
     every_row: bool = False  # whatever split a column puts it in
     unanswered: bool = False  # rows are only to be answered, so their own answers are optional, and not read
+    sampled: bool = False  # the model writes the answers, so a row's own is optional, and only a reference
+    passes_columns: bool = False  # to a user's reward function, so rows keep them all
     unpack_dir: Path | None = None
     inherits_box_format: bool = False  # from an adapter, whose data may have been another
     trained_prompt: str | None = None  # a starting adapter's, for rows with no question that are not of boxes
@@ -54,6 +53,10 @@ class ReadOptions:
                 raise InputError(f"--columns has the unknown role {role!r}. Fix: use one of {', '.join(NAMES)}.")
             if not isinstance(column, str) or not column.strip():
                 raise InputError(f"--columns names no column for {role}. Fix: write {role}=NAME.")
+
+    @property
+    def needs_answers(self) -> bool:
+        return not (self.unanswered or self.sampled)
 
     def named_column(self, role: str) -> str | None:
         return self.columns.get(role) or self.trained_columns.get(role)

@@ -37,14 +37,21 @@ def outline_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: 
     return network.freeze()
 
 
-def load_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None) -> Network:
-    """Frozen, in evaluation mode. With `bits`, the decoder and head are quantized as they are read."""
+def load_network(
+    pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None, loaded: Tensors | None = None
+) -> Network:
+    """Frozen, in evaluation mode. With `bits`, the decoder and head are quantized as they are read.
+
+    `loaded` are tensors of this very model that are in memory already. They are used as they are, and not read again.
+    """
     device.advise_once()
     quantization = _at_load(pretrained, bits)
     network = attach_weights(pretrained)
     cast_network(network, pretrained.family, _compute_dtype(gpu_dtype, network.dtype))
     if quantization:
         _quantize_text_side(network, quantization)
+    if loaded:
+        network.update(tree_unflatten([(name, loaded.get(name, x)) for name, x in tree_flatten(network.parameters())]))
     # One at a time, so that a second copy of the model never exists.
     for _, parameter in tree_flatten(network.parameters()):
         mx.eval(parameter)

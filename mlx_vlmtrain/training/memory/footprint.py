@@ -45,10 +45,11 @@ def _stack(costs: Sequence[Cost], recompute: bool) -> float:
 
 
 class Footprint:
-    def __init__(self, network: Network, dropout: bool = False) -> None:
+    def __init__(self, network: Network, dropout: bool = False, is_sampled: bool = False) -> None:
         """`network` has its tuning applied, and need not be evaluated."""
         self._network, self.value_bytes, self._cut = network, network.dtype.size, network.frozen_cut()
         self._dropout = dropout
+        self._logit_copies = LOGIT_COPIES + 2 * is_sampled  # before the temperature, and before the ban
         trained = _sizes(network.trainable_parameters())
         self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
         self.resident = self.weights + 2 * self.trained  # AdamW's two moments
@@ -92,7 +93,7 @@ class Footprint:
     def head_bytes(self, packing: Packing) -> int:
         """What the head holds for one chunk of targets."""
         targets, vocabulary = len(packing.labels), self._network.decoder.embed_tokens.outputs
-        logits = min(targets, CHUNK_TOKENS) * vocabulary * LOGIT_COPIES * self.value_bytes
+        logits = min(targets, CHUNK_TOKENS) * vocabulary * self._logit_copies * self.value_bytes
         # A head that trains holds this chunk's gradient beside the sum of the earlier chunks'.
         own = sum(_sizes(self._network.head.trainable_parameters()))
         return int(logits + own * (2 if targets > CHUNK_TOKENS else 1))
@@ -146,6 +147,10 @@ class Footprint:
         if self._cut == "tower":
             return self._patches(crop) * self._network.tower.output_width * self.value_bytes
         return crop.tokens * self._feature_width * self.value_bytes if self._cut == "projector" else 0
+
+    def held_bytes(self, crop: Crop) -> int:
+        """Of the crop, as a batch carries it."""
+        return self.feature_bytes(crop) or 3 * crop.width * crop.height * self.value_bytes
 
     def _token_costs(self, layer: DecoderLayer) -> tuple[float, float]:
         """Values a token, kept and passing, without attention's scores or a recurrent state."""

@@ -3,13 +3,13 @@
 import copy
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from ...config import TrainConfig
+from ...config import SAMPLING_ALGORITHMS, TrainConfig
 from ...data.collate import Packing, pack
-from ...data.example import Example
+from ...data.example import Example, TokenSequence
 from ...data.imaging import Imaging
 from ...data.plan import Plan
 from ...errors import InputError
@@ -38,23 +38,25 @@ class MemoryPlan:
         examples: Sequence[Example],
         config: TrainConfig,
         all_slots: bool = False,
+        other_work: int = 0,
     ) -> None:
+        """`other_work` is the bytes that some pass between updates needs."""
         self.footprint, self._imaging, self._all_slots = footprint, imaging, all_slots
         self.freeze_prefixes, self._measures = config.fast, False
         # Rows would share the dropout mask of a prefix that they shared.
         self.share_prefixes = not config.lora_dropout
         self.budget = int(config.max_memory_gb * device.GB) if config.max_memory_gb else device.memory_budget()
-        self._room = self.budget - footprint.resident
-        rows = [self._pack(examples, [row]) for (row,) in _largest(examples, [[row] for row in range(len(examples))])]
+        self.room = self.budget - footprint.resident
+        rows = [self._pack(examples, [row]) for (row,) in largest(examples, [[row] for row in range(len(examples))])]
         plain, recomputed = (max(footprint.working(row.packing, choice) for row in rows) for choice in (False, True))
-        self.recompute = plain > self._room
+        self.recompute = plain > self.room
         self._token_limit = max(ENOUGH_TOKENS, 2 * max(len(row.packing.tokens) for row in rows))
-        least = min(plain, recomputed)
+        least = max(min(plain, recomputed), other_work)
         if config.fast:  # validation still runs each row whole
             least = max(
                 least, *(footprint.measuring(self.as_served()._pack(examples, row.indices).packing) for row in rows)
             )
-        if least > self._room:
+        if least > self.room:
             worst = max(rows, key=lambda row: footprint.working(row.packing, True)).examples[0]
             raise self._refusal(worst, footprint.resident + least, config)
 
@@ -83,15 +85,25 @@ class MemoryPlan:
                 parts.append(self._pack(examples, [row]))
         return parts
 
+    def runs(self, sequences: Sequence[TokenSequence]) -> list[Sequence[TokenSequence]]:
+        """Sequences that start alike and need not be trained together, in few runs that each fit."""
+
+        def fits(run: Sequence[TokenSequence]) -> bool:
+            return self.footprint.working(pack(run, self._imaging, self.share_prefixes), self.recompute) <= self.room
+
+        return fitting_runs(sequences, fits)
+
+    def peak_of(self, part: MicroBatch) -> int:
+        return self.footprint.resident + self.footprint.working(part.packing, self.recompute)
+
     def peak(self, examples: Sequence[Example], plan: Plan, steps: int) -> tuple[int, int]:
         """The predicted peak over the planned updates, and the most micro-batches that one of the largest takes."""
         updates = [plan.update(step) for step in range(1, steps + 1)]
-        splits = [self.split(examples, rows) for rows in _largest(examples, updates)]
-        working = max(self.footprint.working(part.packing, self.recompute) for parts in splits for part in parts)
-        return self.footprint.resident + working, max(map(len, splits))
+        splits = [self.split(examples, rows) for rows in largest(examples, updates)]
+        return max(self.peak_of(part) for parts in splits for part in parts), max(map(len, splits))
 
     def measuring_peak(self, examples: Sequence[Example], groups: list[list[int]]) -> int:
-        parts = [part for rows in _largest(examples, groups) for part in self.split(examples, rows)]
+        parts = [part for rows in largest(examples, groups) for part in self.split(examples, rows)]
         return self.footprint.resident + max((self.footprint.measuring(part.packing) for part in parts), default=0)
 
     def paced(self, part: MicroBatch) -> AbstractContextManager[None]:
@@ -109,7 +121,7 @@ class MemoryPlan:
 
     def _fits(self, part: MicroBatch) -> bool:
         within_tokens = len(part.packing.tokens) <= self._token_limit
-        return within_tokens and self._needs(part) <= self._room
+        return within_tokens and self._needs(part) <= self.room
 
     def _needs(self, part: MicroBatch) -> int:
         if self._measures:
@@ -128,22 +140,36 @@ class MemoryPlan:
             fixes.append("--dtype bfloat16")
         if config.train_vision:
             fixes.append("leaving out --train-vision")
-        if self._room > 0:
-            share = self._room / (needed - self.footprint.resident)
+        if self.room > 0:
+            share = self.room / (needed - self.footprint.resident)
             tokens = max((image.geometry.tokens for image in example.images), default=0)
             if tokens > self._imaging.fewest_image_tokens:
                 fixes.append(f"--max-image-tokens {max(int(tokens * share), self._imaging.fewest_image_tokens)}")
-            fixes.append(f"--max-seq-length {max(int(example.length * share), 2)}")
+            if config.algorithm in SAMPLING_ALGORITHMS:
+                fixes.append(f"--max-completion-length {max(int(config.max_completion_length * share), 1)}")
+            else:
+                fixes.append(f"--max-seq-length {max(int(example.length * share), 2)}")
         else:
             fixes.append("a smaller model")
+        held = "both models' weights and the optimizer" if config.reward_model else "weights and optimizer"
         return InputError(
             f"{example.conversation.where} ({example.length:,} tokens) needs about {least:g} GB even alone, of which "
-            f"{self.footprint.resident / device.GB:.3g} GB is weights and optimizer; the limit is "
+            f"{self.footprint.resident / device.GB:.3g} GB is {held}; the limit is "
             f"{self.budget / device.GB:.4g} GB. Try {', '.join(fixes[:-1])} or {fixes[-1]}."
         )
 
 
-def _largest(examples: Sequence[Example], groups: list[list[int]]) -> list[list[int]]:
+def fitting_runs(
+    sequences: Sequence[TokenSequence], fits: Callable[[Sequence[TokenSequence]], bool]
+) -> list[Sequence[TokenSequence]]:
+    """Halves them until each part fits, or is one sequence."""
+    if len(sequences) < 2 or fits(sequences):
+        return [sequences] if sequences else []
+    half = len(sequences) // 2
+    return fitting_runs(sequences[:half], fits) + fitting_runs(sequences[half:], fits)
+
+
+def largest(examples: Sequence[Example], groups: list[list[int]]) -> list[list[int]]:
     """The groups of rows that may need the most memory: by tokens, by targets and by pixels."""
     measures = (
         [sum(sequence.length for sequence in example.sequences) for example in examples],

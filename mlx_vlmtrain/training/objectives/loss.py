@@ -29,7 +29,7 @@ class Loss:
 
     def sums(self, lessons: Sequence[Lesson], batch: Batch, output: Output, counts: Sequence[int]) -> mx.array:
         """Over one micro-batch. `counts` are those of the whole update."""
-        loss, *reported = self.objective.sums(lessons, output.losses, batch.packing.target_offsets)
+        loss, *reported = self.objective.sums(lessons, output, batch.packing)
         term_sums = self.terms.sums([lesson.example for lesson in lessons], batch, output.hidden, output.features)
         term_counts = counts[len(self.objective.names) :]
         for term, total, count in zip(self.terms.values(), term_sums, term_counts):

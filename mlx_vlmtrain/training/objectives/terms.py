@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from ...adapters.adapter_file import read_terms
+from ...adapters.adapter_file import read_part
 from ...data.collate import Batch
 from ...data.example import Example
 from ...errors import InputError
@@ -78,7 +78,7 @@ class Terms(nn.Module):
     def _load(self, folder: Path) -> None:
         """What an adapter's folder holds of these terms."""
         file = folder / TERMS_FILE
-        stored = read_terms(folder) if self else {}
+        stored = read_part(file) if self else {}
         for name, term in self.items():
             own = [(key.removeprefix(f"{name}."), value) for key, value in stored.items() if key.startswith(f"{name}.")]
             if own:

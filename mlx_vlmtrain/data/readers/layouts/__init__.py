@@ -15,9 +15,9 @@ def choose_layout(columns: Columns, reading: Reading) -> Layout:
     for layout in LAYOUTS:
         if layout.fits(columns):
             return layout(columns, reading)
-    if reading.options.unanswered and (columns.candidates("image") or columns.candidates("question")):
+    if not reading.options.needs_answers and (columns.candidates("image") or columns.candidates("question")):
         return QuestionAnswer(columns, reading)
-    if reading.options.unanswered:
+    if not reading.options.needs_answers:
         cause = f"none of the columns ({listed(columns.names)}) holds a picture or a question"
         raise RowError("no question", cause, "name them, as in --columns image=NAME question=NAME")
     cause = f"none of the columns ({listed(columns.names)}) holds messages or an answer"

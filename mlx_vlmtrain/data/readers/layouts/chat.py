@@ -1,5 +1,7 @@
 """A column of messages: TRL, OpenAI, LLaVA, ShareGPT, the_cauldron."""
 
+from dataclasses import replace
+
 from ..columns import Columns, plain
 from ..pictures import Pictures
 from ..source import Reading
@@ -15,6 +17,8 @@ class Chat(Layout):
         self._input = columns.take("input") if "input" in columns.chosen else None
         # A prompt in messages, with its answer in a column of its own.
         self._answer = columns.take("answer") if "answer" in columns.chosen else pairs.take_chosen(columns)
+        # Beside messages that end with a question, it is what sampled answers are held against.
+        self._references = columns.candidates("answer")[:1] if reading.options.sampled else []
         self.name = {"conversations": "ShareGPT conversations", "texts": "user/assistant pairs"}.get(
             plain(self._messages), "chat messages"
         )
@@ -27,9 +31,14 @@ class Chat(Layout):
 
     def drafts(self, row: Row, pictures: Pictures) -> tuple[list[Draft], list[str]]:
         drafts = with_input(read_messages(row.get(self._messages), pictures), self._input and row.get(self._input))
-        if not self._answer:
+        column = self._answer
+        if not column and self._references and drafts and drafts[-1].role == "user":
+            column, self.columns.taken["answer"] = self._references[0], self._references
+        if not column:
             return drafts, []
-        replies, others = read_answer(row.get(self._answer), self._answer, pictures)
+        if self.options.sampled:
+            drafts = [replace(draft, context_only=True) for draft in drafts]
+        replies, others = read_answer(row.get(column), column, pictures)
         if "chosen" in self.columns.taken and drafts and drafts[-1].parts == replies[-1].parts:
             drafts.pop()  # the messages already end with the chosen answer
         return pairs.after(drafts, replies), others

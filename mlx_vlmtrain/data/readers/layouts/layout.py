@@ -13,7 +13,7 @@ from ..columns import Columns, listed, plain
 from ..pictures import Pictures
 from ..source import Reading
 from . import pairs
-from .messages import is_false, read_answer
+from .messages import is_false, is_messages, read_answer, unpacked
 from .options import OptionColumns
 from .parts import SIZE_KEYS, Draft, take_size
 from .turns import finish
@@ -69,6 +69,13 @@ class Layout(ABC):
             self.columns.taken["size"] = self._sizes
         fields = {sys.intern(name): row[name] for name in self._fields if values.is_light(row[name])}
         fields |= {name: row[name] for name in self.options.kept_fields if name in row}
+        fields |= self._all_columns(row) if self.options.passes_columns else {}
+        is_chat = self.options.sampled and self._is_chat(row)
+        if self.options.sampled and not (
+            "messages" in self.columns.taken and drafts and drafts[-1].role == "assistant"
+        ):
+            for draft in drafts[:-1]:  # answers inside a prompt are its examples
+                draft.context_only = True
 
         def finished(side: list[Draft]) -> tuple[Turn, ...]:
             for key in (key for draft in side for key in draft.unread):
@@ -76,12 +83,23 @@ class Layout(ABC):
             return finish(side, images, size, system, self.reading, pictures)
 
         if not rejected:
-            return Conversation(where, finished(drafts), tuple(others), fields)
+            return Conversation(where, finished(drafts), tuple(others), fields, is_chat=is_chat)
         replies, more = read_answer(row[rejected[0]], rejected[0], pictures)
         if more or rejected[1:]:
             raise RowError("malformed pair", "the row has several rejected answers", "give each pair its own row")
         turns, worse = pairs.join(*map(finished, pairs.sides(drafts, replies)))
-        return Conversation(where, turns, tuple(others), fields, None if self.options.only_scored else worse)
+        return Conversation(
+            where, turns, tuple(others), fields, None if self.options.only_scored else worse, is_chat=is_chat
+        )
+
+    def _all_columns(self, row: Row) -> dict[str, Any]:
+        """Those that may hold whole pictures, only if they are small."""
+        bulky = {name for role in ("image", "messages", "question") for name in self.columns.taken.get(role, ())}
+        return {name: row[name] for name in self.columns.names if name not in bulky or values.is_light(row[name])}
+
+    def _is_chat(self, row: Row) -> bool:
+        taken = self.columns.taken
+        return "messages" in taken or any(is_messages(unpacked(row.get(name))) for name in taken.get("question", ()))
 
     def _add_reasoning(self, drafts: list[Draft], row: Row) -> None:
         """To the last answer, unless that holds its own."""
@@ -97,7 +115,7 @@ class Layout(ABC):
             if other and [other] != [values.image_values(row.get(own)) for own in self._images]:
                 cause = f"the row has {name!r}, so its sides differ before the answer"
                 raise RowError("malformed pair", cause, "give both answers the same images")
-        for name in [] if self.options.unanswered else self._verdicts:
+        for name in self._verdicts if self.options.needs_answers else []:
             if is_false(row[name]) or (plain(name) == "kto_tag" and str(row[name]) == "0"):
                 fix = "remove the row, or make it the `rejected` of a better answer and use --algorithm dpo"
                 raise RowError("preference row", f"{name!r} is false, which marks a bad answer", fix)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ....errors import RowError
-from ...conversation import Role
+from ...conversation import NO_ANSWER, Role
 from ..columns import NAMES, PAIR_NAMES, listed, plain
 from ..pictures import Pictures
-from ..source import NO_ANSWER, Reading
+from ..source import Reading
 from ..values import answers, as_list, as_text, is_blank, looks_like_list, native
 from .parts import Draft, draft, is_parts, present, unread_keys
 
@@ -99,7 +99,7 @@ def read_answer(value: Any, column: str, pictures: Pictures) -> tuple[list[Draft
     if isinstance(value, list) and value and isinstance(value[0], Mapping) and "type" in value[0] and is_parts(value):
         return [draft("assistant", value, pictures)], []
     texts = [] if is_messages(value) else answers(_joined(value, column, pictures.reading))
-    if not texts and pictures.reading.options.unanswered:
+    if not texts and not pictures.reading.options.needs_answers:
         texts = [NO_ANSWER]
     if not texts:
         raise RowError("no answer", f"the answer ({column!r}) is empty", "write the answer, or remove the row")

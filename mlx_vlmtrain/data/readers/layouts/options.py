@@ -7,10 +7,10 @@ from string import ascii_uppercase
 from typing import Any
 
 from ....errors import InputError
-from ...conversation import Conversation, Turn
+from ...conversation import NO_ANSWER, Conversation, Turn
 from .. import values
 from ..columns import Columns, plain
-from ..source import NO_ANSWER, Reading
+from ..source import Reading
 
 Options = dict[str, str]  # by letter
 

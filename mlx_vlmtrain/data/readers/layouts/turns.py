@@ -5,11 +5,11 @@ from dataclasses import replace
 from ....errors import RowError
 from ....system.console import counted
 from ... import limits
-from ...conversation import Part, Resize, Turn
+from ...conversation import NO_ANSWER, Part, Resize, Turn
 from ...media.image_sources import ImageSource, SpooledImage
 from ..json_parser import too_large
 from ..pictures import Pictures
-from ..source import NO_ANSWER, Reading
+from ..source import Reading
 from ..values import check_text
 from .markers import expand_markers
 from .parts import Draft, Slot
@@ -36,6 +36,8 @@ def finish(
     if reading.options.unanswered:
         own = turns.pop().text.strip() if turns and turns[-1].role == "assistant" else ""
         turns = [*(replace(turn, context_only=True) for turn in turns), Turn("assistant", (own or NO_ANSWER,))]
+    elif reading.options.sampled and turns and turns[-1].role != "assistant":
+        turns.append(Turn("assistant", (NO_ANSWER,)))
     _add_prompt(turns, reading)
     if turns and turns[0].role != "system":
         system = system if system.strip() else reading.use("system")

@@ -34,9 +34,9 @@ def score_answer(
         "anls": (similarity if similarity > ANLS_THRESHOLD else 0, 1),
         "cer": min(edits, key=lambda ratio: ratio[0] / ratio[1]),
     }
-    wanted = [fields for fields in map(_json_fields, references) if fields is not None] if by_field else []
+    wanted = [fields for fields in map(json_fields, references) if fields is not None] if by_field else []
     if wanted:
-        given = _json_fields(answer)
+        given = json_fields(answer)
         verdicts = [{name: (given or {}).get(name) == value for name, value in fields.items()} for fields in wanted]
         best = max(verdicts, key=lambda verdict: sum(verdict.values()) / len(verdict))
         scores["exact_match"] = (given in wanted or answer in references, 1)
@@ -99,7 +99,7 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _json_fields(text: str) -> dict[str, str] | None:
+def json_fields(text: str) -> dict[str, str] | None:
     """The leaves of a JSON object or array, by path. None for anything else."""
     try:
         value = json.loads(FENCED.sub(r"\1", text), parse_constant=int)  # int refuses NaN, as JSON does

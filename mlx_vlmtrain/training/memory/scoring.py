@@ -7,13 +7,14 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from ..data.conversation import Place
-from ..data.example import Example, TokenSequence
-from ..engine import Engine
-from ..errors import InputError
-from ..generation.sampler import Sampling
-from ..kernels import device
-from ..training.memory.inference import InferenceFootprint
+from ...data.conversation import Place
+from ...data.example import Example, TokenSequence
+from ...engine import Engine
+from ...errors import InputError
+from ...generation.sampler import Sampling
+from ...kernels import device
+from ...models.network import Network
+from .inference import InferenceFootprint
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096  # more would take more memory and be little faster
 
@@ -29,16 +30,26 @@ class Asked(Protocol):
 class ScoringPlan:
     """Ask it for `groups` or for `sampling`, and then do that work where it is `enforced`."""
 
-    def __init__(self, engine: Engine, max_memory_gb: float | None, shares_prompts: bool = False) -> None:
-        """With `shares_prompts`, an example's sequences differ in their answers alone."""
-        self._footprint, self._context = InferenceFootprint(engine.network), engine.ending.context
+    def __init__(
+        self, network: Network, context: int, held: int, max_memory_gb: float | None, shares_prompts: bool = False
+    ) -> None:
+        """`held` bytes are in use already. With `shares_prompts`, an example's sequences differ in their answers."""
+        self._footprint, self._context = InferenceFootprint(network), context
         self._budget = int(max_memory_gb * device.GB) if max_memory_gb else device.memory_budget()
-        self._shares_prompts = shares_prompts
+        self._shares_prompts, self._held, self.room = shares_prompts, held, self._budget - held
+        self._staying = self._passing = 0  # the bytes of the work that is planned
+
+    @classmethod
+    def now(cls, engine: Engine, max_memory_gb: float | None, shares_prompts: bool = False) -> "ScoringPlan":
+        """Beside what is in memory, which is measured, since an optimizer or a second model may be there too."""
         mx.eval(engine.network.parameters())
         mx.synchronize()
-        self._held = mx.get_active_memory()  # measured, since an optimizer or a second model may be there too
-        self._room = self._budget - self._held
-        self._staying = self._passing = 0  # the bytes of the work that is planned
+        return cls(engine.network, engine.ending.context, mx.get_active_memory(), max_memory_gb, shares_prompts)
+
+    @property
+    def peak(self) -> int:
+        """Of the work that was planned last."""
+        return self._held + self._staying + self._passing
 
     def groups(self, examples: Sequence[Example]) -> list[list[Example]]:
         """The rows of each pass for the losses."""
@@ -49,14 +60,17 @@ class ScoringPlan:
         for example in examples[1:]:
             grown = [*groups[-1], example]
             is_small = len(grown) <= ROWS_AT_ONCE and sum(item.length for item in grown) <= TOKENS_AT_ONCE
-            if is_small and self._losses(grown) <= self._room:
+            if is_small and self._losses(grown) <= self.room:
                 groups[-1] = grown
             else:
                 groups.append([example])
         self._staying, self._passing = 0, max(map(self._losses, groups))
         return groups
 
-    def sampling(self, questions: Sequence[Asked], max_tokens: int) -> Sampling:
+    def sampling(
+        self, questions: Sequence[Asked], max_tokens: int, most_lanes: int = 0, flag: str = "--max-tokens"
+    ) -> Sampling:
+        """`most_lanes` replaces the usual limit on the answers in progress. `flag` is what set `max_tokens`."""
         prompts = [question.prompt for question in questions]
         costliest = max(questions, key=lambda question: question.prompt.length)
         longest = costliest.prompt.length
@@ -68,13 +82,14 @@ class ScoringPlan:
             return cache, self._footprint.answering(longest, encoding, at_once, lanes, tokens)
 
         work = f"Answering {costliest.where} ({tokens:,} tokens with the longest answer)"
-        self._require(sum(needs(1, 1)), work, ", or a lower --max-tokens")
+        self._require(sum(needs(1, 1)), work, f", or a lower {flag}")
+        distinct = len(set(prompts))  # the repeats of a prompt are computed with it
         # Lanes come first: a step of few lanes leaves the device idle, and a pass of one prompt seldom does.
         lanes, at_once = next(
             (lanes, at_once)
-            for lanes in range(min(ROWS_AT_ONCE, len(prompts)), 0, -1)
-            for at_once in range(max(min(lanes, TOKENS_AT_ONCE // longest), 1), 0, -1)
-            if sum(needs(lanes, at_once)) <= self._room
+            for lanes in range(min(most_lanes or ROWS_AT_ONCE, len(prompts)), 0, -1)
+            for at_once in range(max(min(lanes, distinct, TOKENS_AT_ONCE // longest), 1), 0, -1)
+            if sum(needs(lanes, at_once)) <= self.room
         )
         self._staying, self._passing = needs(lanes, at_once)
         return Sampling(max_tokens, lanes=lanes, prompt_slots=at_once * longest)
@@ -93,8 +108,8 @@ class ScoringPlan:
     @contextmanager
     def enforced(self) -> Iterator[None]:
         """Keeps the work that MLX queues, and the buffers that it has freed, within what the plan leaves."""
-        spare = self._room - self._staying - self._passing
-        with device.memory_limits(spare, wire=False), device.paced(self._room - self._passing // 2):
+        spare = self.room - self._staying - self._passing
+        with device.memory_limits(spare, wire=False), device.paced(self.room - self._passing // 2):
             yield
 
     def _losses(self, examples: Sequence[Example]) -> int:
@@ -103,7 +118,7 @@ class ScoringPlan:
         return self._footprint.losses([sequence for example in examples for sequence in example.sequences])
 
     def _require(self, size: int, work: str, other_fix: str = "") -> None:
-        if size <= self._room:
+        if size <= self.room:
             return
         needed = (self._held + size) / device.GB
         digits = 2 if needed > 1 else 4

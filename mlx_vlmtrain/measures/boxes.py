@@ -1,40 +1,20 @@
-"""Precision, recall and F1 of the boxes in an answer."""
+"""Precision, recall, F1 and overlap of the boxes in an answer."""
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ..data.boxes.annotation import Annotation, Box, Corners, is_point
-from ..data.boxes.grounding import read_boxes
-from ..data.example import Example
-from ..data.imaging import Imaging
-from ..errors import InputError
-from .metrics import Metric, Ratio, folded, score_answer
-from .scores import Prediction
+from .answers import Ratio, folded
 
 MIN_OVERLAP = 0.5 - 1e-9  # corners are fractions, so exactly a half may come out just under
 POINT_REACH = 0.05  # how far a point may be from the true one, in fractions of the picture's sides
 
 
-def score_prediction(
-    prediction: Prediction, variant: str, example: Example, imaging: Imaging, metrics: Mapping[str, Metric]
-) -> dict[str, Ratio]:
-    """A detection row's boxes are read in the geometry of the image that was shown, and kept in `prediction`."""
-    answer, truth = prediction.answers[variant], example.conversation.annotation
-    if truth is None or truth.inline:
-        return score_answer(answer, prediction.references, metrics)
-    found = read_boxes(answer, example.images[0], imaging)
-    prediction.boxes.update({"reference": list(truth.boxes), variant: found})
-    scores = score_boxes(found, truth)
-    taken = [name for name in metrics if name in scores]
-    if taken:
-        raise InputError(f"The name {taken[0]!r} in metrics belongs to a score of detection rows. Choose another.")
-    return scores | score_answer(answer, prediction.references, metrics, by_field=False)
-
-
 def score_boxes(found: Sequence[Box], truth: Annotation) -> dict[str, Ratio]:
     """Parts and wholes, so that totals are over all boxes. A box on an empty image is a false positive."""
-    matched = _matched([[i for i, true in enumerate(truth.boxes) if _is_hit(box, true)] for box in found])
+    near = [[i for i, true in enumerate(truth.boxes) if _closeness(box, true) >= MIN_OVERLAP] for box in found]
+    matched = _matched(near)
     ignored = sum(any(_is_in(box, crowd) for crowd in truth.crowds) for i, box in enumerate(found) if i not in matched)
     hits, claimed, wanted = len(matched), len(found) - ignored, len(truth.boxes)
     scores: dict[str, Ratio] = {
@@ -44,6 +24,28 @@ def score_boxes(found: Sequence[Box], truth: Annotation) -> dict[str, Ratio]:
     }
     # Rightly finding nothing adds to none of those.
     return scores if wanted else scores | {"empty_accuracy": (int(not claimed), 1)}
+
+
+def overlap(found: Sequence[Box], truth: Annotation) -> float:
+    """F1 in which a pair of boxes counts by its intersection over union, so that nearer is always better."""
+    pairs = [(_closeness(box, true), i, j) for i, box in enumerate(found) for j, true in enumerate(truth.boxes)]
+    matches: dict[int, int] = {}
+    total = 0.0
+    for closeness, i, j in sorted(pairs, reverse=True):
+        if closeness and i not in matches and j not in matches.values():
+            matches[i], total = j, total + closeness
+    ignored = sum(any(_is_in(box, crowd) for crowd in truth.crowds) for i, box in enumerate(found) if i not in matches)
+    boxes = len(found) - ignored + len(truth.boxes)
+    return 2 * total / boxes if boxes else 1.0
+
+
+def _closeness(box: Box, true: Box) -> float:
+    """From 0 to 1, and a half where a hit begins."""
+    if is_point(true.corners):
+        is_alike = is_point(box.corners) and folded(box.label) == folded(true.label)
+        return is_alike * POINT_REACH / (POINT_REACH + math.dist(box.corners[:2], true.corners[:2]))
+    shared = _shared(box, true)
+    return shared and shared / (_area(box.corners) + _area(true.corners) - shared)
 
 
 def _area(corners: Corners) -> float:
@@ -56,14 +58,6 @@ def _shared(a: Box, b: Box) -> float:
         return 0
     p, q = a.corners, b.corners
     return _area((max(p[0], q[0]), max(p[1], q[1]), min(p[2], q[2]), min(p[3], q[3])))
-
-
-def _is_hit(box: Box, true: Box) -> bool:
-    if is_point(true.corners):
-        is_near = math.dist(box.corners[:2], true.corners[:2]) <= POINT_REACH
-        return is_point(box.corners) and is_near and folded(box.label) == folded(true.label)
-    shared = _shared(box, true)
-    return shared > 0 and shared >= MIN_OVERLAP * (_area(box.corners) + _area(true.corners) - shared)
 
 
 def _is_in(box: Box, crowd: Box) -> bool:

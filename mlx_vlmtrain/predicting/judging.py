@@ -1,0 +1,74 @@
+"""`predict` with a reward model: each row's own answer gets a score, and so does a pair's rejected one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import xxhash
+
+from ..data.conversation import BadRow, Conversation
+from ..data.encode import Encoder
+from ..data.example import Example, TokenSequence
+from ..data.media.image_index import with_inspected_images
+from ..data.media.images import ImageInfo
+from ..data.readers.questions import Row
+from ..engine import Engine
+from ..errors import RowError
+from ..system.console import progress
+from ..system.journal import Journal
+from ..training.memory.footprint import Footprint
+from ..training.memory.scoring import ROWS_AT_ONCE, ScoringPlan
+from ..training.rewards.reward_model import scores_of
+from .labelling import Result, describe_row
+
+
+class Judge:
+    def __init__(self, encoder: Encoder, max_memory_gb: float | None, cache_dir: Path | None) -> None:
+        self._encoder, self._max_memory_gb, self._cache_dir = encoder, max_memory_gb, cache_dir
+
+    def results(self, engine: Engine, rows: Sequence[Row], journal: Journal) -> Iterator[Result]:
+        images = [row.images if isinstance(row, Conversation) else [] for row in rows]
+        with (
+            closing(with_inspected_images(images, self._cache_dir)) as inspected,
+            progress(total=len(rows), desc="Scoring", unit="row", leave=False) as bar,
+        ):
+            encoded = ((row, self._encoded(row, outcomes)) for row, outcomes in zip(rows, inspected))
+            while group := list(islice(encoded, ROWS_AT_ONCE)):
+                self._score(engine, [item for _, item in group if isinstance(item, Example)], journal)
+                for row, item in group:
+                    bar.update()
+                    yield describe_row(row) | _fields(item, journal)
+
+    def _encoded(self, row: Row, outcomes: Sequence[ImageInfo | RowError]) -> Example | RowError | BadRow:
+        if isinstance(row, BadRow):
+            return row
+        infos = {image: info for image, info in zip(row.images, outcomes) if isinstance(info, ImageInfo)}
+        try:
+            for fault in (outcome for outcome in outcomes if isinstance(outcome, RowError)):
+                raise fault.with_traceback(None)
+            return self._encoder.encode(row.last_question(), infos).example
+        except RowError as error:
+            return error
+
+    def _score(self, engine: Engine, examples: Sequence[Example], journal: Journal) -> None:
+        new = [example for example in examples if any(journal.get(_key(item)) is None for item in example.sequences)]
+        if new:
+            plan, sequences = ScoringPlan.now(engine, self._max_memory_gb), [x for item in new for x in item.sequences]
+            plan.groups(new)  # which refuses a row that cannot fit
+            with plan.enforced():
+                scores = scores_of(engine, Footprint(engine.network), plan.room, sequences)
+            for sequence, score in zip(sequences, scores):
+                journal.put(_key(sequence), [float(f"{score:.6g}")])
+
+
+def _fields(item: Example | RowError | BadRow, journal: Journal) -> Result:
+    if not isinstance(item, Example):
+        return {"error": f"{item.cause}. Fix: {item.fix}."}
+    row, scores = item.conversation, [journal.get(_key(sequence))[0] for sequence in item.sequences]
+    fields = {"answer": row.turns[-1].text, "score": scores[0]}
+    return fields | ({"rejected": row.rejected.text, "rejected_score": scores[1]} if row.rejected else {})
+
+
+def _key(sequence: TokenSequence) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(sequence.key).encode())

@@ -1,0 +1,109 @@
+"""What is shown of learning from rewards: headline figures, sampled answers, and groups that teach nothing."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.example import Example
+from ..system.console import warn
+from ..training.callbacks import Callback
+from .charts import History
+
+NEARLY_ALL = 0.9
+JUDGED_GROUPS = 32  # so many in a row are enough to speak up during a run
+SHOWN_SAMPLES = 12
+
+
+def sameness_of(updates: Sequence[Mapping[str, Any]], algorithm: str) -> str | None:
+    """What it means, if nearly all the groups of these updates had equal rewards."""
+    if not updates:
+        return None
+    groups = [update["rows"] for update in updates]
+    equal, identical = (
+        np.average([line[f"{kind}_groups"] for line in updates], weights=groups) for kind in ("equal", "identical")
+    )
+    if equal < NEARLY_ALL:
+        return None
+    rewards = [line["reward"] for line in updates if line["reward"] is not None and np.isfinite(line["reward"])]
+    if not rewards:
+        return "No reward applied to any answer, so nothing is learned. Make a function return numbers, and not None."
+    if identical >= equal / 2:
+        cause = "The model gives one answer every time. If that is not the right one, raise --temperature."
+    else:
+        cause = (
+            "The answers differ, but the rewards do not tell them apart. If they are all wrong, give a reward that "
+            "pays for coming near, such as anls, or start from a supervised run with --adapter-path. If they are all "
+            "right, the rows are too easy."
+        )
+    effect = "GRPO learns nothing from such a group" if algorithm == "grpo" else "Such a group shows no better answer"
+    return (
+        f"In {equal:.0%} of {sum(groups):,} groups, every answer got the same reward ({np.mean(rewards):.3g} on "
+        f"average). {effect}. {cause}"
+    )
+
+
+class RewardWatch(Callback):
+    """Says each thing once."""
+
+    def __init__(self, algorithm: str) -> None:
+        self._algorithm = algorithm
+
+    def on_start(self, run: Mapping[str, Any]) -> None:
+        self._recent: list[Mapping[str, Any]] = []
+        self._said: set[str] = set()
+
+    def on_update(self, metrics: Mapping[str, Any]) -> None:
+        if "unscored_share" in metrics:
+            share = f"{metrics['unscored_share']:.0%} of the answers in update {metrics['step']}"
+            self._say("unscored", f"No reward applied to {share}, so they are not learned from.")
+        if "equal_groups" in metrics:
+            self._recent.append(metrics)
+            while sum(line["rows"] for line in self._recent[1:]) >= JUDGED_GROUPS:
+                del self._recent[0]
+        if sum(line["rows"] for line in self._recent) >= JUDGED_GROUPS:
+            self._say("sameness", sameness_of(self._recent, self._algorithm))
+
+    def on_end(self, status: str) -> None:
+        self._say("sameness", sameness_of(self._recent, self._algorithm))
+
+    def _say(self, topic: str, message: str | None) -> None:
+        if message and topic not in self._said:
+            self._said.add(topic)
+            warn(message)
+
+
+def last_rewards(folder: Path) -> dict[str, float]:
+    """As fields of TrainResult."""
+    history = History(folder)
+    return {name: value for name in ("reward", "val_reward", "val_reward_accuracy") for value in history.values(name)}
+
+
+def reward_figures(history: History, algorithm: str) -> list[tuple[str, str, str]]:
+    """For the report's headline: a label, a value and a remark for each."""
+    held_out, trained, accuracy = map(history.values, ("val_reward", "reward", "val_reward_accuracy"))
+    figures = []
+    if accuracy and algorithm == "reward":
+        figures.append(("Held-out accuracy", f"{accuracy[-1]:.0%}", "of pairs; chance is 50%"))
+    if held_out:
+        figures.append(("Held-out reward", f"{held_out[-1]:.3f}", f"from {held_out[0]:.3f}"))
+    if trained:
+        tenth = len(trained) // 10 + 1  # one update's reward is mostly its prompts' doing
+        figures.append(("Training reward", f"{np.mean(trained[-tenth:]):.3f}", f"from {np.mean(trained[:tenth]):.3f}"))
+    return figures
+
+
+def samples_of(history: History, examples: Sequence[Example]) -> list[dict[str, Any]]:
+    """Spread over the run."""
+    count = len(history.samples) if examples else 0
+    shown = []
+    for index in np.linspace(0, count - 1, min(count, SHOWN_SAMPLES)).round().astype(int):
+        step, sample = history.samples[index]
+        example = examples[sample["row"]]
+        *_, question, answer = example.conversation.turns
+        reference = answer.text if example.conversation.is_answered else None
+        shown.append(
+            sample | {"step": step, "images": example.images, "question": question.text, "reference": reference}
+        )
+    return shown

@@ -1,0 +1,98 @@
+"""What is settled about sampling before the weights load: the prompts, the rewards, and that all of it fits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...adapters.adapter_file import AdapterFiles
+from ...config import TrainConfig
+from ...data.conversation import Place
+from ...data.example import Example, TokenSequence
+from ...data.plan import Plan
+from ...generation.sampler import Sampling
+from ...loader import ModelSpec
+from ...models.head import Distribution
+from ...models.network import Network
+from ..memory.footprint import Footprint
+from ..memory.planning import MemoryPlan, largest
+from ..memory.scoring import ScoringPlan
+from ..objectives.policy import GRPO, PPO, Policy
+from ..rewards.panel import Panel, choose_panel
+from ..rewards.reward_model import RewardModel
+
+
+class Prompt(NamedTuple):
+    where: Place
+    prompt: TokenSequence
+
+
+class PracticePlan:
+    """A row is an index into `examples`."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        spec: ModelSpec,
+        network: Network,
+        examples: Sequence[Example],
+        reward_model: AdapterFiles | None,
+        steps: int,
+    ) -> None:
+        """`network` is an outline with its tuning applied."""
+        encoder, self.config, self.examples = spec.encoder, config, examples
+        self.objective: Policy = GRPO(config) if config.algorithm == "grpo" else PPO(config)
+        self.vocabulary = encoder.renderer.vocabulary
+        self.distribution = Distribution(
+            config.temperature, encoder.renderer.sampled_tokens(encoder.capacity.vocabulary)
+        )
+        self.prompts = [_prompt(example, spec) for example in examples]
+        most = config.max_completion_length
+        model = RewardModel(reward_model, spec, network, examples, most) if reward_model else None
+        self.panel: Panel = choose_panel(config, encoder, examples, model, steps)
+        # A copy of whole weights is kept only if the loss needs it. That of adapters is small, and gives a KL curve.
+        self.has_reference = bool(config.beta) or bool(spec.tuning and spec.tuning.kind != "full")
+
+        self._asked = [replace(example, sequences=(own.prompt,)) for example, own in zip(examples, self.prompts)]
+        heaviest = [row for (row,) in largest(self._asked, [[row] for row in range(len(examples))])]
+        footprint = Footprint(network, is_sampled=True)
+        crops = (self.prompts[row].prompt.crops for row in heaviest)
+        footprint.resident += config.batch_size * max(sum(map(footprint.held_bytes, own)) for own in crops)
+        footprint.resident += footprint.trained * self.has_reference + (model.own_bytes if model else 0)
+        # One answer has to fit. A group that does not is trained in parts, each with the prompt.
+        alone = [self.imagined(row, 1, most) for row in heaviest]
+        self.memory = MemoryPlan(
+            footprint, encoder.imaging, alone, config, other_work=model.room_for(1) if model else 0
+        )
+        self._scoring = ScoringPlan(network, encoder.capacity.context, footprint.resident, config.max_memory_gb)
+        for row in heaviest:
+            self.sampling([row])
+
+    def sampling(self, rows: Sequence[int]) -> tuple[Sampling, ScoringPlan]:
+        """For all the answers to these rows at once, if they fit. Sample where the plan is `enforced`."""
+        config = self.config
+        asked = [self.prompts[row] for row in rows for _ in range(config.group_size)]
+        sampling = self._scoring.sampling(asked, config.max_completion_length, len(asked), "--max-completion-length")
+        return sampling._replace(temperature=config.temperature, allowed=self.distribution.allowed), self._scoring
+
+    def imagined(self, row: int, answers: int, tokens: int) -> Example:
+        return replace(self.examples[row], sequences=self.prompts[row].prompt.imagined_answers(answers, tokens))
+
+    def peak(self, plan: Plan, steps: int) -> tuple[int, int]:
+        """As `MemoryPlan.peak`, if every answer reached the limit."""
+        config, memory, model = self.config, self.memory, self.panel.model
+        scoring = min(model.room_for(config.group_size), memory.room) if model else 0
+        peaks, parts = [memory.footprint.resident + scoring], []
+        for rows in largest(self._asked, [plan.update(step) for step in range(1, steps + 1)]):
+            groups = [self.imagined(row, config.group_size, config.max_completion_length) for row in rows]
+            pieces = [replace(group, sequences=tuple(run)) for group in groups for run in memory.runs(group.sequences)]
+            split = memory.split(pieces, range(len(pieces)))
+            peaks += [self.sampling(rows)[1].peak, *map(memory.peak_of, split)]
+            parts.append(len(split))
+        return max(peaks), max(parts)
+
+
+def _prompt(example: Example, spec: ModelSpec) -> Prompt:
+    """The model thinks first if the row's own answer does, or if the adapter that it starts from has learned to."""
+    *history, answer = example.conversation.turns
+    thinking = answer.thinks or bool(spec.adapter and spec.adapter.record.answers_think)
+    return Prompt(example.conversation.where, spec.encoder.prompt(history, example.images, thinking))

@@ -1,0 +1,95 @@
+"""The scores of `evaluate` as rewards, from 0 to 1, and which of them suit some rows."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ...data.boxes.grounding import read_boxes
+from ...data.conversation import Conversation
+from ...data.example import Example
+from ...data.findings.classes import look_like_classes
+from ...data.imaging import Imaging
+from ...data.tokens import without_reasoning
+from ...errors import InputError
+from ...generation.schema import Schema
+from ...measures.answers import FENCED, json_fields, score_answer
+from ...measures.boxes import overlap
+from .reward import Answers
+
+# The kinds of row that each can score. A row with no reference is of the kind "none".
+_KINDS = {
+    "exact_match": ("text", "json"),
+    "anls": ("text", "json"),
+    "field_accuracy": ("json",),
+    "json_valid": ("json", "none"),
+    "json_schema": ("json", "none"),
+    "box_overlap": ("boxes",),
+}
+# Each has a part that pays for coming near, and a part that pays only for an answer with nothing extra.
+_SUITED = {"text": ("exact_match", "anls"), "json": ("exact_match", "field_accuracy", "json_valid")}
+
+
+def kind_of(row: Conversation) -> str:
+    if row.annotation and not row.annotation.inline:
+        return "boxes"
+    if not row.is_answered:
+        return "none"
+    return "text" if json_fields(_references(row)[0]) is None else "json"
+
+
+def suited_to(examples: Sequence[Example]) -> list[str]:
+    kinds = [kind_of(example.conversation) for example in examples]
+    texts = Counter(_references(example.conversation)[0] for example, kind in zip(examples, kinds) if kind == "text")
+    # One class's name is no nearer to the truth for being spelled like it.
+    suited = {**_SUITED, "boxes": ("box_overlap",)} | ({"text": ("exact_match",)} if look_like_classes(texts) else {})
+    return list(dict.fromkeys(name for kind in dict.fromkeys(kinds) for name in suited.get(kind, ())))
+
+
+class BuiltIn:
+    """It scores what follows any reasoning."""
+
+    def __init__(self, name: str, imaging: Imaging, schema: Schema | None) -> None:
+        self.name, self._imaging = name, imaging
+        if name == "json_schema":
+            self._is_valid = _validator(schema).is_valid
+
+    def applies_to(self, kind: str) -> bool:
+        return kind in _KINDS[self.name]
+
+    def __call__(self, answers: Answers) -> list[float | None]:
+        if not self.applies_to(kind_of(answers.example.conversation)):
+            return [None] * len(answers.texts)
+        return [float(self._score(without_reasoning(text), answers.example)) for text in answers.texts]
+
+    def _score(self, text: str, example: Example) -> float:
+        row = example.conversation
+        if self.name == "box_overlap":
+            assert row.annotation
+            return overlap(read_boxes(text, example.images[0], self._imaging), row.annotation)
+        if self.name == "json_valid":
+            return json_fields(text) is not None
+        if self.name == "json_schema":
+            return json_fields(text) is not None and self._is_valid(json.loads(FENCED.sub(r"\1", text)))
+        part, whole = score_answer(text, _references(row), {})[self.name]
+        return part / whole
+
+
+def _references(row: Conversation) -> list[str]:
+    return [without_reasoning(text) for text in (row.turns[-1].text, *row.other_answers)]
+
+
+def _validator(schema: Schema | None) -> Any:
+    from jsonschema import SchemaError, validators
+
+    if schema is None:
+        raise InputError("The reward json_schema has no schema to check against. Give its file as --reward-schema.")
+    kind = validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise InputError(f"--reward-schema is not a valid schema: {error.message}. Correct it.") from None
+    if re.search(r'"\$ref": "[^#]', json.dumps(schema)):
+        raise InputError("--reward-schema has a $ref to another file, which is not fetched. Copy that into $defs.")
+    return kind(schema)

@@ -1,0 +1,128 @@
+"""A reward model. It is given text and pictures, never tokens or pixels, so it need have nothing of the policy's."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from ...adapters.adapter_file import AdapterFiles, read_head
+from ...adapters.tuning import base_tensors
+from ...data.collate import pack
+from ...data.conversation import NO_ANSWER, Turn
+from ...data.encode import Encoder
+from ...data.example import Example, PlacedImage, TokenSequence
+from ...data.tokens import GUARD, without_reasoning
+from ...engine import Engine
+from ...errors import InputError, RowError
+from ...generation.sampler import require_finite
+from ...loader import ModelSpec, describe, load_model, outline
+from ...models.network import Network
+from ...models.tensors import Tensors
+from ..memory.footprint import Footprint
+from ..memory.planning import fitting_runs, largest
+from .reward import Answers
+
+
+def scores_of(engine: Engine, footprint: Footprint, room: int, sequences: Sequence[TokenSequence]) -> list[float]:
+    """A reward model's score of each whole sequence, in passes that need no more than `room` bytes."""
+    scored = [sequence.for_scoring() for sequence in sequences]
+
+    def fits(run: Sequence[TokenSequence]) -> bool:
+        return footprint.measuring(pack(run, engine.imaging, share_prefixes=True)) <= room
+
+    passes = (pack(run, engine.imaging, share_prefixes=True) for run in fitting_runs(scored, fits))
+    scores = np.concatenate([np.array(engine.read(packing).scores) for packing in passes])
+    require_finite(scores, engine.network)
+    return scores.tolist()
+
+
+class RewardModel:
+    """Making one checks every prompt against it, and needs no weights."""
+
+    name = "reward_model"
+
+    def __init__(
+        self, files: AdapterFiles, policy: ModelSpec, network: Network, examples: Sequence[Example], reserved: int
+    ) -> None:
+        """`network` is the policy's outline, and `reserved` the most tokens in an answer."""
+        if not files.record.is_reward_model:
+            raise InputError(
+                f"--reward-model {files.folder} is not a reward model. Train one on preference pairs with "
+                "--algorithm reward, and give that run's folder."
+            )
+        read_head(files.folder)
+        try:
+            self.spec = describe(None, files, dtype=policy.record.dtype)
+        except InputError as error:
+            cause = str(error).partition("--model. ")[2] or error
+            raise InputError(
+                f"The base of --reward-model {files.folder} cannot be opened. {cause} If it has moved, correct "
+                f"base_model in {files.config_file}."
+            ) from None
+        self._shares_base = self.spec.shares_base_with(policy)
+        own = outline(self.spec)
+        self._footprint = Footprint(own)
+        self.shared_bytes = sum(tensor.nbytes for tensor in self._shared(network, own).values())
+        self.own_bytes = self._footprint.weights - self.shared_bytes
+        # The pictures' sizes are settled now, so that a long answer is not judged on a smaller picture.
+        self._prompts = {example: self._seen(example, reserved) for example in examples}
+        seen = list(self._prompts.values())
+        self._longest = [seen[row].sequences[0] for (row,) in largest(seen, [[row] for row in range(len(seen))])]
+        self._reserved = reserved
+        self._engine: Engine | None = None
+        self._room = 0
+
+    def room_for(self, answers: int) -> int:
+        """The bytes that scoring so many of the longest answers in one pass needs."""
+        imaging, needs = self.spec.pretrained.imaging, []
+        for prompt in self._longest:
+            group = [answer.for_scoring() for answer in prompt.imagined_answers(answers, self._reserved)]
+            needs.append(self._footprint.measuring(pack(group, imaging, share_prefixes=True)))
+        return max(needs)
+
+    def load(self, policy: Engine, room: int) -> None:
+        loaded = self._shared(policy.network, outline(self.spec))
+        self._engine, self._room = load_model(self.spec, loaded).engine.for_inference(policy.store), room
+
+    def unload(self) -> None:
+        self._engine = None
+
+    def __call__(self, answers: Answers) -> list[float | None]:
+        """None for an answer that its template cannot write, or that its context cannot hold."""
+        assert self._engine
+        seen, encoder = self._prompts[answers.example], self.spec.encoder
+        replies = [without_reasoning(text).replace(GUARD, "") for text in answers.texts]
+        sequences = {}
+        for reply in dict.fromkeys(replies):
+            with suppress(RowError):
+                sequences[reply] = _answered(encoder, seen.conversation.turns[:-1], seen.images, reply)
+        readable = {reply: item for reply, item in sequences.items() if item.length <= encoder.capacity.context}
+        scores = scores_of(self._engine, self._footprint, self._room, list(readable.values())) if readable else []
+        return list(map(dict(zip(readable, scores)).get, replies))
+
+    def _shared(self, policy: Network, own: Network) -> Tensors:
+        if not self._shares_base:
+            return {}
+        wanted = base_tensors(own)
+        at_hand = base_tensors(policy).items()
+        return {name: x for name, x in at_hand if name in wanted and x.shape == wanted[name].shape}
+
+    def _seen(self, example: Example, reserved: int) -> Example:
+        row, system = example.conversation, self.spec.record.system
+        turns = [replace(turn, context_only=True) for turn in row.turns[:-1]]
+        if system and turns[0].role != "system":
+            turns.insert(0, Turn("system", (system,)))
+        asked = replace(row, turns=(*turns, Turn("assistant", (NO_ANSWER,))), annotation=None)
+        try:
+            infos = {image.source: image.info for image in example.images}
+            return self.spec.encoder.encode(asked, infos, reserved).example
+        except RowError as error:
+            raise InputError(
+                f"{row.where}, as --reward-model sees it, with the settings that it was trained with: {error}"
+            ) from None
+
+
+def _answered(encoder: Encoder, turns: Sequence[Turn], images: Sequence[PlacedImage], reply: str) -> TokenSequence:
+    (transcript,) = encoder.renderer.transcripts((*turns, Turn("assistant", (reply,))))
+    return encoder.renderer.tokenize(transcript, images)
