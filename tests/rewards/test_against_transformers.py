@@ -43,13 +43,12 @@ class Twin:
         added = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "mm_token_type_ids": 0 * tokens}
         inputs |= {key: torch.cat([inputs[key], more], dim=1) for key, more in added.items() if key in inputs}
         logits = self.oracle._forward(inputs)[first - 1 : -1] / TEMPERATURE
-        tokenizer, stops = self.oracle.tokenizer, ("<|im_end|>", "<|endoftext|>")
+        tokenizer = self.oracle.tokenizer
+        stops = ["<|endoftext|>"] if self.oracle.family in ("qwen2_vl", "qwen3_vl") else []  # by generation_config.json
         banned = [
             number
             for number, token in tokenizer.added_tokens_decoder.items()
-            if token.special
-            and number != self.oracle.end_of_turn
-            and not (self.oracle.family.startswith("qwen") and token.content in (*stops, *WRITABLE))
+            if token.special and number != self.oracle.end_of_turn and token.content not in (*stops, *WRITABLE)
         ]
         mask = torch.zeros(logits.shape[1])
         mask[banned], mask[len(tokenizer) :] = -torch.inf, -torch.inf
@@ -85,12 +84,12 @@ def clipped(now, sampled, advantages, high=EPSILON):
     [
         ("qwen2_vl", 0, 1, {}),
         ("idefics3", BETA, 1, {"train_projector": True}),
-        ("qwen3_5", BETA, 2, {}),
-        ("llava", 0, 2, {"target_modules": ["q_proj", "lm_head"]}),
+        ("qwen3_5", BETA, 1, {"target_modules": ["in_proj_qkv", "o_proj"]}),
+        ("llava", BETA, 2, {"target_modules": ["q_proj", "down_proj", "lm_head"]}),
     ],
 )
 def test_grpo(tiny, monkeypatch, family, beta, uses, tuning):
-    clipping = {"epsilon": EPSILON, "epsilon_high": 0.15} if uses > 1 else {}
+    clipping = {"epsilon": EPSILON, "epsilon_high": 0.15, "learning_rate": 1e-2} if uses > 1 else {}
     found = last_update(tiny, monkeypatch, family, tuning, beta=beta, ppo_epochs=uses, **clipping)
     (_, gradients, logged), twin, answers = found
     losses = []

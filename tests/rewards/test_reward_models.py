@@ -36,17 +36,17 @@ def judge(tiny, tmp_path_factory):
 
 def test_sft_then_a_336_pixel_reward_model_then_ppo_of_a_224_pixel_policy(tiny):
     policy, larger = tiny("llava", image_size=224), tiny("llava", image_size=336, seed=1)
-    rows = [row | {"answer": COLOURS[number % 4]} for number, row in enumerate(asked(4))]
-    same_picture = [row | {"image": rows[0]["image"]} for row in rows]
-    train(policy, same_picture, iters=15, learning_rate=2e-2, output_path="sft")
-    judged = train(larger, pairs(range(4)), val_data=pairs([8, 9]), algorithm="reward", iters=3, learning_rate=5e-3)
+    rows = [*asked(1, answer="red"), *asked(1, answer="blue")]
+    train(policy, rows, iters=15, learning_rate=2e-2, output_path="sft")
+    settings = {"algorithm": "reward", "iters": 10, "steps_per_eval": 10, "learning_rate": 2e-2}
+    judged = train(larger, pairs(range(2)), val_data=pairs([8, 9]), **settings)
     assert judged.train().val_reward_accuracy == 1
 
-    settings = {"algorithm": "ppo", "adapter_path": "sft", "reward_model": "run", "output_path": "ppo", "iters": 5}
-    settings |= {"batch_size": 1, "max_completion_length": 2, "learning_rate": 5e-3, "group_size": 16}
+    settings = {"algorithm": "ppo", "adapter_path": "sft", "reward_model": "run", "output_path": "ppo", "iters": 3}
+    settings |= {"batch_size": 1, "max_completion_length": 2, "learning_rate": 3e-3, "group_size": 16}
     trainer = train(policy, asked(2), val_data=asked(5)[4:], **settings)
     first, *_, last = (line["val_reward"] for line in metrics("ppo", "val_reward"))
-    assert last > first + 0.1
+    assert last > first + 1
     assert trainer.model.generate("Colour?", [picture(56, 56, 4)], max_tokens=2) == "red"
     (seen,) = {
         image.geometry.tokens for own in trainer._job.practice.panel.model._prompts.values() for image in own.images

@@ -26,7 +26,8 @@ def low_ids(completion_ids, **_):
 @pytest.mark.each_device
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
 def test_the_held_out_reward_rises(tiny, algorithm):
-    settings = {"algorithm": algorithm, "iters": 8, "val_data": asked(12)[8:], "learning_rate": 1e-2}
+    settings = {"algorithm": algorithm, "iters": 12, "val_data": asked(12)[8:], "learning_rate": 1e-2}
+    settings |= {"beta": 0.01, "steps_per_eval": 12}
     result = practise(tiny("idefics3"), asked(8), reward_functions=[low_ids], **settings).train()
     first, *_, last = metrics("run", "val_reward")
     assert (first["step"], first["val_kl"]) == (0, 0) and last["val_kl"] > 0.01

@@ -198,7 +198,7 @@ def test_a_back_end_that_cannot_start_is_an_error_and_not_a_run_alone(monkeypatc
 
 
 CHECKS = """
-def uneven(completion_ids, number, trainer_state):
+def uneven(completions, completion_ids, number, trainer_state):
     if number[0] == FAILING and trainer_state.global_step == 1:
         raise KeyError("total")
     return [sum(ids) % 97 / 97 if number[0] == 0 else 1 for ids in completion_ids]

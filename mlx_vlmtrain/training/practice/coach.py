@@ -14,6 +14,7 @@ from ...adapters.tuning import set_tensors, trained_tensors
 from ...data.plan import chunks, rank_share
 from ...engine import Engine
 from ...models.head import ScoreHead
+from ...system.console import progress
 from ..course import Course
 from ..learner import Interrupted
 from ..objectives.objective import Attempt, Lesson
@@ -82,12 +83,15 @@ class Coach(Teacher):
     def validate(self, step: int, interrupted: Interrupted) -> dict[str, Any] | None:
         """Its `loss` is the reward negated, so that the best adapter is that of the highest reward."""
         rows, outcomes = list(self._course.validation_rows), list[Outcome]()
-        with self._gathering(outcomes):
-            for places in chunks(self._share(rows), self._plan.config.batch_size):
+        share, is_quiet = self._share(rows), not self._ranks.is_leader
+        bar = progress(total=len(share), desc="Validating", unit="prompt", leave=False, delay=1, disable=is_quiet)
+        with self._gathering(outcomes), bar:
+            for places in chunks(share, self._plan.config.batch_size):
                 for group, outcome in self._attempts(rows, places, VALIDATION, step, interrupted):
                     if self._plan.has_reference and step:
                         outcome["kl"] = self._summed_divergence(self._lessons({outcome["place"]: group}, rows))
                     outcomes.append(outcome)
+                    bar.update()
         if self._ranks.any(interrupted()):
             return None
         figures = {"loss": -mean_reward(outcomes), **figures_of(outcomes)}
