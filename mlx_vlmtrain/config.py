@@ -75,7 +75,8 @@ class TrainConfig:
     lora_rank: int = tuning(UnsetInt(8), "rank of the adapters", least=1)
     lora_alpha: float = tuning(UnsetFloat(16), "the adapters' scale is alpha / rank", above=0)
     lora_dropout: float = tuning(0.0, "dropout before the decoder's adapters", least=0, below=1)
-    target_modules: Sequence[str] = tuning((), "names or patterns of layers (every decoder linear but the head)")
+    target_modules: Sequence[str] = tuning((),
+        "names or patterns of layers, or experts (all-linear: the decoder's, without its head or experts)")
     num_layers: int | None = tuning(None, "tune only this many of the decoder's top layers (all, as with -1)", least=-1)
     fast: bool = tuning(False, "run each picture once through the frozen decoder, and train on the text after it")
     train_projector: bool = tuning(False, "also train the projector, whole")
@@ -142,6 +143,7 @@ class TrainConfig:
     cache: bool = machine(True, "keep image features and image checks on disk")
     cache_dir: StrPath | None = machine(None, "where (~/.cache/mlx_vlmtrain)")
     cache_size_gb: float = machine(DEFAULT_CACHE_SIZE_GB, "most disk for image features and --fast's prefixes", above=0)
+    for_metal: bool = machine(False, "for check: predict a Mac's memory, within --max-memory-gb, on any machine")
     wire_memory: bool = machine(True, "on a Mac, keep the model from being paged out")
     relax_gpu_watchdog: bool = machine(False, "on a Mac, avoid 'Impacting Interactivity' aborts; the desktop may lag")
     rank_timeout: float = machine(600.0, "seconds to wait for another rank before giving up", above=0)

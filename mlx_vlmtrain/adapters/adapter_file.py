@@ -83,6 +83,7 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
                 tensors[f"{path}.weight"] = linear.dense()
                 tensors.pop(f"{path}.scales")
                 tensors.pop(f"{path}.biases", None)
+        tensors = family.to_files(tensors, "mlx")
     named = {family.their_name(name, "mlx"): from_ours(family, name, value, False) for name, value in tensors.items()}
     config: dict[str, Any] = {
         "fine_tune_type": tuning.kind,

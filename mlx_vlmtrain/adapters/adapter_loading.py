@@ -74,15 +74,18 @@ def _place(
     """The tensors under our names, and the paths of the linears that they adapt."""
     tensors: Tensors = {}
     adapted, unmatched = set(), set()
-    for name, tensor in stored.items():
-        path, _, leaf = (pretrained.family.our_name(name) or "").rpartition(".")
+    family = pretrained.family
+    theirs = {family.our_name(name) or name: name for name in stored}
+    renamed = {ours: to_ours(family, ours, stored[name], files.is_peft) for ours, name in theirs.items()}
+    for name, tensor in family.from_files(renamed, pretrained.config).items():
+        path, _, leaf = name.rpartition(".")
         path, leaf = path.removesuffix(".linear"), _EARLY_NAMES.get(leaf, leaf)
         own = f"{path}.{leaf}"
         if leaf in ADAPTER_TENSORS and path in adaptable:
             adapted.add(path)
         elif own not in parameters and own != HEAD:
-            unmatched.add(name)
-        tensors[own] = to_ours(pretrained.family, own, tensor, files.is_peft)
+            unmatched.add(theirs.get(name, name))
+        tensors[own] = tensor
     if unmatched:
         raise _mismatch(files, pretrained, f"the model has no place for {some(unmatched)}")
     return tensors, adapted

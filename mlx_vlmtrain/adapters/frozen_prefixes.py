@@ -1,11 +1,10 @@
 """What the base model makes of a row's pictures, for --fast: each layer's keys and values, or its recurrent state."""
 
 import mlx.core as mx
-import numpy as np
 import xxhash
 from mlx.utils import tree_flatten
 
-from ..data.collate import Past, pack
+from ..data.collate import Packing, Past, pack
 from ..data.example import TokenSequence
 from ..data.imaging import Imaging
 from ..kernels import device
@@ -20,13 +19,12 @@ from .tuning import without_adapters
 class _Recording(Stream):
     """One sequence, of which it keeps what each layer needs to go on."""
 
-    def __init__(self, length: int) -> None:
-        super().__init__((0, length), [None], np.array([length - 1]))
+    def __init__(self, packing: Packing) -> None:
+        super().__init__(packing.offsets, [None], packing.output_slots, image_slots=packing.image_slots)
         self.past: Past = {}
 
-    def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
+    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
         self.past[layer] = k, v
-        return super().attend(layer, q, k, v, outputs_only)
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         outputs, self.past[layer] = recurrence(None, *inputs)
@@ -40,9 +38,11 @@ class FrozenPrefixes:
         self._network, self._imaging, self._features = network, imaging, features
         self._store, self._allowance = features.store, allowance
         self._counted: set[str] = set()
-        mixers = dict(enumerate(layer.mixer for layer in network.decoder.layers))
-        self._attention_layers = [layer for layer, mixer in mixers.items() if isinstance(mixer, SelfAttention)]
-        self._parts = [JOINED, *(layer for layer in mixers if layer not in self._attention_layers)]  # of an entry
+        mixers = {index: layer.mixer for index, layer in enumerate(network.decoder.layers) if layer.mixer.remembers}
+        shapes = {layer: (own.key_heads, own.dim) for layer, own in mixers.items() if isinstance(own, SelfAttention)}
+        self._attention_layers = list(shapes) if len(set(shapes.values())) == 1 else []  # those that are joined
+        apart = [layer for layer in mixers if layer not in self._attention_layers]
+        self._parts = [JOINED, *apart] if self._attention_layers else apart  # of an entry
         if self._store:
             with without_adapters(network):  # so that runs with other adapters find the same entries
                 self._weights = digest_arrays(array for _, array in sorted(tree_flatten(network.decoder.parameters())))
@@ -67,7 +67,8 @@ class FrozenPrefixes:
 
     def _compute(self, prefix: TokenSequence) -> Past:
         """Always alone, so that it is the same to the bit whichever of its neighbours were in the cache."""
-        batch, recording = self._features.batch(pack([prefix], self._imaging)), _Recording(prefix.length)
+        batch = self._features.batch(pack([prefix], self._imaging))
+        recording = _Recording(batch.packing)
         self._network.eval()
         with without_adapters(self._network), device.gradient_free():
             self._network(batch, recording)  # never evaluated, so the last layer makes only its keys and values

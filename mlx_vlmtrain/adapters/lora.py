@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels import device
+from ..kernels.experts import expert_product
 from ..models.layers.basic import Linear
 from .dropout import TokenDropout
 
@@ -44,6 +45,24 @@ class LoRALinear(nn.Module):
     def fused_weight(self) -> mx.array:
         """In float32."""
         return self.linear.dense().astype(mx.float32) + self.scale * (self.lora_b.T @ self.lora_a.T)
+
+
+class ExpertLoRA(LoRALinear):
+    """An adapter for each expert. Its tensors are (experts, outputs, inputs), as the experts' own are."""
+
+    def __init__(self, linear: Linear, rank: int, scale: float, key: mx.array) -> None:
+        super().__init__(linear, rank, scale, key)
+        experts, bound = len(linear.weight), linear.inputs**-0.5
+        self.lora_a = mx.random.uniform(-bound, bound, (experts, rank, linear.inputs), key=key)
+        self.lora_b = mx.zeros((experts, linear.outputs, rank))
+
+    def __call__(self, x: mx.array, experts: mx.array) -> mx.array:  # type: ignore[override]
+        a, b = self._cast(x.dtype)
+        narrow = expert_product(x, a, experts) * self.scale
+        return self.linear(x, experts) + expert_product(narrow, b, experts)  # type: ignore[call-arg]
+
+    def fused_weight(self) -> mx.array:
+        return self.linear.dense().astype(mx.float32) + self.scale * (self.lora_b @ self.lora_a)
 
 
 class DoRALinear(LoRALinear):

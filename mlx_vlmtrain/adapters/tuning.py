@@ -13,12 +13,13 @@ from ..config import TrainConfig, changed_settings
 from ..errors import InputError
 from ..models.family import Family
 from ..models.layers.basic import Embedding, Linear
+from ..models.layers.experts import ExpertLinear
 from ..models.network import Network
 from ..models.pretrained.weights import linears
 from ..models.tensors import Tensors
 from ..options import flag
 from .dropout import TokenDropout
-from .lora import DoRALinear, LoRALinear
+from .lora import DoRALinear, ExpertLoRA, LoRALinear
 
 
 @dataclass(frozen=True)
@@ -74,17 +75,23 @@ def _top_layers(config: TrainConfig, network: Network) -> list[str]:
 
 
 def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vision: bool, top: list[str]) -> list[str]:
-    candidates = {path: module for path, module in linears(network).items() if not isinstance(module, Embedding)}
+    candidates = {
+        path: module
+        for path, module in linears(network).items()
+        if not (isinstance(module, Embedding) or module.is_sensitive)
+    }
     active = {id(module) for block in network.tower.active_blocks() for module in block.modules()}
     in_tower = [path for path, module in candidates.items() if id(module) in active] if vision else []
     in_decoder = [path for path in candidates if path.startswith(tuple(f"{part}." for part in top or ["decoder"]))]
+    usual = [path for path in (*in_decoder, *in_tower) if not isinstance(candidates[path], ExpertLinear)]
     if not targets:
-        return [*in_decoder, *in_tower]
+        return usual
 
     allowed = [*in_decoder, *in_tower, *(["lm_head"] if "lm_head" in network else [])]
     chosen: set[str] = set()
     for target in targets:
-        matched = {path for path in allowed if _matches(family, path, target)}
+        groups = {"all-linear": usual, "experts": [path for path in in_decoder if path not in usual]}
+        matched = set(groups.get(target, ())) or {path for path in allowed if _matches(family, path, target)}
         if not matched:
             names = ", ".join(sorted({path.rsplit(".", 1)[-1] for path in allowed}))
             raise InputError(
@@ -99,7 +106,8 @@ def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vis
 
 
 def _matches(family: Family, path: str, pattern: str) -> bool:
-    names = (family.their_name(path, "mlx"), family.their_name(path, "transformers"))
+    names = [family.their_name(path, "mlx"), family.their_name(path, "transformers")]
+    names += [name.removesuffix(".linear") for name in names]  # some towers wrap their linears
     return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}") for name in names)
 
 
@@ -123,12 +131,19 @@ def apply_tuning(network: Network, tuning: Tuning, seed: int = 0) -> None:
                 linear.dequantize()
     for path, module in network.named_modules():
         for key, value in list(module.items()):
-            if isinstance(value, mx.array) and f"{path}.{key}.".startswith(prefixes):
+            is_learned = isinstance(value, mx.array) and key not in getattr(module, "constants", ())
+            if is_learned and f"{path}.{key}.".startswith(prefixes):
                 module[key] = value.astype(mx.float32)
                 module.unfreeze(recurse=False, keys=key)
     layer = DoRALinear if tuning.kind == "dora" else LoRALinear
+    kinds = {path: ExpertLoRA if isinstance(plain[path], ExpertLinear) else layer for path in tuning.adapted}
+    if ExpertLoRA in kinds.values() and (tuning.kind == "dora" or tuning.dropout):
+        raise InputError(
+            "--target-modules takes in experts, whose adapters have no DoRA or dropout. Drop --train-type dora and "
+            "--lora-dropout, or leave out the experts: without --target-modules, they are not tuned."
+        )
     keys = mx.random.split(mx.random.key(seed), len(tuning.adapted) + 1)
-    wrapped = [(path, layer(plain[path], tuning.rank, tuning.scale, key)) for path, key in zip(tuning.adapted, keys)]
+    wrapped = [(path, kinds[path](plain[path], tuning.rank, tuning.scale, key)) for path, key in zip(kinds, keys)]
     if wrapped:
         network.update_modules(tree_unflatten(wrapped))
     network.train(network.training)

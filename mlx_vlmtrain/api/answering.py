@@ -10,7 +10,6 @@ from ..arguments import checked_call, wrong_type
 from ..data.conversation import Place, Turn
 from ..data.media.images import image_source, inspect_image
 from ..data.readers import ReadOptions, read
-from ..data.tokens import END_THINK
 from ..errors import InputError
 from ..evaluation.asking import Asker, Form
 from ..generation.sampler import Sampling
@@ -57,9 +56,8 @@ def answer_tokens(
         return
     sampling = Sampling(max_tokens, temperature, seed, grammar=asker.grammar, thinks=asker.thinks)
     # With a schema, the whole answer has to validate, so the reasoning is left out.
-    awaited = (
-        encoder.renderer.vocabulary.token_id(END_THINK) if asker.grammar and asker.thinks(question.prompt) else None
-    )
+    end_of_reasoning = encoder.renderer.vocabulary.token_id(encoder.imaging.end_of_reasoning)
+    awaited = end_of_reasoning if asker.grammar and asker.thinks(question.prompt) else None
     for _, token, end, _ in engine.sample([question.prompt], sampling):
         if awaited is not None:
             awaited = None if token == awaited else awaited

@@ -73,7 +73,8 @@ class Trainer:
             reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if self.is_leader]
             start = _starting_adapter(config.adapter_path) if config.adapter_path else None
             judge = _reward_model(config.reward_model) if config.reward_model else None
-            self._job = prepare_job(model, start, data, val_data, config, terms, self._ranks.size, judge)
+            with device.assuming_gpu(_is_for_another_machine(config)):
+                self._job = prepare_job(model, start, data, val_data, config, terms, self._ranks.size, judge)
             self._run = Run(self._job, self._ranks, _name(model), as_sources(data), _name(val_data))
         self.config, self.output_path = self._job.config, self._run.folder.path
         self._report = Report(self.output_path, self._job.spec.pretrained.imaging, self._job.practice)
@@ -115,6 +116,7 @@ class Trainer:
     def train(self) -> TrainResult:
         """Continues the run in the output folder, if there is one. An interrupt saves, and is then raised."""
         run, config = self._run, self.config
+        self._require_own_plan()
         with run.claimed() as finished, macos.awake(), macos.gpu_failures_explained(training=True):
             if finished:
                 status, progress = finished
@@ -178,6 +180,12 @@ class Trainer:
             loaded = loaded_of(self.model)
             loaded.spec = replace(loaded.spec, adapter=find_adapter(self.output_path))
 
+    def _require_own_plan(self) -> None:
+        if _is_for_another_machine(self.config):
+            raise InputError(
+                "--for-metal plans for a Mac's GPU, and there is none here. Use it with check, or drop it."
+            )
+
     def _is_tuned(self) -> bool:
         return self._found_finished or self._run.loop is not None
 
@@ -188,6 +196,7 @@ class Trainer:
 
     def _load(self) -> LoadedModel:
         spec, terms = self._job.spec, self._job.loss.terms
+        self._require_own_plan()
         if not self._found_finished:
             terms.start(spec, spec.adapter.folder if spec.adapter else None)
         elif self.is_leader:
@@ -201,7 +210,10 @@ class Trainer:
 
     @cached_property
     def _summary(self) -> Summary:
-        return summarize(self._job)
+        if not _is_for_another_machine(self.config):
+            return summarize(self._job)
+        with device.assuming_gpu():
+            return replace(summarize(self._job), minutes=None)  # this machine's speed says nothing of that one's
 
 
 def local_inputs_of(trainer: Trainer) -> list[Path] | None:
@@ -220,6 +232,15 @@ def local_inputs_of(trainer: Trainer) -> list[Path] | None:
         job.spec.pretrained.folder,
         trainer.output_path / RECORD_FILE,
     ]
+
+
+def _is_for_another_machine(config: TrainConfig) -> bool:
+    if config.for_metal and not device.has_gpu() and not config.max_memory_gb:
+        raise InputError(
+            "--for-metal cannot see the Mac's memory from here. Give what a run may use of it as --max-memory-gb: "
+            "about 5, 10, 20 or 45 for a Mac with 8, 16, 32 or 64 GB."
+        )
+    return config.for_metal and not device.has_gpu()
 
 
 def _starting_adapter(path: StrPath) -> AdapterFiles:

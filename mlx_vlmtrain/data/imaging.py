@@ -34,7 +34,9 @@ class Geometry:
 
 
 class Imaging(ABC):
-    image_token: str  # what the chat template writes for an image
+    image_token: str  # that an image's features replace
+    template_token: str | None = None  # what the chat template writes for an image, if not that
+    end_of_reasoning = "</think>"
     end_of_turn: str | None = None  # where the tokenizer's EOS does not already say so
     content_tokens: frozenset[str] = frozenset()  # special tokens that users may write, such as box markers
     markup_tokens = r"(?!)"  # a pattern for the special tokens that `markup` writes, or that the family reserves
@@ -80,6 +82,10 @@ class Imaging(ABC):
     def budget_settings(self, budget: int) -> dict[str, Any]:
         """Image processor settings that hold other programs to the same budget."""
         return {}
+
+    def asks_to_think(self, start: str, end: str) -> bool:
+        """Whether a prompt with these first and last few tokens is answered with reasoning first."""
+        return end.rstrip().endswith("<think>")
 
     def resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
         return image.resize((width, height), Image.Resampling(int(self.processor.resample)))

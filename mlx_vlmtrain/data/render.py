@@ -1,9 +1,10 @@
 """From a conversation to tokens and targets, through the model's own chat template."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -60,12 +61,16 @@ class Renderer:
         self._answer_suffix = "" if template_ends_turns else tokenizer.eos_token
         self._never_targets = self.vocabulary.control_ids - self.stop_ids
         self._encode_opening = lru_cache(256)(lambda text: self.vocabulary.encode(text).ids)
+        self._mark = imaging.template_token or imaging.image_token
+        self._system_is_text = False
         self._require_conversations()
+        with suppress(RowError):  # some templates print a system message's list of parts as it is
+            self._system_is_text = "'type'" in self.prompt([Turn("system", ("S",)), Turn("user", ("Q?",))]).text
 
     def sampled_tokens(self, logits: int) -> np.ndarray:
         """(logits,) booleans: what an answer may hold. A model's spare rows have no token."""
         allowed = np.arange(logits) < len(self.vocabulary)
-        allowed[[token for token in self._never_targets if token is not None and token < logits]] = False
+        allowed[[token for token in self._never_targets if token < logits]] = False
         return allowed
 
     def prompt(self, turns: Sequence[Turn], thinking: bool = False) -> Transcript:
@@ -140,15 +145,16 @@ class Renderer:
         thoughts, reply = _split_thoughts(messages[-1])
         prompt = self._template.render(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
         text = self._template.render(messages, generation_prompt=False, thinking=bool(thoughts))
-        stop = self._stop.search(text, len(prompt))
-        if stop is None or not text.startswith(prompt):
+        start = len(prompt) if text.startswith(prompt) else _shorter_opening(prompt, text, reply)
+        stop = None if start is None else self._stop.search(text, start)
+        if stop is None:
             raise RowError(
                 "chat template",
                 f"the chat template does not write turn {len(messages)} as its generation prompt, then the answer, "
                 "then an end-of-turn token",
                 "use the model's published template, and put a user turn before each answer",
             )
-        written = text[len(prompt) : stop.end()]
+        written = text[start : stop.end()]
         if reply not in written:
             cause = f"the chat template leaves out or alters the answer in turn {len(messages)}"
             raise RowError("chat template", cause, "use the model's published template")
@@ -193,15 +199,23 @@ class Renderer:
         flags = bytearray(len(transcript.text))
         for start, end in transcript.answers:
             flags[start:end] = b"\1" * (end - start)
-        text, *rest = transcript.text.split(self.imaging.image_token)
+        text, *rest = transcript.text.split(self._mark)
         for image, after in zip(images, rest, strict=True):
             markup = self.imaging.markup(image.geometry, text, after)
-            flags[len(text) : len(text) + len(self.imaging.image_token)] = bytes(len(markup))
+            flags[len(text) : len(text) + len(self._mark)] = bytes(len(markup))
             text += markup + after
         return text, flags
 
     def _message(self, turn: Turn) -> Message:
         guard = self.vocabulary.guard
+        if turn.role == "assistant" and self.imaging.end_of_reasoning != END_THINK and END_THINK in turn.text:
+            # Its template has marks of its own, and would take the usual ones for the answer's text.
+            block, _, reply = turn.text.rpartition(END_THINK)
+            turn = replace(
+                turn, parts=(reply.lstrip(),), reasoning=turn.reasoning + block.replace(THINK, "", 1).strip()
+            )
+        if turn.role == "system" and self._system_is_text and not turn.images:
+            return {"role": "system", "content": guard(turn.text)}
         content = [{"type": "text", "text": guard(p)} if isinstance(p, str) else {"type": "image"} for p in turn.parts]
         if turn.role == "assistant" and self._answer_suffix:
             last = content.pop()["text"] if content and "text" in content[-1] else ""
@@ -216,7 +230,7 @@ class Renderer:
 
     def _count_images(self, text: str, turns: Sequence[Turn]) -> int:
         given = sum(len(turn.images) for turn in turns)
-        written = text.count(self.imaging.image_token)
+        written = text.count(self._mark)
         if written != given:
             raise RowError(
                 "chat template",
@@ -224,6 +238,17 @@ class Renderer:
                 "move the images into user turns, and use the model's published template",
             )
         return given
+
+
+def _shorter_opening(prompt: str, text: str, reply: str) -> int | None:
+    """Where the reply starts in a finished turn that lacks the end of its generation prompt, if that is all it lacks.
+
+    Gemma 4 is asked with an empty block of reasoning, which its template leaves out of the history.
+    """
+    shared = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (text, not paths)
+    start = text.rfind(reply, 0, shared + len(reply))
+    is_only_the_end = start >= shared - len(reply) and not text[start + len(reply) :].strip().count("\n")
+    return start if reply and start > 0 and is_only_the_end else None
 
 
 def _split_thoughts(message: Message) -> tuple[list[str], str]:

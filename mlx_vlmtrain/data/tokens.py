@@ -48,7 +48,7 @@ class Vocabulary:
             if token.special
             and (token_id in reserved or token.content in template or published.fullmatch(token.content))
         }
-        control.update(filter(None, (imaging.image_token, imaging.end_of_turn)))
+        control.update(filter(None, (imaging.image_token, imaging.template_token, imaging.end_of_turn)))
         control -= {*imaging.content_tokens, THINK, END_THINK}
         matched_late = [token.content for token in added if token.normalized and token.content in control]
         self._tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in matched_late])
@@ -56,7 +56,8 @@ class Vocabulary:
         self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
         self._takes_neighbours = {token.content for token in added if token.lstrip or token.single_word}
-        self.control_ids = frozenset(self._tokenizer.token_to_id(token) for token in control)
+        self.control_ids = frozenset(id_ for id_ in map(self._tokenizer.token_to_id, control) if id_ is not None)
+        self.end_of_reasoning = imaging.end_of_reasoning
         # A part that ends with the start of a control token could be completed by the next part.
         starts = {token[:size] for token in control for size in range(1, len(token))}
         whole, unfinished = _any_of(control), _any_of(starts)
@@ -99,8 +100,9 @@ class Vocabulary:
         return self._tokenizer.id_to_token(token_id)
 
 
-def without_reasoning(answer: str) -> str:
-    return answer.rpartition(END_THINK)[2].strip()
+def without_reasoning(answer: str, end: str = END_THINK) -> str:
+    """`end` is the mark of the model that wrote it. Data has the usual one."""
+    return answer.rpartition(end)[2].strip()
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from ..arguments import wrong_type
 from ..data.conversation import Conversation, Place, Turn
 from ..data.encode import Encoder
 from ..data.example import Example, PlacedImage, TokenSequence
-from ..data.tokens import END_THINK, THINK, without_reasoning
+from ..data.tokens import without_reasoning
 from ..engine import Engine
 from ..errors import InputError
 from ..generation.sampler import require_finite
@@ -129,13 +129,14 @@ class Asker:
                     yield np.exp(totals - np.logaddexp.reduce(totals))
 
     def thinks(self, prompt: TokenSequence) -> bool:
-        """Whether the template has opened a block of reasoning."""
-        return self.encoder.renderer.vocabulary.decode(prompt.ids[-4:].tolist()).rstrip().endswith(THINK)
+        decode, ids = self.encoder.renderer.vocabulary.decode, prompt.ids
+        return self.encoder.imaging.asks_to_think(decode(ids[:12].tolist()), decode(ids[-4:].tolist()))
 
     def _answer_in(self, text: str, prompt: TokenSequence, is_cut: bool) -> str:
+        end = self.encoder.imaging.end_of_reasoning
         if self.thinks(prompt) and (is_cut or self.grammar):  # empty if it was cut while it reasoned
-            return text.partition(END_THINK)[2].strip()
-        return text.strip() if self.grammar else without_reasoning(text)  # a JSON string may hold any tag
+            return text.partition(end)[2].strip()
+        return text.strip() if self.grammar else without_reasoning(text, end)  # a JSON string may hold any tag
 
     def _with_each_choice(self, question: Question) -> Example:
         renderer = self.encoder.renderer

@@ -13,7 +13,9 @@ _OF_THE_SOURCE = ("quantization", "quantization_config", "skip_vision", "_name_o
 
 def transformers_config(pretrained: Pretrained, dtype: str, tied: bool) -> Config:
     """In the base's own form, so that whatever read the base reads this."""
-    return _describing(copy.deepcopy(pretrained.raw_config), dtype, tied)
+    config = copy.deepcopy(pretrained.raw_config)
+    pretrained.family.for_export(config, "hub")
+    return _describing(config, dtype, tied)
 
 
 def mlx_vlm_config(pretrained: Pretrained, dtype: str, tied: bool, quantization: Quantization | None) -> Config:
@@ -24,9 +26,11 @@ def mlx_vlm_config(pretrained: Pretrained, dtype: str, tied: bool, quantization:
     config = json.loads(pretrained.config.to_json_string(use_diff=False))
     text, vision = config["text_config"], config["vision_config"]
     rope = text["rope_parameters"]
-    is_plain = rope["rope_type"] == "default" and "mrope_section" not in rope
-    text["rope_theta"] = rope["rope_theta"]
-    text["rope_scaling"] = None if is_plain else rope | {"type": rope["rope_type"]}
+    if "rope_theta" in rope:  # or each kind of layer has its own
+        is_plain = rope["rope_type"] == "default" and "mrope_section" not in rope
+        text["rope_theta"] = rope["rope_theta"]
+        text["rope_scaling"] = None if is_plain else rope | {"type": rope["rope_type"]}
+    pretrained.family.for_export(config, "mlx")
     if pretrained.family.mlx_config_is_flat:
         config = config.pop("text_config") | config
     vision["model_type"] = pretrained.family.mlx_vision_types.get(vision["model_type"], vision["model_type"])

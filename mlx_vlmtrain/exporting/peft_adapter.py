@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from ..adapters.adapter_file import CONFIG_FILE, save_tensors
 from ..adapters.adapter_loading import ADAPTER_TENSORS
+from ..adapters.lora import ExpertLoRA
 from ..adapters.peft_format import to_peft
 from ..adapters.tuning import Tuning, adapters
 from ..errors import InputError
@@ -30,13 +31,18 @@ def no_adapter_error(file: Path) -> InputError:
 def write_peft(folder: Path, pretrained: Pretrained, network: Network, tuning: Tuning, source: Path) -> None:
     """In float32, as trained."""
     family = pretrained.family
+    if any(isinstance(adapter, ExpertLoRA) for adapter in adapters(network).values()):
+        raise InputError(
+            f"{source} has adapters on experts, with one each for gate and up where PEFT has one for both. "
+            "Use --format hf or --format mlx, which fuse them."
+        )
     modules = {family.their_name(path, "transformers") for path in _whole_modules(network, family, tuning)}
     whole = sorted(name for name in modules if not name.startswith(tuple(f"{other}." for other in modules)))
     inside = tuple(f"{name}." for name in whole)
 
     # PEFT cannot put an adapter inside a module that it saves whole, so such an adapter is fused into it.
     tensors = {}
-    for name, tensor in fused_tensors(network).items():
+    for name, tensor in family.to_files(fused_tensors(network), "transformers").items():
         theirs = family.their_name(name, "transformers")
         if theirs.startswith(inside):
             tensors[theirs] = from_ours(family, name, tensor, to_torch=True)

@@ -16,7 +16,7 @@ from ..models.family import Family, Naming
 from ..models.layers.basic import Linear, Quantization
 from ..models.network import Network
 from ..models.pretrained.pretrained import INDEX_FILE, Pretrained
-from ..models.pretrained.weights import attach_weights, linears
+from ..models.pretrained.weights import attach_weights, is_quantized_with_decoder, linears
 from ..models.tensors import Tensors, from_ours
 from ..system.console import progress
 from ..system.files import write_json
@@ -84,10 +84,11 @@ def model_tensors(
     if quantization:
         tensors |= _quantized_text_side(network, tensors, precision, quantization)
     if copy_head:
-        tensors |= {_HEAD + n.removeprefix(_EMBEDDING): t for n, t in tensors.items() if n.startswith(_EMBEDDING)}
+        table = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{_EMBEDDING}.")}
+        tensors |= {_HEAD + name.removeprefix(_EMBEDDING): tensor for name, tensor in table.items()}
     return {
         family.their_name(name, naming): precision.cast(name, from_ours(family, name, tensor, naming != "mlx"))
-        for name, tensor in sorted(tensors.items())
+        for name, tensor in sorted(family.to_files(tensors, naming).items())
     }
 
 
@@ -120,7 +121,7 @@ def _text_side(network: Network, quantization: Quantization) -> dict[str, Linear
     return {
         path.removesuffix(".linear"): linear
         for path, linear in linears(network).items()
-        if path.startswith(("decoder.", _HEAD)) and linear.inputs % quantization.group_size == 0
+        if is_quantized_with_decoder(path, linear, quantization)
     }
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
+from ..kernels.banded_attention import Reach
 from ..models.layers.stream import Recurrence, Stream
 
 GROWTH = 128  # tokens
@@ -68,17 +69,28 @@ class StepStream(Stream):
         self._cache, self._longest = cache, int(lengths.max()) + 1
         ends = lengths.astype(np.int32).reshape(-1, 1, 1, 1)
         self._ends = mx.array(ends)
-        visible: np.ndarray = np.arange(self._longest) <= ends  # (lanes, 1, 1, longest)
-        self._mask = None if visible.all() else mx.array(visible)  # with no gradient, Metal fuses a mask too
+        self._lengths, self._windows = ends, dict[int | None, tuple[int, mx.array | None]]()
 
-    def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
+    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
         held = self._cache.attention[layer]
         # Nothing else refers to the old arrays, so MLX writes into them and copies nothing.
         held[:] = (mx.put_along_axis(old, self._ends, new[:, :, None], axis=2) for old, new in zip(held, (k, v)))
-        keys, values = (x[:, :, : self._longest] for x in held)
+
+    def read(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: Reach) -> mx.array:
+        start, mask = self._visible(reach.window)
+        keys, values = (x[:, :, start : self._longest] for x in self._cache.attention[layer])
         queries = q[:, :, None]  # (lanes, heads, 1, dim)
-        mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=q.shape[-1] ** -0.5, mask=self._mask)
+        mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=q.shape[-1] ** -0.5, mask=mask)
         return mixed.squeeze(2)
+
+    def _visible(self, window: int | None) -> tuple[int, mx.array | None]:
+        """The first place that any lane sees, and which each sees from there. With no gradient, Metal fuses a mask."""
+        if window not in self._windows:
+            firsts = np.maximum(self._lengths - (window or self._longest) + 1, 0)
+            places = np.arange(firsts.min(), self._longest)
+            visible: np.ndarray = (firsts <= places) & (places <= self._lengths)  # (lanes, 1, 1, places)
+            self._windows[window] = int(places[0]), None if visible.all() else mx.array(visible)
+        return self._windows[window]
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         state = self._cache.recurrent[layer]

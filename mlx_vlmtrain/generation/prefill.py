@@ -51,11 +51,12 @@ class PromptStream(Stream):
     """Leaves each sequence in its lane, and a last one that has no lane in `next_past`. All continue `past`."""
 
     def __init__(self, packing: Packing, past: Past, cache: Cache, lanes: Sequence[int]) -> None:
-        super().__init__(packing.offsets, packing.parents, packing.output_slots, [past] * len(packing.parents))
+        pasts = [past] * len(packing.parents)
+        super().__init__(packing.offsets, packing.parents, packing.output_slots, pasts, packing.image_slots)
         self._packing, self._past, self._cache, self._lanes = packing, past, cache, lanes
         self.next_past: Past = {}
 
-    def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
+    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
         histories = []
         for slots in map(mx.array, self._packing.sequence_slots):
             keys, values = k[slots], v[slots]  # (tokens, key heads, dim)
@@ -66,7 +67,6 @@ class PromptStream(Stream):
         for lane, history in zip(self._lanes, histories):
             self._cache.put_keys_and_values(layer, lane, history)
         self._finish(layer, self._cache.attention[layer], histories)
-        return super().attend(layer, q, k, v, outputs_only)
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         results: list[mx.array] = []

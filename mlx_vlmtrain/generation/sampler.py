@@ -139,7 +139,7 @@ class Sampler:
         self._cache.make_room(len(answers), int(lengths.max()) + 1)
         with device.gradient_free():
             x = self._network.embed(self._tokens)  # (lanes, width)
-            hidden = self._network.decoder(x, positions, StepStream(self._cache, lengths))
+            hidden = self._network.decoder(x, self._tokens, positions, StepStream(self._cache, lengths))
         choice = self._draw(answers, hidden, self._keys)
         self._tokens, self._keys = choice.tokens, choice.keys
         return answers, choice

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arguments import wrong_type
-from ..data.tokens import END_THINK, Vocabulary
+from ..data.tokens import Vocabulary
 from ..errors import InputError, TrainingError
 
 Schema = dict[str, Any]
@@ -50,7 +50,7 @@ class Grammar:
             cause = fault.splitlines()[0].rpartition("JSON schema: ")[2]
             raise InputError(f"Answers cannot be kept to this schema ({cause}). Change that, or leave it out.")
         self._start, self._logits = LLMatcher(tokenizer, text, log_level=0), logits
-        self._end_of_reasoning, self._stop_ids = vocabulary.token_id(END_THINK), list(stop_ids)
+        self._end_of_reasoning, self._stop_ids = vocabulary.token_id(vocabulary.end_of_reasoning), list(stop_ids)
 
     def follower(self, thinks: bool) -> "Follower":
         return Follower(self._start.deep_copy(), self._end_of_reasoning if thinks else None)

@@ -1,4 +1,4 @@
-"""Attention within one sequence. No mask array is built: under a gradient, Metal would not fuse a call with one."""
+"""Attention within one sequence."""
 
 import mlx.core as mx
 import numpy as np
@@ -17,12 +17,17 @@ def plain_attend(q: mx.array, k: mx.array, v: mx.array, causal: bool = False) ->
     return mx.einsum("bhqk,bkhd->bqhd", mx.softmax(scores, axis=-1), v)
 
 
-def attend(q: mx.array, k: mx.array, v: mx.array, causal: bool = False) -> mx.array:
-    """All are (batch, tokens, heads, dim). With `causal`, the queries are the last tokens of the keys."""
+def attend(q: mx.array, k: mx.array, v: mx.array, causal: bool = False, mask: mx.array | None = None) -> mx.array:
+    """All are (batch, tokens, heads, dim). With `causal`, the queries are the last tokens of the keys.
+
+    Under a gradient, Metal does not fuse a call that has a `mask`, so keep that to a small block.
+    """
     q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
     _, heads, queries, dim = q.shape
     scale = dim**-0.5
-    if queries <= FEW_QUERIES and not device.is_gradient_free():
+    if mask is not None:
+        mixed = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+    elif queries <= FEW_QUERIES and not device.is_gradient_free():
         mixed = _few_queries(q, k, v, scale, causal)
     elif queries >= 256 and not causal and heads == k.shape[1] and device.prefers_numpy(q):
         mixed = _numpy_softmax(q * scale, k, v)

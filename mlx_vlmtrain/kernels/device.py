@@ -16,15 +16,32 @@ from ..system.console import say
 
 GB = 1e9
 _HEADROOM = 0.9  # Macs have rebooted with all of the recommended working set wired
+_assumed_gpu = ContextVar("assumed_gpu", default=False)
 _gradient_free = ContextVar("gradient_free", default=False)
 _backward_unlikely = ContextVar("backward_unlikely", default=False)
 
 
 def on_gpu() -> bool:
+    return _assumed_gpu.get() or has_gpu()
+
+
+def has_gpu() -> bool:
     return mx.default_device().type == mx.DeviceType.gpu
 
 
+@contextmanager
+def assuming_gpu(assumed: bool = True) -> Iterator[None]:
+    """For planning, on any machine, what Metal would do. Nothing that is built inside is to be run."""
+    token = _assumed_gpu.set(assumed)
+    try:
+        yield
+    finally:
+        _assumed_gpu.reset(token)
+
+
 def name() -> str:
+    if _assumed_gpu.get() and not has_gpu():
+        return "a Mac (predicted from another machine)"
     return f"{mx.device_info(mx.default_device()).get('device_name', '')} ({'GPU' if on_gpu() else 'CPU'})"
 
 
@@ -39,10 +56,15 @@ def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
     return stored if on_gpu() else mx.float32
 
 
+def gathered_dtype(dtype: mx.Dtype) -> mx.Dtype:
+    """A CPU multiplies by gathered matrices in float32 alone."""
+    return dtype if has_gpu() else mx.float32
+
+
 @cache
 def product_speed(dtype: mx.Dtype) -> float:
     """Operations a second, in the quickest of a few large matrix products."""
-    side = 4096 if mx.default_device().type == mx.DeviceType.gpu else 768 if dtype == mx.float32 else 128
+    side = 4096 if has_gpu() else 768 if dtype == mx.float32 else 128
     matrix, seconds = mx.ones((side, side), dtype), []
     for _ in range(4):
         started = time.perf_counter()

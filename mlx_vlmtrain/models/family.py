@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import mlx.core as mx
+
 from ..data.imaging import Imaging
 from .network import Network
 
 Naming = Literal["hub", "transformers", "mlx"]
+Tensors = dict[str, mx.array]
 
 
 class Prefix(NamedTuple):
@@ -21,10 +24,23 @@ class Prefix(NamedTuple):
     also: tuple[str, ...] = ()
 
 
+class Spelling(NamedTuple):
+    """A run of names within a path that some files write in another way."""
+
+    ours: str
+    theirs: str
+    under: str = "decoder"  # our name of the part that it is in
+    namings: tuple[Naming, ...] = ("hub", "transformers", "mlx")
+
+    def changed(self, path: str, old: str, new: str) -> str:
+        return f"{path}.".replace(f"{old}.", f"{new}.", 1)[:-1] if _is_under(path, self.under) else path
+
+
 class ImageSettings(NamedTuple):
     values: dict[str, Any]
     file: str  # for messages
     config_file: str
+    has_token: Callable[[str], bool] = lambda token: False  # among those that were added to the tokenizer
 
 
 class DebugSize(NamedTuple):
@@ -45,6 +61,12 @@ class Family:
     prefixes: tuple[Prefix, ...]
     debug_size: DebugSize
     decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
+    has_windows: bool = False  # its decoder computes the sliding window that its config gives
+    spellings: tuple[Spelling, ...] = ()
+    # For files that cut tensors up in another way. Both take and give our names and axes; the first, a config too.
+    from_files: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors
+    to_files: Callable[[Tensors, Naming], Tensors] = lambda tensors, naming: tensors
+    for_export: Callable[[dict[str, Any], Naming], None] = lambda config, naming: None  # changes a config.json
     unused_tensors: str = r"(?!)"  # in the files, but no part of the network
     one_added_in_mlx: str = r"(?!)"  # our tensors that MLX conversions store plus one
     float32_tensors: str = r"(?!)"  # our tensors that 16 bits would spoil
@@ -67,9 +89,14 @@ class Family:
         if not matches:
             return None
         prefix, ours = max(matches, key=lambda match: len(match[0]))
-        return ours + name[len(prefix) :]
+        path = ours + name[len(prefix) :]
+        for spelling in self.spellings:
+            path = spelling.changed(path, spelling.theirs, spelling.ours)
+        return path
 
     def their_name(self, name: str, naming: Naming) -> str:
+        for spelling in self.spellings:
+            name = spelling.changed(name, spelling.ours, spelling.theirs) if naming in spelling.namings else name
         part = max((part for part in self.prefixes if _is_under(name, part.ours)), key=lambda part: len(part.ours))
         return getattr(part, naming) + name[len(part.ours) :]
 

@@ -7,7 +7,6 @@ import mlx.nn as nn
 import numpy as np
 
 from ..kernels.cross_entropy import head_losses
-from .layers.basic import Linear
 
 
 class Distribution(NamedTuple):
@@ -17,13 +16,13 @@ class Distribution(NamedTuple):
     allowed: np.ndarray  # (vocabulary,) booleans
 
 
-def target_losses(head: Linear, predicting: mx.array, labels: mx.array, sampled: Distribution | None) -> mx.array:
+def target_losses(head: nn.Module, predicting: mx.array, labels: mx.array, sampled: Distribution | None) -> mx.array:
     """(targets, width) -> (targets,) in float32. Logits exist only for these slots."""
     return head_losses(_SampledHead(head, sampled) if sampled else head, predicting, labels)
 
 
 class _SampledHead(nn.Module):
-    def __init__(self, head: Linear, distribution: Distribution) -> None:
+    def __init__(self, head: nn.Module, distribution: Distribution) -> None:
         super().__init__()
         self.head, self.temperature = head, distribution.temperature
         self._allowed = mx.array(distribution.allowed)

@@ -21,16 +21,19 @@ class Network(nn.Module):
     decoder's first layers.
     """
 
-    def __init__(self, tower: Tower, projector: nn.Module, decoder: Decoder) -> None:
+    def __init__(self, tower: Tower, projector: nn.Module, decoder: Decoder, logit_cap: float | None = None) -> None:
         super().__init__()
         self.tower, self.projector, self.decoder = tower, projector, decoder
         self.lm_head = Linear(decoder.embed_tokens.inputs, decoder.embed_tokens.outputs)
+        self.logit_cap = logit_cap
         self.dtype = mx.float32
         self.recompute = False
 
     @property
-    def head(self) -> Linear:
-        return self.get("lm_head", self.decoder.embed_tokens)
+    def head(self) -> nn.Module:
+        """From hidden states to logits."""
+        linear = self.get("lm_head", self.decoder.embed_tokens)
+        return _CappedHead(linear, self.logit_cap) if self.logit_cap else linear
 
     def tie_head(self) -> None:
         del self["lm_head"]
@@ -47,7 +50,8 @@ class Network(nn.Module):
     def lowest_trained_layer(self) -> int:
         """The backward pass ends at this layer of the decoder."""
         layers = self.decoder.layers
-        if self.frozen_cut() != "projector" or trains(self.decoder.embed_tokens):
+        before = (part for name, part in self.decoder.items() if isinstance(part, nn.Module) and name != "norm")
+        if self.frozen_cut() != "projector" or any(map(trains, before)):
             return 0
         return next((index for index, layer in enumerate(layers) if trains(layer)), len(layers) - 1)
 
@@ -78,12 +82,23 @@ class Network(nn.Module):
             additions = [(batch.image_rows, values) for values in deeper]
         if stream is None:
             pasts = [None if index is None else batch.pasts[index] for index in packing.segment_prefixes]
-            stream = Stream(packing.offsets, packing.parents, packing.output_slots, pasts)
+            stream = Stream(packing.offsets, packing.parents, packing.output_slots, pasts, packing.image_slots)
         recompute = self.recompute and self.training
-        return self.decoder(x, packing.positions, stream, additions, recompute, self.lowest_trained_layer())
+        return self.decoder(
+            x, batch.tokens, packing.positions, stream, additions, recompute, self.lowest_trained_layer()
+        )
 
     def embed(self, tokens: mx.array) -> mx.array:
-        return self.decoder.embed_tokens.lookup(tokens).astype(self.dtype)
+        return self.decoder.embed(tokens, self.dtype)
+
+
+class _CappedHead(nn.Module):
+    def __init__(self, linear: nn.Module, cap: float) -> None:
+        super().__init__()
+        self.linear, self.cap = linear, cap
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.tanh(self.linear(x) / self.cap) * self.cap
 
 
 def trains(module: nn.Module) -> bool:

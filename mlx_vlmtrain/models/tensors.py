@@ -1,5 +1,6 @@
 """Read tensor files, and translate between their axis orders and ours."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -7,9 +8,9 @@ import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from .family import Family
+from .family import Family, Tensors
 
-Tensors = dict[str, mx.array]
+_CONVOLUTION = re.compile(r"patch_embed(ding|\.proj)|conv|downsample")  # experts and some tables have three axes too
 
 
 def read_tensors(file: Path) -> Tensors:
@@ -34,14 +35,18 @@ def has_torch_axes(tensors: Mapping[str, mx.array]) -> bool:
 
 def to_ours(family: Family, name: str, tensor: mx.array, from_torch: bool) -> mx.array:
     if from_torch:
-        return mx.moveaxis(tensor, 1, -1) if tensor.ndim > 2 else tensor
+        return mx.moveaxis(tensor, 1, -1) if _is_convolution(name, tensor) else tensor
     return tensor.astype(mx.float32) - 1 if family.mlx_offset(name) else tensor
 
 
 def from_ours(family: Family, name: str, tensor: mx.array, to_torch: bool) -> mx.array:
     if to_torch:
-        return mx.moveaxis(tensor, -1, 1) if tensor.ndim > 2 else tensor
+        return mx.moveaxis(tensor, -1, 1) if _is_convolution(name, tensor) else tensor
     return tensor + 1 if family.mlx_offset(name) else tensor
+
+
+def _is_convolution(name: str, tensor: mx.array) -> bool:
+    return tensor.ndim > 2 and _CONVOLUTION.search(name) is not None
 
 
 def some(names: Iterable[str]) -> str:

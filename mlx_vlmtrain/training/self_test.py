@@ -20,7 +20,7 @@ from ..kernels import device
 from ..models.families.registry import FAMILIES
 from ..models.family import Family, ImageSettings
 from ..models.layers.basic import Quantization
-from ..models.pretrained.weights import GROUP_SIZE, cast_network, linears
+from ..models.pretrained.weights import GROUP_SIZE, cast_network, is_quantized_with_decoder, linears
 from .learner import Learner
 from .memory.footprint import Footprint
 from .memory.planning import MemoryPlan
@@ -61,7 +61,7 @@ class Comparison:
 
     def __str__(self) -> str:
         errors = self.failure or "off by " + ", ".join(f"{error:.0e} ({name})" for name, error in self.errors.items())
-        return f"{'ok    ' if self.passed else 'FAILED'} {self.family:<11}{self.case!s:<21}{errors}"
+        return f"{'ok    ' if self.passed else 'FAILED'} {self.family:<14}{self.case!s:<21}{errors}"
 
 
 def self_test() -> list[Comparison]:
@@ -100,7 +100,7 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
 
     network.update(tree_map(drawn, network.parameters()))
     for path, linear in linears(network).items():
-        if case.bits and path.startswith(("decoder.", "lm_head")):
+        if case.bits and is_quantized_with_decoder(path, linear, Quantization(GROUP_SIZE, case.bits)):
             linear.quantize(Quantization(GROUP_SIZE, case.bits))  # before the cast, so that both sides round alike
     cast_network(network, family, getattr(mx, case.dtype))
     settings = TrainConfig(train_projector=True, train_vision=True, lora_alpha=0.8, weight_decay=0.1, grad_clip=0)

@@ -98,7 +98,7 @@ def _practice_costs(
 
 
 def _weights(module: nn.Module) -> int:
-    return sum(linear.inputs * linear.outputs for linear in linears(module).values())
+    return sum(linear.inputs * linear.outputs * linear.active for linear in linears(module).values())
 
 
 class _Operations:
@@ -107,7 +107,10 @@ class _Operations:
     def __init__(self, network: Network) -> None:
         self._tower, layers = network.tower, network.decoder.layers
         table = network.decoder.embed_tokens
-        self._layers, self._head = sum(map(_weights, layers)), table.inputs * table.outputs
+        # Layers past the last that makes keys and values see the targets alone, as the head does.
+        whole = network.decoder.trimmed_from + 1
+        self._layers = sum(map(_weights, layers[:whole]))
+        self._head = table.inputs * table.outputs + sum(map(_weights, layers[whole:]))
         self.reading = 2 * READING_TOKENS * (self._layers + self._head)  # what a step of decoding costs in any case
         self._attention = table.inputs * len(layers)
         self._blocks = sum(map(_weights, self._tower.active_blocks()))

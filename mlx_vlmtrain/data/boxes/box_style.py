@@ -21,6 +21,7 @@ class BoxStyle:
     """
 
     in_pixels = False  # so the numbers change when the image is resized
+    box_key, point_key = "bbox_2d", "point_2d"
 
     def extent(self, geometry: "Geometry") -> tuple[int, int]:
         """The whole numbers that stand for the right and the bottom edge."""
@@ -34,7 +35,7 @@ class BoxStyle:
 
     def write(self, boxes: Sequence[Box], geometry: "Geometry") -> str:
         items = [
-            {"point_2d" if is_point(corners) else "bbox_2d": self.rounded(corners, geometry), "label": label}
+            {self.point_key if is_point(corners) else self.box_key: self.rounded(corners, geometry), "label": label}
             for label, corners in boxes
         ]
         return json.dumps(items, ensure_ascii=False)
@@ -43,8 +44,8 @@ class BoxStyle:
         """Every whole box in the text, which may have prose or a code fence around it, or be cut short."""
         boxes = []
         for item in _json_objects(text):
-            numbers = item.get("bbox_2d", item.get("bbox", item.get("point_2d")))
-            if _are_numbers(numbers, 4 if item.keys() & {"bbox_2d", "bbox"} else 2):
+            numbers = item.get(self.box_key, item.get("bbox", item.get(self.point_key)))
+            if _are_numbers(numbers, 4 if item.keys() & {self.box_key, "bbox"} else 2):
                 boxes.append(Box(str(item.get("label", "")), self.fractions(numbers, geometry)))
         return boxes
 

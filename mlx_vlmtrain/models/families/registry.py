@@ -1,7 +1,22 @@
 """The model families. A new one is a folder, and its name here."""
 
-from . import idefics2, idefics3, llava, qwen2_5_vl, qwen2_vl, qwen3_5, qwen3_vl
+from importlib import import_module
 
-FAMILIES = tuple(folder.FAMILY for folder in (qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_5, idefics3, idefics2, llava))
+from ..family import Family
+
+_FOLDERS = (
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "gemma4",
+    "idefics3",
+    "idefics2",
+    "llava",
+)
+FAMILIES: tuple[Family, ...] = tuple(import_module(f"{__package__}.{folder}").FAMILY for folder in _FOLDERS)
 BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
 ALIASES = {alias: repository for family in FAMILIES for alias, repository in family.aliases.items()}

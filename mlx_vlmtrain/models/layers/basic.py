@@ -27,6 +27,9 @@ class Parts(nn.Module):
 
 
 class Linear(nn.Module):
+    active = 1  # how many matrices of this shape a token goes through
+    is_sensitive = False
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.inputs, self.outputs = inputs, outputs
@@ -81,8 +84,18 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight, self.eps = mx.zeros(width), eps
 
-    def __call__(self, x: mx.array) -> mx.array:
-        return mx.fast.rms_norm(x, self.weight.astype(x.dtype), self.eps)
+    def __call__(self, x: mx.array, factor: float = 1) -> mx.array:
+        """`factor` scales the result. On the weight, it costs no pass over that."""
+        weight = self.weight if factor == 1 else self.weight.astype(mx.float32) * factor
+        return mx.fast.rms_norm(x, weight.astype(x.dtype), self.eps)
+
+
+class CenteredNorm(RMSNorm):
+    """Its weight is stored as the difference from one."""
+
+    def __call__(self, x: mx.array, factor: float = 1) -> mx.array:
+        weight = 1 + self.weight.astype(mx.float32)
+        return mx.fast.rms_norm(x, weight if factor == 1 else weight * factor, self.eps).astype(x.dtype)
 
 
 class LayerNorm(nn.Module):
@@ -139,6 +152,7 @@ class GatedMLP(nn.Module):
         self.gate_proj, self.up_proj = Linear(inputs, hidden, bias), Linear(inputs, hidden, bias)
         self.down_proj = Linear(hidden, outputs, bias)
         self.act = activation(act)
+        self.token_values = hidden  # the width of what it holds for a token, for the memory prediction
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.down_proj(gated(self.act, self.gate_proj(x), self.up_proj(x)))

@@ -1,4 +1,4 @@
-"""The Llama-style decoder that every family uses, on a flat stream of tokens. Positions are inputs, never state."""
+"""The Llama-style decoder that the families build on, on a flat stream of tokens. Positions are inputs, never state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ...kernels import device
+from ...kernels.banded_attention import BLOCK, CAUSAL, banded_values
 from ...kernels.recompute import run_layer
 from ...kernels.stacked_attention import computed_sizes
 from .basic import Embedding, GatedMLP, Linear, RMSNorm
@@ -23,16 +24,27 @@ class Pass:
     stream: Stream
     rotation: Rotation
     index: int
-    kept_slots: mx.array | None  # set in the last layer, where only the output slots still matter
+    kept_slots: mx.array | None  # set in the last layers, where only the output slots still matter
+    is_trimmed: bool = False  # the layer's input holds those slots alone already
+
+    @property
+    def outputs_only(self) -> bool:
+        return self.kept_slots is not None
+
+    @property
+    def kept_rotation(self) -> Rotation:
+        return self.rotation if self.kept_slots is None else Rotation(self.rotation.matrices[self.kept_slots])
 
     def keep(self, x: mx.array) -> mx.array:
-        return x if self.kept_slots is None else x[self.kept_slots]
+        return x if self.kept_slots is None or self.is_trimmed else x[self.kept_slots]
 
 
 class SelfAttention(nn.Module):
     """A mixer: the part of a layer in which tokens meet. Each kind also tells the memory prediction what it holds."""
 
     projection_copies = 2  # arrays of its projections' size that are kept for the backward pass
+    remembers = True  # it has a past of its own
+    query_scale = 1.0  # beside the usual one over the root of a head's width. It needs a `head_norm`
 
     def __init__(self, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> None:
         super().__init__()
@@ -42,6 +54,7 @@ class SelfAttention(nn.Module):
         self.k_proj = Linear(width, self.key_heads * self.dim, qkv_bias or bias)
         self.v_proj = Linear(width, self.key_heads * self.dim, qkv_bias or bias)
         self.o_proj = Linear(self.heads * self.dim, width, bias)
+        self.reach = CAUSAL
         if head_norm:
             self.q_norm, self.k_norm = (head_norm(self.dim, config.rms_norm_eps) for _ in range(2))
 
@@ -54,17 +67,22 @@ class SelfAttention(nn.Module):
         k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
         v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
         if "q_norm" in self:
-            q, k = self.q_norm(q), self.k_norm(k)
-        kept_rotation = Rotation(step.keep(step.rotation.matrices))
-        q, k = kept_rotation(q), step.rotation(k)
-        return step.stream.attend(step.index, q, k, v, outputs_only=step.kept_slots is not None).flatten(1)
+            q, k = self.q_norm(q, self.query_scale), self.k_norm(k)
+        q, k = step.kept_rotation(q), step.rotation(k)
+        return step.stream.attend(step.index, q, k, v, step.outputs_only, self.reach).flatten(1)
 
     def past_bytes(self, tokens: int, value_bytes: int) -> int:
-        return 2 * tokens * self.key_heads * self.dim * value_bytes
+        return 2 * tokens * self.key_heads * self.dim * value_bytes * self.remembers
 
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
         """Values kept and passing, for segments of these sizes, where `share` of the queries are computed."""
         slots, stacked = int(queries.sum()), 0
+        if self.reach != CAUSAL:
+            kept, passing = banded_values(self.reach, self.heads, queries, keys)
+            blocks = np.ceil(queries / BLOCK) + 1 if not self.reach.is_fused or self.reach.window else 2
+            gathered = float((blocks * np.minimum(keys, (self.reach.window or keys.max()) + BLOCK)).sum())
+            copies = 3 * slots * self.heads * self.dim * share + gathered * 2 * self.key_heads * self.dim
+            return kept * share + copies, passing * share
         if device.prefers_stacked_attention():
             queries, keys = computed_sizes(queries, keys)
             stacked = (2 * int(queries.sum()) - slots) * self.heads * self.dim  # padded queries, and their results
@@ -75,12 +93,21 @@ class SelfAttention(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: Any, mixer: nn.Module, name: str = "self_attn", norm: type[RMSNorm] = RMSNorm) -> None:
+    width_copies = 4.4  # arrays of the decoder's width that are kept for the backward pass
+
+    def __init__(
+        self,
+        config: Any,
+        mixer: nn.Module,
+        name: str = "self_attn",
+        norm: type[RMSNorm] = RMSNorm,
+        mlp: nn.Module | None = None,
+    ) -> None:
         super().__init__()
         width, bias = config.hidden_size, getattr(config, "mlp_bias", False)
         self.mixer_name = name
         self[name] = mixer
-        self.mlp = GatedMLP(width, config.intermediate_size, width, config.hidden_act, bias)
+        self.mlp = mlp or GatedMLP(width, config.intermediate_size, width, config.hidden_act, bias)
         self.input_layernorm = norm(width, config.rms_norm_eps)
         self.post_attention_layernorm = norm(width, config.rms_norm_eps)
 
@@ -88,27 +115,47 @@ class DecoderLayer(nn.Module):
     def mixer(self) -> nn.Module:
         return self[self.mixer_name]
 
+    @property
+    def hidden_values(self) -> int:
+        """Of all the MLPs that a token goes through, side by side."""
+        return sum(getattr(module, "token_values", 0) for module in self.modules())
+
     def __call__(self, x: mx.array, step: Pass) -> mx.array:
         x = step.keep(x) + self.mixer(self.input_layernorm(x), step)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: Any, layers: list[DecoderLayer], norm: type[RMSNorm] = RMSNorm) -> None:
+    embedding_scale = 1.0
+    input_values = 0  # that it holds for each token outside its layers, for the memory prediction
+
+    def __init__(
+        self, config: Any, layers: list[DecoderLayer], norm: type[RMSNorm] = RMSNorm, rotary: Rotary | None = None
+    ) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = layers
         self.norm = norm(config.hidden_size, config.rms_norm_eps)
-        self.rotary = Rotary(config)
+        self.rotary = rotary or Rotary(config.rope_parameters, head_dim(config))
+        self.trimmed_from = len(layers) - 1  # the first layer that computes the output slots alone
 
     @classmethod
     def llama(cls, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> "Decoder":
         mixers = [SelfAttention(config, qkv_bias, head_norm) for _ in range(config.num_hidden_layers)]
         return cls(config, [DecoderLayer(config, mixer) for mixer in mixers])
 
+    def embed(self, tokens: mx.array, dtype: mx.Dtype) -> mx.array:
+        x = self.embed_tokens.lookup(tokens).astype(dtype)
+        return x if self.embedding_scale == 1 else x * self.embedding_scale
+
+    def rotations(self, positions: np.ndarray, dtype: mx.Dtype) -> list[Rotation]:
+        """For each layer."""
+        return [self.rotary(positions, dtype)] * len(self.layers)
+
     def __call__(
         self,
         x: mx.array,
+        tokens: mx.array,
         positions: np.ndarray,
         stream: Stream,
         additions: Sequence[tuple[mx.array, mx.array]] = (),
@@ -116,13 +163,13 @@ class Decoder(nn.Module):
         lowest_trained: int = 0,
     ) -> mx.array:
         """(slots, width) -> (output slots, width). `additions[i]` is (slots, values) to add after layer i."""
-        rotation = self.rotary(positions, x.dtype)
+        rotations = self.rotations(positions, x.dtype)
         output_slots = mx.array(stream.output_slots)
         trims_last_layer = len(additions) < len(self.layers) and len(output_slots) < len(x)
         for index, layer in enumerate(self.layers):
             kept_slots = output_slots if trims_last_layer and layer is self.layers[-1] else None
             with device.backward_unlikely(index < lowest_trained):
-                x = run_layer(layer, x, Pass(stream, rotation, index, kept_slots), recompute=recompute)
+                x = run_layer(layer, x, Pass(stream, rotations[index], index, kept_slots), recompute=recompute)
             if index < len(additions):
                 slots, values = additions[index]
                 x = x.at[slots].add(values)

@@ -39,11 +39,15 @@ class Rotation(NamedTuple):
 class Rotary:
     """Each frequency follows one axis of the positions. Plain RoPE has one axis; M-RoPE has time, height and width."""
 
-    def __init__(self, config: Any) -> None:
-        rope = config.rope_parameters
-        dims = int(head_dim(config) * rope.get("partial_rotary_factor", 1))
-        self.frequencies = _scaled(inverse_frequencies(dims, rope["rope_theta"]), rope)
-        self.axes = np.zeros(dims // 2, int)  # of each frequency; a family with M-RoPE sets them
+    def __init__(self, rope: dict[str, Any], dim: int) -> None:
+        """`rope` is a config's `rope_parameters`, and `dim` the width of a head."""
+        turning = int(dim * rope.get("partial_rotary_factor", 1))
+        if rope.get("rope_type") == "proportional":  # all of a head's channels are paired, and most pairs stand still
+            everything = inverse_frequencies(dim, rope["rope_theta"]) / np.float32(rope.get("factor", 1))
+            self.frequencies = everything * (np.arange(dim // 2) < turning // 2)
+        else:
+            self.frequencies = _scaled(inverse_frequencies(turning, rope["rope_theta"]), rope)
+        self.axes = np.zeros(len(self.frequencies), int)  # of each frequency; a family with M-RoPE sets them
 
     def __call__(self, positions: np.ndarray, dtype: mx.Dtype) -> Rotation:
         followed = positions[self.axes].T.astype(np.float32)  # (axes, tokens) -> (tokens, frequencies)

@@ -15,6 +15,7 @@ import numpy as np
 from ...data.collate import Past
 from ...kernels import device
 from ...kernels.attention import attend
+from ...kernels.banded_attention import CAUSAL, Band, BandedAttention, Reach, is_plain
 from ...kernels.split import split
 from ...kernels.stacked_attention import Span, StackedAttention
 
@@ -25,6 +26,8 @@ JOINED = -1  # in a Past, stands for every attention layer: each array is then (
 
 def joined(past: Past, attention_layers: Sequence[int]) -> Past:
     """The past with all its keys in one array and all its values in another, which a GPU can copy at one go."""
+    if not attention_layers:
+        return past
     keys, values = (mx.stack(list(arrays)) for arrays in zip(*(past[layer] for layer in attention_layers)))
     return {JOINED: (keys, values)} | {layer: state for layer, state in past.items() if layer not in attention_layers}
 
@@ -45,6 +48,7 @@ class Stream:
         parents: Sequence[int | None],
         output_slots: np.ndarray,
         pasts: Sequence[Past | None] = (),
+        image_slots: Sequence[int] | np.ndarray = (),
     ) -> None:
         """`pasts[i]` stands for tokens that were computed earlier, and come before segment i and its ancestors."""
         self.offsets, self.output_slots = offsets, output_slots
@@ -55,17 +59,40 @@ class Stream:
             self.paths.append([index] if parent is None else [*self.paths[parent], index])
         self._distinct_pasts = {id(past): past for past in self.pasts if past}
         self._stacked: dict[bool, StackedAttention] = {}  # by `outputs_only`
+        self._banded: dict[tuple[bool, Reach], BandedAttention | None] = {}
+        self._image_slots = np.sort(image_slots).astype(int)
 
-    def attend(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
+    def attend(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: Reach = CAUSAL
+    ) -> mx.array:
         """All are (slots, heads, dim). With `outputs_only`, q holds the output slots alone."""
-        if not device.prefers_stacked_attention():
+        self.remember(layer, k, v)
+        return self.read(layer, q, k, v, outputs_only, reach)
+
+    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
+        """For streams whose sequences will be continued."""
+
+    def read(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: Reach) -> mx.array:
+        """`attend`, to the keys and values that `layer` has given already. A later layer may ask too."""
+        slots = self.output_slots if outputs_only else np.arange(self.offsets[-1])
+        if reach != CAUSAL and (outputs_only, reach) not in self._banded:
+            bands = [Band.of(span, self._ahead(slots[span.queries]), reach) for span in self._spans(layer, slots)]
+            self._banded[outputs_only, reach] = None if is_plain(bands, reach) else BandedAttention(bands, reach)
+        banded = self._banded.get((outputs_only, reach))
+        if not banded and not device.prefers_stacked_attention():
             return self._attend_apart(layer, q, k, v, outputs_only)
-        if outputs_only not in self._stacked:
-            slots = self.output_slots if outputs_only else np.arange(self.offsets[-1])
+        if not banded and outputs_only not in self._stacked:
             self._stacked[outputs_only] = StackedAttention(self._spans(layer, slots))
         pieces = [(k, v), *(_remembered(past, layer) for past in self._past_pieces)]
         k, v = (mx.concatenate(list(arrays)) for arrays in zip(*pieces))  # the slots, then the pasts' tokens
-        return self._stacked[outputs_only](q, k, v)
+        return (banded or self._stacked[outputs_only])(q, k, v)
+
+    def _ahead(self, slots: np.ndarray) -> np.ndarray:
+        """For each of these slots, the later ones of its picture. A picture never crosses a segment's end."""
+        pictures, ahead = self._image_slots, np.zeros(self.offsets[-1], int)
+        for run in filter(len, np.split(pictures, np.flatnonzero(np.diff(pictures) != 1) + 1)):
+            ahead[run] = run[-1] - run
+        return ahead[slots]
 
     def _attend_apart(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool) -> mx.array:
         keys, values = self._histories(layer, k, v)

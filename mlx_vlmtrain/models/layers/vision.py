@@ -17,6 +17,7 @@ class Tower(nn.Module):
     width: int
     output_width: int
     heads: int
+    patches_per_output = 1
     recompute = False
 
     def active_blocks(self) -> list[nn.Module]:
@@ -31,6 +32,20 @@ class Tower(nn.Module):
         return run_block(block, x, *arguments, recompute=self.recompute)
 
 
+def patches_of(pixels: mx.array, size: int) -> mx.array:
+    """(crops, height, width, 3) -> (crops, down, across, size x size x 3). Pixels past the last patch are unused."""
+    down, across = pixels.shape[1] // size, pixels.shape[2] // size
+    patches = pixels[:, : down * size, : across * size].reshape(len(pixels), down, size, across, size * 3)
+    return patches.swapaxes(2, 3).flatten(3)
+
+
+def average_squares(grid: mx.array, side: int) -> mx.array:
+    """(crops, down, across, width) -> (crops, squares, width): the mean of each square of patches."""
+    crops, down, across, width = grid.shape
+    squares = grid.astype(mx.float32).reshape(crops, down // side, side, across // side, side, width)
+    return squares.mean(axis=(2, 4)).flatten(1, 2).astype(grid.dtype)
+
+
 class PatchEmbedding(nn.Module):
     """A convolution whose stride is its size, which is one matrix product."""
 
@@ -42,12 +57,8 @@ class PatchEmbedding(nn.Module):
             self.bias = mx.zeros(width)
 
     def __call__(self, pixels: mx.array) -> mx.array:
-        """(crops, height, width, 3) -> (crops, down, across, width). Pixels past the last whole patch are unused."""
-        crops, size = len(pixels), self.size
-        down, across = pixels.shape[1] // size, pixels.shape[2] // size
-        patches = pixels[:, : down * size, : across * size].reshape(crops, down, size, across, size * 3)
-        patches = patches.swapaxes(2, 3).flatten(3)  # (crops, down, across, size x size x 3)
-        weight = self.weight
+        """(crops, height, width, 3) -> (crops, down, across, width)."""
+        patches, weight = patches_of(pixels, self.size), self.weight
         if weight.ndim == 5:  # a still image is the same in every frame
             weight = weight.astype(mx.float32).sum(axis=1)
         weight = weight.flatten(1).astype(pixels.dtype).T

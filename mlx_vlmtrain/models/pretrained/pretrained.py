@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from rapidfuzz.distance import JaroWinkler
 
 from ...data.encode import Capacity, Encoder
 from ...data.imaging import Imaging
 from ...data.render import Renderer
 from ...errors import InputError
 from ...system.files import read_json
-from ..families.registry import ALIASES, BY_MODEL_TYPE
-from ..family import ImageSettings
+from ..families.registry import ALIASES, BY_MODEL_TYPE, FAMILIES
+from ..family import Family, ImageSettings
 from ..layers.basic import Quantization
 from . import hub
 
@@ -48,7 +49,7 @@ class Pretrained:
         if self.model_type not in BY_MODEL_TYPE:
             raise InputError(
                 f"{self.config_file} has model_type {self.model_type!r}, which is not supported. "
-                f"Use a model of type {', '.join(BY_MODEL_TYPE)}."
+                f"{_nearest(self.model_type, self.name)}"
             )
         self.family = BY_MODEL_TYPE[self.model_type]
         self._quantization = self.raw_config.get("quantization") or self.raw_config.get("quantization_config") or {}
@@ -69,7 +70,8 @@ class Pretrained:
         if not self.family.computes_decoder(decoder):
             raise InputError(
                 f"{self.config_file} has a decoder of type {decoder!r}, which is not supported. "
-                f"Use a model whose text_config.model_type is one of {', '.join(self.family.decoders)}."
+                f"Use a model whose text_config.model_type is one of "
+                f"{', '.join(self.family.decoders) or self.model_type + '_text'}."
             )
         return config
 
@@ -93,11 +95,15 @@ class Pretrained:
     def image_settings(self) -> ImageSettings:
         nested = self.optional_json("processor_config.json").get("image_processor")
         if nested:
-            return ImageSettings(nested, str(self.folder / "processor_config.json"), str(self.config_file))
+            file = self.folder / "processor_config.json"
+            return ImageSettings(nested, str(file), str(self.config_file), self._has_token)
         file = self.folder / "preprocessor_config.json"
         if not file.exists():
             raise InputError(f"{self.name} has no preprocessor_config.json. Copy it from the original model.")
-        return ImageSettings(read_json(file), str(file), str(self.config_file))
+        return ImageSettings(read_json(file), str(file), str(self.config_file), self._has_token)
+
+    def _has_token(self, token: str) -> bool:
+        return token in self.tokenizer.get_added_vocab()
 
     @cached_property
     def imaging(self) -> Imaging:
@@ -126,9 +132,9 @@ class Pretrained:
 
     def encoder(self, max_seq_length: int, max_image_tokens: int) -> Encoder:
         text = self.config.text_config
-        # Our attention has no window, so it is exact only for sequences that fit in one.
+        # A decoder that ignores its config's window is exact only for sequences that fit in one.
         slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-        window = getattr(text, "sliding_window", None) if slides else None
+        window = getattr(text, "sliding_window", None) if slides and not self.family.has_windows else None
         limit = "sliding_window" if window and window < text.max_position_embeddings else "max_position_embeddings"
         capacity = Capacity(text.vocab_size, getattr(text, limit), str(self.config_file), limit)
         return Encoder(self.renderer, capacity, max_seq_length, max_image_tokens)
@@ -207,6 +213,20 @@ class Pretrained:
             raise InputError(
                 f"The {what} of {self.name} cannot be read: {error}. Restore the published files."
             ) from None
+
+
+def _nearest(model_type: str, name: str) -> str:
+    """Which supported models to try, by how alike their types and names are."""
+    wanted = [re.sub(r"[^a-z0-9]", "", text.lower()) for text in (model_type, Path(name).name)]
+
+    def likeness(family: Family) -> float:
+        names = (re.sub(r"[^a-z0-9]", "", text) for text in (*family.model_types, *family.aliases))
+        return max(JaroWinkler.similarity(own, other) for own in names for other in wanted)
+
+    near = [family for family in sorted(FAMILIES, key=likeness, reverse=True)[:3] if likeness(family) >= 0.8]
+    choices = ", ".join(f"{next(iter(family.aliases))} ({family.model_types[0]})" for family in near)
+    others = f"The supported types are {', '.join(BY_MODEL_TYPE)}."
+    return f"The nearest that are: --model {choices}. {others}" if near else others
 
 
 def templates_in(folder: Path) -> Iterator[tuple[str, str]]:

@@ -149,7 +149,11 @@ def _read(pretrained: Pretrained) -> tuple[Tensors, dict[str, str]]:
                 raise InputError(f"{name} in {file} repeats {origins[ours]}. Keep one set of weights in the folder.")
             tensors[ours], origins[ours] = tensor, f"{name} in {file}"
     from_torch = has_torch_axes(tensors)
-    return {name: to_ours(family, name, tensor, from_torch) for name, tensor in tensors.items()}, origins
+    tensors = {name: to_ours(family, name, tensor, from_torch) for name, tensor in tensors.items()}
+    tensors = family.from_files(tensors, pretrained.config)
+    return tensors, {
+        name: origins.get(name) or f"{family.their_name(name, 'hub')} in {file.parent}" for name in tensors
+    }
 
 
 def _compute_dtype(gpu_dtype: str | None, stored: mx.Dtype) -> mx.Dtype:
@@ -166,8 +170,13 @@ def _at_load(pretrained: Pretrained, bits: int | None) -> Quantization | None:
     return Quantization(GROUP_SIZE, bits) if bits and not stored else None
 
 
+def is_quantized_with_decoder(path: str, linear: Linear, quantization: Quantization) -> bool:
+    fits = linear.inputs % quantization.group_size == 0
+    return path.startswith(("decoder.", "lm_head")) and fits and not linear.is_sensitive
+
+
 def _quantize_text_side(network: Network, quantization: Quantization) -> None:
     for path, module in linears(network).items():
-        if path.startswith(("decoder.", "lm_head")) and module.inputs % quantization.group_size == 0:
+        if is_quantized_with_decoder(path, module, quantization):
             module.quantize(quantization)
             module.freeze()

@@ -49,7 +49,7 @@ class Footprint:
         """`network` has its tuning applied, and need not be evaluated."""
         self._network, self.value_bytes, self._cut = network, network.dtype.size, network.frozen_cut()
         self._dropout = dropout
-        self._logit_copies = LOGIT_COPIES + 2 * is_sampled  # before the temperature, and before the ban
+        self._logit_copies = LOGIT_COPIES + 2 * is_sampled + 2 * bool(network.logit_cap)  # each makes two more
         trained = _sizes(network.trainable_parameters())
         self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
         self.resident = self.weights + 2 * self.trained  # AdamW's two moments
@@ -63,7 +63,11 @@ class Footprint:
         layers = network.decoder.layers
         lowest = network.lowest_trained_layer()
         self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
-        self._kinds = list({type(layer.mixer): layer for layer in layers}.values())
+        self._trimmed = len(layers) - network.decoder.trimmed_from  # the last layers, which compute the outputs alone
+        kinds = {
+            (type(layer.mixer), getattr(layer.mixer, "reach", None), layer.hidden_values): layer for layer in layers
+        }
+        self._kinds = list(kinds.values())
         self.logit_bytes = network.decoder.embed_tokens.outputs * 4  # of one token, in float32
         self._feature_width = self._width * network.tower.output_width // network.tower.width
         blocks = network.tower.active_blocks()
@@ -113,9 +117,8 @@ class Footprint:
 
     def losses_bytes(self, targets: int) -> float:
         """What the head holds with no gradient."""
-        return (
-            min(targets, CHUNK_TOKENS) * self.logit_bytes * LOGIT_COPIES + 3 * targets * self._width * self.value_bytes
-        )
+        logits = min(targets, CHUNK_TOKENS) * self.logit_bytes * self._logit_copies
+        return logits + 3 * targets * self._width * self.value_bytes
 
     def encoding(self, images: Iterable[PlacedImage]) -> float:
         """For the most costly of these images, in a pass with no gradient."""
@@ -136,16 +139,17 @@ class Footprint:
         return passing + self.prefix_bytes(prefix)  # its layers' keys and values exist twice as they are joined
 
     def _passing_values(self, layer: DecoderLayer, queries: np.ndarray, keys: np.ndarray) -> float:
-        hidden = max(linear.outputs for linear in linears(layer.mlp).values())
+        hidden = layer.hidden_values
         projected = sum(linear.outputs for linear in linears(layer.mixer).values())
         slots = int(queries.sum())
         mixing = 3 * slots * projected + layer.mixer.mixing_values(queries, keys, 1)[1]
-        return 4 * slots * self._width + max(5 * slots * hidden, mixing)
+        return slots * (4 * self._width + self._network.decoder.input_values) + max(5 * slots * hidden, mixing)
 
     def feature_bytes(self, crop: Crop) -> int:
         """Of the crop's entry in the feature cache."""
         if self._cut == "tower":
-            return self._patches(crop) * self._network.tower.output_width * self.value_bytes
+            tower = self._network.tower
+            return self._patches(crop) // tower.patches_per_output * tower.output_width * self.value_bytes
         return crop.tokens * self._feature_width * self.value_bytes if self._cut == "projector" else 0
 
     def held_bytes(self, crop: Crop) -> int:
@@ -154,10 +158,10 @@ class Footprint:
 
     def _token_costs(self, layer: DecoderLayer) -> tuple[float, float]:
         """Values a token, kept and passing, without attention's scores or a recurrent state."""
-        width, hidden = self._width, max(linear.outputs for linear in linears(layer.mlp).values())
+        width, hidden = self._width, layer.hidden_values
         mixed = sum(linear.outputs for linear in linears(layer.mixer).values()) - width
         mixing = layer.mixer.projection_copies * mixed
-        kept = 3 * hidden + 4.4 * width + mixing + self._adapter_values(layer)
+        kept = 3 * hidden + layer.width_copies * width + mixing + self._adapter_values(layer)
         return kept, 5.9 * hidden + 4.4 * width + mixing / 2
 
     def _adapter_values(self, layer: nn.Module) -> float:
@@ -168,18 +172,18 @@ class Footprint:
     def _decoder(self, packing: Packing, recompute: bool) -> float:
         queries, keys = packing.attention_sizes()
         slots = len(packing.tokens)
-        entering = slots * self._width
         costs = []
         for index, (mixer, token_kept, token_passing) in enumerate(self._layers):
-            # The last layer computes the output slots alone.
-            share = len(packing.output_slots) / slots if index == len(self._layers) - 1 else 1
+            share = len(packing.output_slots) / slots if index >= len(self._layers) - self._trimmed else 1
             mixing_kept, mixing_passing = mixer.mixing_values(queries, keys, share)
+            entering = slots * self._width * (share if index > len(self._layers) - self._trimmed else 1)
             kept = 2 * entering * (1 - share) + slots * share * token_kept + mixing_kept
             passing = slots * share * token_passing + mixing_passing
             costs.append(Cost(entering, kept, passing))
         head = self.head_bytes(packing) / self.value_bytes + 4 * len(packing.labels) * self._width  # states and slopes
         at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + head
-        return max(_stack(costs, recompute), at_the_head) * self.value_bytes
+        inputs = slots * self._network.decoder.input_values
+        return (inputs + max(_stack(costs, recompute), at_the_head)) * self.value_bytes
 
     def _patches(self, crop: Crop) -> int:
         size = self._network.tower.patch_size

@@ -61,7 +61,8 @@ class BuiltIn:
     def __call__(self, answers: Answers) -> list[float | None]:
         if not self.applies_to(kind_of(answers.example.conversation)):
             return [None] * len(answers.texts)
-        return [float(self._score(without_reasoning(text), answers.example)) for text in answers.texts]
+        replies = (without_reasoning(text, self._imaging.end_of_reasoning) for text in answers.texts)
+        return [float(self._score(reply, answers.example)) for reply in replies]
 
     def _score(self, text: str, example: Example) -> float:
         row = example.conversation

@@ -60,6 +60,7 @@ class RewardModel:
                 f"The base of --reward-model {files.folder} cannot be opened. {cause} If it has moved, correct "
                 f"base_model in {files.config_file}."
             ) from None
+        self._end_of_reasoning = policy.pretrained.imaging.end_of_reasoning
         self._shares_base = self.spec.shares_base_with(policy)
         own = outline(self.spec)
         self._footprint = Footprint(own)
@@ -92,7 +93,7 @@ class RewardModel:
         """None for an answer that its template cannot write, or that its context cannot hold."""
         assert self._engine
         seen, encoder = self._prompts[answers.example], self.spec.encoder
-        replies = [without_reasoning(text).replace(GUARD, "") for text in answers.texts]
+        replies = [without_reasoning(text, self._end_of_reasoning).replace(GUARD, "") for text in answers.texts]
         sequences = {}
         for reply in dict.fromkeys(replies):
             with suppress(RowError):

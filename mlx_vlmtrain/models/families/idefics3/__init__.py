@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: square tiles, and a pixel shuffle that trades patches for width."""
+"""SmolVLM, Idefics3 and granite-docling: square tiles, and a pixel shuffle that trades patches for width."""
 
 from ...family import DebugSize, Family, Prefix
 from ..llava import FAMILY as LLAVA
@@ -12,6 +12,9 @@ FAMILY = Family(
         "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
         "smolvlm-500m": "HuggingFaceTB/SmolVLM-500M-Instruct",
         "smolvlm-2b": "HuggingFaceTB/SmolVLM-Instruct",
+        "smolvlm2": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        "smolvlm2-256m": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        "granite-docling": "ibm-granite/granite-docling-258M",
         "idefics3": "HuggingFaceM4/Idefics3-8B-Llama3",
     },
     imaging=TiledImaging,

@@ -1,14 +1,16 @@
 """An image becomes a grid of square tiles, followed by the whole picture as one more."""
 
 import math
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from PIL import Image
 
+from ....data.boxes.box_style import BoxStyle
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
+from .boxes import DocTagBoxes
 
 BOUNDARY = "<fake_token_around_image>"
 LONGEST_SIDE = 4096  # transformers' own bound
@@ -28,6 +30,10 @@ class TiledImaging(Imaging):
         self._edge = self.processor.size["longest_edge"]
         self._patch, self._shuffle = config.vision_config.patch_size, config.scale_factor
         self.fewest_image_tokens = (self._side // self._patch // self._shuffle) ** 2
+
+    @cached_property
+    def box_style(self) -> BoxStyle:  # type: ignore[override]
+        return DocTagBoxes() if self._settings.has_token("<doctag>") else BoxStyle()
 
     def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
         if self._side // self._patch % self._shuffle:

@@ -1,4 +1,4 @@
-"""Qwen3.5 (dense): Qwen3-VL's tower under a decoder whose layers are mostly recurrent."""
+"""Qwen3.5 and later (dense): Qwen3-VL's tower under a decoder whose layers are mostly recurrent."""
 
 from ...family import DebugSize, Family
 from ..qwen3_vl import FAMILY as QWEN3_VL
@@ -12,6 +12,9 @@ FAMILY = Family(
         "qwen3.5-2b": "Qwen/Qwen3.5-2B",
         "qwen3.5-4b": "Qwen/Qwen3.5-4B",
         "qwen3.5-9b": "Qwen/Qwen3.5-9B",
+        "qwen3.5-27b": "Qwen/Qwen3.5-27B",
+        "qwen3.6-27b": "Qwen/Qwen3.6-27B",
+        "qwen3.8-27b": "Qwen/Qwen3.8-27B",
     },
     imaging=QWEN3_VL.imaging,
     network=build,

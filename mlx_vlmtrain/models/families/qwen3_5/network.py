@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -6,19 +7,12 @@ import numpy as np
 
 from ....kernels import device
 from ....kernels.sigmoid import sigmoid
-from ...layers.basic import Linear, Parts, RMSNorm, activation
+from ...layers.basic import CenteredNorm, Linear, Parts, RMSNorm, activation
 from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
 from ...network import Network
 from ..qwen3_vl.network import with_vision
 
 State = tuple[mx.array, mx.array]  # the convolution's last inputs, and the recurrent matrix
-
-
-class CenteredNorm(RMSNorm):
-    """Its weight is stored as the difference from one."""
-
-    def __call__(self, x: mx.array) -> mx.array:
-        return mx.fast.rms_norm(x, 1 + self.weight.astype(mx.float32), self.eps).astype(x.dtype)
 
 
 class GatedAttention(SelfAttention):
@@ -33,6 +27,7 @@ class GatedAttention(SelfAttention):
 
 class GatedDeltaNet(nn.Module):
     projection_copies = 9
+    remembers = True
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -98,12 +93,12 @@ def _unit_length(x: mx.array) -> mx.array:
     return mx.fast.rms_norm(x, None, 1e-6 / x.shape[-1]) * x.shape[-1] ** -0.5
 
 
-def build(config: Any) -> Network:
+def build(config: Any, mlp: Callable[[Any], nn.Module | None] = lambda text: None) -> Network:
     text = config.text_config
     layers = [
-        DecoderLayer(text, GatedDeltaNet(text), "linear_attn", CenteredNorm)
+        DecoderLayer(text, GatedDeltaNet(text), "linear_attn", CenteredNorm, mlp(text))
         if kind == "linear_attention"
-        else DecoderLayer(text, GatedAttention(text), "self_attn", CenteredNorm)
+        else DecoderLayer(text, GatedAttention(text), "self_attn", CenteredNorm, mlp(text))
         for kind in text.layer_types
     ]
     return with_vision(config, Decoder(text, layers, CenteredNorm))

@@ -1,0 +1,69 @@
+"""Gemma 4: the E models, whose later layers share keys and values, the dense one and the mixture."""
+
+import re
+from typing import Any
+
+from ...expert_files import fused_experts, read_experts
+from ...family import DebugSize, Family, Naming, Prefix, Spelling, Tensors
+from .imaging import BudgetImaging
+from .network import build
+
+_KEYS_AND_VALUES = re.compile(r"decoder\.layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.")
+_CLIPPED = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
+
+
+def _from_files(tensors: Tensors, config: Any) -> Tensors:
+    """Layers that share another's keys and values were published with projections that nothing reads."""
+    text = config.text_config
+    first_sharing = text.num_hidden_layers - text.num_kv_shared_layers
+    matches = {name: _KEYS_AND_VALUES.match(name) for name in tensors}
+    used = {name: tensors[name] for name, match in matches.items() if not match or int(match[1]) < first_sharing}
+    return read_experts(used, config)
+
+
+def _for_export(config: dict[str, Any], naming: Naming) -> None:
+    config["audio_config"] = None  # its tower is not loaded, and so not written
+
+
+FAMILY = Family(
+    model_types=("gemma4",),
+    aliases={
+        "gemma4": "google/gemma-4-E2B-it",
+        "gemma4-e2b": "google/gemma-4-E2B-it",
+        "gemma4-e4b": "google/gemma-4-E4B-it",
+        "gemma4-26b-a4b": "google/gemma-4-26B-A4B-it",
+        "gemma4-31b": "google/gemma-4-31B-it",
+    },
+    imaging=BudgetImaging,
+    network=build,
+    prefixes=(
+        Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),
+        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
+        Prefix("tower", "model.vision_tower", "model.vision_tower", "vision_tower"),
+        Prefix("projector", "model.embed_vision", "model.embed_vision", "embed_vision"),
+    ),
+    spellings=(
+        Spelling(".experts", ".experts.switch_glu", namings=("mlx",)),
+        # An adapter calls what it wraps `linear`, so ours must not.
+        *(Spelling(f".{name}.product", f".{name}.linear", under="tower") for name in _CLIPPED),
+    ),
+    decoders=(),
+    has_windows=True,
+    unused_tensors=r"(^|\.)(audio_tower|embed_audio)\.",
+    from_files=_from_files,
+    to_files=lambda tensors, naming: tensors if naming == "mlx" else fused_experts(tensors),
+    for_export=_for_export,
+    debug_size=DebugSize(
+        vision={
+            **{"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "position_embedding_size": 64},
+            **{"num_attention_heads": 1, "num_key_value_heads": 1, "patch_size": 4, "pooling_kernel_size": 2},
+        },
+        images={"max_soft_tokens": 70, "patch_size": 4, "pooling_kernel_size": 2},
+        text={
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            **{"num_kv_shared_layers": 2, "sliding_window": 80, "use_bidirectional_attention": "vision"},
+            **{"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 128, "final_logit_softcapping": 30.0},
+        },
+    ),
+)
