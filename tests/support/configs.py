@@ -2,13 +2,13 @@
 
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-_CLIP_COLOURS = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
-_HALF_COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+CLIP_COLOURS = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+HALF_COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _STEPS = {"do_convert_rgb": True, "do_resize": True, "do_rescale": True, "do_normalize": True}
-_TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
+TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
 
 
-def _decoder(tokenizer, **changes):
+def decoder(tokenizer, **changes):
     return {
         "hidden_size": 64,
         "intermediate_size": 128,
@@ -42,7 +42,7 @@ def _qwen_files(tokenizer, config, processor, **preprocessor):
 
 def _qwen2(tokenizer, tied, name, **vision):
     patches = {"in_chans": 3, "patch_size": 14, "spatial_merge_size": 2, "temporal_patch_size": 2}
-    config = _decoder(
+    config = decoder(
         tokenizer,
         architectures=[f"{name}ForConditionalGeneration"],
         bos_token_id=tokenizer.pad_token_id,
@@ -51,7 +51,7 @@ def _qwen2(tokenizer, tied, name, **vision):
         rope_scaling={"type": "mrope", "mrope_section": [2, 3, 3]},
         vision_config={"num_heads": 4, **patches, **vision},
     )
-    pixels = {"min_pixels": 56 * 56, "max_pixels": 16384 * 28 * 28, "patch_size": 14, **_CLIP_COLOURS}
+    pixels = {"min_pixels": 56 * 56, "max_pixels": 16384 * 28 * 28, "patch_size": 14, **CLIP_COLOURS}
     return _qwen_files(tokenizer, config, f"{name}Processor", image_processor_type="Qwen2VLImageProcessor", **pixels)
 
 
@@ -93,14 +93,14 @@ def _qwen3(tokenizer, family, name, text, depth, taps, positions):
         "vision_config": vision,
     }
     # Areas, despite the names. The published minimum would blow every test picture up to 64 tokens.
-    pixels = {"size": {"shortest_edge": 64 * 64, "longest_edge": 4096 * 4096}, "patch_size": 16, **_HALF_COLOURS}
+    pixels = {"size": {"shortest_edge": 64 * 64, "longest_edge": 4096 * 4096}, "patch_size": 16, **HALF_COLOURS}
     return _qwen_files(
         tokenizer, config, "Qwen3VLProcessor", image_processor_type="Qwen2VLImageProcessorFast", **pixels
     )
 
 
 def qwen3_vl(tokenizer, tied=True, positions=25, published_head=False):
-    text = _decoder(
+    text = decoder(
         tokenizer,
         num_hidden_layers=3,
         head_dim=32,  # Not hidden size / heads, as in the published models.
@@ -115,7 +115,7 @@ def qwen3_vl(tokenizer, tied=True, positions=25, published_head=False):
 
 
 def qwen3_5(tokenizer, tied=True, positions=25):
-    text = _decoder(
+    text = decoder(
         tokenizer,
         num_hidden_layers=4,
         full_attention_interval=2,
@@ -143,9 +143,9 @@ def qwen3_5(tokenizer, tied=True, positions=25):
     return files
 
 
-def _nested(tokenizer, name, tied, decoder, config, preprocessor, processor, ends=None):
+def _nested(tokenizer, name, tied, text_type, config, preprocessor, processor, ends=None):
     ids = {key: getattr(tokenizer, key) for key in ["bos_token_id", "eos_token_id", "pad_token_id"]}
-    text = _decoder(tokenizer, model_type=decoder, rms_norm_eps=1e-5, tie_word_embeddings=tied, **ids)
+    text = decoder(tokenizer, model_type=text_type, rms_norm_eps=1e-5, tie_word_embeddings=tied, **ids)
     common = {"architectures": [f"{name}ForConditionalGeneration"], "tie_word_embeddings": tied, "text_config": text}
     processor_class = {"processor_class": f"{name}Processor"}
     return {
@@ -157,7 +157,7 @@ def _nested(tokenizer, name, tied, decoder, config, preprocessor, processor, end
 
 
 def idefics3(tokenizer, tied=False):
-    vision = {"model_type": "idefics3", "image_size": 32, "patch_size": 8, **_TOWER}
+    vision = {"model_type": "idefics3", "image_size": 32, "patch_size": 8, **TOWER}
     config = {
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
         "pad_token_id": tokenizer.pad_token_id,
@@ -171,13 +171,13 @@ def idefics3(tokenizer, tied=False):
         "max_image_size": {"longest_edge": 32},
         "size": {"longest_edge": 96},
         "resample": 1,
-        **_HALF_COLOURS,
+        **HALF_COLOURS,
     }
     return _nested(tokenizer, "Idefics3", tied, "llama", config, preprocessor, {"image_seq_len": 4})
 
 
 def idefics2(tokenizer, tied=False, split=False):
-    vision = {"model_type": "idefics2", "image_size": 98, "patch_size": 14, "hidden_act": "gelu_pytorch_tanh", **_TOWER}
+    vision = {"model_type": "idefics2", "image_size": 98, "patch_size": 14, "hidden_act": "gelu_pytorch_tanh", **TOWER}
     perceiver = {
         "model_type": "idefics2",
         "hidden_size": 64,
@@ -199,14 +199,14 @@ def idefics2(tokenizer, tied=False, split=False):
         "do_pad": True,
         "size": {"shortest_edge": 42, "longest_edge": 98},
         "resample": 2,
-        **_HALF_COLOURS,
+        **HALF_COLOURS,
     }
     ends = tokenizer.convert_tokens_to_ids(["</s>", "<end_of_utterance>"])
     return _nested(tokenizer, "Idefics2", tied, "mistral", config, preprocessor, {"image_seq_len": 4}, ends)
 
 
 def llava(tokenizer, tied=False, image_size=56):
-    vision = _TOWER | {"model_type": "clip_vision_model", "image_size": image_size, "patch_size": 14}
+    vision = TOWER | {"model_type": "clip_vision_model", "image_size": image_size, "patch_size": 14}
     select = {"vision_feature_select_strategy": "default"}
     config = {
         "image_token_index": tokenizer.convert_tokens_to_ids("<image>"),
@@ -222,7 +222,7 @@ def llava(tokenizer, tied=False, image_size=56):
         "crop_size": {"height": image_size, "width": image_size},
         "size": {"shortest_edge": image_size},
         "resample": 3,
-        **_CLIP_COLOURS,
+        **CLIP_COLOURS,
     }
     processor = {"image_token": "<image>", "num_additional_image_tokens": 1, "patch_size": 14, **select}
     return _nested(tokenizer, "Llava", tied, "llama", config, preprocessor, processor)

@@ -5,6 +5,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+_EXTRA_INPUTS = {"image_grid_thw", "pixel_attention_mask", "image_position_ids", "mm_token_type_ids", "token_type_ids"}
+
 
 def mlx_vlm_logits(folder, inputs, adapter_path=None):
     """(tokens, vocabulary) logits for one row of `Oracle.encode`'s inputs.
@@ -18,7 +20,7 @@ def mlx_vlm_logits(folder, inputs, adapter_path=None):
         model = apply_lora_layers(model, str(adapter_path))
     model.eval()
     arrays = {key: mx.array(value.numpy()) for key, value in inputs.items()}
-    extras = {key: arrays[key] for key in arrays.keys() & {"image_grid_thw", "pixel_attention_mask"}}
+    extras = {key: arrays[key] for key in arrays.keys() & _EXTRA_INPUTS}
     output = model(arrays["input_ids"], arrays.get("pixel_values"), mask=None, **extras)
     return np.array(output.logits[0].astype(mx.float32))
 

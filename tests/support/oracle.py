@@ -1,8 +1,13 @@
 """The right answers, from transformers alone, one unpadded conversation at a time."""
 
+import json
+from pathlib import Path
+
 import torch
 import transformers
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen2VLImageProcessorPil
+
+from support.families import module_of
 
 # Named classes, because importing mlx-vlm makes AutoProcessor return its own.
 _PROCESSORS = {"idefics3": "Idefics3Processor", "idefics2": "Idefics2Processor", "llava": "LlavaProcessor"}
@@ -12,29 +17,37 @@ _END_OF_TURN = {"idefics3": "<end_of_utterance>", "idefics2": "<end_of_utterance
 class Oracle:
     """`image_processor_kwargs` override the checkpoint's image settings. `model` may be replaced by a PEFT model."""
 
+    processor_name = turn_end = None  # for a family's subclass to set
+
+    def __new__(cls, folder, **image_processor_kwargs):
+        model_type = json.loads((Path(folder) / "config.json").read_text())["model_type"]
+        return super().__new__(getattr(module_of(model_type), "Oracle", cls))
+
     def __init__(self, folder, **image_processor_kwargs):
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
-        self.family = self.model.config.model_type
-        if self.family in _PROCESSORS:
-            self.processor = getattr(transformers, _PROCESSORS[self.family]).from_pretrained(folder)
+        self.family, self.processor = self.model.config.model_type, None
+        self.load_processors(folder, **image_processor_kwargs)
+        end = self.turn_end or _END_OF_TURN.get(self.family, "<|im_end|>")
+        self.end_of_turn = self.tokenizer.convert_tokens_to_ids(end)
+
+    def load_processors(self, folder, **changes):
+        if name := self.processor_name or _PROCESSORS.get(self.family):
+            self.processor = getattr(transformers, name).from_pretrained(folder)
             self.tokenizer = self.processor.tokenizer
-            image_class = type(self.processor.image_processor)
-            self.processor.image_processor = image_class.from_pretrained(folder, **image_processor_kwargs)
-            self.image_processor = self.processor.image_processor
-        else:
-            # Qwen's processors cannot be built without torchvision.
-            self.processor = None
-            self.tokenizer = AutoTokenizer.from_pretrained(folder)
-            if size := image_processor_kwargs.pop("size", None):
-                # A checkpoint's own min_pixels and max_pixels would silently win over `size`.
-                image_processor_kwargs |= {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
-            self.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder, **image_processor_kwargs)
-        self.end_of_turn = self.tokenizer.convert_tokens_to_ids(_END_OF_TURN.get(self.family, "<|im_end|>"))
+            self.image_processor = type(self.processor.image_processor).from_pretrained(folder, **changes)
+            self.processor.image_processor = self.image_processor
+            return
+        # Qwen's processors cannot be built without torchvision.
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        if size := changes.pop("size", None):
+            # A checkpoint's own min_pixels and max_pixels would silently win over `size`.
+            changes |= {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
+        self.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder, **changes)
 
     def render(self, messages, add_generation_prompt=False):
         if self.family == "llava":
             messages = [_with_eos(turn) if turn["role"] == "assistant" else turn for turn in messages]
-        options = {"enable_thinking": False} if self.family == "qwen3_5" else {}
+        options = {"enable_thinking": False} if self.family.startswith("qwen3_5") else {}
         return (self.processor or self.tokenizer).apply_chat_template(
             messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
         )
@@ -42,7 +55,9 @@ class Oracle:
     def encode(self, messages, images, add_generation_prompt=False):
         """Model inputs for a batch of one. Images beyond those the messages mention are left out."""
         images = list(images)[: sum(part["type"] == "image" for turn in messages for part in turn["content"])]
-        text = self.render(messages, add_generation_prompt)
+        return self.process(self.render(messages, add_generation_prompt), images)
+
+    def process(self, text, images):
         if self.processor is None:
             return self._encode_qwen(text, images)
         return dict(self.processor(text=[text], images=[images] if images else None, return_tensors="pt"))
@@ -68,7 +83,7 @@ class Oracle:
             ids = inputs["input_ids"][0].tolist()
             assert ids[: len(prompt)] == prompt, "the generation prompt's tokens do not begin the finished turn"
             end = len(ids) - ids[::-1].index(self.end_of_turn)
-            for key in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
+            for key in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids"}:
                 inputs[key] = inputs[key][:, :end]
             turns.append((inputs, len(prompt)))
         return turns

@@ -1,16 +1,18 @@
 """Short chat templates that render system, user and assistant turns as the published ones do."""
 
 
-def _body(placeholder):
+def body(placeholder, trim=False):
+    """A macro that writes a turn's content."""
+    text = " | trim" if trim else ""
     return (
         "{% macro body(turn) %}"
-        "{% if turn.content is string %}{{ turn.content }}{% else %}"
-        "{% for part in turn.content %}{{ '" + placeholder + "' if part.type == 'image' else part.text }}{% endfor %}"
-        "{% endif %}{% endmacro %}"
+        "{% if turn.content is string %}{{ turn.content" + text + " }}{% else %}"
+        "{% for part in turn.content %}{{ '" + placeholder + "' if part.type == 'image' else part.text" + text + " }}"
+        "{% endfor %}{% endif %}{% endmacro %}"
     )
 
 
-_QWEN_BODY = _body("<|vision_start|><|image_pad|><|vision_end|>")
+_QWEN_BODY = body("<|vision_start|><|image_pad|><|vision_end|>")
 _CHATML = r"""
 {%- for turn in messages %}
     {{- '<|im_start|>' ~ turn.role ~ '\n' ~ body(turn) ~ '<|im_end|>\n' }}
@@ -64,7 +66,7 @@ TEMPLATES = {
     "qwen2_5_vl": _QWEN_BODY + _DEFAULT_SYSTEM + _CHATML,
     "qwen3_vl": _QWEN_BODY + _CHATML,
     "qwen3_5": _QWEN_BODY + _THINKING,
-    "idefics3": _body("<image>") + "<|im_start|>" + _UTTERANCES,
-    "idefics2": _body("<image>") + _UTTERANCES,
+    "idefics3": body("<image>") + "<|im_start|>" + _UTTERANCES,
+    "idefics2": body("<image>") + _UTTERANCES,
     "llava": _LLAVA,
 }

@@ -1,6 +1,7 @@
 """Complete checkpoints of every family, small enough to train in a test."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -8,11 +9,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from mlx_vlmtrain.models.families import registry
 from support import configs
+from support.families import module_of
 from support.templates import TEMPLATES
 from support.tokenizer import make_tokenizer
 
-FAMILIES = ["qwen2_vl", "idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics2", "llava"]
+_ZERO_CENTRED = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Gemma3RMSNorm")
+_TYPES = [family.model_types[0] for family in registry.FAMILIES]
+EVERY_FAMILY = [*_TYPES, *(f"{name}-{kind}" for name in _TYPES for kind in getattr(module_of(name), "VARIANTS", ()))]
+# Those that the detailed tests run on. TEST_FAMILIES=gemma3,gemma4-moe chooses others.
+FAMILIES = os.getenv("TEST_FAMILIES", "qwen2_vl,idefics3,qwen2_5_vl,qwen3_vl,qwen3_5,idefics2,llava").split(",")
 
 
 def build(family, folder, *, shard=False, original_format=True, seed=0, **options):
@@ -22,24 +29,30 @@ def build(family, folder, *, shard=False, original_format=True, seed=0, **option
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = make_tokenizer(family)
-    tokenizer.chat_template = TEMPLATES[family]
+    family, _, variant = family.partition("-")
+    module = module_of(family)
+    tokenizer = module.tokenizer() if module else make_tokenizer(family)
+    template = module.TEMPLATE if module else TEMPLATES[family]
+    tokenizer.chat_template = template[variant or None] if isinstance(template, dict) else template
     tokenizer.model_max_length = 4096
     tokenizer.save_pretrained(folder)
 
-    files = getattr(configs, family)(tokenizer, **options)
+    options |= {"variant": variant} if variant else {}
+    files = (module.files if module else getattr(configs, family))(tokenizer, **options)
     files["config"] |= {"model_type": family, "torch_dtype": "float32"}
     _write(folder / "config.json", files["config"])
     with torch.random.fork_rng():
         model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
         torch.manual_seed(seed)
         _randomize(model, len(tokenizer))
+        with torch.no_grad():
+            getattr(module, "adjust", lambda model: None)(model)
     model.save_pretrained(folder, max_shard_size="400KB" if shard else "1GB", save_original_format=original_format)
 
     (folder / "generation_config.json").unlink()
     if not original_format:
         del files["config"]
-    elif family == "llava":
+    elif family in ("llava", "gemma3"):
         _restore_clip_names(folder)
     for name, content in files.items():
         _write(folder / f"{name}.json", content)
@@ -61,17 +74,19 @@ def _randomize(model, used_tokens):
         elif name.endswith("bias"):
             weight.normal_(0, 0.1)
         elif weight.ndim == 1:
-            # Qwen3.5 adds 1 to most of its norm weights at run time.
-            zero_centred = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Qwen3_5RMSNorm"
+            # These add 1 to their weights at run time.
+            zero_centred = type(model.get_submodule(name.rpartition(".")[0])).__name__ in _ZERO_CENTRED
             weight.normal_(0 if zero_centred else 1, 0.2)
             if name.endswith("_model.norm.weight") and not zero_centred:
                 weight[::2] *= -1  # Otherwise a tied head mostly repeats the last token, whatever the context.
+        elif ".experts." in name:
+            weight.normal_(0, weight.shape[-1] ** -0.5)
         else:
             weight.normal_(0, weight[0].numel() ** -0.5)
 
 
 def _restore_clip_names(folder):
-    """Published LLaVAs have a `vision_model` level, which transformers 5 leaves out of a model built from a config."""
+    """Published towers have a `vision_model` level, which transformers 5 leaves out of a model built from a config."""
 
     def rename(tensors):
         return {re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", k): v for k, v in tensors.items()}

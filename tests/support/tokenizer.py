@@ -24,7 +24,7 @@ _QWEN_SPECIALS = [
 _IDEFICS_SPECIALS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>"]
 
 
-def _train(pre_tokenizer, alphabet, first=()):
+def train_bpe(pre_tokenizer, alphabet, first=()):
     """The vocabulary and merges of a BPE in which every word of the corpus is one token."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizer
@@ -34,15 +34,15 @@ def _train(pre_tokenizer, alphabet, first=()):
     return {"vocab": model["vocab"], "merges": [tuple(pair) for pair in model["merges"]]}
 
 
-def _byte_level(first=()):
-    return _train(pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.ByteLevel.alphabet(), first)
+def byte_level(first=()):
+    return train_bpe(pre_tokenizers.ByteLevel(add_prefix_space=False), pre_tokenizers.ByteLevel.alphabet(), first)
 
 
 def _llama(specials, pad):
     first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     # As in Llama's vocabulary, a newline has no piece of its own and falls back to its byte.
     steps = [pre_tokenizers.Split("\n", "removed"), pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()]
-    pieces = _train(pre_tokenizers.Sequence(steps), [chr(code) for code in range(33, 127)], first)
+    pieces = train_bpe(pre_tokenizers.Sequence(steps), [chr(code) for code in range(33, 127)], first)
     tokenizer = LlamaTokenizer(**pieces, legacy=False, add_bos_token=True, add_eos_token=False)
     tokenizer.add_tokens(specials, special_tokens=True)
     tokenizer.pad_token = pad
@@ -55,13 +55,13 @@ def make_tokenizer(family):
     if family == "idefics2":
         return _llama(_IDEFICS_SPECIALS, pad="<unk>")
     if family == "idefics3":
-        pieces = _byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+        pieces = byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
         tokenizer = GPT2Tokenizer(**pieces, bos_token="<|im_start|>", pad_token="<|im_end|>")
         tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
         tokenizer.add_tokens(["<global-img>", *tiles, *_IDEFICS_SPECIALS], special_tokens=True)
         tokenizer.eos_token = "<end_of_utterance>"
         return tokenizer
-    tokenizer = Qwen2Tokenizer(**_byte_level(), unk_token=None)
+    tokenizer = Qwen2Tokenizer(**byte_level(), unk_token=None)
     tokenizer.add_tokens(_QWEN_SPECIALS, special_tokens=True)
     tokenizer.eos_token = "<|im_end|>"
     if family in ("qwen3_vl", "qwen3_5"):

@@ -7,11 +7,11 @@ from support.oracle import Oracle
 from support.ours import assert_close, loss_and_gradients, losses, metrics, train, tuned
 from support.peft_oracle import mirror
 from support.rows import picture, ragged_rows, row
+from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import Collator, load
-from mlx_vlmtrain.models.families.registry import FAMILIES
 
-pytestmark = pytest.mark.parametrize("family", [family.model_types[0] for family in FAMILIES])
+pytestmark = pytest.mark.parametrize("family", EVERY_FAMILY)
 
 
 def test_token_ids_and_targets(tiny, family):
