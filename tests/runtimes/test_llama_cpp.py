@@ -11,8 +11,19 @@ from support.ours import tuned
 from support.rows import picture, row
 
 from mlx_vlmtrain import Collator, export_adapter
+from mlx_vlmtrain.exporting.gguf.recipes import RECIPES
 
-FAMILIES = ["idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+FAMILIES = list(RECIPES)
+# Options of `tiny`. llama.cpp takes some sizes for granted, and stretches a table of positions in its own way.
+SIZES = {
+    "qwen2_5_vl": {"window": 112},
+    "qwen3_vl": {"positions": 196},
+    "qwen3_5": {"positions": 196},
+}
+# Of a square picture that neither program resizes, if not 224 px.
+SIDES = {
+    "idefics3": 96,
+}
 TEXT = "What colour is this picture?\n\nIt is 12 red cats, café ✓ and a blue dog"
 EXACT = ["-t", "1", "-c", "512", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
 
@@ -60,10 +71,8 @@ def ask(image, *flags):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
     """At a size that neither program resizes. The first token has attended to all the others."""
-    # llama.cpp knows only the published window, and stretches a table of positions in its own way.
-    options = {"qwen2_5_vl": {"window": 112}, "qwen3_vl": {"positions": 196}, "qwen3_5": {"positions": 196}}
-    model = tuned(tiny(family, **options.get(family, {})), train_vision=True)
-    image = picture(*[96 if family == "idefics3" else 224] * 2)
+    model = tuned(tiny(family, **SIZES.get(family, {})), train_vision=True)
+    image = picture(*[SIDES.get(family, 224)] * 2)
     image.save("a.png"), model.save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
     ours = np.array(model.network.image_features(Collator(model, cache=False)([row([image, "Q"], "A")])))[0].ravel()

@@ -14,12 +14,10 @@ from ...models.network import Network
 from ...models.pretrained.weights import linears
 from ...models.tensors import Tensors, from_ours
 from ..weights import Precision, fused_tensors
-from .decoder import decoder_keys, decoder_tensors
 from .files import KINDS, encoded, kind_for, write_file
 from .prompts import MODEL_FILE, VISION_FILE, jinja_template, write_modelfile
+from .recipe import VISION_SIDE, Keys
 from .recipes import recipe_for
-from .vision import vision_keys, vision_tensors
-from .vocabulary import vocabulary_keys
 
 
 class Conversion:
@@ -27,25 +25,21 @@ class Conversion:
 
     def __init__(self, spec: ModelSpec, bits: int | None) -> None:
         self._spec, pretrained = spec, spec.pretrained
-        self._recipe = recipe_for(pretrained)
-        self._keys = decoder_keys(pretrained, self._recipe.architecture) | vocabulary_keys(pretrained)
+        self._recipe = recipe = recipe_for(pretrained)
+        self._keys = _under(recipe.architecture, recipe.decoder_keys())
+        self._keys |= _under("tokenizer.ggml", recipe.vocabulary_keys())
         self._keys["tokenizer.chat_template"] = jinja_template(pretrained, spec.record)
         budget = spec.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
-        self._vision_keys = {"general.type": "mmproj"} | vision_keys(pretrained, self._recipe.projector, budget)
+        self._vision_keys = {"general.type": "mmproj"} | _under("clip", recipe.clip_keys())
+        self._vision_keys |= _under("clip.vision", recipe.vision_keys(budget))
         self._bits = bits
 
     def tensors(self, network: Network) -> tuple[Tensors, Tensors]:
         """Of the two files, not yet evaluated."""
-        pretrained = self._spec.pretrained
-        decoder: Tensors = {}
-        vision: Tensors = {}
-        for name, tensor in sorted(fused_tensors(network).items()):
-            own = vision if name.startswith(("tower.", "projector.")) else decoder
-            own[name] = from_ours(pretrained.family, name, tensor, to_torch=True)
-        return (
-            decoder_tensors(decoder, pretrained, self._recipe.architecture),
-            vision_tensors(vision, pretrained, self._recipe.projector),
-        )
+        family = self._spec.pretrained.family
+        fused = sorted(fused_tensors(network).items())
+        tensors = {name: from_ours(family, name, tensor, to_torch=True) for name, tensor in fused}
+        return self._recipe.decoder_tensors(tensors), self._recipe.vision_tensors(tensors)
 
     def write(self, folder: Path, decoder: Tensors, vision: Tensors, precision: Precision) -> None:
         write_file(
@@ -66,10 +60,14 @@ class Conversion:
             for path, linear in linears(network).items():
                 if linear.quantization:
                     linear.dequantize()
-                bits = None if path.startswith(("tower.", "projector.")) else self._bits
+                bits = None if path.startswith(VISION_SIDE) else self._bits
                 kind = kind_for(
                     linear.weight, KINDS[bits or precision.name], path in ("lm_head", "decoder.embed_tokens")
                 )
                 linear.weight = mx.array(gguf.dequantize(encoded(linear.weight, kind), kind)).astype(network.dtype)
                 mx.eval(linear.weight)
             yield
+
+
+def _under(prefix: str, keys: Keys) -> Keys:
+    return {f"{prefix}.{name}": value for name, value in keys.items()}

@@ -7,15 +7,20 @@ import gguf
 
 from ...models.pretrained.pretrained import Pretrained
 from ..processor import stop_tokens
-from .recipes import no_gguf
+from .refusal import no_gguf
+
+OTHER_TOKENS = "llama.cpp would split its text into other tokens"
 
 
-def vocabulary_keys(pretrained: Pretrained) -> dict[str, Any]:
-    tokenizer = pretrained.tokenizer
-    described = json.loads(tokenizer.backend_tokenizer.to_str())
-    splitter = _splitter(described["pre_tokenizer"] or {})
-    if described["model"]["type"] != "BPE" or splitter is None:
-        raise no_gguf(pretrained, "llama.cpp would split its text into other tokens")
+def tokenizer_json(pretrained: Pretrained) -> dict[str, Any]:
+    return json.loads(pretrained.tokenizer.backend_tokenizer.to_str())
+
+
+def token_keys(pretrained: Pretrained) -> dict[str, Any]:
+    """What every kind of tokenizer has."""
+    tokenizer, described = pretrained.tokenizer, tokenizer_json(pretrained)
+    if described["model"]["type"] != "BPE":
+        raise no_gguf(pretrained, OTHER_TOKENS)
     known = {index: (token, gguf.TokenType.NORMAL) for token, index in described["model"]["vocab"].items()}
     for token in described["added_tokens"]:
         # llama.cpp leaves control tokens out of an answer, and box markers are part of one.
@@ -24,19 +29,23 @@ def vocabulary_keys(pretrained: Pretrained) -> dict[str, Any]:
     rows = range(pretrained.config.text_config.vocab_size)
     tokens, kinds = zip(*(known.get(row, (f"[PAD{row}]", gguf.TokenType.UNUSED)) for row in rows))
     end, *other_ends = stop_tokens(pretrained)
-    values = {
-        "model": "gpt2",
-        "pre": splitter,
+    return {
         "tokens": list(tokens),
         "token_type": list(map(int, kinds)),
-        "merges": [" ".join(pair) for pair in described["model"]["merges"]],
         "eos_token_id": end,
         "eot_token_id": next(iter(other_ends), end),
         "bos_token_id": end if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
         "padding_token_id": end if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         "add_bos_token": bool(pretrained.renderer.vocabulary.opening("")),
     }
-    return {f"tokenizer.ggml.{name}": value for name, value in values.items()}
+
+
+def byte_pair_keys(pretrained: Pretrained) -> dict[str, Any]:
+    described = tokenizer_json(pretrained)
+    splitter = _splitter(described["pre_tokenizer"] or {})
+    if splitter is None:
+        raise no_gguf(pretrained, OTHER_TOKENS)
+    return {"model": "gpt2", "pre": splitter, "merges": [" ".join(pair) for pair in described["model"]["merges"]]}
 
 
 def _splitter(described: dict[str, Any]) -> str | None:

@@ -1,0 +1,38 @@
+"""Qwen2-VL, from which the later Qwens take most of their vision side."""
+
+import mlx.core as mx
+
+from ....models.tensors import Tensors
+from ..recipe import Keys, Names, Recipe
+
+
+class Qwen2VL(Recipe):
+    architecture = "qwen2vl"
+    projector = "qwen2vl_merger"
+    splits_qkv = True
+
+    def vision_names(self) -> Names:
+        return super().vision_names() | {r"projector\.ln_q": "v.post_ln", r"projector\.mlp\.([02])": r"mm.\1"}
+
+    def vision_keys(self, budget: int) -> Keys:
+        settings = self.pretrained.imaging.budget_settings(budget)
+        return super().vision_keys(budget) | {
+            "image_size": 40 * self.vision.patch_size,  # llama.cpp only sizes its buffers by this
+            "spatial_merge_size": self.vision.spatial_merge_size,
+            "image_min_pixels": settings["min_pixels"],
+            "image_max_pixels": settings["max_pixels"],
+        }
+
+    def vision_tensors(self, tensors: Tensors) -> Tensors:
+        result: Tensors = {}
+        for name, tensor in super().vision_tensors(tensors).items():
+            if tensor.ndim == 5:  # a convolution over two frames becomes one for each
+                result[name], result[f"{name}.1"] = tensor[:, :, 0], tensor[:, :, 1]
+            elif "attn_qkv" in name and self.splits_qkv:
+                result |= {name.replace("qkv", letter): part for letter, part in zip("qkv", mx.split(tensor, 3))}
+            else:
+                result[name] = tensor
+        return result
+
+
+RECIPE = Qwen2VL
