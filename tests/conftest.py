@@ -87,3 +87,11 @@ def on_cpu(monkeypatch):
     mx.set_default_device(mx.cpu)
     yield
     mx.set_default_device(before)
+
+
+@pytest.fixture
+def use_gpu_branch(monkeypatch):
+    """Unfused, since a CPU takes seconds to compile each kernel."""
+    mx.disable_compile()
+    yield lambda chosen=True: monkeypatch.setattr(device, "on_gpu", lambda: chosen)
+    mx.enable_compile()

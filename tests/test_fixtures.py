@@ -9,7 +9,7 @@ from PIL import ImageOps
 from support.oracle import Oracle
 from support.rows import picture, ragged_rows, row
 from support.templates import TEMPLATES
-from support.tiny import FAMILIES
+from support.tiny import EVERY_FAMILY
 from transformers.utils.chat_template_utils import render_jinja_template
 
 PUBLISHED = {
@@ -52,7 +52,7 @@ def test_idefics3_template_renders_like_smolvlms():
     assert_renders_like("idefics3", Path(path))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_the_loss_depends_on_the_image(family, tiny):
     oracle = Oracle(tiny(family))
     image = picture(140, 84, 1)

@@ -6,7 +6,6 @@ from checking_tools import altered, example, prepared, pretrained, summary, targ
 from PIL import Image
 from reader_samples import chat, encoded, jsonl
 from support.ours import metrics, train
-from support.tiny import FAMILIES
 
 from mlx_vlmtrain.data.boxes.grounding import NO_OBJECTS, box_warnings, read_boxes
 from mlx_vlmtrain.data.media.images import open_image
@@ -37,13 +36,16 @@ def expected(family, turned, crop):
     numbers = [round(value * side) for value, side in zip(corners, sides)]
     if family == "qwen2_vl":
         return "<|object_ref_start|>cat<|object_ref_end|><|box_start|>({},{}),({},{})<|box_end|>".format(*numbers)
+    if family == "gemma4":
+        x0, y0, x1, y1 = numbers
+        return f'```json\n[{{"box_2d": {[y0, x0, y1, x1]}, "label": "cat"}}]\n```'
     return json.dumps([{"bbox_2d": numbers, "label": "cat"}])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3", "llava", "gemma4"])
 def test_each_family_writes_its_own_convention(tiny, family):
     folder, written = tiny(family), set()
-    for orientation, budget in ((1, 1280), (1, 50), (6, 1280), (6, 50)):
+    for orientation, budget in ((1, 1280), (1, 70), (6, 1280), (6, 70)):
         data = row(picture(orientation), width=2000, height=1000)
         item = example(folder, data, image_tokens=budget, box_format="xyxy")
         answer, (image,) = item.conversation.turns[-1].text, item.images

@@ -9,7 +9,7 @@ from checking_tools import altered, example, prepared, pretrained, targets
 from PIL import Image
 from support.ours import metrics, train
 from support.rows import picture, row
-from support.tiny import FAMILIES
+from support.tiny import EVERY_FAMILY
 
 
 def photo(width, height, shade=0):
@@ -83,7 +83,7 @@ def test_images_shrink_before_exchanges_drop_with_their_images(tiny):
         assert result.changes["dropped_exchanges"] == 3 - kept
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_as_many_exchanges_are_kept_as_fit(tiny, family):
     folder, turns = tiny(family), [[picture(60, 60), "Q"], "one", "Q", "two", "Q", "three", "Q", "red", "Q", "blue"]
     whole = targets(folder, example(folder, row(*turns)))
@@ -93,7 +93,7 @@ def test_as_many_exchanges_are_kept_as_fit(tiny, family):
         assert targets(folder, example(folder, row(*turns), length=exact - 1)) == whole[: kept - 1]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 @pytest.mark.parametrize("turns", [("red " * 90, "A"), ("Q", "red " * 90), ([SCREENS[0], "Q"], "A", "Q", "B")])
 def test_a_row_that_cannot_fit_names_the_length_it_needs(tiny, family, turns):
     result = prepared(tiny(family), [row(*turns)], length=10)

@@ -10,7 +10,7 @@ from PIL import Image
 from support.oracle import Oracle
 from support.ours import losses
 from support.rows import picture, row
-from support.tiny import FAMILIES
+from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import load
 from mlx_vlmtrain.errors import InputError
@@ -110,9 +110,9 @@ def test_extreme_shapes_give_the_promised_pixels(tiny, variant):
         assert [crop.shape for crop in crops] == [(crop.height, crop.width, 3) for crop in geometry.crops]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_extreme_shapes_reach_the_loss(tiny, family):
-    model = load(tiny(family), max_image_tokens=20)
+    model = load(tiny(family), max_image_tokens=max(20, pretrained(tiny(family)).imaging.fewest_image_tokens))
     found = losses(model, [row([picture(*size), "Q"], "red") for size in EXTREMES])
     assert np.isfinite(found).all()
     assert len(set(found.reshape(len(EXTREMES), -1)[:, 0].tolist())) == len(EXTREMES)

@@ -6,7 +6,7 @@ import pytest
 from checking_tools import altered, example, pretrained, run, targets
 from reader_samples import PNG, chat, encoded, jsonl, write
 from support.rows import picture, row
-from support.tiny import FAMILIES
+from support.tiny import EVERY_FAMILY
 from transformers import AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -35,10 +35,10 @@ def conversation(count, system=None):
     return read([given]).rows[0].turns
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "numbered turns"])
+@pytest.mark.parametrize("family", [*EVERY_FAMILY, "numbered turns"])
 @pytest.mark.parametrize("system", [None, "S"])
 def test_windows_give_what_rendering_each_answer_gives(tiny, monkeypatch, family, system):
-    folder = tiny(family) if family in FAMILIES else altered(tiny("qwen2_vl"), NUMBERING)
+    folder = tiny(family) if family in EVERY_FAMILY else altered(tiny("qwen2_vl"), NUMBERING)
     renderer, turns = pretrained(folder).renderer, conversation(20, system)
     by_windows = renderer.transcripts(turns)
     monkeypatch.setattr(render, "_WINDOW", 100)
@@ -148,7 +148,7 @@ def test_a_column_with_a_comma_can_be_named(tiny, capsys):
     assert "[[17<|im_end|>]]" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_the_shortcuts_give_what_transformers_gives(tiny, family):
     model = pretrained(tiny(family))
     renderer, encoder = model.renderer, model.encoder(4096, 1280)

@@ -9,14 +9,14 @@ import pytest
 from checking_tools import altered, decode, example, examples, prepared, pretrained, targets
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.oracle import end_of_turn
 from support.rows import picture, row
 from support.templates import TEMPLATES
-from support.tiny import FAMILIES
+from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain.errors import InputError
 
-every_family = pytest.mark.parametrize("family", FAMILIES)
-END = {"idefics3": "<end_of_utterance>", "idefics2": "<end_of_utterance>", "llava": "</s>"}
+every_family = pytest.mark.parametrize("family", EVERY_FAMILY)
 SMALL, LARGE = picture(30, 40), picture(500, 300, 1)
 
 
@@ -26,7 +26,7 @@ def answers(folder, item):
 
 
 def ended(family, *texts):
-    return [text + END.get(family, "<|im_end|>") for text in texts]
+    return [text + end_of_turn(family) for text in texts]
 
 
 def control_tokens(folder):

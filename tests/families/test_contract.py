@@ -1,16 +1,31 @@
-"""Ours = transformers, for every family, on one ragged batch."""
+"""What it takes for a family to be supported. Each one that is registered passes all of this."""
 
+import gc
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
 import numpy as np
 import pytest
-from support.mlx_vlm_oracle import mlx_vlm_logits
+from support.consumers import assert_each_consumer_has_our_loss, row_for_mlx_vlm
+from support.mlx_vlm_oracle import convert, mlx_vlm_logits
 from support.oracle import Oracle
-from support.ours import assert_close, loss_and_gradients, losses, metrics, train, tuned
-from support.peft_oracle import mirror
-from support.rows import picture, ragged_rows, row
+from support.ours import assert_close, batch_of, frozen_batch, loss_and_gradients, losses, metrics, train, tuned
+from support.peft_oracle import assert_fast_matches_peft, mirror
+from support.rows import picture, questions, ragged_rows, row
 from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import Collator, load
+from mlx_vlmtrain.api.model import loaded_of
+from mlx_vlmtrain.data.boxes.grounding import read_boxes
+from mlx_vlmtrain.data.prepare import prepare_all
+from mlx_vlmtrain.data.readers import ReadOptions, read
+from mlx_vlmtrain.generation.sampler import Ending, Sampling
+from mlx_vlmtrain.kernels import banded_attention, device, recompute
+from mlx_vlmtrain.models.pretrained.weights import linears
 
+EVERYWHERE = {"train_vision": True, "train_projector": True}
 pytestmark = pytest.mark.parametrize("family", EVERY_FAMILY)
 
 
@@ -25,12 +40,8 @@ def test_token_ids_and_targets(tiny, family):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {},
-        {"train_type": "dora", "train_vision": True, "train_projector": True},
-        {"train_type": "full", "train_vision": True, "train_projector": True},
-    ],
-    ids=["lora", "dora-everywhere", "full"],
+    [{"train_type": "dora", **EVERYWHERE}, {"train_type": "full", **EVERYWHERE}],
+    ids=["dora", "full"],
 )
 def test_loss_and_gradients(tiny, family, settings):
     model, oracle = tuned(tiny(family), **settings), Oracle(tiny(family))
@@ -42,13 +53,6 @@ def test_loss_and_gradients(tiny, family, settings):
     assert_close(gradients, their_gradients(), 1e-3)
 
 
-def test_first_logged_loss(tiny, family):
-    train(tiny(family), ragged_rows(), batch_size=5, iters=1)
-    oracle, (first,) = Oracle(tiny(family)), metrics("run")
-    assert first["loss"] == pytest.approx(oracle.loss(ragged_rows()).item(), abs=1e-4)
-    assert first["tokens"] == sum(oracle.row_loss(item)[1] for item in ragged_rows())
-
-
 def test_greedy_generation(tiny, family):
     model, oracle = load(tiny(family)), Oracle(tiny(family))
     for images in ([], [picture(140, 84, 1), picture(50, 99, 2)]):
@@ -58,21 +62,100 @@ def test_greedy_generation(tiny, family):
         assert model.generate("What is this?", images, max_tokens=12) == expected
 
 
-@pytest.mark.parametrize("train_type", ["lora", "dora", "full"])
-def test_adapter_loads_in_mlx_vlm(tiny, family, train_type):
-    # mlx-vlm's Idefics2 tower differs from transformers', so only its text side can be compared.
-    item = ragged_rows()[0 if family == "idefics2" else 1]
-    model = tuned(tiny(family), train_type=train_type, train_projector=True, train_vision=train_type == "lora")
-    model.save_adapter("adapter")
+def test_fast_is_peft_with_adapters_that_skip_the_prefix(on_cpu, tiny, family):
+    assert_fast_matches_peft(tiny(family), [*ragged_rows()[:3], *questions()[2:4]])
+
+
+def test_shared_prefixes_and_recomputed_layers_are_exact(tiny, family, monkeypatch):
+    model = tuned(tiny(family), **EVERYWHERE)
+    separate, shared = (batch_of(model, questions(), share) for share in (False, True))
+    assert len(shared.tokens) < 0.7 * len(separate.tokens)
+    assert len(shared.image_offsets) - 1 == 3
+    expected_loss, expected = loss_and_gradients(model, separate)
+    redone, recomputed = set(), recompute.recomputed
+    monkeypatch.setattr(recompute, "recomputed", lambda layer, *rest: redone.add(id(layer)) or recomputed(layer, *rest))
+    layers = set(map(id, [*model.network.decoder.layers, *model.network.tower.active_blocks()]))
+    for enabled in (False, True):
+        model.network.train().set_recompute(enabled)
+        loss, gradients = loss_and_gradients(model, shared)
+        assert redone & layers == (layers if enabled else set())
+        assert loss == pytest.approx(expected_loss, abs=1e-5)
+        assert_close(gradients, expected)
+
+
+def test_on_a_gpu_attention_is_fused_and_exact(tiny, family, monkeypatch, use_gpu_branch):
+    """Under a gradient, Metal fuses no call with a mask array or 8 queries or fewer. Only a window's block has one."""
+    monkeypatch.setattr(banded_attention, "BLOCK", 16)
+    model, calls, fused = tuned(tiny(family), **EVERYWHERE), [], mx.fast.scaled_dot_product_attention
+    batch = batch_of(model, [*ragged_rows()[:3], *questions()[2:4], row([picture(1, 1), "?"], "a")], share=True)
+    use_gpu_branch(False)
+    expected_loss, expected = loss_and_gradients(model, batch)
+
+    def watched(q, k, v, **options):
+        calls.append((q.shape[2], options.get("mask")))
+        return fused(q, k, v, **options)
+
+    use_gpu_branch()
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", watched)
+    loss, gradients = loss_and_gradients(model, batch)
+    assert loss == pytest.approx(expected_loss, abs=1e-5)
+    assert_close(gradients, expected)
+    masks = [mask for _, mask in calls if isinstance(mask, mx.array)]
+    assert min(queries for queries, mask in calls if not isinstance(mask, mx.array)) > 8
+    assert bool(masks) == loaded_of(model).spec.pretrained.family.has_windows
+    assert all(mask.shape[-2] <= 16 for mask in masks)
+
+
+def test_answers_do_not_depend_on_who_shares_the_batch(tiny, family):
+    loaded = loaded_of(load(tiny(family)))
+    engine = replace(loaded.engine.for_inference(), ending=Ending(frozenset(), 4096))
+    examples = prepare_all(read([*questions()[:4], ragged_rows()[0]]), loaded.spec.encoder, None).examples
+    prompts = [loaded.spec.encoder.prompt(example.conversation.turns[:-1], example.images) for example in examples]
+    alone = [engine.complete([prompt], Sampling(4))[0] for prompt in prompts]
+    assert engine.complete(prompts, Sampling(4, lanes=3)) == alone
+
+
+def test_a_quantized_run_keeps_to_its_memory_and_fills_the_caches(on_cpu, tiny, family):
+    rows, settings = ragged_rows()[:3], {"quantization_bits": 4, "train_type": "dora", "fast": True}
+    gc.collect()
+    others = mx.get_active_memory()  # what earlier tests still hold
+    trainer = train(tiny(family), rows, iters=2, batch_size=3, learning_rate=1e-3, **settings)
+    assert (mx.get_peak_memory() - others) / device.GB <= trainer.check().peak_memory_gb
+    assert list(Path(os.environ["MLX_VLMTRAIN_CACHE"]).rglob("*.safetensors"))
+
+    first, second = (line["loss"] for line in metrics("run"))
+    assert first == pytest.approx(losses(load(tiny(family), quantization_bits=4), rows).mean(), abs=1e-4)
+    assert second < first
+    again = load(adapter_path="run")
+    np.testing.assert_allclose(losses(again, rows), losses(trainer.model, rows), atol=1e-4)
+    cached, fresh = (model.target_losses(frozen_batch(model, rows)) for model in (trainer.model, again))
+    np.testing.assert_allclose(cached, fresh, atol=1e-4)
+
+
+def test_boxes_are_read_as_they_were_written(tiny, family):
+    spec = loaded_of(load(tiny(family))).spec
+    item = {"image": picture(200, 200), "boxes": [[40, 20, 120, 160]], "labels": ["cat"]}
+    (example,) = prepare_all(read([item], ReadOptions(box_format="xyxy")), spec.encoder, None).examples
+    (found,) = read_boxes(example.conversation.turns[-1].text, example.images[0], spec.pretrained.imaging)
+    assert found.label == "cat"
+    np.testing.assert_allclose(found.corners, [0.2, 0.1, 0.6, 0.8], atol=0.005)
+
+
+def test_a_sharded_save_in_the_newer_naming(tiny, family):
+    folder, rows = tiny(family, shard=True, original_format=False), ragged_rows()[:2]
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    np.testing.assert_array_equal(losses(load(folder), rows), losses(load(tiny(family)), rows))
+
+
+def test_a_quantized_mlx_conversion(tiny, family):
+    folder, item = convert(tiny(family), "converted", bits=4), row_for_mlx_vlm(family)
+    model = load(folder)
+    assert 4 in {linear.quantization.bits for linear in linears(model.network).values() if linear.quantization}
     ((inputs, first),) = Oracle(tiny(family)).turns(item)
-    theirs = mlx_vlm_logits(tiny(family), inputs, "adapter")[first - 1 : -1]
     ours = np.array(model.network.head(model.network(Collator(model)([item]))))
-    np.testing.assert_allclose(ours, theirs, atol=1e-3)
-    assert np.abs(losses(model, [item]) - losses(load(tiny(family)), [item])).max() > 0.05
+    np.testing.assert_allclose(ours, mlx_vlm_logits(folder, inputs)[first - 1 : -1], atol=1e-3)
 
 
-def test_learns_from_the_image_and_stops(tiny, family):
-    red, blue = picture(64, 64, 1), picture(64, 64, 2)
-    rows = [row([red, "Colour?"], "red"), row([blue, "Colour?"], "blue")]
-    model = train(tiny(family), rows, iters=40, learning_rate=1e-2).model
-    assert [model.generate("Colour?", [image]) for image in (red, blue)] == ["red", "blue"]
+@pytest.mark.filterwarnings("error:.*(missing adapter keys|Unexpected keyword)")
+def test_exports_have_our_loss_in_the_programs_that_read_them(tiny, family):
+    assert_each_consumer_has_our_loss(tiny, family, "dora")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.ours import loss_and_gradients, metrics, train, tuned
 from support.rows import picture, ragged_rows
-from support.tiny import FAMILIES
+from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import Collator
 from mlx_vlmtrain.api.model import loaded_of
@@ -69,7 +69,7 @@ def with_answer(example, tokens):
     return replace(example, sequences=(replace(sequence, ids=ids),))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_losses_gradients_and_answers(tiny, family, dtype):
     found = results(tiny(family), dtype)
     (answer,) = found.engine.complete([found.prompt], Sampling(found.example.targets))

@@ -6,14 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlx.utils import tree_map
-from support.ours import assert_close, loss_and_gradients, losses, tuned
-from support.rows import picture, ragged_rows, row
+from support.ours import assert_close, batch_of, loss_and_gradients, losses, tuned
+from support.rows import picture, questions, ragged_rows, row
 from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Collator, InputError, TrainConfig, load
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.data.prepare import prepare_all
-from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.kernels import cross_entropy, device, gated, quantized, recompute
 from mlx_vlmtrain.models.layers import decoder
 from mlx_vlmtrain.models.layers.basic import Linear
@@ -29,32 +27,6 @@ words = st.sampled_from(["yes", "What is in the image?", "a blue dog", "2 €"])
 exchange = st.tuples(st.builds(lambda pictures, text: [*pictures, text], st.lists(images, max_size=3), words), words)
 conversations = st.lists(exchange, min_size=1, max_size=2).map(lambda turns: row(*sum(turns, ())))
 batches = st.lists(conversations, min_size=1, max_size=4)
-
-
-def batch_of(model, rows, share):
-    loaded = loaded_of(model)
-    examples = prepare_all(read(rows), loaded.spec.encoder, None).examples
-    return loaded.engine.batch(loaded.engine.pack(examples, share))
-
-
-@pytest.fixture
-def use_gpu_branch(monkeypatch):
-    """Unfused, since a CPU takes seconds to compile each kernel."""
-    mx.disable_compile()
-    yield lambda chosen=True: monkeypatch.setattr(device, "on_gpu", lambda: chosen)
-    mx.enable_compile()
-
-
-def questions():
-    photo, other = picture(140, 84, 1), picture(140, 84, 2)
-    return [
-        row([photo, "What colour is this?"], "red and green"),
-        row([other, "What colour is this?"], "red and green"),
-        row([photo, "How many are there?"], "three"),
-        row([photo, "What colour is this?"], "red and blue"),
-        row([photo, "How many are there?"], "three"),
-        row([photo, "How many are there?"], "three", [other, "And here?"], "two"),
-    ]
 
 
 @every_family
@@ -77,25 +49,6 @@ def test_a_batch_is_flat(tiny):
     assert batch.image_features.shape == (batch.image_offsets[-1], 64)
     assert len(set(batch.tokens[batch.image_rows].tolist())) == 1
     assert batch.target_rows.shape == batch.labels.shape
-
-
-@every_family
-@pytest.mark.parametrize("settings", [{}, EVERYTHING], ids=["decoder", "everything"])
-def test_shared_prefixes_and_recomputed_layers_are_exact(tiny, family, settings, monkeypatch):
-    model = tuned(tiny(family), **settings)
-    separate, shared = (batch_of(model, questions(), share) for share in (False, True))
-    assert len(shared.tokens) < 0.7 * len(separate.tokens)
-    assert len(shared.image_offsets) - 1 == 3
-    expected_loss, expected = loss_and_gradients(model, separate)
-    redone, recomputed = set(), recompute.recomputed
-    monkeypatch.setattr(recompute, "recomputed", lambda layer, *rest: redone.add(id(layer)) or recomputed(layer, *rest))
-    layers = [*model.network.decoder.layers, *(model.network.tower.active_blocks() if settings else [])]
-    for enabled in (False, True):
-        model.network.train().set_recompute(enabled)
-        loss, gradients = loss_and_gradients(model, shared)
-        assert redone == {id(layer) for layer in layers if enabled}
-        assert loss == pytest.approx(expected_loss, abs=1e-5)
-        assert_close(gradients, expected)
 
 
 def test_stacked_attention_is_exact(tiny, use_gpu_branch):
@@ -174,7 +127,7 @@ def test_features_added_after_the_last_layer_reach_their_slots(tiny):
     additions = [(slots, x[:2] + depth) for depth in range(len(network.decoder.layers))]
 
     def hidden(output_slots):
-        return network.decoder(x, np.arange(6)[None], Stream([0, 6], [None], output_slots), additions)
+        return network.decoder(x, mx.arange(6), np.arange(6)[None], Stream([0, 6], [None], output_slots), additions)
 
     assert mx.allclose(hidden(np.array([3, 4, 5])), hidden(np.arange(6))[3:], atol=1e-5)
 
@@ -204,22 +157,6 @@ def test_layers_below_the_lowest_trained_one_prepare_no_backward_pass(tiny, monk
     model.network.train().set_recompute(True)
     loss_and_gradients(model, batch)
     assert list(map(id, redone)) == list(map(id, layers[2:]))
-
-
-@pytest.mark.parametrize(("family", "on_gpu"), [*((family, False) for family in FAMILIES), ("qwen2_vl", True)])
-def test_fused_attention_gets_no_mask_array_and_no_short_query(tiny, family, on_gpu, monkeypatch, use_gpu_branch):
-    use_gpu_branch(on_gpu)
-    model, calls, fused = tuned(tiny(family), **EVERYTHING), [], mx.fast.scaled_dot_product_attention
-
-    def watched(q, k, v, **options):
-        calls.append((q.shape[2], options.get("mask")))
-        return fused(q, k, v, **options)
-
-    batch = batch_of(model, [*ragged_rows(), *questions(), row([picture(1, 1), "?"], "a")], share=True)
-    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", watched)
-    loss_and_gradients(model, batch)
-    assert min(queries for queries, _ in calls) > 8
-    assert all(mask is None or isinstance(mask, str) for _, mask in calls)
 
 
 @every_family

@@ -28,13 +28,6 @@ def shapes(network):
     return {name: tensor.shape for name, tensor in tree_flatten(network.parameters())}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_sharded_save_in_the_new_naming(tiny, family):
-    folder = tiny(family, shard=True, original_format=False)
-    assert len(Pretrained(folder).weight_files()) > 1
-    np.testing.assert_array_equal(losses(load(folder), ROWS), losses(load(tiny(family)), ROWS))
-
-
 @pytest.mark.parametrize(
     ("family", "tied"),
     [("qwen2_vl", False), ("qwen2_5_vl", True), ("qwen3_5", False), ("idefics3", True), ("llava", True)],
@@ -119,11 +112,11 @@ def test_float_conversion(tiny, family):
 
 @pytest.mark.parametrize(
     ("family", "bits", "tower"),
-    [*((family, 4, True) for family in FAMILIES), ("qwen2_vl", 8, True), ("qwen3_5", 8, False), ("idefics3", 4, False)],
+    [("llava", 4, True), ("qwen2_vl", 8, True), ("qwen3_5", 8, False), ("idefics3", 4, False)],
 )
 def test_quantized_conversion(tiny, family, bits, tower):
     folder = convert(tiny(family), "converted", bits, tower)
-    model, item = load(folder), ROWS[0 if family == "idefics2" else 1]  # mlx-vlm's Idefics2 tower differs
+    model, item = load(folder), ROWS[1]
     quantized = {path: linear for path, linear in linears(model.network).items() if linear.quantization}
     assert {linear.quantization.bits for linear in quantized.values()} == {bits}
     assert any(path.startswith("tower.") for path in quantized) == tower

@@ -9,7 +9,6 @@ import torch
 from support.oracle import Oracle
 from support.ours import train
 from support.rows import picture, ragged_rows, row
-from support.tiny import FAMILIES
 
 from mlx_vlmtrain import InputError, generate, load
 from mlx_vlmtrain.cli import run_command
@@ -55,7 +54,7 @@ def test_the_schema_waits_for_the_reasoning_to_end(tiny):
     assert grammar.allowed([follower])[0, [word, brace]].tolist() == [False, True]
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family in ("qwen2_vl", "qwen3_5", "idefics3")])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5", "idefics3"])
 def test_the_confidence_of_a_choice_is_its_probability_among_them(tiny, family):
     model, oracle, choices = load(tiny(family)), Oracle(tiny(family)), ["red", "cat", "two", "red cat"]
     questions = [[picture(60, 60, seed), "What?"] for seed in range(3)]

@@ -27,8 +27,12 @@ class Oracle:
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
         self.family, self.processor = self.model.config.model_type, None
         self.load_processors(folder, **image_processor_kwargs)
-        end = self.turn_end or _END_OF_TURN.get(self.family, "<|im_end|>")
-        self.end_of_turn = self.tokenizer.convert_tokens_to_ids(end)
+        self.end_of_turn = self.tokenizer.convert_tokens_to_ids(end_of_turn(self.family))
+
+    @property
+    def closing_marks(self):
+        """The tokens after an image's last placeholder that belong to it."""
+        return 0 if self.family == "llava" else 1
 
     def load_processors(self, folder, **changes):
         if name := self.processor_name or _PROCESSORS.get(self.family):
@@ -128,6 +132,11 @@ class Oracle:
         for module in self.model.modules():
             if "rope_deltas" in vars(module):
                 module.rope_deltas = None
+
+
+def end_of_turn(family):
+    own = getattr(module_of(family.partition("-")[0]), "Oracle", Oracle).turn_end
+    return own or _END_OF_TURN.get(family, "<|im_end|>")
 
 
 def _with_eos(turn):

@@ -10,6 +10,9 @@ from mlx.utils import tree_flatten
 
 from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import set_tensors, trained_tensors
+from mlx_vlmtrain.api.model import loaded_of
+from mlx_vlmtrain.data.prepare import prepare_all
+from mlx_vlmtrain.data.readers import read
 
 
 def tuned(folder, seed=0, **settings):
@@ -73,3 +76,15 @@ def assert_close(ours, theirs, tolerance=1e-4):
     for name, value in theirs.items():
         scale = max(np.abs(value).max(), largest / 100)
         np.testing.assert_allclose(ours[name], value, atol=tolerance * scale, rtol=0, err_msg=name)
+
+
+def batch_of(model, rows, share):
+    loaded = loaded_of(model)
+    examples = prepare_all(read(rows), loaded.spec.encoder, None).examples
+    return loaded.engine.batch(loaded.engine.pack(examples, share))
+
+
+def frozen_batch(model, rows):
+    loaded = loaded_of(model)
+    examples = prepare_all(read(rows), loaded.spec.encoder, None).examples
+    return loaded.engine.batch(loaded.engine.pack(examples, freeze_prefixes=True))

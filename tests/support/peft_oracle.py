@@ -1,10 +1,14 @@
 """Put our adapter's values into a PEFT model, by hand, and read its gradients back under our names."""
 
 import numpy as np
+import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 
 from mlx_vlmtrain.adapters.tuning import trained_tensors
+from support.oracle import Oracle
+from support.ours import assert_close, frozen_batch, loss_and_gradients, losses, tuned
 
 _LEAVES = {
     "lora_a": "lora_A.default.weight",
@@ -27,14 +31,54 @@ def mirror(model, oracle):
     theirs = {name.removeprefix("base_model.model."): value for name, value in oracle.model.named_parameters()}
     pairs = {}
     for name, tensor in trained_tensors(model.network).items():
-        path, _, leaf = family.their_name(name, "transformers").rpartition(".")
-        parameter = pairs[name] = theirs[f"{path}.{_LEAVES.get(leaf, leaf)}"].requires_grad_()
-        value = np.array(tensor)
-        value = value.T if leaf in _LEAVES else np.moveaxis(value, -1, 1) if value.ndim > 2 else value
-        parameter.data.copy_(torch.tensor(value))
+        parameter, view = pairs[name] = _counterpart(theirs, family.their_name(name, "transformers"))
+        view(parameter.requires_grad_().data).copy_(torch.tensor(np.array(tensor)))
 
-    def gradient(name, parameter):
-        value = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).numpy()
-        return value.T if name.rpartition(".")[2] in _LEAVES else np.moveaxis(value, 1, -1) if value.ndim > 2 else value
+    def gradient(parameter, view):
+        return view(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).numpy()
 
-    return lambda: {name: gradient(name, parameter) for name, parameter in pairs.items()}
+    return lambda: {name: gradient(*pair) for name, pair in pairs.items()}
+
+
+def _counterpart(theirs, name):
+    """Their parameter, and a function that gives the view of it which is laid out as ours is."""
+    path, _, leaf = name.rpartition(".")
+    if leaf in _LEAVES:
+        return theirs[f"{path}.{_LEAVES[leaf]}"], lambda x: x.t()
+    experts, _, projection = path.rpartition(".")
+    if experts.endswith(".experts") and projection == "down_proj":
+        return theirs[path], lambda x: x
+    if experts.endswith(".experts"):
+        return theirs[f"{experts}.gate_up_proj"], lambda x: x.chunk(2, dim=1)[projection == "up_proj"]
+    return theirs[name], lambda x: x.movedim(1, -1) if x.ndim > 2 and leaf == "weight" else x
+
+
+def peft_loss_after_the_pictures(oracle, rows):
+    """Transformers runs each row whole, and hooks keep PEFT's adapters off it through its first turn's last image."""
+    prefix = 0
+
+    def base_on_the_prefix(layer, inputs, adapted):
+        return torch.cat([layer.base_layer(inputs[0])[..., :prefix, :], adapted[..., prefix:, :]], dim=-2)
+
+    for layer in oracle.model.modules():
+        if isinstance(layer, LoraLayer):
+            layer.register_forward_hook(base_on_the_prefix)
+    sums = []
+    for each in rows:
+        inputs, first_target = oracle.turns(each)[0]
+        images = np.flatnonzero(inputs["input_ids"][0, :first_target] == oracle.model.config.image_token_id)
+        closing_marks = oracle.closing_marks
+        prefix = images[-1] + 1 + closing_marks if len(images) else 0
+        sums.append(oracle.row_loss(each))
+    return sum(total for total, _ in sums) / sum(count for _, count in sums)
+
+
+def assert_fast_matches_peft(folder, rows, **settings):
+    model, oracle = tuned(folder, **settings), Oracle(folder)
+    their_gradients = mirror(model, oracle)
+    expected = peft_loss_after_the_pictures(oracle, rows)
+    expected.backward()
+    loss, gradients = loss_and_gradients(model, frozen_batch(model, rows))
+    assert loss == pytest.approx(expected.item(), abs=1e-4)
+    assert_close(gradients, their_gradients())
+    assert abs(loss - losses(model, rows).mean()) > 1e-3  # so the test can tell the two methods apart

@@ -41,3 +41,15 @@ def ragged_rows():
         row([picture(45, 130, 4), picture(75, 50, 5), picture(100, 110, 6), "Describe these."], "a cat, a dog, 2 €"),
         row("Are you a helpful assistant?", "yes", [picture(88, 58, 7), "What is in the image?"], "a blue dog"),
     ]
+
+
+def questions():
+    photo, other = picture(140, 84, 1), picture(140, 84, 2)
+    return [
+        row([photo, "What colour is this?"], "red and green"),
+        row([other, "What colour is this?"], "red and green"),
+        row([photo, "How many are there?"], "three"),
+        row([photo, "What colour is this?"], "red and blue"),
+        row([photo, "How many are there?"], "three"),
+        row([photo, "How many are there?"], "three", [other, "And here?"], "two"),
+    ]

@@ -19,7 +19,7 @@ _ZERO_CENTRED = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Gemma3RMSNorm")
 _TYPES = [family.model_types[0] for family in registry.FAMILIES]
 EVERY_FAMILY = [*_TYPES, *(f"{name}-{kind}" for name in _TYPES for kind in getattr(module_of(name), "VARIANTS", ()))]
 # Those that the detailed tests run on. TEST_FAMILIES=gemma3,gemma4-moe chooses others.
-FAMILIES = os.getenv("TEST_FAMILIES", "qwen2_vl,idefics3,qwen2_5_vl,qwen3_vl,qwen3_5,idefics2,llava").split(",")
+FAMILIES = os.getenv("TEST_FAMILIES", "qwen2_vl,qwen3_5,llava").split(",")
 
 
 def build(family, folder, *, shard=False, original_format=True, seed=0, **options):
@@ -54,6 +54,8 @@ def build(family, folder, *, shard=False, original_format=True, seed=0, **option
         del files["config"]
     elif family in ("llava", "gemma3"):
         _restore_clip_names(folder)
+    elif hasattr(module, "as_published"):
+        module.as_published(folder)
     for name, content in files.items():
         _write(folder / f"{name}.json", content)
     return folder

@@ -6,72 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from peft.tuners.lora import LoraLayer
-from support.oracle import Oracle
-from support.ours import adapter, assert_close, loss_and_gradients, losses, metrics, train, tuned
-from support.peft_oracle import mirror
+from support.ours import adapter, assert_close, frozen_batch, losses, metrics, train, tuned
+from support.peft_oracle import assert_fast_matches_peft
 from support.rows import picture, ragged_rows, row
-from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.frozen_prefixes import FrozenPrefixes
-from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.data.prepare import prepare_all
-from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.models.features import Features
 from mlx_vlmtrain.reporting.parting import parting_of
 
 FAST = {"fast": True, "learning_rate": 0.01, "batch_size": 3, "epochs": 2}
 
 
-def frozen_batch(model, rows):
-    loaded = loaded_of(model)
-    examples = prepare_all(read(rows), loaded.spec.encoder, None).examples
-    return loaded.engine.batch(loaded.engine.pack(examples, freeze_prefixes=True))
-
-
-def peft_loss_after_the_pictures(oracle, rows):
-    """Transformers runs each row whole, and hooks keep PEFT's adapters off it through its first turn's last image."""
-    prefix = 0
-
-    def base_on_the_prefix(layer, inputs, adapted):
-        return torch.cat([layer.base_layer(inputs[0])[:, :prefix], adapted[:, prefix:]], dim=1)
-
-    for layer in oracle.model.modules():
-        if isinstance(layer, LoraLayer):
-            layer.register_forward_hook(base_on_the_prefix)
-    sums = []
-    for each in rows:
-        inputs, first_target = oracle.turns(each)[0]
-        images = np.flatnonzero(inputs["input_ids"][0, :first_target] == oracle.model.config.image_token_id)
-        closing_marks = 0 if oracle.family == "llava" else 1
-        prefix = images[-1] + 1 + closing_marks if len(images) else 0
-        sums.append(oracle.row_loss(each))
-    return sum(total for total, _ in sums) / sum(count for _, count in sums)
-
-
-def assert_matches_peft(folder, rows, **settings):
-    model, oracle = tuned(folder, **settings), Oracle(folder)
-    their_gradients = mirror(model, oracle)
-    expected = peft_loss_after_the_pictures(oracle, rows)
-    expected.backward()
-    loss, gradients = loss_and_gradients(model, frozen_batch(model, rows))
-    assert loss == pytest.approx(expected.item(), abs=1e-4)
-    assert_close(gradients, their_gradients())
-    assert abs(loss - losses(model, rows).mean()) > 1e-3  # so the test can tell the two methods apart
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_loss_and_gradients_are_those_of_adapters_that_skip_the_prefix(on_cpu, tiny, family):
-    photo = picture(140, 84, 1)
-    questions = [row([photo, "How many are there?"], "three"), row([photo, "What colour is this?"], "red and blue")]
-    assert_matches_peft(tiny(family), [*ragged_rows()[:3], *questions])
-
-
 def test_dora_and_pictures_that_follow_the_first_answer(on_cpu, tiny):
     later = row([picture(56, 84, 8), "How many are there?"], "three", [picture(84, 56, 9), "And here?"], "two")
-    assert_matches_peft(tiny("qwen2_vl"), [later, ragged_rows()[-1]], train_type="dora")
+    assert_fast_matches_peft(tiny("qwen2_vl"), [later, ragged_rows()[-1]], train_type="dora")
 
 
 @pytest.mark.each_device

@@ -13,11 +13,12 @@ class Router(Linear):
 
     is_sensitive = True
 
-    def choose(self, x: mx.array, count: int) -> tuple[mx.array, mx.array]:
-        """The experts of each token, and their shares, which add up to one. Each is (tokens, count)."""
-        logits = self(x).astype(mx.float32)
-        chosen = mx.stop_gradient(mx.argpartition(logits, -count, axis=-1)[:, -count:])
-        return chosen, mx.softmax(mx.take_along_axis(logits, chosen, axis=-1), axis=-1)
+
+def choose_experts(logits: mx.array, count: int) -> tuple[mx.array, mx.array]:
+    """The experts of each token, and their shares, which add up to one. Each is (tokens, count)."""
+    logits = logits.astype(mx.float32)
+    chosen = mx.stop_gradient(mx.argpartition(logits, -count, axis=-1)[:, -count:])
+    return chosen, mx.softmax(mx.take_along_axis(logits, chosen, axis=-1), axis=-1)
 
 
 class ExpertLinear(Linear):

@@ -60,7 +60,7 @@ class Stream:
         self._distinct_pasts = {id(past): past for past in self.pasts if past}
         self._stacked: dict[bool, StackedAttention] = {}  # by `outputs_only`
         self._banded: dict[tuple[bool, Reach], BandedAttention | None] = {}
-        self._image_slots = np.sort(image_slots).astype(int)
+        self.image_slots = np.sort(image_slots).astype(int)
 
     def attend(
         self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: Reach = CAUSAL
@@ -89,7 +89,7 @@ class Stream:
 
     def _ahead(self, slots: np.ndarray) -> np.ndarray:
         """For each of these slots, the later ones of its picture. A picture never crosses a segment's end."""
-        pictures, ahead = self._image_slots, np.zeros(self.offsets[-1], int)
+        pictures, ahead = self.image_slots, np.zeros(self.offsets[-1], int)
         for run in filter(len, np.split(pictures, np.flatnonzero(np.diff(pictures) != 1) + 1)):
             ahead[run] = run[-1] - run
         return ahead[slots]

@@ -5,6 +5,7 @@ A module is named after its `model_type`, and has:
 - `TEMPLATE`, `tokenizer()`, and `files(tokenizer, tied=..., **options)`, which gives the JSON files by name;
 - optionally `VARIANTS`: with "moe" among them, `tiny("gemma4-moe")` passes `variant="moe"` to `files`;
 - optionally `adjust(model)`, for what the usual random weights leave unchanged or get wrong;
+- optionally `as_published(folder)`, where transformers saves tensors otherwise than the publisher did;
 - optionally `Oracle`, a subclass that says how transformers renders and encodes for it.
 """
 

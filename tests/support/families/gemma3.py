@@ -45,6 +45,7 @@ def files(tokenizer, tied=True):
         sliding_window_pattern=2,
         sliding_window=12,
         head_dim=32,
+        mm_tokens_per_image=16,  # where mlx-vlm looks for it
         query_pre_attn_scalar=24,
         rope_local_base_freq=30.0,
         rope_scaling={"rope_type": "linear", "factor": 2.0},
@@ -80,6 +81,8 @@ def adjust(model):
     for name, weight in model.named_parameters():
         if name.endswith("embed_tokens.weight"):
             weight *= 0.5
+        elif name.endswith("mm_input_projection_weight"):
+            weight *= 3
         elif name.endswith("language_model.norm.weight"):
             weight.add_(1).mul_(2).sub_(1)
             weight[::2] = -2 - weight[::2]  # the sign of 1 + w, so that the tied head does not repeat the last token

@@ -56,12 +56,13 @@ def files(tokenizer, tied=True, variant=None):
     if variant is None:
         text |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         text |= {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": text["vocab_size"]}
+        text["layer_types"] = ["sliding_attention", "full_attention"] * 2
     else:
         text |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
-        text |= {"hidden_size_per_layer_input": 0}
+        text |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "use_double_wide_mlp": False}
+        text |= {"num_hidden_layers": 3, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
     if variant == "moe":
         text |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 192}
-    text["layer_types"] = ["sliding_attention", "full_attention"] * (text["num_hidden_layers"] // 2)
     patches = {"patch_size": 8, "pooling_kernel_size": 2}
     vision = {"model_type": "gemma4_vision", "num_key_value_heads": 4, "head_dim": 16, "position_embedding_size": 2240}
     vision |= {"use_clipped_linears": variant is None, "standardize": variant is not None}

@@ -1,5 +1,7 @@
 """Qwen3-VL with experts in all but its first layer."""
 
+from safetensors.torch import load_file, save_file
+
 from support import configs
 from support.templates import TEMPLATES
 from support.tokenizer import make_tokenizer
@@ -24,3 +26,10 @@ def as_mixture(dense, model_type, name, **text):
 def files(tokenizer, tied=False):
     text = {"decoder_sparse_step": 1, "mlp_only_layers": [0], "norm_topk_prob": True}
     return as_mixture(configs.qwen3_vl(tokenizer, tied), "qwen3_vl_moe", "Qwen3VLMoe", **text)
+
+
+def as_published(folder):
+    """Its experts were published transposed."""
+    for path in folder.glob("*.safetensors"):
+        tensors = {name: x.mT if ".experts." in name else x for name, x in load_file(path).items()}
+        save_file({name: x.clone().contiguous() for name, x in tensors.items()}, path, metadata={"format": "pt"})

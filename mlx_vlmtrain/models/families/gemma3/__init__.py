@@ -11,9 +11,10 @@ DEBUG_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "slidin
 
 
 def _for_export(config: dict[str, Any], naming: Naming) -> None:
-    """mlx-vlm has names of its own for the two kinds of layer."""
+    """mlx-vlm has names and places of its own for these."""
     if naming == "mlx":
         text = config["text_config"]
+        text["mm_tokens_per_image"] = config["mm_tokens_per_image"]
         full, sliding = (text["rope_parameters"][f"{kind}_attention"] for kind in ("full", "sliding"))
         text["rope_global_base_freq"], text["rope_local_base_freq"] = full["rope_theta"], sliding["rope_theta"]
         text["rope_scaling"] = None if full["rope_type"] == "default" else dict(full)

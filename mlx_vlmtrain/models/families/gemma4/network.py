@@ -15,7 +15,7 @@ from ....kernels.recompute import run_with_arrays
 from ....kernels.split import split
 from ...layers.basic import Embedding, Linear, RMSNorm, activation
 from ...layers.decoder import Pass, SelfAttention
-from ...layers.experts import Experts, Router
+from ...layers.experts import Experts, Router, choose_experts
 from ...layers.sandwich import SandwichLayer, WindowedDecoder
 from ...layers.stream import Stream
 from ...network import Network
@@ -57,7 +57,7 @@ class ScaledRouter(nn.Module):
 
     def __call__(self, x: mx.array, count: int) -> tuple[mx.array, mx.array]:
         scale = (self.scale.astype(mx.float32) * x.shape[-1] ** -0.5).astype(x.dtype)
-        chosen, shares = self.proj.choose(mx.fast.rms_norm(x, scale, self.eps), count)
+        chosen, shares = choose_experts(self.proj(mx.fast.rms_norm(x, scale, self.eps)), count)
         return chosen, shares * self.per_expert_scale[chosen]
 
 
@@ -103,7 +103,7 @@ class Layer(SandwichLayer):
 class SharingDecoder(WindowedDecoder):
     """Layers that make no keys or values of their own affect no other token, so they run on the outputs alone."""
 
-    def __init__(self, config: Any, image_token: int) -> None:
+    def __init__(self, config: Any) -> None:
         kinds, own = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
         last_own = {kind: index for index, kind in enumerate(kinds[:own])}
         if config.use_bidirectional_attention == "all" or last_own.keys() != set(kinds):
@@ -112,7 +112,7 @@ class SharingDecoder(WindowedDecoder):
                 "one of the instruction-tuned models."
             )
         super().__init__(config, [Layer(config, n, n if n < own else last_own[kind]) for n, kind in enumerate(kinds)])
-        self.trimmed_from, self.image_token, self.pad_token = own - 1, image_token, config.pad_token_id
+        self.trimmed_from, self.pad_token = own - 1, config.pad_token_id
         self.narrow = config.hidden_size_per_layer_input
         if self.narrow:
             self.embed_tokens_per_layer = Embedding(config.vocab_size_per_layer_input, len(kinds) * self.narrow)
@@ -131,7 +131,7 @@ class SharingDecoder(WindowedDecoder):
         lowest_trained: int = 0,
     ) -> mx.array:
         slots = mx.array(stream.output_slots) if len(stream.output_slots) < len(x) else None
-        inputs, rotations = self._layer_inputs(x, tokens), self.rotations(positions, x.dtype)
+        inputs, rotations = self._layer_inputs(x, tokens, stream), self.rotations(positions, x.dtype)
         made: dict[int, list[mx.array]] = {}
         for index, (layer, own_input, rotation) in enumerate(zip(self.layers, inputs, rotations)):
             step = Pass(stream, rotation, index, slots if index >= self.trimmed_from else None)
@@ -142,12 +142,13 @@ class SharingDecoder(WindowedDecoder):
                 x, *made[index] = run_with_arrays(layer, partial(layer.compute, step), arrays, recompute)
         return self.norm(x)
 
-    def _layer_inputs(self, x: mx.array, tokens: mx.array) -> list[mx.array]:
+    def _layer_inputs(self, x: mx.array, tokens: mx.array, stream: Stream) -> list[mx.array]:
         """(slots, narrow) for each layer: from the token's own table, and from its embedding or its image feature."""
         if not self.narrow:
             return [mx.zeros(0, x.dtype)] * len(self.layers)
         by_layer = (len(x), len(self.layers), self.narrow)
-        looked_up = self.embed_tokens_per_layer.lookup(mx.where(tokens == self.image_token, self.pad_token, tokens))
+        is_image = mx.array(np.isin(np.arange(len(x)), stream.image_slots))
+        looked_up = self.embed_tokens_per_layer.lookup(mx.where(is_image, self.pad_token, tokens))
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         both = self.per_layer_projection_norm(projected.reshape(by_layer))
         both = (both + looked_up.astype(x.dtype).reshape(by_layer) * self.narrow**0.5) * 0.5**0.5
@@ -167,5 +168,5 @@ def build(config: Any) -> Network:
     text, vision = config.text_config, config.vision_config
     if vision is None:
         raise InputError("config.json describes a Gemma 4 with no vision_config. Use a model that reads images.")
-    decoder = SharingDecoder(text, config.image_token_id)
+    decoder = SharingDecoder(text)
     return Network(PoolingTower(vision), Projector(vision, text.hidden_size), decoder, text.final_logit_softcapping)

@@ -5,7 +5,7 @@ import mlx.nn as nn
 
 from ...layers.basic import RMSNorm
 from ...layers.decoder import Decoder, DecoderLayer, SelfAttention
-from ...layers.experts import Experts, Router
+from ...layers.experts import Experts, Router, choose_experts
 from ...network import Network
 from ..qwen3_vl.network import with_vision
 
@@ -20,7 +20,7 @@ class Mixture(nn.Module):
         )
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.experts(x, *self.gate.choose(x, self.experts.active))
+        return self.experts(x, *choose_experts(self.gate(x), self.experts.active))
 
 
 def build(config: Any) -> Network:
