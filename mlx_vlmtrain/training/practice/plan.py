@@ -9,6 +9,7 @@ from ...config import TrainConfig
 from ...data.conversation import Place
 from ...data.example import Example, TokenSequence
 from ...data.plan import Plan
+from ...data.tokens import opens_reasoning
 from ...generation.sampler import Sampling
 from ...loader import ModelSpec
 from ...models.head import Distribution
@@ -18,6 +19,7 @@ from ..memory.planning import MemoryPlan, largest
 from ..memory.scoring import ScoringPlan
 from ..objectives.policy import GRPO, PPO, Policy
 from ..rewards.panel import Panel, choose_panel
+from ..rewards.reward import Replies
 from ..rewards.reward_model import RewardModel
 
 
@@ -47,8 +49,11 @@ class PracticePlan:
         )
         self.prompts = [_prompt(example, spec) for example in examples]
         most = config.max_completion_length
-        model = RewardModel(reward_model, spec, network, examples, most) if reward_model else None
-        self.panel: Panel = choose_panel(config, encoder, examples, model, steps)
+        end = encoder.imaging.end_of_reasoning
+        endings = (self.vocabulary.decode(own.prompt.ids[-4:].tolist()) for own in self.prompts)
+        replies = Replies(end, {example for example, text in zip(examples, endings) if opens_reasoning(text, end)})
+        model = RewardModel(reward_model, spec, network, examples, most, replies) if reward_model else None
+        self.panel: Panel = choose_panel(config, encoder, examples, replies, model, steps)
         # A copy of whole weights is kept only if the loss needs it. That of adapters is small, and gives a KL curve.
         self.has_reference = bool(config.beta) or bool(spec.tuning and spec.tuning.kind != "full")
 

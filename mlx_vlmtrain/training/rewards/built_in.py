@@ -16,7 +16,7 @@ from ...errors import InputError
 from ...generation.schema import Schema
 from ...measures.answers import FENCED, json_fields, score_answer
 from ...measures.boxes import overlap
-from .reward import Answers
+from .reward import Answers, Replies
 
 # The kinds of row that each can score. A row with no reference is of the kind "none".
 _KINDS = {
@@ -50,8 +50,8 @@ def suited_to(examples: Sequence[Example]) -> list[str]:
 class BuiltIn:
     """It scores what follows any reasoning."""
 
-    def __init__(self, name: str, imaging: Imaging, schema: Schema | None) -> None:
-        self.name, self._imaging = name, imaging
+    def __init__(self, name: str, imaging: Imaging, replies: Replies, schema: Schema | None) -> None:
+        self.name, self._imaging, self._replies = name, imaging, replies
         if name == "json_schema":
             self._is_valid = _validator(schema).is_valid
 
@@ -61,8 +61,7 @@ class BuiltIn:
     def __call__(self, answers: Answers) -> list[float | None]:
         if not self.applies_to(kind_of(answers.example.conversation)):
             return [None] * len(answers.texts)
-        replies = (without_reasoning(text, self._imaging.end_of_reasoning) for text in answers.texts)
-        return [float(self._score(reply, answers.example)) for reply in replies]
+        return [float(self._score(reply, answers.example)) for reply in self._replies(answers)]
 
     def _score(self, text: str, example: Example) -> float:
         row = example.conversation

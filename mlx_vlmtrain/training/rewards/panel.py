@@ -14,7 +14,7 @@ from ...generation.schema import read_schema
 from ...system.console import counted, warn
 from .built_in import BuiltIn, kind_of, suited_to
 from .functions import Function, UsersFunction, functions_in, name_of, rewards_among
-from .reward import Answers, Reward, RewardFault, Stage
+from .reward import Answers, Replies, Reward, RewardFault, Stage
 from .reward_model import RewardModel
 
 STRAY_ANSWER = "I am not sure."  # as sampling gives them: a function has to cope with any text
@@ -43,13 +43,18 @@ class Panel:
 
 
 def choose_panel(
-    config: TrainConfig, encoder: Encoder, examples: Sequence[Example], model: RewardModel | None, steps: int
+    config: TrainConfig,
+    encoder: Encoder,
+    examples: Sequence[Example],
+    replies: Replies,
+    model: RewardModel | None,
+    steps: int,
 ) -> Panel:
     """Each of the user's functions is tried on the first row."""
     schema = read_schema(config.reward_schema, "--reward-schema") if config.reward_schema else None
     columns = list(dict.fromkeys(name for example in examples for name in example.conversation.fields))
     rewards: list[Reward] = [
-        UsersFunction(name, function, columns) if function else BuiltIn(name, encoder.imaging, schema)
+        UsersFunction(name, function, columns) if function else BuiltIn(name, encoder.imaging, replies, schema)
         for name, function in _chosen(config, examples, has_model=model is not None).items()
     ]
     if all(isinstance(reward, BuiltIn) for reward in rewards) and model is None:

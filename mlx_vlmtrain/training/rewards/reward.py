@@ -1,10 +1,11 @@
 """What every kind of reward is given, and gives."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ...data.example import Example
+from ...data.tokens import final_answer
 
 
 class Stage(NamedTuple):
@@ -26,6 +27,17 @@ class Answers:
     # What users' functions log: numbers for the curves, and a value for each answer.
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Replies:
+    """Takes the policy's reasoning out of its answers."""
+
+    end_of_reasoning: str
+    opened: Set[Example]  # the rows whose prompts open the block
+
+    def __call__(self, answers: Answers) -> list[str]:
+        return [final_answer(text, self.end_of_reasoning, answers.example in self.opened) for text in answers.texts]
 
 
 class RewardFault(Exception):

@@ -12,7 +12,7 @@ from ...data.collate import pack
 from ...data.conversation import NO_ANSWER, Turn
 from ...data.encode import Encoder
 from ...data.example import Example, PlacedImage, TokenSequence
-from ...data.tokens import GUARD, without_reasoning
+from ...data.tokens import GUARD
 from ...engine import Engine
 from ...errors import InputError, RowError
 from ...generation.sampler import require_finite
@@ -21,7 +21,7 @@ from ...models.network import Network
 from ...models.tensors import Tensors
 from ..memory.footprint import Footprint
 from ..memory.planning import fitting_runs, largest
-from .reward import Answers
+from .reward import Answers, Replies
 
 
 def scores_of(engine: Engine, footprint: Footprint, room: int, sequences: Sequence[TokenSequence]) -> list[float]:
@@ -43,7 +43,13 @@ class RewardModel:
     name = "reward_model"
 
     def __init__(
-        self, files: AdapterFiles, policy: ModelSpec, network: Network, examples: Sequence[Example], reserved: int
+        self,
+        files: AdapterFiles,
+        policy: ModelSpec,
+        network: Network,
+        examples: Sequence[Example],
+        reserved: int,
+        replies: Replies,
     ) -> None:
         """`network` is the policy's outline, and `reserved` the most tokens in an answer."""
         if not files.record.is_reward_model:
@@ -60,7 +66,7 @@ class RewardModel:
                 f"The base of --reward-model {files.folder} cannot be opened. {cause} If it has moved, correct "
                 f"base_model in {files.config_file}."
             ) from None
-        self._end_of_reasoning = policy.pretrained.imaging.end_of_reasoning
+        self._replies = replies
         self._shares_base = self.spec.shares_base_with(policy)
         own = outline(self.spec)
         self._footprint = Footprint(own)
@@ -93,7 +99,7 @@ class RewardModel:
         """None for an answer that its template cannot write, or that its context cannot hold."""
         assert self._engine
         seen, encoder = self._prompts[answers.example], self.spec.encoder
-        replies = [without_reasoning(text, self._end_of_reasoning).replace(GUARD, "") for text in answers.texts]
+        replies = [reply.replace(GUARD, "") for reply in self._replies(answers)]
         sequences = {}
         for reply in dict.fromkeys(replies):
             with suppress(RowError):
