@@ -83,6 +83,7 @@ class Conversation:
     rejected: Turn | None = None  # of a preference pair: a worse last turn. Earlier answers are then context only
     annotation: Annotation | None = None  # structured boxes, which the Encoder writes into the turns
     is_chat: bool = False  # its prompt was written as messages. Only known of rows whose answers are sampled
+    prompt_columns: tuple[str, ...] = ()  # those of `fields` that the turns were made of
 
     @property
     def is_answered(self) -> bool:

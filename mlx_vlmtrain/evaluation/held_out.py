@@ -7,7 +7,8 @@ from typing import Any
 
 from ..adapters.adapter_file import Record
 from ..config import PAIR_ALGORITHMS, TrainConfig
-from ..data.example import Example, examples_digest
+from ..data.digests import data_digest
+from ..data.example import Example
 from ..data.mixing import read_options
 from ..data.readers import ReadOptions
 from ..data.splits import Splits, load_held_out, load_splits
@@ -63,7 +64,7 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
         )
     folder, record = recorded_run(spec)
     splits, config = read_again(record, spec, settings)
-    if examples_digest(splits.validation) != (record.identity or {})["validation data"]:
+    if data_digest(splits.validation, config) != (record.identity or {})["validation data"]:
         raise InputError(
             f"{record.data} does not give the rows that the run in {folder} held out: the data has changed, or the "
             "validation rows were passed in Python. Give the held-out rows with --data."

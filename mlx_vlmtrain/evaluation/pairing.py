@@ -10,7 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..adapters.adapter_file import ASKING_SETTINGS
-from ..data.example import Example, examples_digest
+from ..data.digests import data_digest
+from ..data.example import Example
 from ..errors import InputError
 from ..loader import LoadedModel, ModelSpec, load_model
 from ..measures.answers import FIELD, RESAMPLES, SHARES_OF_ROWS
@@ -149,7 +150,7 @@ def _trained_on(spec: ModelSpec, caveats: list[str]) -> set[Hashable]:
     except InputError:
         caveats.append(f"{doubt}: its training data cannot be read again.")
         return set()
-    if examples_digest(splits.train) != (record.identity or {})["training data"]:
+    if data_digest(splits.train, config) != (record.identity or {})["training data"]:
         caveats.append(f"{doubt}: its data has changed since.")
     elif config.adapter_path:
         caveats.append(f"{doubt}: it started from another adapter.")

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from ..config import TrainConfig, changed_settings
-from ..data.example import examples_digest
+from ..data.digests import data_digest
 from ..generation.schema import read_schema
 from ..models.pretrained.pretrained import Pretrained
 from ..options import flag
@@ -38,8 +38,8 @@ def identity_of(job: Job) -> dict[str, Any]:
         "loss terms": job.terms_description and _digest(job.terms_description),
         "model settings": _digest(pretrained.raw_config, pretrained.image_settings.values),
         "starting adapter": start and _sample_digest([start.weights_file]),
-        "training data": examples_digest(job.splits.train),
-        "validation data": examples_digest(job.splits.validation),
+        "training data": data_digest(job.splits.train, job.config),
+        "validation data": data_digest(job.splits.validation, job.config),
         **({"source weights": weights} if any(weight != 1 for _, weight in weights) else {}),
         **(_rewards(job.practice.panel, job.config) if job.practice else {}),
         **_result_settings(job.config),

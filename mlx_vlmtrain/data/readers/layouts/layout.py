@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ....errors import RowError
@@ -82,19 +83,24 @@ class Layout(ABC):
                 self.reading.leftovers.add("key", key, where)
             return finish(side, images, size, system, self.reading, pictures)
 
+        shown = self._prompt_columns() if self.options.passes_columns else ()
+        conversation = partial(
+            Conversation, where, other_answers=tuple(others), fields=fields, is_chat=is_chat, prompt_columns=shown
+        )
         if not rejected:
-            return Conversation(where, finished(drafts), tuple(others), fields, is_chat=is_chat)
+            return conversation(finished(drafts))
         replies, more = read_answer(row[rejected[0]], rejected[0], pictures)
         if more or rejected[1:]:
             raise RowError("malformed pair", "the row has several rejected answers", "give each pair its own row")
         turns, worse = pairs.join(*map(finished, pairs.sides(drafts, replies)))
-        return Conversation(
-            where, turns, tuple(others), fields, None if self.options.only_scored else worse, is_chat=is_chat
-        )
+        return conversation(turns, rejected=None if self.options.only_scored else worse)
+
+    def _prompt_columns(self) -> tuple[str, ...]:
+        return tuple(name for role in ("image", "messages", "question") for name in self.columns.taken.get(role, ()))
 
     def _all_columns(self, row: Row) -> dict[str, Any]:
         """Those that may hold whole pictures, only if they are small."""
-        bulky = {name for role in ("image", "messages", "question") for name in self.columns.taken.get(role, ())}
+        bulky = self._prompt_columns()
         return {name: row[name] for name in self.columns.names if name not in bulky or values.is_light(row[name])}
 
     def _is_chat(self, row: Row) -> bool:
