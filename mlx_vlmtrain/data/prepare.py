@@ -10,7 +10,7 @@ from ..leftovers import Leftovers
 from ..system.console import counted, progress
 from .boxes.grounding import box_notes
 from .conversation import BadRow, Conversation
-from .encode import Encoder
+from .encode import Encoded, Encoder
 from .example import Example
 from .media.image_index import with_inspected_images
 from .media.images import ImageInfo, ImageSource
@@ -23,19 +23,29 @@ SHOWN_PER_KIND = 5
 class Prepared:
     name: str
     description: str
-    examples: list[Example] = field(default_factory=list)
+    rows: list[list[Example]] = field(default_factory=list)  # one example each, or one for each of its questions
     bad: list[BadRow] = field(default_factory=list)
     changes: Counter[str] = field(default_factory=Counter)  # rows that were altered on the way, by how
 
+    @property
+    def examples(self) -> list[Example]:
+        return [example for row in self.rows for example in row]
 
-def prepare(source: Source, encoder: Encoder, cache_dir: Path | None, reserved: int = 0) -> Prepared:
-    """`reserved` tokens are kept for an answer that is to be sampled. Each of a row's questions is then an example."""
+
+def prepare(
+    source: Source, encoder: Encoder, cache_dir: Path | None, *, by_question: bool = False, reserved: int = 0
+) -> Prepared:
+    """`by_question` makes an example of each of a row's questions. `reserved` tokens are kept for a sampled answer."""
     infos: dict[ImageSource, ImageInfo] = {}
     result = Prepared(source.name, source.description, bad=list(source.bad))
 
-    def add(row: Conversation) -> None:
-        encoded = encoder.encode(row, infos, reserved)
-        result.examples.append(encoded.example)
+    def add(parts: Sequence[Conversation]) -> None:
+        encodings = [encoder.encode(part, infos, reserved) for part in parts]  # all first: one fault spoils the row
+        result.rows.append([encoded.example for encoded in encodings])
+        for part, encoded in zip(parts, encodings):
+            note_changes(part, encoded)
+
+    def note_changes(row: Conversation, encoded: Encoded) -> None:
         result.changes["rows_with_shrunk_images"] += encoded.shrunk
         result.changes["rows_with_dropped_exchanges"] += encoded.dropped_exchanges > 0
         result.changes["dropped_exchanges"] += encoded.dropped_exchanges
@@ -52,8 +62,7 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None, reserved: 
         faults = [outcome for outcome in outcomes if isinstance(outcome, RowError)]
         if not faults:
             try:
-                for part in _questions(row) if reserved else [row]:
-                    add(part)
+                add(_questions(row) if by_question else [row])
             except RowError as error:
                 faults.append(error)
         result.bad.extend(BadRow(row.where, fault.kind, fault.cause, fault.fix) for fault in faults)
@@ -64,7 +73,11 @@ def prepare(source: Source, encoder: Encoder, cache_dir: Path | None, reserved: 
 
 def _questions(row: Conversation) -> list[Conversation]:
     """Boxes fill a row's text as a whole, so such a row is asked only its last question."""
-    return [row.last_question()] if row.annotation else list(row.each_answer())
+    if row.annotation:
+        return [row.last_question()]
+    *earlier, last = row.each_answer()
+    fields = {name: cell for name, cell in row.fields.items() if name != "answer"}  # that answers the last question
+    return [*(replace(question, fields=fields) for question in earlier), last]
 
 
 def _name_later_pages(infos: Mapping[ImageSource, ImageInfo], leftovers: Leftovers) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from ..config import TrainConfig, cache_folder
+from ..config import SAMPLING_ALGORITHMS, TrainConfig, cache_folder
 from ..errors import InputError
 from ..sources import as_sources, source_names
 from ..system.console import counted, warn
@@ -71,15 +71,14 @@ def load_splits(
     everything = [*sources, *filter(None, (*(source.validation for source in sources), common))]
     _require_use(config, everything)
 
-    reserved = config.max_completion_length if options.sampled else 0
-    prepared = {id(source): prepare(source, encoder, cache_dir, reserved) for source in everything}
+    prepared = {id(source): _prepare(source, encoder, config) for source in everything}
     for source in everything[len(sources) :]:
         tell_apart(prepared[id(sources[0])], prepared[id(source)])
     _report(list(prepared.values()), config.skip_bad_rows, cache_dir)
 
     rows = [prepared[id(source)].examples for source in sources]
     undivided = [index for index, source in enumerate(sources) if not (common or source.validation)]
-    held = _hold_out({index: rows[index] for index in undivided}, config, " + ".join(names))
+    held = _hold_out({index: prepared[id(sources[index])] for index in undivided}, config, " + ".join(names))
     train: list[Example] = []
     validation: list[Example] = []
     parts = []
@@ -115,7 +114,7 @@ def load_held_out(
     sources = [
         read_source(item, name, options, len(given) > 1, validation) for item, name in zip(given, source_names(given))
     ]
-    parts = [prepare(source, encoder, cache_folder(config)) for source in sources]
+    parts = [_prepare(source, encoder, config) for source in sources]
     _report(parts, config.skip_bad_rows, cache_folder(config))
     for warning in _warnings(sources):
         warn(warning)
@@ -124,15 +123,23 @@ def load_held_out(
     return [example for part in parts for example in part.examples], [file for item in sources for file in item.files]
 
 
-def _hold_out(rows: dict[int, list[Example]], config: TrainConfig, name: str) -> set[Example]:
-    examples = [example for own in rows.values() for example in own]
-    held = hold_out(examples, config.val_fraction, config.seed, [source for source, own in rows.items() for _ in own])
-    if config.val_fraction and examples and not held:
+def _prepare(source: Source, encoder: Encoder, config: TrainConfig) -> Prepared:
+    is_sampled = config.algorithm in SAMPLING_ALGORITHMS
+    reserved = config.max_completion_length if is_sampled else 0
+    return prepare(source, encoder, cache_folder(config), by_question=is_sampled, reserved=reserved)
+
+
+def _hold_out(parts: dict[int, Prepared], config: TrainConfig, name: str) -> set[Example]:
+    """A row's questions stay together. Its last stands for it, since that holds the others in its history."""
+    rows = [row for part in parts.values() for row in part.rows]
+    sources = [source for source, part in parts.items() for _ in part.rows]
+    held = hold_out([row[-1] for row in rows], config.val_fraction, config.seed, sources)
+    if config.val_fraction and rows and not held:
         raise InputError(
             f"--val-fraction {config.val_fraction} can hold out no rows of {name}: there are too few, or "
             "they share their images. Give --val-data, or --val-fraction 0."
         )
-    return {examples[row] for row in held}
+    return {example for index in held for example in rows[index]}
 
 
 def _require_use(config: TrainConfig, sources: Sequence[Source]) -> None:
@@ -161,7 +168,7 @@ def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) 
     bad = [row for part in parts for row in part.bad]
     report = f"{describe_bad_rows(bad)}\n{_save_list(bad, cache_dir)}\n" if bad else ""
     for part in parts:
-        if not part.examples:
+        if not part.rows:
             raise InputError(f"{report}No row of {part.name} is left to use. Give at least one sound row.")
     if bad and not skip_bad_rows:
         raise InputError(f"{report}Correct them, or train on the rest with --skip-bad-rows.")
