@@ -10,7 +10,6 @@ from .media.images import ImageSource
 
 Role = Literal["system", "user", "assistant"]
 Part = str | ImageSource
-NO_ANSWER = "(no answer)"  # stands in for the answer of a row that is only asked
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -52,6 +51,7 @@ class Turn:
     context_only: bool = False  # an answer that is shown to the model but not trained
     reasoning: str = ""
     sizes: tuple[Resize | None, ...] = ()  # one for each image, or none at all
+    is_stand_in: bool = False  # for the answer of a row that is only asked
 
     @property
     def text(self) -> str:
@@ -74,6 +74,9 @@ class Turn:
         return self.role == "assistant" and not self.context_only
 
 
+NO_ANSWER = Turn("assistant", ("(no answer)",), is_stand_in=True)
+
+
 @dataclass(frozen=True, slots=True)
 class Conversation:
     where: Place
@@ -87,7 +90,7 @@ class Conversation:
 
     @property
     def is_answered(self) -> bool:
-        return self.turns[-1].parts != (NO_ANSWER,)
+        return not self.turns[-1].is_stand_in
 
     @property
     def images(self) -> list[ImageSource]:

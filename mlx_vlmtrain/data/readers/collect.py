@@ -188,7 +188,7 @@ class _Collector:
     def _with_options(self, position: int, row: Conversation, layout: Layout, cells: dict[str, Any]) -> Conversation:
         if self.reading.options.unanswered and self.reading.options.trained_with_options is False:
             return row
-        options = layout.option_columns.of(cells, row.turns[-1].text.strip())
+        options = layout.option_columns.of(cells, row.turns[-1])
         shown = with_options(row, options) if options else row
         self.reading.used_options.update(["options found"], ["options shown"] * (shown is not row))
         if options and row.is_answered and not row.rejected:

@@ -120,7 +120,7 @@ class RewardModel:
         turns = [replace(turn, context_only=True) for turn in row.turns[:-1]]
         if system and turns[0].role != "system":
             turns.insert(0, Turn("system", (system,)))
-        asked = replace(row, turns=(*turns, Turn("assistant", (NO_ANSWER,))), annotation=None)
+        asked = replace(row, turns=(*turns, NO_ANSWER), annotation=None)
         try:
             infos = {image.source: image.info for image in example.images}
             return self.spec.encoder.encode(asked, infos, reserved).example

@@ -100,7 +100,7 @@ def read_answer(value: Any, column: str, pictures: Pictures) -> tuple[list[Draft
         return [draft("assistant", value, pictures)], []
     texts = [] if is_messages(value) else answers(_joined(value, column, pictures.reading))
     if not texts and not pictures.reading.options.needs_answers:
-        texts = [NO_ANSWER]
+        return [Draft("assistant", [NO_ANSWER.text], is_stand_in=True)], []
     if not texts:
         raise RowError("no answer", f"the answer ({column!r}) is empty", "write the answer, or remove the row")
     return [Draft("assistant", [texts[0]])], texts[1:]

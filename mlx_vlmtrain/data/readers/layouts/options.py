@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from ....errors import InputError
-from ...conversation import NO_ANSWER, Conversation, Turn
+from ...conversation import Conversation, Turn
 from .. import values
 from ..columns import Columns, plain
 from ..source import Reading
@@ -29,12 +29,13 @@ class OptionColumns:
         order = sorted(((mark[1] or mark[2]).zfill(2), name) for name, mark in marks.items() if mark)
         self.names = self._listed or ([name for _, name in order] if len(order) > 1 else [])
 
-    def of(self, row: Mapping[str, Any], answer: str) -> Options:
+    def of(self, row: Mapping[str, Any], turn: Turn) -> Options:
         """None are given unless the answer bears them out: a car has `options` too."""
         options = _from_cell(row.get(self._listed[0])) if self._listed else _lettered([row[n] for n in self.names])
+        answer = turn.text.strip()
         named = _NAMES_A_LETTER.fullmatch(answer)
         is_letter = named is not None and (named[1] or named[2]).upper() in options
-        is_certain = "options" in self._columns.chosen or "choices" in plain(self.names[0]) or answer == NO_ANSWER
+        is_certain = "options" in self._columns.chosen or "choices" in plain(self.names[0]) or turn.is_stand_in
         is_place = answer.isdecimal() and len(answer) < 3 and int(answer) <= len(options)
         if len(options) < 2 or not (is_certain or is_letter or is_place or answer in options.values()):
             return {}

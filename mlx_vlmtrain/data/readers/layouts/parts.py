@@ -38,6 +38,7 @@ class Draft:
     reasoning: str = ""
     sizes: list[Resize | None] = field(default_factory=list)  # of its last images
     unread: list[str] = field(default_factory=list)  # keys that hold something
+    is_stand_in: bool = False  # for an answer that the row lacks
 
 
 def present(mapping: Mapping[Any, Any], pictures: Pictures) -> dict[str, Any]:

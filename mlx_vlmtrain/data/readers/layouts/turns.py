@@ -34,10 +34,11 @@ def finish(
     turns = [_turn(draft, size) for draft in drafts]
     turns = [turn for turn in turns if turn.role != "system" or turn.images or turn.text.strip()]
     if reading.options.unanswered:
-        own = turns.pop().text.strip() if turns and turns[-1].role == "assistant" else ""
-        turns = [*(replace(turn, context_only=True) for turn in turns), Turn("assistant", (own or NO_ANSWER,))]
+        last = turns.pop() if turns and turns[-1].role == "assistant" else NO_ANSWER
+        own = NO_ANSWER if last.is_stand_in or not last.text.strip() else Turn("assistant", (last.text.strip(),))
+        turns = [*(replace(turn, context_only=True) for turn in turns), own]
     elif reading.options.sampled and turns and turns[-1].role != "assistant":
-        turns.append(Turn("assistant", (NO_ANSWER,)))
+        turns.append(NO_ANSWER)
     _add_prompt(turns, reading)
     if turns and turns[0].role != "system":
         system = system if system.strip() else reading.use("system")
@@ -53,7 +54,7 @@ def _turn(draft: Draft, size: Resize | None) -> Turn:
     if size or any(draft.sizes):
         unsized = sum(not isinstance(part, str) for part in parts) - len(draft.sizes)
         sizes = tuple(own or size for own in (*[None] * unsized, *draft.sizes))
-    return Turn(draft.role, parts, draft.context_only, draft.reasoning, sizes)
+    return Turn(draft.role, parts, draft.context_only, draft.reasoning, sizes, draft.is_stand_in)
 
 
 def _place_images(drafts: list[Draft], images: list[ImageSource]) -> None:
