@@ -19,6 +19,7 @@ def read_options(config: TrainConfig) -> ReadOptions:
         preferences=config.algorithm in PAIR_ALGORITHMS,
         sampled=sampled,
         only_scored=sampled,
+        judged=config.algorithm == "reward",
         passes_columns=has_own_rewards(config),
         unpack_dir=cache_folder(config),
     )

@@ -24,7 +24,10 @@ def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> t
 
     Rows `to_judge` keep their own answers, and a pair keeps both.
     """
-    options = replace(options, either_kind=True) if to_judge else replace(options, unanswered=True, only_scored=True)
+    if to_judge:
+        options = replace(options, either_kind=True, judged=True)
+    else:
+        options = replace(options, unanswered=True, only_scored=True)
     data = list(data) if isinstance(data, Iterator) else data
     is_list = isinstance(data, list | tuple) and all(
         isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data

@@ -38,6 +38,8 @@ class ReadOptions:
     every_row: bool = False  # whatever split a column puts it in
     unanswered: bool = False  # rows are only to be answered, so their own answers are optional, and not read
     sampled: bool = False  # the model writes the answers, so a row's own is optional, and only a reference
+    judged: bool = False  # by a reward model, which is shown the last answer without its reasoning
+    guesses_answer: bool = True  # a lone column of unknown name, beside a picture, is the answer
     passes_columns: bool = False  # to a user's reward function, so rows keep them all
     unpack_dir: Path | None = None
     inherits_box_format: bool = False  # from an adapter, whose data may have been another

@@ -116,7 +116,7 @@ class RewardModel:
         return {name: x for name, x in at_hand if name in wanted and x.shape == wanted[name].shape}
 
     def _seen(self, example: Example, reserved: int) -> Example:
-        row, system = example.conversation, self.spec.record.system
+        row, system = example.conversation, self.spec.record.usual_system
         turns = [replace(turn, context_only=True) for turn in row.turns[:-1]]
         if system and turns[0].role != "system":
             turns.insert(0, Turn("system", (system,)))

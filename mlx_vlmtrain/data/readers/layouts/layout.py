@@ -92,7 +92,8 @@ class Layout(ABC):
         replies, more = read_answer(row[rejected[0]], rejected[0], pictures)
         if more or rejected[1:]:
             raise RowError("malformed pair", "the row has several rejected answers", "give each pair its own row")
-        turns, worse = pairs.join(*map(finished, pairs.sides(drafts, replies)))
+        chosen, other = map(finished, pairs.sides(drafts, replies))
+        turns, worse = pairs.join(chosen, other, self.options)
         return conversation(turns, rejected=None if self.options.only_scored else worse)
 
     def _prompt_columns(self) -> tuple[str, ...]:

@@ -68,7 +68,7 @@ def sides(chosen: list[Draft], rejected_replies: list[Draft]) -> tuple[list[Draf
     return chosen, rejected
 
 
-def join(chosen: tuple[Turn, ...], rejected: tuple[Turn, ...]) -> tuple[tuple[Turn, ...], Turn]:
+def join(chosen: tuple[Turn, ...], rejected: tuple[Turn, ...], options: ReadOptions) -> tuple[tuple[Turn, ...], Turn]:
     """The chosen conversation with only its last answer trained, and the rejected last answer."""
     ours, theirs = (
         [replace(turn, context_only=turn.role == "assistant") for turn in side[:-1]] for side in (chosen, rejected)
@@ -82,5 +82,6 @@ def join(chosen: tuple[Turn, ...], rejected: tuple[Turn, ...]) -> tuple[tuple[Tu
         raise RowError("malformed pair", cause, "end it with the user message that both sides answer")
     better, worse = chosen[-1], rejected[-1]
     if (better.text.strip(), better.reasoning.strip()) == (worse.text.strip(), worse.reasoning.strip()):
-        raise RowError("identical sides", "the chosen and rejected answers are the same", "remove the row")
+        aside = ", leaving aside any reasoning, which a reward model is not shown" if options.judged else ""
+        raise RowError("identical sides", f"the chosen and rejected answers are the same{aside}", "remove the row")
     return (*ours, better), worse

@@ -7,6 +7,7 @@ from ....system.console import counted
 from ... import limits
 from ...conversation import NO_ANSWER, Part, Resize, Turn
 from ...media.image_sources import ImageSource, SpooledImage
+from ...tokens import final_answer
 from ..json_parser import too_large
 from ..pictures import Pictures
 from ..source import Reading
@@ -45,6 +46,9 @@ def finish(
         if system:
             turns.insert(0, Turn("system", (system,)))
     _check(turns)
+    if reading.options.judged:
+        last = max(index for index, turn in enumerate(turns) if turn.is_target)
+        turns[last] = replace(turns[last], parts=(*turns[last].images, final_answer(turns[last].text)), reasoning="")
     return tuple(turns)
 
 
