@@ -19,6 +19,7 @@ ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
 PAIR_ALGORITHMS, SAMPLING_ALGORITHMS = ("dpo", "orpo", "reward"), ("grpo", "ppo")
 ALGORITHMS = ("sft", *PAIR_ALGORITHMS, *SAMPLING_ALGORITHMS)
 BUILT_IN_REWARDS = ("exact_match", "anls", "field_accuracy", "json_valid", "json_schema", "box_overlap")
+FORM_REWARDS = ("json_valid", "json_schema")  # which need no reference
 SCHEDULES = ("cosine", "linear", "constant", "cosine_decay", "linear_schedule")  # the last two are mlx-vlm's names
 BOX_FORMATS = (
     *("xyxy", "xywh", "cxcywh", "xyxy-normalized", "xywh-normalized", "cxcywh-normalized"),
@@ -178,6 +179,11 @@ def _check_objective(config: TrainConfig) -> None:
             if getattr(config, name):
                 raise InputError(f"{flag(name)} is for sampled answers. Give --algorithm grpo or ppo, or drop it.")
         return
+    for index, item in enumerate(config.reward_functions):
+        if isinstance(item, str) and item in config.reward_functions[:index]:
+            raise InputError(f"--reward-functions has {item} twice. Name it once, and weigh it with --reward-weights.")
+    if config.reward_weights and not any(config.reward_weights):
+        raise InputError("--reward-weights are all 0, so no answer would be better than another. Change one of them.")
     if config.algorithm == "grpo" and config.group_size < 2:
         raise InputError("--group-size is 1, but GRPO learns by comparing a prompt's answers. Give 2 or more.")
     for name in ("fast", "lora_dropout"):
@@ -211,6 +217,13 @@ def uses_of_samples(config: TrainConfig) -> int:
 def has_own_rewards(config: TrainConfig) -> bool:
     """Whether a function of the user's scores the answers, and so reads the rows' columns."""
     return bool(config.reward_functions_file) or any(item not in BUILT_IN_REWARDS for item in config.reward_functions)
+
+
+def needs_references(config: TrainConfig) -> bool:
+    """Whether its rewards are sure to compare answers with the rows' own."""
+    if config.reward_functions:
+        return any(item in BUILT_IN_REWARDS and item not in FORM_REWARDS for item in config.reward_functions)
+    return not (config.reward_functions_file or config.reward_model or config.reward_schema)
 
 
 def changed_settings(config: TrainConfig) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig, cache_folder, has_own_rewards
+from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig, cache_folder, has_own_rewards, needs_references
 from ..errors import InputError
 from ..sources import DataSource, own_settings
 from .readers import ReadOptions, Source, read
@@ -20,6 +20,7 @@ def read_options(config: TrainConfig) -> ReadOptions:
         sampled=sampled,
         only_scored=sampled,
         judged=config.algorithm == "reward",
+        guesses_answer=needs_references(config),
         passes_columns=has_own_rewards(config),
         unpack_dir=cache_folder(config),
     )

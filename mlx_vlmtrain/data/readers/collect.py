@@ -145,7 +145,7 @@ class _Collector:
             self.chosen |= {"image": found} if found else {}
         columns = self._columns(columns.names)
         has_target = any(columns.candidates(role) for role in ("messages", "answer", "chosen", "boxes"))
-        if columns.take_all("image") and not has_target and not self.reading.options.passes_columns:
+        if columns.take_all("image") and not has_target and self.reading.options.guesses_answer:
             others = [name for name in columns.unused if plain(name) not in (*KNOWN, *split_field.CERTAIN)]
             others = [name for name in others if not is_bookkeeping("column", name)] or columns.called(
                 "class_id", "label_id", "category_id"

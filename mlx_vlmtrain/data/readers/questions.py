@@ -25,7 +25,7 @@ def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> t
     Rows `to_judge` keep their own answers, and a pair keeps both.
     """
     if to_judge:
-        options = replace(options, either_kind=True, judged=True)
+        options = replace(options, either_kind=True, judged=True, guesses_answer=False)
     else:
         options = replace(options, unanswered=True, only_scored=True)
     data = list(data) if isinstance(data, Iterator) else data

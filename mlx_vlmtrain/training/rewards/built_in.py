@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ...config import FORM_REWARDS
 from ...data.boxes.grounding import read_boxes
 from ...data.conversation import Conversation
 from ...data.example import Example
@@ -23,8 +24,7 @@ _KINDS = {
     "exact_match": ("text", "json"),
     "anls": ("text", "json"),
     "field_accuracy": ("json",),
-    "json_valid": ("json", "none"),
-    "json_schema": ("json", "none"),
+    **dict.fromkeys(FORM_REWARDS, ("text", "json", "boxes", "none")),
     "box_overlap": ("boxes",),
 }
 # Each has a part that pays for coming near, and a part that pays only for an answer with nothing extra.
@@ -50,13 +50,16 @@ def suited_to(examples: Sequence[Example]) -> list[str]:
 class BuiltIn:
     """It scores what follows any reasoning."""
 
-    def __init__(self, name: str, imaging: Imaging, replies: Replies, schema: Schema | None) -> None:
+    def __init__(self, name: str, imaging: Imaging, replies: Replies, schema: Schema | None, is_named: bool) -> None:
+        """One that the user has not named was chosen for some rows' references."""
         self.name, self._imaging, self._replies = name, imaging, replies
+        # JSON references are no reason to pay for JSON in the rows that want text.
+        self._kinds = ("json", "none") if name == "json_valid" and not is_named else _KINDS[name]
         if name == "json_schema":
             self._is_valid = _validator(schema).is_valid
 
     def applies_to(self, kind: str) -> bool:
-        return kind in _KINDS[self.name]
+        return kind in self._kinds
 
     def __call__(self, answers: Answers) -> list[float | None]:
         if not self.applies_to(kind_of(answers.example.conversation)):

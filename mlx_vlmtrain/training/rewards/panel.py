@@ -54,7 +54,9 @@ def choose_panel(
     schema = read_schema(config.reward_schema, "--reward-schema") if config.reward_schema else None
     columns = list(dict.fromkeys(name for example in examples for name in example.conversation.fields))
     rewards: list[Reward] = [
-        UsersFunction(name, function, columns) if function else BuiltIn(name, encoder.imaging, replies, schema)
+        UsersFunction(name, function, columns)
+        if function
+        else BuiltIn(name, encoder.imaging, replies, schema, is_named=name in config.reward_functions)
         for name, function in _chosen(config, examples, has_model=model is not None).items()
     ]
     if all(isinstance(reward, BuiltIn) for reward in rewards) and model is None:
@@ -86,6 +88,8 @@ def _chosen(config: TrainConfig, examples: Sequence[Example], has_model: bool) -
         warn(f"No function of {file} is used, since --reward-functions names none of them.")
     if not wanted and not has_model:
         wanted += suited_to(examples)
+    if config.reward_schema and "json_schema" in defined:
+        raise InputError(f"{file} has its own json_schema, so --reward-schema would not be used. Rename that function.")
     if config.reward_schema and "json_schema" not in wanted:
         wanted.append("json_schema")
     chosen: dict[str, Function | None] = {}
@@ -98,7 +102,8 @@ def _chosen(config: TrainConfig, examples: Sequence[Example], has_model: bool) -
                 f"--reward-functions has {item!r}, which is unknown. {suggestion(item, known)} "
                 f"Use one of {', '.join(known)}{elsewhere}.".replace("  ", " ")
             )
-        if name in (*chosen, RewardModel.name):  # as two lambdas are
+        # A built-in one keeps its name. Functions may share theirs, as two lambdas do.
+        while name in (*chosen, RewardModel.name) or (callable(item) and name in wanted):
             name = f"{name}_{len(chosen) + 1}"
         chosen[name] = item if callable(item) else defined.get(item)
     return chosen
