@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapters.adapter_file import Record
-from ..config import PAIR_ALGORITHMS, TrainConfig
+from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig
 from ..data.digests import data_digest
 from ..data.example import Example
 from ..data.mixing import read_options
@@ -17,6 +17,8 @@ from ..loader import ModelSpec
 from ..runs.adapters import run_of
 from ..runs.record import RunRecord
 from ..system.own_files import METRICS_FILE, RECORD_FILE, TERMS_FILE
+
+_REWARD_SETTINGS = ("reward_functions", "reward_functions_file", "reward_model", "reward_schema")
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,23 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
     )
 
 
+def sampling_settings(spec: ModelSpec) -> dict[str, Any]:
+    """Those that decided how the adapter's run read its rows, if it sampled its answers."""
+    if spec.record.algorithm not in SAMPLING_ALGORITHMS:
+        return {}
+    run = run_of(spec.adapter.folder) if spec.adapter else None
+    recorded = run[1].config if run else {}
+    return {name: recorded.get(name, getattr(TrainConfig(), name)) for name in _REWARD_SETTINGS} | {
+        "algorithm": spec.record.algorithm,
+        "max_completion_length": recorded.get("max_completion_length", 1),  # with no run to ask, the prompt must fit
+    }
+
+
 def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation: bool = True) -> HeldOut:
     """Of `data`, or if that is None, of the adapter's run. `settings` are fields of TrainConfig."""
     spec.require_answers()
     if data is not None:
-        config = TrainConfig(**settings)
+        config = TrainConfig(**sampling_settings(spec) | dict(settings))
         return HeldOut(
             *load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config), validation), config
         )

@@ -18,9 +18,9 @@ from ..measures.answers import FIELD, RESAMPLES, SHARES_OF_ROWS
 from ..runs.adapters import run_of
 from ..runs.identity import differences
 from ..system.console import counted, warn
-from .held_out import HeldOut, held_out, read_again, recorded_run
+from .held_out import HeldOut, held_out, read_again, recorded_run, sampling_settings
 from .scores import Prediction
-from .scoring import Scoring, predictions_of, room_for_answers
+from .scoring import Scoring, answered, predictions_of, room_for_answers
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,14 @@ def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[st
     """On `data`, or else on the rows that the first held out. Each is asked with its own prompt and image budget."""
     second.require_answers()
     own = held_out(first, data, settings)
+    own = replace(own, examples=answered(own.examples))
     asking = {"prompt": second.record.prompt or first.record.prompt, "system": second.record.usual_system}
     if data is None:
         splits, config = read_again(recorded_run(first)[1], second, {**asking, **settings})
         other = HeldOut([*splits.train, *splits.validation], splits.files, config)
     else:
         reading = {name: getattr(first.record, name) for name in ASKING_SETTINGS} | asking
-        other = held_out(second.with_settings(**reading), data, settings)
+        other = held_out(second.with_settings(**reading), data, sampling_settings(first) | dict(settings))
     others = _by_row(other.examples)
     pairs = [(example, others[key]) for key, example in _by_row(own.examples).items() if key in others]
     caveats = []

@@ -67,7 +67,7 @@ def predictions_of(
     if not examples:
         raise InputError("This run held out no rows, so there is nothing to score. Give held-out data.")
     model.spec.require_answers()
-    examples = _answered(examples)
+    examples = answered(examples)
     examples = [examples[row] for row in scoring.sample(len(examples))]
     limit = scoring.max_tokens or room_for_answers(examples)
     asker = Asker(model.spec.encoder, scoring.form, limit, config.max_memory_gb)
@@ -115,12 +115,13 @@ def predictions_of(
     return predictions
 
 
-def _answered(examples: Sequence[Example]) -> list[Example]:
+def answered(examples: Sequence[Example]) -> list[Example]:
     """A run that samples its answers may hold out rows that have none."""
     kept = [example for example in examples if example.conversation.is_answered]
-    if not kept:
+    if examples and not kept:
         raise InputError(
-            "The run's rows have no answers to score against, and its report has their reward. Give --data that has."
+            "These rows have no answers to score against. The run's report has the reward of those that it held out. "
+            "Give --data that has answers, or name their column with --columns answer=NAME."
         )
     if len(kept) < len(examples):
         warn(f"Left out {counted(len(examples) - len(kept), 'row')} with no answer to score against.")
