@@ -17,6 +17,7 @@ DEFAULT_MAX_IMAGE_TOKENS = 1280
 DEFAULT_CACHE_SIZE_GB = 20.0
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
 PAIR_ALGORITHMS, SAMPLING_ALGORITHMS = ("dpo", "orpo", "reward"), ("grpo", "ppo")
+REWARD_ALGORITHMS = ("reward", *SAMPLING_ALGORITHMS)
 ALGORITHMS = ("sft", *PAIR_ALGORITHMS, *SAMPLING_ALGORITHMS)
 BUILT_IN_REWARDS = ("exact_match", "anls", "field_accuracy", "json_valid", "json_schema", "box_overlap")
 FORM_REWARDS = ("json_valid", "json_schema")  # which need no reference

@@ -17,5 +17,13 @@ class RowError(InputError):
         self.kind, self.cause, self.fix = kind, cause, fix
 
 
+class BaseModelError(InputError):
+    """The model that an adapter records cannot be opened."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The adapter's base model cannot be opened; say where it is with --model. {cause}")
+        self.cause = cause
+
+
 class TrainingError(RuntimeError):
     """A run cannot go on, though its input was sound. Its last checkpoint is whole; commands exit with 1."""

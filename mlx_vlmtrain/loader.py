@@ -17,7 +17,7 @@ from .adapters.tuning import Tuning, apply_tuning, materialize, without_adapters
 from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig
 from .data.encode import Encoder
 from .engine import Engine
-from .errors import InputError
+from .errors import BaseModelError, InputError
 from .generation.sampler import Ending
 from .models.feature_store import digest_arrays
 from .models.head import ScoreHead
@@ -76,6 +76,8 @@ def describe(
     saved = adapter.record if adapter else Record()
     pretrained = _recorded_base(saved) if model is None else Pretrained(model)
     check_neighbours(pretrained, adapter, TrainConfig(ignore=ignore).ignore)
+    if adapter and saved.is_reward_model:
+        read_head(adapter.folder, pretrained.width)  # so that it is refused before the weights load
     images = pretrained.image_settings
     if saved.image_settings and saved.image_settings != images.values:
         warn(f"{images.file} differs from the image settings that the adapter was trained with. The file's are used.")
@@ -99,7 +101,7 @@ def _recorded_base(record: Record) -> Pretrained:
     try:
         return Pretrained(record.base_model, record.base_revision)
     except InputError as error:
-        raise InputError(f"The adapter's base model cannot be opened; say where it is with --model. {error}") from None
+        raise BaseModelError(str(error)) from None
 
 
 def outline(spec: ModelSpec) -> Network:
@@ -143,7 +145,7 @@ class LoadedModel:
         if spec.record.is_reward_model:
             self.engine.score_head = ScoreHead(spec.pretrained.width)
             if spec.adapter and spec.adapter.record.is_reward_model:
-                self.engine.score_head.update(read_head(spec.adapter.folder))
+                self.engine.score_head.update(read_head(spec.adapter.folder, spec.pretrained.width))
 
     def digest(self) -> str:
         """Of the weights in memory, which a user's own loop may have changed."""

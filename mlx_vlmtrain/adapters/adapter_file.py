@@ -126,10 +126,17 @@ def read_part(file: Path) -> Tensors:
     return tensors
 
 
-def read_head(folder: Path) -> Tensors:
+def read_head(folder: Path, width: int | None = None) -> Tensors:
+    """`width` is that of the model's hidden states, if it is known."""
     tensors = read_part(folder / HEAD_FILE)
     if tensors.keys() != {"weight", "bias"}:
         raise InputError(f"{folder / HEAD_FILE} is missing or damaged. Copy the reward model's whole folder.")
+    shapes = tuple(tensors["weight"].shape), tuple(tensors["bias"].shape)
+    if width and shapes != ((width,), ()):
+        raise InputError(
+            f"{folder / HEAD_FILE} is another model's: its weight and bias have the shapes {shapes[0]} and "
+            f"{shapes[1]}, and this model needs {(width,)} and (). Copy the reward model's whole folder."
+        )
     return tensors
 
 
@@ -159,12 +166,12 @@ class AdapterFiles:
         return "peft_type" in self.config
 
 
-def find_adapter(path: str | os.PathLike[str]) -> AdapterFiles:
+def find_adapter(path: str | os.PathLike[str], flag: str = "--adapter-path") -> AdapterFiles:
     given = Path(path).expanduser()
     folder = given.parent if given.is_file() else given
     config_file = folder / CONFIG_FILE
     if not config_file.exists():
-        raise InputError(f"{config_file} does not exist. Give --adapter-path the folder that training wrote.")
+        raise InputError(f"{config_file} does not exist. Give {flag} the folder that training wrote.")
     config = read_json(config_file)
     names = ["adapter_model.safetensors"] if "peft_type" in config else [WEIGHTS_FILE, "weights.safetensors"]
     candidates = [given] if given.is_file() and given.suffix == ".safetensors" else [folder / name for name in names]

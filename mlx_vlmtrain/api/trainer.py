@@ -10,7 +10,7 @@ from typing import Any
 
 from ..adapters.adapter_file import AdapterFiles, find_adapter
 from ..arguments import checked_call, instances
-from ..config import SAMPLING_ALGORITHMS, StrPath, TrainConfig, as_config, changed_settings
+from ..config import REWARD_ALGORITHMS, StrPath, TrainConfig, as_config, changed_settings
 from ..data.media.image_sources import FileImage, RemoteImage
 from ..errors import InputError
 from ..evaluation.asking import Form
@@ -40,8 +40,6 @@ from ..training.objectives.terms import LossTerm
 from ..training.progress import FINAL
 from ..training.ranks import Ranks
 from .model import Model, evaluation_of, loaded_of
-
-_REWARDED = ("reward", *SAMPLING_ALGORITHMS)
 
 
 class Trainer:
@@ -139,7 +137,7 @@ class Trainer:
                 scores = self._report.complete(score if can_score else None, is_new=not finished)
         report = self._report.file if self.is_leader and self._report.file.exists() else None
         losses = progress.loss, progress.val_loss
-        rewards = last_rewards(self.output_path) if self.is_leader and config.algorithm in _REWARDED else {}
+        rewards = last_rewards(self.output_path) if self.is_leader and config.algorithm in REWARD_ALGORITHMS else {}
         return TrainResult(
             self.output_path, status, progress.step, *losses, report, scores, progress.skipped, **rewards
         )
@@ -255,10 +253,7 @@ def _starting_adapter(path: StrPath) -> AdapterFiles:
 def _reward_model(path: StrPath) -> AdapterFiles:
     if not Path(path).expanduser().exists():
         raise InputError(f"--reward-model {path} does not exist. Give the folder of a run of --algorithm reward.")
-    try:
-        return open_adapter(path)
-    except InputError as error:
-        raise InputError(str(error).replace("--adapter-path", "--reward-model")) from None
+    return open_adapter(path, "--reward-model")
 
 
 def _name(value: Any) -> str | None:

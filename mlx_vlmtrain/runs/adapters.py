@@ -31,19 +31,19 @@ def run_of(adapter: Path) -> tuple[Path, RunRecord] | None:
     return None
 
 
-def open_adapter(path: StrPath) -> AdapterFiles:
+def open_adapter(path: StrPath, flag: str = "--adapter-path") -> AdapterFiles:
     """`find_adapter`, which also tells of a run that did not finish. Only its checkpoints are then sure to be new."""
     given = Path(path).expanduser()
     folder = given.parent if given.is_file() else given
     home, record = run_of(folder) or (None, None)
     if record is None or home != folder.resolve() or record.status in FINAL:
-        return find_adapter(path)
+        return find_adapter(path, flag)
     status = "is running, or was killed" if record.status == "running" else f"has the status {record.status!r}"
     latest = next(reversed(Checkpoints(folder).folders()), None)
-    advice = f"Repeat its command to finish it{f', or give --adapter-path {latest}' if latest else ''}."
+    advice = f"Repeat its command to finish it{f', or give {flag} {latest}' if latest else ''}."
     if not (folder / CONFIG_FILE).exists():
         raise InputError(f"The run in {folder} {status}, and has not written its adapter. {advice}")
-    files = find_adapter(path)
+    files = find_adapter(path, flag)
     if latest and not holds_adapter(latest, files.weights_file):
         warn(f"The run in {folder} {status}. Its adapter is stale: its latest checkpoint is newer. {advice}")
     else:

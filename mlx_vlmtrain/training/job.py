@@ -9,7 +9,7 @@ from typing import Any
 from ..adapters.adapter_file import AdapterFiles, Record, recorded_settings
 from ..adapters.adapter_loading import read_adapter
 from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
-from ..config import SAMPLING_ALGORITHMS, StrPath, TrainConfig, changed_settings
+from ..config import REWARD_ALGORITHMS, SAMPLING_ALGORITHMS, StrPath, TrainConfig, changed_settings
 from ..data.example import Example
 from ..data.findings.classes import survey
 from ..data.plan import Plan, chunks
@@ -84,10 +84,16 @@ def prepare_job(
     reward_model: AdapterFiles | None = None,
 ) -> Job:
     saved = start.record if start else Record()
+    if start and saved.is_reward_model and given.algorithm != "reward":
+        raise InputError(
+            f"--adapter-path {start.folder} is a reward model, and --algorithm {given.algorithm} would discard its "
+            "head. To learn from its scores, give it as --reward-model, with --algorithm grpo or ppo. To train it "
+            "further, give --algorithm reward."
+        )
     config = _with_inherited(given, saved)
     if config.algorithm == "grpo" and isinstance(config.beta, Unset):
         config = replace(config, beta=0)
-    if terms and config.algorithm in ("reward", *SAMPLING_ALGORITHMS):
+    if terms and config.algorithm in REWARD_ALGORITHMS:
         raise InputError(f"Loss terms read a row's own answer, which {config.algorithm} does not train. Drop them.")
     spec = _trainable(describe(model, start, config.ignore).with_settings(**recorded_settings(config)), config)
     assert spec.tuning

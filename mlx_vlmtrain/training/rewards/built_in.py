@@ -1,9 +1,8 @@
 """The scores of `evaluate` as rewards, from 0 to 1, and which of them suit some rows."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...config import FORM_REWARDS
@@ -93,6 +92,21 @@ def _validator(schema: Schema | None) -> Any:
         kind.check_schema(schema)
     except SchemaError as error:
         raise InputError(f"--reward-schema is not a valid schema: {error.message}. Correct it.") from None
-    if re.search(r'"\$ref": "[^#]', json.dumps(schema)):
+    validator, refs = kind(schema), list(_refs_in(schema))
+    if not all(ref.startswith("#") for _, ref in refs):
         raise InputError("--reward-schema has a $ref to another file, which is not fetched. Copy that into $defs.")
-    return kind(schema)
+    for keyword, ref in refs:  # each is otherwise followed only once an answer reaches it
+        try:
+            validator.evolve(schema={keyword: ref}).is_valid(None)
+        except Exception:  # of many kinds, and jsonschema keeps the usual one private
+            raise InputError(
+                f"--reward-schema has the {keyword} {ref!r}, which leads to no schema. Correct it, or define that."
+            ) from None
+    return validator
+
+
+def _refs_in(part: Any) -> Iterator[tuple[str, str]]:
+    for key, value in part.items() if isinstance(part, dict) else enumerate(part) if isinstance(part, list) else ():
+        if key in ("$ref", "$dynamicRef") and isinstance(value, str):
+            yield str(key), value
+        yield from _refs_in(value)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...adapters.adapter_file import AdapterFiles, read_head
+from ...adapters.adapter_file import AdapterFiles
 from ...adapters.tuning import base_tensors
 from ...data.collate import pack
 from ...data.conversation import NO_ANSWER, Turn
@@ -14,7 +14,7 @@ from ...data.encode import Encoder
 from ...data.example import Example, PlacedImage, TokenSequence
 from ...data.tokens import GUARD
 from ...engine import Engine
-from ...errors import InputError, RowError
+from ...errors import BaseModelError, InputError, RowError
 from ...generation.sampler import require_finite
 from ...loader import ModelSpec, describe, load_model, outline
 from ...models.network import Network
@@ -57,13 +57,11 @@ class RewardModel:
                 f"--reward-model {files.folder} is not a reward model. Train one on preference pairs with "
                 "--algorithm reward, and give that run's folder."
             )
-        read_head(files.folder)
         try:
             self.spec = describe(None, files, dtype=policy.record.dtype)
-        except InputError as error:
-            cause = str(error).partition("--model. ")[2] or error
+        except BaseModelError as error:
             raise InputError(
-                f"The base of --reward-model {files.folder} cannot be opened. {cause} If it has moved, correct "
+                f"The base of --reward-model {files.folder} cannot be opened. {error.cause} If it has moved, correct "
                 f"base_model in {files.config_file}."
             ) from None
         self._replies = replies
@@ -125,8 +123,15 @@ class RewardModel:
             infos = {image.source: image.info for image in example.images}
             return self.spec.encoder.encode(asked, infos, reserved).example
         except RowError as error:
+            fixes = {  # this run's --max-seq-length does not reach it
+                "too long": "shorten the row, or train the reward model again with a higher limit",
+                "past the context": "shorten the row, or use a reward model with a longer context",
+            }
+            shorter = f"lower --max-completion-length, which takes {reserved} of them, "
+            fix = shorter + fixes[error.kind] if error.kind in fixes else error.fix
             raise InputError(
-                f"{row.where}, as --reward-model sees it, with the settings that it was trained with: {error}"
+                f"{row.where}, as --reward-model sees it, with the settings that it was trained with: {error.cause}. "
+                f"Fix: {fix}."
             ) from None
 
 
