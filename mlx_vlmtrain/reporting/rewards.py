@@ -57,7 +57,10 @@ class RewardWatch(Callback):
     def on_update(self, metrics: Mapping[str, Any]) -> None:
         if "unscored_share" in metrics:
             share = f"{metrics['unscored_share']:.0%} of the answers in update {metrics['step']}"
-            self._say("unscored", f"No reward applied to {share}, so they are not learned from.")
+            self._say(
+                "unscored",
+                f"No reward applied to {share}, or the reward model could not read them, so they are not learned from.",
+            )
         if "equal_groups" in metrics:
             self._recent.append(metrics)
             while sum(line["rows"] for line in self._recent[1:]) >= JUDGED_GROUPS:

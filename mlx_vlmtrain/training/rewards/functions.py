@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from ...data.conversation import Conversation, Turn
 from ...data.readers.columns import listed
 from ...errors import InputError
+from .neighbours import Neighbours
 from .reward import Answers, RewardFault
 
 Function = Callable[..., Any]
@@ -29,35 +31,37 @@ def name_of(function: str | Function) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def functions_in(path: Path) -> dict[str, Function]:
-    """Runs the file, which may import its neighbours."""
+def functions_in(path: Path, neighbours: Neighbours) -> dict[str, Function]:
+    """Runs the file."""
     spec = importlib.util.spec_from_file_location(f"_rewards_{path.stem}", path)
     if not (path.is_file() and spec and spec.loader):
         raise InputError(f"--reward-functions-file {path} is not a Python file. Give one that ends with .py.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # never from stale bytecode, since users edit it
+        with neighbours.importable():  # never from stale bytecode, since users edit it
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise InputError(f"--reward-functions-file {path} cannot be run: {_described(error)}. Correct it.") from error
     return {name: value for name, value in vars(module).items() if callable(value) and not inspect.isclass(value)}
 
 
 def rewards_among(functions: Mapping[str, Function]) -> list[str]:
-    """Those that a file defines itself, and that take `completions`."""
-    return [
-        name
-        for name, function in functions.items()
-        if not name.startswith("_")
-        and getattr(function, "__module__", "").startswith("_rewards_")
-        and "completions" in inspect.signature(function).parameters
-    ]
+    """Those that take `completions`, whether the file defines them, makes them or imports them."""
+    return [name for name, function in functions.items() if not name.startswith("_") and _takes_completions(function)]
+
+
+def _takes_completions(function: Function) -> bool:
+    try:
+        return "completions" in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some that are written in C have no signature
+        return False
 
 
 class UsersFunction:
-    def __init__(self, name: str, function: Function, columns: Sequence[str]) -> None:
+    def __init__(self, name: str, function: Function, columns: Sequence[str], neighbours: Neighbours | None) -> None:
         """`columns` are those of all the rows. A row that lacks one gives None."""
         self.name, self._function, self._columns = name, function, columns
+        self._imports = neighbours.importable if neighbours else nullcontext
         parameters = inspect.signature(function).parameters.values()
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._taken = None if takes_any else {parameter.name for parameter in parameters}
@@ -69,11 +73,15 @@ class UsersFunction:
             inspect.signature(self._function).bind(**arguments)
         except TypeError as error:
             offered = listed(name for name in given if name not in ("trainer_state", "log_metric", "log_extra"))
-            raise RewardFault(f"The reward {self.name} cannot be called ({error}). It can take {offered}.") from None
+            raise InputError(  # at the trial, since every row gives the same arguments
+                f"The reward {self.name} cannot be called ({error}). It can take {offered}. Drop that argument, or "
+                "add a column of its name to the data."
+            ) from None
         try:
-            result = self._function(**arguments)
-            if inspect.iscoroutine(result):
-                result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+            with self._imports():
+                result = self._function(**arguments)
+                if inspect.iscoroutine(result):
+                    result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
         except (Exception, SystemExit) as error:
             raise RewardFault(
                 f"The reward {self.name} failed on {where}, with the answers {reprlib.repr(list(answers.texts))}: "

@@ -1,6 +1,6 @@
 """A run's rewards: which they are, and their weighted sum."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from ...generation.schema import read_schema
 from ...system.console import counted, warn
 from .built_in import BuiltIn, kind_of, suited_to
 from .functions import Function, UsersFunction, functions_in, name_of, rewards_among
+from .neighbours import Neighbours
 from .reward import Answers, Replies, Reward, RewardFault, Stage
 from .reward_model import RewardModel
 
@@ -39,6 +40,8 @@ class Panel:
 
     def total(self, scores: dict[str, float]) -> float | None:
         weights = self.description()
+        if self.model and weights[self.model.name] and self.model.name not in scores:
+            return None  # its scores have an arbitrary offset, so 0 cannot stand in for one
         return sum(weights[name] * value for name, value in scores.items()) if scores else None
 
 
@@ -53,11 +56,14 @@ def choose_panel(
     """Each of the user's functions is tried on the first row."""
     schema = read_schema(config.reward_schema, "--reward-schema") if config.reward_schema else None
     columns = list(dict.fromkeys(name for example in examples for name in example.conversation.fields))
+    file = Path(config.reward_functions_file).expanduser() if config.reward_functions_file else None
+    neighbours = Neighbours(file.resolve().parent) if file else None
+    defined = functions_in(file, neighbours) if file and neighbours else {}
     rewards: list[Reward] = [
-        UsersFunction(name, function, columns)
+        UsersFunction(name, function, columns, neighbours)
         if function
         else BuiltIn(name, encoder.imaging, replies, schema, is_named=name in config.reward_functions)
-        for name, function in _chosen(config, examples, has_model=model is not None).items()
+        for name, function in _chosen(config, defined, examples, has_model=model is not None).items()
     ]
     if all(isinstance(reward, BuiltIn) for reward in rewards) and model is None:
         _require_references([reward for reward in rewards if isinstance(reward, BuiltIn)], examples)
@@ -75,10 +81,11 @@ def choose_panel(
     return Panel(rewards, config.reward_weights or [1.0] * len(rewards), model)
 
 
-def _chosen(config: TrainConfig, examples: Sequence[Example], has_model: bool) -> dict[str, Function | None]:
-    """By name. A built-in one has no function."""
-    file = Path(config.reward_functions_file).expanduser() if config.reward_functions_file else None
-    defined = functions_in(file) if file else {}
+def _chosen(
+    config: TrainConfig, defined: Mapping[str, Function], examples: Sequence[Example], has_model: bool
+) -> dict[str, Function | None]:
+    """By name. A built-in one has no function. `defined` are those of the user's file."""
+    file = config.reward_functions_file
     wanted = list(config.reward_functions) or rewards_among(defined)
     if file and not wanted:
         raise InputError(
