@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...config import FORM_REWARDS
-from ...data.boxes.grounding import read_boxes
+from ...data.boxes.grounding import NO_OBJECTS, read_boxes
 from ...data.conversation import Conversation
 from ...data.example import Example
 from ...data.findings.classes import look_like_classes
@@ -14,7 +14,7 @@ from ...data.imaging import Imaging
 from ...data.tokens import without_reasoning
 from ...errors import InputError
 from ...generation.schema import Schema
-from ...measures.answers import FENCED, json_fields, score_answer
+from ...measures.answers import FENCED, folded, json_fields, score_answer
 from ...measures.boxes import overlap
 from .reward import Answers, Replies
 
@@ -69,13 +69,20 @@ class BuiltIn:
         row = example.conversation
         if self.name == "box_overlap":
             assert row.annotation
-            return overlap(read_boxes(text, example.images[0], self._imaging), row.annotation)
+            found = read_boxes(text, example.images[0], self._imaging)
+            return overlap(found, row.annotation) if found or _says_none(text) else 0
         if self.name == "json_valid":
             return json_fields(text) is not None
         if self.name == "json_schema":
             return json_fields(text) is not None and self._is_valid(json.loads(FENCED.sub(r"\1", text)))
         part, whole = score_answer(text, _references(row), {})[self.name]
         return part / whole
+
+
+def _says_none(text: str) -> bool:
+    """No box can be read from gibberish either, which must not tie with this."""
+    said = folded(FENCED.sub(r"\1", text)).rstrip(".")
+    return said in (folded(NO_OBJECTS).rstrip("."), "[]", "[ ]")
 
 
 def _references(row: Conversation) -> list[str]:
