@@ -57,7 +57,7 @@ class Encoder:
     def encode(self, conversation: Conversation, infos: Mapping[ImageSource, ImageInfo], reserved: int = 0) -> Encoded:
         """Shrinks the images first, then drops whole exchanges from the end.
 
-        An answer of `reserved` tokens must also fit in place of the row's own, which is then its only one.
+        With `reserved`, an answer of so many tokens must fit in place of the row's only one, which is never trained.
         """
         images = [
             self.place(source, infos[source], size) for turn in conversation.turns for source, size in turn.sized_images
@@ -137,7 +137,7 @@ class Encoder:
 
     def _check_capacity(self, sequence: TokenSequence, reserved: int = 0) -> None:
         capacity = self.capacity
-        length = max(sequence.length, sequence.prompt_length + reserved)
+        length = sequence.prompt_length + reserved if reserved else sequence.length
         largest = int(sequence.ids.max())
         if largest >= capacity.vocabulary:
             raise RowError(
@@ -156,7 +156,7 @@ class Encoder:
 
 
 def _needed(example: Example, reserved: int) -> int:
-    return max(example.length, example.sequences[0].prompt_length + reserved) if reserved else example.length
+    return example.sequences[0].prompt_length + reserved if reserved else example.length
 
 
 def _shorter_answers(reserved: int) -> str:

@@ -91,7 +91,10 @@ class Summary:
             *([("Classes", _classes_line(self.classes))] if self.classes else []),
             ("Images", images),
             *([("Pixels", _shrinking_line(self.shrinking))] if self.shrinking else []),
-            ("Length", f"{lengths} tokens" + ("" if self.sampling else f"; {self.target_share:.1%} are targets")),
+            (
+                "Length",
+                f"{lengths} tokens" + (" in a prompt" if self.sampling else f"; {self.target_share:.1%} are targets"),
+            ),
             *(
                 ("Changed", f"{counted(self.changes[key], 'row')} {how}")
                 for key, how in _CHANGES.items()
@@ -183,7 +186,7 @@ def summarize(job: Job) -> Summary:
         images=len(sizes),
         images_over_budget=over_budget,
         image_tokens=_spread([image.geometry.tokens for image in images.values()]),
-        length=_spread([example.length for example in splits.train]),
+        length=_spread([row.sequences[0].prompt_length if job.practice else row.length for row in splits.train]),
         target_share=sum(example.targets for example in splits.train) / tokens,
         changes={key: splits.changes[key] for key in (*_CHANGES, "dropped_exchanges")},
         tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
