@@ -1,4 +1,4 @@
-"""The settings of mlx-lm and mlx-vlm: taken where they mean the same here, and else answered with what to write."""
+"""Settings of mlx-lm, mlx-vlm and TRL: taken where they mean the same here, and else answered with what to write."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,6 +14,9 @@ _SAME = {
     "steps": "iters",
     "adapter_file": "output_path",
     "reference_model_path": "reference_model",
+    "num_generations": "group_size",
+    "num_iterations": "ppo_epochs",
+    "reward_funcs": "reward_functions",
 }
 _NOT_NEEDED = {
     "validation uses all its rows": ("val_batches", "test_batches"),
@@ -45,6 +48,10 @@ _DIFFERENT: dict[str, tuple[tuple[Any, ...], str]] = {
     **dict.fromkeys(("top_k", "min_p"), ((0,), _WHOLE_DISTRIBUTION)),
     "top_p": ((1,), _WHOLE_DISTRIBUTION),
     "grpo_loss_type": (("dapo",), "The loss is a mean over the update's tokens here, as TRL's is. Leave it out."),
+    "loss_type": (
+        ("dapo", "sigmoid"),
+        "Each algorithm has one loss here: dapo for grpo, and sigmoid for dpo. Leave it out.",
+    ),
     "importance_sampling_level": (("token",), "Each token has its own ratio here. Leave it out."),
     "advantage_epsilon": ((1e-4,), "It is 1e-4 here. Leave it out."),
     "task": (("vlm",), "Only vision-language models are trained here."),

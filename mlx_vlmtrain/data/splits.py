@@ -70,6 +70,7 @@ def load_splits(
         ]
     everything = [*sources, *filter(None, (*(source.validation for source in sources), common))]
     _require_use(config, everything)
+    _require_classes(sources, common)
 
     prepared = {id(source): _prepare(source, encoder, config) for source in everything}
     for source in everything[len(sources) :]:
@@ -156,6 +157,17 @@ def _require_use(config: TrainConfig, sources: Sequence[Source]) -> None:
         if f"columns.{role}" not in used:
             raise InputError(
                 f"No source has a column {column!r} for --columns {role}. Fix: correct it, or leave it out."
+            )
+
+
+def _require_classes(sources: Sequence[Source], common: Source | None) -> None:
+    """Where answers are optional, the pictures of a single class are read as having none."""
+    for source in (source for source in sources if source.is_classes):
+        held = source.validation or common
+        if held and held.rows and not any(row.is_answered for row in held.rows):
+            raise InputError(
+                f"{held.name} has no answers, though {source.name} has a folder for each class: one folder alone is "
+                "not read as a class. Fix: give validation pictures of two classes or more, each in its folder."
             )
 
 
