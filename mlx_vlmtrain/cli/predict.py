@@ -46,4 +46,7 @@ def command(argv: Arguments) -> None:
     if not answered:
         raise InputError(f"No row could be answered. {first_error}")
     if path:
-        say(f"Wrote {counted(answered, 'answer')} to {path}")
+        written = (
+            f"the scores of {counted(answered, 'row')}" if spec.record.is_reward_model else counted(answered, "answer")
+        )
+        say(f"Wrote {written} to {path}")

@@ -67,7 +67,7 @@ def predict(
     }
 
     with _journal(path) as journal, macos.awake():
-        output = Output(path, journal) if path else None
+        output = Output(path, journal, spec.record.is_reward_model) if path else None
         if output and not config.overwrite:
             output.require_ours()
             _require_every_row(journal, rows, output.path)
@@ -85,7 +85,8 @@ def predict(
         if output:
             output.finish()
     if failed:
-        warn(f"No answer for {counted(failed, 'row')}; `error` says why. The same command tries again.")
+        lacking = "score" if spec.record.is_reward_model else "answer"
+        warn(f"No {lacking} for {counted(failed, 'row')}; `error` says why. The same command tries again.")
     if truncated:
         warn(f"{counted(truncated, 'answer')} stopped at the limit, and `truncated` says which. Raise --max-tokens.")
 

@@ -17,8 +17,8 @@ SUFFIXES = (".jsonl", ".csv")
 class Output:
     """The journal knows each line that was written, so a file with other lines is not ours to replace."""
 
-    def __init__(self, path: Path, journal: Journal) -> None:
-        self.path, self._journal = path, journal
+    def __init__(self, path: Path, journal: Journal, are_scores: bool) -> None:
+        self.path, self._journal, self._are_scores = path, journal, are_scores
         self._is_table = path.suffix.lower() == ".csv"
         self._rows: list[dict[str, Any]] = []
         self._header, self._columns = b"", list[str]()
@@ -38,7 +38,7 @@ class Output:
         if not self._is_table:
             return self._write(_encoded(json.dumps(result, ensure_ascii=False) + "\n"), not self._is_started)
         self._rows.append(cells_of(result))
-        self._columns = columns_with(self._columns, self._rows[-1])
+        self._columns = columns_with(self._columns, self._rows[-1], self._are_scores)
         line, header = self._line(self._rows[-1]), _encoded(csv_line(self._columns))
         if self._header.startswith(codecs.BOM_UTF8) or not (header + line).isascii():
             header = codecs.BOM_UTF8 + header  # without it, Excel shows é as Ã©

@@ -50,10 +50,11 @@ def cells_of(result: Mapping[str, Any]) -> dict[str, Any]:
     return cells
 
 
-def columns_with(columns: Sequence[str], cells: Mapping[str, Any]) -> list[str]:
-    """Those so far, and any that this row adds."""
+def columns_with(columns: Sequence[str], cells: Mapping[str, Any], are_scores: bool) -> list[str]:
+    """Those so far, and any that this row adds. A reward model writes no answer to be sure of, or to cut short."""
     added = [name for name in (*columns, *cells) if name not in (*_FIRST, *_LAST)]
-    return [*_FIRST, *_LAST[:2], *list(dict.fromkeys(added))[:MOST_COLUMNS], *_LAST[2:]]
+    names = [*_FIRST, *_LAST[:2], *list(dict.fromkeys(added))[:MOST_COLUMNS], *_LAST[2:]]
+    return [name for name in names if not (are_scores and name in ("confidence", "truncated"))]
 
 
 def _leaves(value: Any, spelled: Any, path: str) -> Iterator[tuple[str, Any]]:

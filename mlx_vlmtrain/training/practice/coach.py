@@ -68,9 +68,9 @@ class Coach(Teacher):
 
         lessons = self._lessons({place: objective.worth_learning(group) for place, group in groups.items()}, rows)
         if objective.needs_sampled:
-            self._read(lessons, "sampled")
+            self._read_sampled(lessons)
         if objective.beta:
-            self._read(lessons, "reference")
+            self._read_reference(lessons)
         objective.set_advantages(list(groups.values()), self._ranks.gather)
         tokens, examples = tokens_of(outcomes), [plan.examples[row] for row in rows]
         prompts = plan.config.group_size * sum(plan.prompts[row].prompt.length for row in rows)
@@ -149,10 +149,10 @@ class Coach(Teacher):
         # An answer's random numbers depend on its place in the update, and so not on the rank that samples it.
         sources = (np.random.SeedSequence([plan.config.seed, draw, place]) for place in places)
         seeds = [seed for source in sources for seed in source.generate_state(size, np.uint64).tolist()]
-        sampling, room = plan.sampling(own)
+        sampling, memory = plan.sampling(own)
         tokens: list[list[int]] = [[] for _ in prompts]
         stopped = set()
-        with room.enforced():
+        with memory.enforced():
             for drawn in self._engine.sample(prompts, sampling._replace(seeds=seeds)):
                 if interrupted():
                     return []
@@ -172,25 +172,34 @@ class Coach(Teacher):
                 lessons.append(Lesson(example, attempts=tuple(islice(attempts, len(run)))))
         return lessons
 
-    def _read(self, lessons: Sequence[Lesson], name: str) -> None:
-        """Gives each attempt its tokens' log-probabilities: as "sampled", with any values, or under the "reference"."""
+    def _read_sampled(self, lessons: Sequence[Lesson]) -> None:
+        for attempt, log_probabilities, values in self._read(lessons):
+            attempt.per_token["sampled"] = log_probabilities
+            if values is not None:
+                attempt.per_token["values"] = values
+
+    def _read_reference(self, lessons: Sequence[Lesson]) -> None:
+        """The same network with the tensors that it started from: the frozen weights are not copied."""
         network, now = self._engine.network, trained_tensors(self._engine.network)
-        # The same network with the tensors that it started from: the frozen weights are not copied.
-        set_tensors(network, self._start if name == "reference" else now)
+        set_tensors(network, self._start)
         try:
-            for part in self._plan.memory.split([lesson.example for lesson in lessons], range(len(lessons))):
-                output = self._engine.read(part.packing)
-                columns = {name: -np.array(output.losses).astype(float)}
-                if name == "sampled" and output.scores is not None:
-                    columns["values"] = np.array(output.scores).astype(float)
-                attempts = (attempt for index in part.indices for attempt in lessons[index].attempts)
-                for attempt, (start, end) in zip(attempts, pairwise(part.packing.target_offsets), strict=True):
-                    attempt.per_token |= {key: column[start:end] for key, column in columns.items()}
+            for attempt, log_probabilities, _ in self._read(lessons):
+                attempt.per_token["reference"] = log_probabilities
         finally:
             set_tensors(network, now)
 
+    def _read(self, lessons: Sequence[Lesson]) -> Iterator[tuple[Attempt, np.ndarray, np.ndarray | None]]:
+        """Each attempt with its tokens' log-probabilities, and their values if there is a head."""
+        for part in self._plan.memory.split([lesson.example for lesson in lessons], range(len(lessons))):
+            output = self._engine.read(part.packing)
+            log_probabilities = -np.array(output.losses).astype(float)
+            values = None if output.scores is None else np.array(output.scores).astype(float)
+            attempts = (attempt for index in part.indices for attempt in lessons[index].attempts)
+            for attempt, (start, end) in zip(attempts, pairwise(part.packing.target_offsets), strict=True):
+                yield attempt, log_probabilities[start:end], None if values is None else values[start:end]
+
     def _summed_divergence(self, lessons: Sequence[Lesson]) -> float:
-        self._read(lessons, "sampled")
-        self._read(lessons, "reference")
+        self._read_sampled(lessons)
+        self._read_reference(lessons)
         tables = [attempt.per_token for lesson in lessons for attempt in lesson.attempts]
         return sum(float(divergence(mx.array(own["sampled"]), mx.array(own["reference"])).sum()) for own in tables)
