@@ -32,7 +32,7 @@ class Expanded(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TokenSequence:
-    """Held short, with one token for each crop, so that a large dataset stays small in memory."""
+    """Held short, with one token for each run of image tokens, so that a large dataset stays small in memory."""
 
     ids: np.ndarray
     is_target: np.ndarray
@@ -44,6 +44,10 @@ class TokenSequence:
     @property
     def crops(self) -> list[Crop]:
         return [crop for image in self.images for crop in image.geometry.crops]
+
+    @property
+    def runs(self) -> list[int]:
+        return [run for image in self.images for run in image.geometry.runs]
 
     @property
     def key(self) -> Hashable:
@@ -71,11 +75,11 @@ class TokenSequence:
 
     def expand(self) -> Expanded:
         """Each placeholder becomes its run of tokens, and the target mask grows with it."""
-        is_crop = self.ids == self.image_token_id
+        is_run = self.ids == self.image_token_id
         repeats = np.ones(len(self.ids), int)
-        repeats[is_crop] = [crop.tokens for crop in self.crops]
+        repeats[is_run] = self.runs
         image_index = np.full(len(self.ids), -1)
-        image_index[is_crop] = [index for index, image in enumerate(self.images) for _ in image.geometry.crops]
+        image_index[is_run] = [index for index, image in enumerate(self.images) for _ in image.geometry.runs]
         return Expanded(*(np.repeat(column, repeats) for column in (self.ids, self.is_target, image_index)))
 
 

@@ -14,7 +14,7 @@ from .conversation import Resize
 
 
 class Crop(NamedTuple):
-    """One picture that the tower sees, and the run of tokens that it becomes."""
+    """One picture that the tower sees, and the tokens that it becomes."""
 
     width: int
     height: int
@@ -27,10 +27,16 @@ class Geometry:
 
     crops: tuple[Crop, ...]
     grid: tuple[int, int] = (0, 0)  # tiles down and across, where the image is tiled
+    lines: int = field(default=1, repr=False)  # that each crop's tokens are broken into. The crops imply it
     tokens: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens", sum(crop.tokens for crop in self.crops))
+
+    @property
+    def runs(self) -> list[int]:
+        """The length of each unbroken run of image tokens."""
+        return [crop.tokens // self.lines for crop in self.crops for _ in range(self.lines)]
 
 
 class Imaging(ABC):
@@ -72,7 +78,7 @@ class Imaging(ABC):
         return WHOLE_IMAGE
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
-        """What replaces the template's image token, with one image token for each crop."""
+        """What replaces the template's image token, with one image token for each of `geometry.runs`."""
         return self.image_token
 
     def positions(self, is_image: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:

@@ -22,13 +22,13 @@ class Segment(NamedTuple):
 def picture_prefix(sequence: TokenSequence, closing_tokens: int) -> TokenSequence | None:
     """The sequence through the last image before its first answer, with that image's closing mark."""
     predicting = int(sequence.is_target.argmax()) - 1  # the token that predicts the first target has to be trained
-    crops = np.flatnonzero(sequence.ids[: max(predicting, 0)] == sequence.image_token_id)
-    if not len(crops):
+    runs = np.flatnonzero(sequence.ids[: max(predicting, 0)] == sequence.image_token_id)
+    if not len(runs):
         return None
-    end = min(int(crops[-1]) + 1 + closing_tokens, predicting)
-    crop_counts = np.cumsum([len(image.geometry.crops) for image in sequence.images])
-    images = sequence.images[: np.searchsorted(crop_counts, len(crops)) + 1]
-    length = end - len(crops) + sum(image.geometry.tokens for image in images)
+    end = min(int(runs[-1]) + 1 + closing_tokens, predicting)
+    run_counts = np.cumsum([len(image.geometry.runs) for image in sequence.images])
+    images = sequence.images[: np.searchsorted(run_counts, len(runs)) + 1]
+    length = end - len(runs) + sum(image.geometry.tokens for image in images)
     return TokenSequence(sequence.ids[:end], sequence.is_target[:end], sequence.image_token_id, images, length, 0)
 
 

@@ -174,7 +174,7 @@ class Renderer:
         written, ends = self._encode(text[split:], in_answer)
         is_target = [bool(in_answer[end - 1]) and token not in self._never_targets for token, end in zip(written, ends)]
         ids = np.array(opening + written, np.int32)
-        length = len(ids) + sum(image.geometry.tokens - len(image.geometry.crops) for image in images)
+        length = len(ids) + sum(image.geometry.tokens - len(image.geometry.runs) for image in images)
         targets = np.array([False] * len(opening) + is_target)
         return TokenSequence(ids, targets, self.image_token_id, images, length, sum(is_target))
 

@@ -59,15 +59,15 @@ def _common_start(first: TokenSequence, second: TokenSequence) -> TokenSequence:
     size = min(len(first.ids), len(second.ids) - 1)
     same = first.ids[:size] == second.ids[:size]
     size = size if same.all() else int(same.argmin())
-    placeholders = np.flatnonzero(first.ids[:size] == first.image_token_id)  # one for each crop
-    crops, images = 0, []
+    placeholders = np.flatnonzero(first.ids[:size] == first.image_token_id)  # one for each run of image tokens
+    runs, images = 0, []
     for image, other in zip(first.images, second.images):
-        if crops == len(placeholders):
+        if runs == len(placeholders):
             break
         if image.key != other.key:  # placeholders are equal only if they stand for the same picture
-            size = int(placeholders[crops])
+            size = int(placeholders[runs])
             break
-        crops += len(image.geometry.crops)
+        runs += len(image.geometry.runs)
         images.append(image)
-    length = size - crops + sum(image.geometry.tokens for image in images)
+    length = size - runs + sum(image.geometry.tokens for image in images)
     return replace(first, ids=first.ids[:size], is_target=first.is_target[:size], images=tuple(images), length=length)

@@ -28,7 +28,7 @@ class RenderedRow:
 
 def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[str, bool]]:
     """Stretches of text, each trained or not. A run of image tokens is written once, with its length."""
-    ids, counts = sequence.ids.tolist(), (crop.tokens for crop in sequence.crops)
+    ids, counts = sequence.ids.tolist(), iter(sequence.runs)
     image_token, stretches, start = vocabulary.token(sequence.image_token_id), [], 0
     kinds = zip(sequence.is_target.tolist(), sequence.ids == sequence.image_token_id)
     for (trained, is_image), run in groupby(kinds):

@@ -132,9 +132,9 @@ def _examples(imaging: Imaging, random: np.random.Generator) -> list[Example]:
         return PlacedImage(source, inspect_image(source), imaging.geometry(width, height, 16))
 
     def example(images: list[PlacedImage], answer: int) -> Example:
-        crops = [crop for image in images for crop in image.geometry.crops]
-        ids = [1, *[IMAGE_TOKEN, 2] * len(crops), *range(3, 8), *random.integers(IMAGE_TOKEN, size=answer)]
-        length = len(ids) + sum(crop.tokens - 1 for crop in crops)
+        runs = [run for image in images for run in image.geometry.runs]
+        ids = [1, *[IMAGE_TOKEN, 2] * len(runs), *range(3, 8), *random.integers(IMAGE_TOKEN, size=answer)]
+        length = len(ids) + sum(runs) - len(runs)
         is_target = np.arange(len(ids)) >= len(ids) - answer
         sequence = TokenSequence(np.array(ids, np.int32), is_target, IMAGE_TOKEN, tuple(images), length, answer)
         return Example(Conversation(Place("the self-test"), ()), (sequence,))
