@@ -83,7 +83,9 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
                 tensors[f"{path}.weight"] = linear.dense()
                 tensors.pop(f"{path}.scales")
                 tensors.pop(f"{path}.biases", None)
-        tensors = family.to_files(tensors, "mlx")
+    elif tuning.kind == "dora":
+        tensors |= _lengths_beside_adapters(network, family, tuning)
+    tensors = family.to_files(tensors, "mlx")
     named = {family.their_name(name, "mlx"): from_ours(family, name, value, False) for name, value in tensors.items()}
     config: dict[str, Any] = {
         "fine_tune_type": tuning.kind,
@@ -92,7 +94,7 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
             "rank": tuning.rank,
             "scale": tuning.scale,
             "dropout": tuning.dropout,
-            "keys": [family.their_name(path, "mlx") for path in tuning.adapted],
+            "keys": list(dict.fromkeys(family.their_name(path, "mlx") for path in tuning.adapted)),
         },
         RECORD_KEY: {"format_version": FORMAT_VERSION, **asdict(record), "trained_whole": list(tuning.whole)},
     }
@@ -106,6 +108,16 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
     with replacing(folder / WEIGHTS_FILE) as scratch:
         save_tensors(scratch, named)
     write_json(folder / CONFIG_FILE, config)
+
+
+def _lengths_beside_adapters(network: Network, family: Family, tuning: Tuning) -> Tensors:
+    """Where mlx-vlm has one layer for several of ours, its DoRA also spans those that have no adapter."""
+    adapted = {family.their_name(path, "mlx") for path in tuning.adapted}
+    return {
+        f"{path}.m": mx.linalg.norm(linear.dense().astype(mx.float32), axis=1)
+        for path, linear in linears(network).items()
+        if family.their_name(path, "mlx") in adapted
+    }
 
 
 def save_part(file: Path, part: nn.Module) -> None:

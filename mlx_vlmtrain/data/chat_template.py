@@ -12,9 +12,9 @@ Message = dict[str, Any]
 class ChatTemplate:
     """transformers runs it in Jinja's sandbox. This says whether a failure is the row's or the template's."""
 
-    def __init__(self, source: str, tokenizer: Any) -> None:
+    def __init__(self, source: str, tokenizer: Any, switches_thinking: bool = True) -> None:
         self.folder = tokenizer.name_or_path
-        self._source = source
+        self._source, self._switches_thinking = source, switches_thinking
         self._special_tokens = tokenizer.special_tokens_map  # `apply_chat_template` would gather them at each call
 
     def render(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
@@ -25,7 +25,7 @@ class ChatTemplate:
                 [messages],
                 chat_template=self._source,
                 add_generation_prompt=generation_prompt,
-                enable_thinking=thinking,
+                **({"enable_thinking": thinking} if self._switches_thinking else {}),
                 **self._special_tokens,
             )
             return str(text)

@@ -44,6 +44,8 @@ class Imaging(ABC):
     template_token: str | None = None  # what the chat template writes for an image, if not that
     end_of_reasoning = "</think>"
     end_of_turn: str | None = None  # where the tokenizer's EOS does not already say so
+    switches_thinking = True  # if not, its template is left at its default, and never told `enable_thinking`
+    template_writes_answers = True  # as the model does. If not, an answer is the reply and `end_of_turn`
     content_tokens: frozenset[str] = frozenset()  # special tokens that users may write, such as box markers
     markup_tokens = r"(?!)"  # a pattern for the special tokens that `markup` writes, or that the family reserves
     takes_any_size = False  # so a row can ask for one
@@ -51,6 +53,7 @@ class Imaging(ABC):
     closing_tokens = 1  # that mark an image's end
     position_axes = 1
     box_style = BoxStyle()
+    processor_type: str | None = None  # transformers' name for it, where a conversion may have recorded another
 
     def __init__(self, processor: Any) -> None:
         self.processor = processor  # transformers' image processor: the model's settings, with its defaults

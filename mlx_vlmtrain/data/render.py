@@ -42,7 +42,7 @@ class _Rendered(NamedTuple):
 class Renderer:
     def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Collection[int]) -> None:
         self.imaging = imaging
-        self._template = ChatTemplate(template, tokenizer)
+        self._template = ChatTemplate(template, tokenizer, imaging.switches_thinking)
         self.vocabulary = Vocabulary(tokenizer, template, imaging, eos_ids)
         image_token_id = self.vocabulary.token_id(imaging.image_token)
         if image_token_id is None:
@@ -58,7 +58,7 @@ class Renderer:
         self.stop_ids = frozenset(stops)
         self._stop = re.compile("|".join(map(re.escape, stops.values())))
         template_ends_turns = self._stop.search(template) or "eos_token" in template
-        self._answer_suffix = "" if template_ends_turns else tokenizer.eos_token
+        self._answer_suffix = "" if template_ends_turns or not imaging.template_writes_answers else tokenizer.eos_token
         self._never_targets = self.vocabulary.control_ids - self.stop_ids
         self._encode_opening = lru_cache(256)(lambda text: self.vocabulary.encode(text).ids)
         self._mark = imaging.template_token or imaging.image_token
@@ -144,6 +144,8 @@ class Renderer:
         """The text up to the end of the last message, where that answer starts, and whether it lost its reasoning."""
         thoughts, reply = _split_thoughts(messages[-1])
         prompt = self._template.render(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
+        if not self.imaging.template_writes_answers:
+            return f"{prompt}{reply}{self.imaging.end_of_turn}", len(prompt), bool(thoughts)
         text = self._template.render(messages, generation_prompt=False, thinking=bool(thoughts))
         start = len(prompt) if text.startswith(prompt) else _shorter_opening(prompt, text, reply)
         stop = None if start is None else self._stop.search(text, start)

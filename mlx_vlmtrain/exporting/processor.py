@@ -21,8 +21,12 @@ def write_processor(folder: Path, pretrained: Pretrained, budget: int | None) ->
     (folder / "chat_template.jinja").write_text(pretrained.template, encoding="utf-8")
 
     images = pretrained.image_settings.values | (pretrained.imaging.budget_settings(budget) if budget else {})
-    write_json(folder / "preprocessor_config.json", images)
+    if pretrained.imaging.processor_type:
+        images["image_processor_type"] = pretrained.imaging.processor_type
     processor = pretrained.optional_json("processor_config.json")
+    for settings in (images, processor):
+        settings.pop("auto_map", None)  # it names code that an export does not hold
+    write_json(folder / "preprocessor_config.json", images)
     if processor:
         nested = {"image_processor": images} if "image_processor" in processor else {}  # transformers 5 prefers it
         write_json(folder / "processor_config.json", processor | nested)

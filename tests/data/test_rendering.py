@@ -155,9 +155,8 @@ def test_the_shortcuts_give_what_transformers_gives(tiny, family):
     image = encoder.place(image_source(PNG), ImageInfo("", 64, 48))
     turns = [Turn("user", ("See ", image.source, " and ", image.source, " here")), Turn("assistant", ("Red",))]
     messages = [renderer._message(turn) for turn in turns]
-    expected = model.tokenizer.apply_chat_template(
-        messages, chat_template=model.template, tokenize=False, enable_thinking=False
-    )
+    switch = {"enable_thinking": False} if model.imaging.switches_thinking else {}
+    expected = model.tokenizer.apply_chat_template(messages, chat_template=model.template, tokenize=False, **switch)
     assert renderer._template.render(messages, generation_prompt=False, thinking=False) == expected
 
     (transcript,) = renderer.transcripts(turns)

@@ -13,6 +13,8 @@ _FOLDERS = (
     "qwen3_5_moe",
     "gemma3",
     "gemma4",
+    "paddleocr_vl",
+    "glm_ocr",
     "idefics3",
     "idefics2",
     "llava",

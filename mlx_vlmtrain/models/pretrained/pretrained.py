@@ -154,6 +154,8 @@ class Pretrained:
     @property
     def ties_head(self) -> bool:
         """What the config says. Weights that hold a head of their own overrule it."""
+        if "text_config" not in self.raw_config and self.raw_config.get("tie_word_embeddings") is False:
+            return False  # transformers can let the decoder's default overrule a flat config
         in_text = getattr(self.config.text_config, "tie_word_embeddings", False)
         return bool(self.config.tie_word_embeddings or (in_text and "tie_word_embeddings" not in self.raw_config))
 

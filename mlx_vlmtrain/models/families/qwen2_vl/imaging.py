@@ -1,6 +1,6 @@
 """Qwen keeps an image's shape: one crop, with a token for each square of merged patches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,27 +13,22 @@ from ....errors import InputError
 from ...family import ImageSettings
 
 WIDEST_ASPECT = 200  # transformers refuses a thinner strip; we squeeze it to this
+SmartResize = Callable[[int, int, int, float, float], tuple[int, int]]  # height, width, step, least and most pixels
 
 
-class QwenImaging(Imaging):
-    image_token = "<|image_pad|>"
-    end_of_turn = "<|im_end|>"
-    content_tokens = frozenset(
-        f"<|{name}_{end}|>" for name in ("box", "quad", "object_ref") for end in ("start", "end")
-    )
-    markup_tokens = r"<\|(vision|image|video|audio)_(start|end|pad)\|>|<tts_\w+>"
+class GridImaging(Imaging):
+    """For every model that sizes and places images as Qwen does."""
+
     takes_any_size = True
     position_axes = 3
+    counted_frames = 1  # how many times the processor's limits count each pixel
 
-    def __init__(self, config: Any, settings: ImageSettings, box_style: BoxStyle) -> None:
-        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
-
+    def __init__(self, config: Any, settings: ImageSettings, processor: Callable[..., Any], resize: SmartResize):
         values = {key: value for key, value in settings.values.items() if value is not None}
         if "min_pixels" in values.get("size", {}):
             values = {**values.pop("size"), **values}
-        super().__init__(Qwen2VLImageProcessorPil(**values))
-        self.box_style, self._smart_resize = box_style, smart_resize
-        self._settings, self._vision = settings, config.vision_config
+        super().__init__(processor(**values))
+        self._smart_resize, self._settings, self._vision = resize, settings, config.vision_config
         self.side = self._vision.patch_size * self._vision.spatial_merge_size  # pixels a token
 
     def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
@@ -43,7 +38,7 @@ class QwenImaging(Imaging):
         self._check_patches()
         width, height = size.width or width, size.height or height
         width, height = min(width, WIDEST_ASPECT * height), min(height, WIDEST_ASPECT * width)
-        least, most = self.processor.size["shortest_edge"], self.processor.size["longest_edge"]
+        least, most = (self.processor.size[edge] / self.counted_frames for edge in ("shortest_edge", "longest_edge"))
         if size.width:  # as in Qwen's own tools, a given size is only rounded
             least, most = 1, 4 * max(width, self.side) * max(height, self.side)
         elif size.min_pixels or size.max_pixels:
@@ -78,11 +73,11 @@ class QwenImaging(Imaging):
         return positions
 
     def budget_settings(self, budget: int) -> dict[str, Any]:
-        most = min(self.processor.size["longest_edge"], budget * self.side**2)
+        most = min(self.processor.size["longest_edge"], budget * self.side**2 * self.counted_frames)
         least = min(self.processor.size["shortest_edge"], most)
         return {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}
 
-    def _grid(self, width: int, height: int, least: int, most: int) -> tuple[int, int]:
+    def _grid(self, width: int, height: int, least: float, most: float) -> tuple[int, int]:
         height, width = self._smart_resize(height, width, self.side, least, most)
         return height // self.side, width // self.side
 
@@ -94,3 +89,18 @@ class QwenImaging(Imaging):
                     f"{self._settings.file} has {ours} {given}, but {self._settings.config_file} has {towers} "
                     f"{needed}. Set {ours} to {needed}."
                 )
+
+
+class QwenImaging(GridImaging):
+    image_token = "<|image_pad|>"
+    end_of_turn = "<|im_end|>"
+    content_tokens = frozenset(
+        f"<|{name}_{end}|>" for name in ("box", "quad", "object_ref") for end in ("start", "end")
+    )
+    markup_tokens = r"<\|(vision|image|video|audio)_(start|end|pad)\|>|<tts_\w+>"
+
+    def __init__(self, config: Any, settings: ImageSettings, box_style: BoxStyle) -> None:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
+
+        super().__init__(config, settings, Qwen2VLImageProcessorPil, smart_resize)
+        self.box_style = box_style

@@ -4,6 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from ....errors import InputError
 from ...layers.basic import MLP, LayerNorm, Linear, RMSNorm, activation
 from ...layers.decoder import Decoder
 from ...network import Network
@@ -29,11 +30,20 @@ class Merger(nn.Module):
         return second(act(first(squares)))
 
 
-def build_decoder(text: Any) -> Decoder:
-    decoder = Decoder.llama(text, qkv_bias=True)
-    # The first frequencies follow time, the next height and the last width.
-    decoder.rotary.axes = np.repeat(range(3), text.rope_parameters.get("mrope_section", (16, 24, 24)))
+def with_three_axes(decoder: Decoder, text: Any, usual: tuple[int, int, int] = (16, 24, 24)) -> Decoder:
+    """The first frequencies follow time, the next height and the last width."""
+    shares, count = text.rope_parameters.get("mrope_section", usual), len(decoder.rotary.frequencies)
+    if len(shares) != 3 or sum(shares) != count:
+        raise InputError(
+            f"config.json has mrope_section {list(shares)}, but a head has {count} rotary frequencies to share among "
+            "three axes. Use the config that was saved with these weights."
+        )
+    decoder.rotary.axes = np.repeat(range(3), shares)
     return decoder
+
+
+def build_decoder(text: Any) -> Decoder:
+    return with_three_axes(Decoder.llama(text, qkv_bias=True), text)
 
 
 def build(config: Any) -> Network:

@@ -17,11 +17,16 @@ Attend = Callable[[mx.array, mx.array, mx.array], mx.array]
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, mlp: nn.Module, norm: type[LayerNorm | RMSNorm] = LayerNorm) -> None:
+    def __init__(
+        self, width: int, heads: int, mlp: nn.Module, norm: type[LayerNorm | RMSNorm] = LayerNorm, eps: float = NORM_EPS
+    ) -> None:
         super().__init__()
         self.heads, self.mlp = heads, mlp
-        self.norm1, self.norm2 = norm(width, NORM_EPS), norm(width, NORM_EPS)
-        self.attn = {"qkv": Linear(width, 3 * width, bias=True), "proj": Linear(width, width, bias=True)}
+        self.norm1, self.norm2 = norm(width, eps), norm(width, eps)
+        self.attn: dict[str, nn.Module] = {
+            "qkv": Linear(width, 3 * width, bias=True),
+            "proj": Linear(width, width, bias=True),
+        }
 
     def __call__(self, x: mx.array, rotation: Rotation, mix: Attend = attend) -> mx.array:
         x = x + self._attention(self.norm1(x), rotation, mix)
@@ -34,7 +39,27 @@ class Block(nn.Module):
         return self.attn["proj"](mix(q, k, v).flatten(2))
 
 
-class QwenTower(Tower):
+class GridTower(Tower):
+    """Each patch is turned by its row and column, so patches can lie in the order that they are merged in."""
+
+    merge: int  # patches along a token's side
+    theta = 10000.0
+
+    def merge_order(self, down: int, across: int) -> np.ndarray:
+        """(tokens down, tokens across, patches a token): the patches that are merged into each token."""
+        merge = self.merge
+        patches = np.arange(down * across).reshape(down // merge, merge, across // merge, merge)
+        return patches.swapaxes(1, 2).reshape(down // merge, across // merge, -1)
+
+    def arrange(self, grid: mx.array, order: np.ndarray) -> tuple[mx.array, Rotation]:
+        """The grid's patches as a sequence in this order, and the rotation that says where each one was."""
+        order = order.reshape(-1)
+        places = np.stack(np.divmod(order, grid.shape[2]), axis=1).astype(np.float32)  # (patches, 2): y and x
+        angles = places[:, :, None] * inverse_frequencies(self.width // self.heads // 2, self.theta)
+        return grid.flatten(1, 2)[:, mx.array(order)], Rotation.of(angles.reshape(len(order), -1), mx.float32)
+
+
+class QwenTower(GridTower):
     def __init__(self, config: Any, width: int, blocks: list[Block], patch_bias: bool = False) -> None:
         super().__init__()
         self.patch_size, self.merge, self.heads = config.patch_size, config.spatial_merge_size, config.num_heads
@@ -51,16 +76,3 @@ class QwenTower(Tower):
         for block in self.blocks:
             x = self.run(block, x, rotation)
         return x
-
-    def merge_order(self, down: int, across: int) -> np.ndarray:
-        """(tokens down, tokens across, patches a token): the patches that are merged into each token."""
-        merge = self.merge
-        patches = np.arange(down * across).reshape(down // merge, merge, across // merge, merge)
-        return patches.swapaxes(1, 2).reshape(down // merge, across // merge, -1)
-
-    def arrange(self, grid: mx.array, order: np.ndarray) -> tuple[mx.array, Rotation]:
-        """The grid's patches as a sequence in this order, and the rotation that says where each one was."""
-        order = order.reshape(-1)
-        places = np.stack(np.divmod(order, grid.shape[2]), axis=1).astype(np.float32)  # (patches, 2): y and x
-        angles = places[:, :, None] * inverse_frequencies(self.width // self.heads // 2, 10000)
-        return grid.flatten(1, 2)[:, mx.array(order)], Rotation.of(angles.reshape(len(order), -1), mx.float32)

@@ -1,0 +1,118 @@
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ....errors import InputError
+from ....kernels.gated import gated
+from ...layers.basic import GatedMLP, LayerNorm, Linear, Parts, RMSNorm, activation
+from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
+from ...layers.rotary import Rotation
+from ...network import Network
+from ..qwen2_vl.network import with_three_axes
+from ..qwen2_vl.tower import Attend, Block, QwenTower
+
+
+class NormedBlock(Block):
+    """Queries and keys have norms."""
+
+    def __init__(self, config: Any) -> None:
+        width, heads, eps = config.hidden_size, config.num_heads, config.rms_norm_eps
+        mlp = GatedMLP(width, config.intermediate_size, width, config.hidden_act, bias=True)
+        super().__init__(width, heads, mlp, RMSNorm, eps)
+        self.attn |= {name: RMSNorm(width // heads, eps) for name in ("q_norm", "k_norm")}
+
+    def _attention(self, x: mx.array, rotation: Rotation, mix: Attend) -> mx.array:
+        qkv = self.attn["qkv"](x).reshape(*x.shape[:2], 3 * self.heads, -1)
+        q, k, v = mx.split(qkv, 3, axis=2)  # each (crops, patches, heads, dim)
+        q, k = rotation(self.attn["q_norm"](q)), rotation(self.attn["k_norm"](k))
+        return self.attn["proj"](mix(q, k, v).flatten(2))
+
+
+class GlmTower(QwenTower):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config, config.hidden_size, [NormedBlock(config) for _ in range(config.depth)], True)
+        self.theta = config.rope_parameters["rope_theta"]
+        self.post_layernorm = RMSNorm(self.width, config.rms_norm_eps)
+
+    def __call__(self, pixels: mx.array) -> mx.array:
+        return self.post_layernorm(super().__call__(pixels))
+
+
+class Merger(GatedMLP):
+    def __init__(self, config: Any) -> None:
+        width = config.out_hidden_size
+        super().__init__(width, width * config.in_channels, width, config.hidden_act)
+        self.proj, self.post_projection_norm = Linear(width, width), LayerNorm(width, 1e-5)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return super().__call__(activation("gelu")(self.post_projection_norm(self.proj(x))))
+
+
+class Projector(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        merge, outputs = config.spatial_merge_size, config.out_hidden_size
+        self.downsample = Parts(weight=mx.zeros((outputs, merge, merge, config.hidden_size)), bias=mx.zeros(outputs))
+        self.merger = Merger(config)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        # A convolution whose stride is its size, over patches that already lie square by square.
+        weight, bias = self.downsample.weight.flatten(1).astype(x.dtype), self.downsample.bias.astype(x.dtype)
+        return self.merger(mx.addmm(bias, x.reshape(len(x), -1, weight.shape[1]), weight.T))
+
+
+class AdjacentAttention(SelfAttention):
+    """Its rotary pairs are neighbours. Putting queries and keys in the usual order leaves their products the same."""
+
+    def mix(self, q: mx.array, x: mx.array, step: Pass) -> mx.array:
+        k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
+        v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
+        q, k = step.kept_rotation(_evens_first(q)), step.rotation(_evens_first(k))
+        return step.stream.attend(step.index, q, k, v, step.outputs_only, self.reach).flatten(1)
+
+
+def _evens_first(x: mx.array) -> mx.array:
+    return mx.unflatten(x, -1, (-1, 2)).swapaxes(-1, -2).flatten(-2)
+
+
+class JoinedMLP(nn.Module):
+    """Gate and up are one layer, and so share an adapter, as they do in PEFT and mlx-vlm."""
+
+    def __init__(self, width: int, hidden: int, act: str) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj = Linear(width, 2 * hidden), Linear(hidden, width)
+        self.act = activation(act)
+        self.token_values = hidden
+
+    def __call__(self, x: mx.array) -> mx.array:
+        gate, up = mx.split(self.gate_up_proj(x), 2, axis=-1)
+        return self.down_proj(gated(self.act, gate, up))
+
+
+class GlmLayer(DecoderLayer):
+    """Each part has a norm after it too."""
+
+    width_copies = 6.4
+
+    def __init__(self, config: Any) -> None:
+        width = config.hidden_size
+        mlp = JoinedMLP(width, config.intermediate_size, config.hidden_act)
+        super().__init__(config, AdjacentAttention(config), mlp=mlp)
+        self.post_self_attn_layernorm = RMSNorm(width, config.rms_norm_eps)
+        self.post_mlp_layernorm = RMSNorm(width, config.rms_norm_eps)
+
+    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+        x = step.keep(x) + self.post_self_attn_layernorm(self.mixer(self.input_layernorm(x), step))
+        return x + self.post_mlp_layernorm(self.mlp(self.post_attention_layernorm(x)))
+
+
+def build(config: Any) -> Network:
+    text, vision = config.text_config, config.vision_config
+    if text.rope_parameters.get("partial_rotary_factor", 1) != 1 or not vision.attention_bias:
+        raise InputError(
+            "config.json describes a GLM-OCR with a partial_rotary_factor below 1 or a tower without attention_bias, "
+            "which is not supported. Use the published model's config."
+        )
+    decoder = Decoder(text, [GlmLayer(text) for _ in range(text.num_hidden_layers)])
+    return Network(GlmTower(vision), Projector(vision), with_three_axes(decoder, text, usual=(8, 12, 12)))

@@ -1,0 +1,30 @@
+"""Asked `Spotting:`, versions from 1.5 write each line of text, then its four corners as marks from 0 to 1000."""
+
+import re
+from collections.abc import Sequence
+
+from ....data.boxes.annotation import Box, Corners
+from ....data.boxes.box_style import BoxStyle
+from ....data.imaging import Geometry
+
+_CORNERS = re.compile(r"<\|LOC_(\d{1,9})\|>" * 8)
+_MARKS = re.compile(r"<\|(TEXT|LOC)_\w+\|>")  # some answers also fence the text and the corners
+
+
+class SpottingBoxes(BoxStyle):
+    def write_box(self, corners: Corners, geometry: Geometry) -> str:
+        x0, y0, x1, y1 = (self.rounded(corners, geometry) * 2)[:4]  # a point is a box with no size
+        return "".join(f"<|LOC_{number}|>" for number in (x0, y0, x1, y0, x1, y1, x0, y1))
+
+    def write(self, boxes: Sequence[Box], geometry: Geometry) -> str:
+        return "\n".join(box.label + self.write_box(box.corners, geometry) for box in boxes)
+
+    def parse(self, text: str, geometry: Geometry) -> list[Box]:
+        """A slanted line gives the upright box around it."""
+        boxes, start = [], 0
+        for match in _CORNERS.finditer(text):
+            numbers = [int(number) for number in match.groups()]
+            xs, ys = numbers[::2], numbers[1::2]
+            label, start = _MARKS.sub("", text[start : match.start()]).strip(), match.end()
+            boxes.append(Box(label, self.fractions([min(xs), min(ys), max(xs), max(ys)], geometry)))
+        return boxes
