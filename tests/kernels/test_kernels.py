@@ -8,7 +8,19 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_vlmtrain.kernels import attention, cross_entropy, device, quantized, recompute, rotation, sigmoid, split
+from mlx_vlmtrain.kernels import (
+    attention,
+    banded_attention,
+    cross_entropy,
+    device,
+    quantized,
+    recompute,
+    rotation,
+    sigmoid,
+    split,
+)
+from mlx_vlmtrain.kernels.banded_attention import Band, BandedAttention, Reach, plain_attend_bands
+from mlx_vlmtrain.kernels.experts import expert_product, plain_expert_product
 from mlx_vlmtrain.kernels.gated import gated, plain_gated
 from mlx_vlmtrain.kernels.stacked_attention import (
     SCORES_PER_CALL,
@@ -270,3 +282,35 @@ def test_recomputation_keeps_one_layer_at_a_time(on_cpu):
         peak_bytes(deep(partial(recompute.run_layer, layer, recompute=on)), normal(100, 8)) for on in (True, False)
     )
     assert kernel < 0.5 * plain
+
+
+@pytest.mark.parametrize(
+    "reach", [Reach(7), Reach(7, True), Reach(None, True), Reach(30, True), Reach(None, False, False)]
+)
+def test_banded_attention(branch, monkeypatch, reach):
+    """A whole row, a branch that continues its first 20 tokens, and a row of which only some queries are asked."""
+    monkeypatch.setattr(banded_attention, "BLOCK", 8)
+    ahead = np.zeros(60, int)
+    ahead[3:15], ahead[25:31] = np.arange(12)[::-1], np.arange(6)[::-1]  # two pictures
+    spans = [
+        Span(np.arange(40), np.arange(40), np.arange(40)),
+        Span(np.r_[:20, 40:50], np.arange(40, 50), np.arange(20, 30)),
+        Span(np.arange(50, 70), np.arange(50, 60), np.r_[2:5, 13:20]),
+    ]
+    bands = [Band.of(span, ahead[span.queries], reach) for span in spans]
+    inputs = normal(60, 4, 8), normal(70, 2, 8), normal(70, 2, 8, seed=1)
+    assert_equal(BandedAttention(bands, reach), partial(plain_attend_bands, bands), *inputs)
+
+
+def test_expert_product(branch):
+    experts = mx.array([0, 0, 2, 2, 2, 3])
+    inputs = normal(6, 64), normal(4, 24, 64)
+    assert_equal(partial(expert_product, experts=experts), partial(plain_expert_product, experts=experts), *inputs)
+
+
+def test_packed_experts_are_never_unpacked(branch, monkeypatch):
+    experts, arrays = mx.array([0, 0, 2, 2, 2, 3]), mx.quantize(normal(4, 24, 64), 64, 4)
+    packed, dense = quantized.Packed(*arrays, (64, 4, "affine")), mx.dequantize(*arrays, 64, 4)
+    monkeypatch.delattr(mx, "dequantize")
+    kernel = partial(expert_product, weight=packed, experts=experts)
+    assert_equal(kernel, partial(plain_expert_product, weight=dense, experts=experts), normal(6, 64))

@@ -1,20 +1,33 @@
-"""The published SmolVLM-256M, against transformers and PEFT. Downloads 0.5 GB the first time."""
+"""Published weights against transformers and PEFT. Each model downloads 0.5 to 1 GB the first time.
+
+`TEST_PUBLISHED=smolvlm-500m,smolvlm2,granite-docling` chooses the models.
+"""
+
+import os
 
 import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
 from support.oracle import Oracle
 from support.ours import assert_close, loss_and_gradients, tuned
 from support.peft_oracle import mirror
+from support.rows import row
 
 from mlx_vlmtrain import Collator
-from mlx_vlmtrain.cli.demo import PROMPT, shelf_tag
+
+DOCTAGS = "<doctag><picture><loc_10><loc_20><loc_490><loc_480><caption>A temple</caption></picture></doctag>"
 
 
-def test_tokens_loss_gradients_and_generation():
+@pytest.mark.parametrize("name", os.getenv("TEST_PUBLISHED", "smolvlm").split(","))
+def test_tokens_loss_gradients_and_generation(name):
     # The oracle is float32, and a GPU would otherwise compute in the model's bfloat16.
-    model, item = tuned("smolvlm", max_image_tokens=64, dtype="float32"), shelf_tag(0)
-    item["messages"][1]["content"] = [{"type": "text", "text": item["messages"][1]["content"]}]
+    model = tuned(name, max_image_tokens=64, dtype="float32")
     oracle = Oracle(model._loaded.spec.pretrained.folder, do_image_splitting=False)
-    their_gradients = mirror(model, oracle)
+    photo, question, answer = Image.fromarray(load_sample_image("china.jpg")), "What is this?", "A temple by a lake."
+    if name == "granite-docling":
+        question, answer = "Convert this page to docling.", DOCTAGS
+        oracle.end_of_turn = oracle.tokenizer.eos_token_id
+    item, their_gradients = row([photo, question], answer), mirror(model, oracle)
     batch, ((inputs, _),) = Collator(model)([item]), oracle.turns(item)
     assert batch.tokens.tolist() + batch.labels[-1:].tolist() == inputs["input_ids"][0].tolist()
 
@@ -25,4 +38,4 @@ def test_tokens_loss_gradients_and_generation():
     assert_close(gradients, their_gradients(), 1e-3)
 
     greedy = oracle.greedy(item["messages"][:1], item["images"], 8)
-    assert model.generate(PROMPT, item["images"], max_tokens=8) == oracle.tokenizer.decode(greedy).strip()
+    assert model.generate(question, [photo], max_tokens=8) == oracle.tokenizer.decode(greedy).strip()

@@ -5,6 +5,7 @@ import json
 import pytest
 from mlx.utils import tree_flatten
 from support.editing import assert_refused, copied
+from support.oracle import end_of_turn
 
 from mlx_vlmtrain.data.conversation import Turn
 from mlx_vlmtrain.data.media.images import image_source
@@ -21,13 +22,18 @@ INDEXED = {
     "qwen3-vl-4b": 4.44,
     "qwen3-vl-8b": 8.77,
     "llava-1.5-7b": 7.06,
+    "derived-medgemma-4b": 4.3,
 }
 SIZES = INDEXED | {"qwen2.5-vl-3b": 3.75, "derived-qwen2-vl-7b-ain": 8.29, "qwen3.5-0.8b": 0.85}
+SIZES |= {"gemma-3-4b": 4.3, "gemma-4-e2b": 4.8, "gemma-4-26b-a4b": 25.81, "qwen3.8": 27.36}
+SIZES |= {"qwen3-vl-30b-a3b": 31.07, "qwen3.5-35b-a3b": 35.11}
 # Tokens for a 672 x 448 picture.
 TOKENS = {
     **dict.fromkeys(["qwen2-vl-2b", "qwen2-vl-7b", "qwen2.5-vl-3b", "qwen2.5-vl-7b"], 24 * 16),
     **dict.fromkeys(["qwen3-vl-4b", "qwen3-vl-8b", "qwen3.5-0.8b"], 21 * 14),
     "llava-1.5-7b": 576,
+    "gemma-3-4b": 256,
+    "gemma-4-e2b": 20 * 13,
 }
 
 
@@ -69,7 +75,7 @@ def assert_template_works(pretrained, tiny):
     (transcript,) = renderer.transcripts(turns)
     ((start, end),) = transcript.answers
     assert transcript.image_count == 1
-    assert transcript.text[start:end].strip() in ("a cat<|im_end|>", "a cat</s>")
+    assert transcript.text[start:end].strip() == "a cat" + end_of_turn(pretrained.model_type)
 
 
 @pytest.mark.parametrize("name", TOKENS)
@@ -89,6 +95,20 @@ def test_published_tokenizer_agrees_with_its_config(shared):
     assert Pretrained(shared / "qwen2-vl-2b").encoder(4096, 1280).renderer.image_token_id == 151655
 
 
-@pytest.mark.parametrize("name", ["gemma-3-4b", "derived-medgemma-4b"])
-def test_other_families_are_refused(shared, name):
-    assert_refused(lambda: Pretrained(shared / name), "'gemma3'", "qwen2_vl")
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [("gemma-4-e2b-latest", "gemma4"), ("gemma-4-26b-a4b", "gemma4"), ("qwen3.6", "qwen3_5"), ("qwen3.8", "qwen3_5")],
+)
+def test_an_answer_follows_the_prompt_that_it_is_generated_after(shared, tiny, name, family):
+    stand_in = Pretrained(tiny(family))
+    renderer = Renderer(stand_in.tokenizer, (shared / name / "chat_template.jinja").read_text(), stand_in.imaging, [])
+    turns = [Turn("user", (image_source(b"never read"), "What?")), Turn("assistant", ("a cat",))]
+    turns += [Turn("user", ("Sure?",)), Turn("assistant", ("yes",))]
+    found = [
+        (item.text[:start], item.text[start:end]) for item in renderer.transcripts(turns) for start, end in item.answers
+    ]
+    assert found == [(renderer.prompt(turns[:n]).text, turns[n].text + end_of_turn(family)) for n in (1, 3)]
+
+
+def test_another_programs_quantization_is_refused(shared):
+    assert_refused(lambda: Pretrained(shared / "derived-gemma-4-31b-nvfp4"), "--quantization-bits 4")

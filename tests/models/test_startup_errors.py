@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 
 import mlx.core as mx
 import pytest
@@ -226,3 +227,12 @@ def test_weights_are_fetched_last_and_from_the_same_revision(tiny, tmp_path, mon
     start("qwen2-vl", IMAGE)
     load("qwen2-vl")
     assert calls == [("Qwen/Qwen2-VL-2B-Instruct", revision) for revision in (None, None, None, snapshot.name)]
+
+
+@pytest.mark.parametrize(("model_type", "nearest"), [("gemma3n", "gemma3 (gemma3)"), ("llava_next", "llava (llava)")])
+def test_an_unsupported_type_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch, model_type, nearest):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    asked = []
+    monkeypatch.setattr(hub, "download", lambda name, revision, files, *_: asked.extend(files) or tmp_path)
+    assert_refused(lambda: load("owner/name"), repr(model_type), f"--model {nearest}")
+    assert asked and not any(fnmatch("model.safetensors", pattern) for pattern in asked)

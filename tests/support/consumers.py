@@ -13,8 +13,9 @@ from support.ours import adapter, losses, tuned
 from support.rows import ragged_rows
 
 TEXT_ROW, IMAGE_ROW = ragged_rows()[:2]
-# On pictures mlx-vlm differs from transformers: in Idefics2's tower, and in where Gemma's images attend both ways.
-_TEXT_ALONE = ("idefics2", "gemma3", "gemma4-dense", "gemma4-moe")
+# On pictures mlx-vlm differs from transformers: in Idefics2's tower, in Qwen3-VL-MoE's, whose two kinds of GELU it
+# exchanges, and in where Gemma 4's images attend both ways.
+_TEXT_ALONE = ("idefics2", "qwen3_vl_moe", "gemma4-dense", "gemma4-moe")
 
 
 def trained(base, **settings):

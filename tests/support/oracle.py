@@ -12,6 +12,8 @@ from support.families import module_of
 # Named classes, because importing mlx-vlm makes AutoProcessor return its own.
 _PROCESSORS = {"idefics3": "Idefics3Processor", "idefics2": "Idefics2Processor", "llava": "LlavaProcessor"}
 _END_OF_TURN = {"idefics3": "<end_of_utterance>", "idefics2": "<end_of_utterance>", "llava": "</s>"}
+# SmolVLM2's own processor needs torchvision, and adds only video to this one.
+_PROCESSORS["smolvlm"], _END_OF_TURN["smolvlm"] = _PROCESSORS["idefics3"], _END_OF_TURN["idefics3"]
 
 
 class Oracle:

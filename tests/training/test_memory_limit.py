@@ -6,7 +6,7 @@ import re
 
 import mlx.core as mx
 import pytest
-from support.editing import copied, edit_json, edit_tensors
+from support.editing import assert_refused, copied, edit_json, edit_tensors
 from support.ours import train
 from support.rows import picture
 
@@ -78,3 +78,20 @@ def test_validation_keeps_to_the_limit_where_its_answers_are_the_longer(on_cpu, 
 def test_metal_gets_a_fixed_reserve_that_a_toy_model_is_spared(monkeypatch):
     monkeypatch.setattr(device, "on_gpu", lambda: True)
     assert [device.memory_reserve(weights) for weights in (10**6, 10**9, 10**11)] == [10**6, 3 * 10**8, 3 * 10**8]
+
+
+def test_a_macs_memory_is_predicted_from_any_machine(on_cpu, tiny, monkeypatch):
+    rows = [{"image": picture(140, 84), "question": "What?", "answer": "red"}]
+
+    def trainer(**settings):
+        return Trainer(tiny("qwen2_vl"), rows, TrainConfig(val_fraction=0, dtype="bfloat16", **settings))
+
+    here, elsewhere = trainer(max_memory_gb=5), trainer(max_memory_gb=5, for_metal=True)
+    predicted = elsewhere.check()
+    assert elsewhere.output_path == here.output_path
+    assert predicted.weights_gb < 0.6 * here.check().weights_gb  # a CPU computes in float32
+    assert_refused(elsewhere.train, "--for-metal", "check")
+    assert_refused(lambda: trainer(for_metal=True), "--max-memory-gb", "8, 16, 32 or 64")
+    assert_refused(lambda: trainer(for_metal=True, max_memory_gb=0.0001), "even alone")
+    monkeypatch.setattr(device, "on_gpu", lambda: True)
+    assert trainer(max_memory_gb=5).check().peak_memory_gb == predicted.peak_memory_gb

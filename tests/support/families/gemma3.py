@@ -45,13 +45,13 @@ def files(tokenizer, tied=True):
         sliding_window_pattern=2,
         sliding_window=12,
         head_dim=32,
-        mm_tokens_per_image=16,  # where mlx-vlm looks for it
         query_pre_attn_scalar=24,
         rope_local_base_freq=30.0,
         rope_scaling={"rope_type": "linear", "factor": 2.0},
         tie_word_embeddings=tied,
     )
     del text["hidden_act"]
+    text |= {"mm_tokens_per_image": 16, "rope_global_base_freq": text["rope_theta"]}  # where mlx-vlm looks
     vision = {"model_type": "siglip_vision_model", "image_size": 64, "patch_size": 8, "vision_use_head": False}
     processor = {"image_seq_length": 16, "processor_class": "Gemma3Processor"}
     return {
