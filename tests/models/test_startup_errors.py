@@ -38,7 +38,7 @@ def assert_does_not_start(model, item, *fragments):
         ({"quantization_config": {"load_in_4bit": True}}, ["unknown", "--quantization-bits 4"]),
         ({"quantization": {"bits": 7, "group_size": 64}}, ["7-bit", "--quantization-bits 4"]),
         ({"quantization": {"bits": 4, "group_size": 64}}, ["4-bit", "no scales", "remove quantization"]),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "mrope_section": [2, 3, 3]}}, ["'yarn'", "remove it"]),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0, "mrope_section": [2, 3, 3]}}, ["'dynamic'", "remove it"]),
         ({"hidden_act": "relu2"}, ["'relu2'", "silu"]),
         ({"hidden_size": "wide"}, ["cannot be read", "Restore"]),
         ({"num_hidden_layers": 3}, ["model.layers.2.", "weights lack"]),

@@ -1,5 +1,6 @@
 """Rotary positions: each pair of a head's channels turns by a position times the pair's frequency."""
 
+import math
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -21,10 +22,11 @@ class Rotation(NamedTuple):
     """A table that is built once a step and serves every layer."""
 
     matrices: mx.array  # (tokens, 1, 2, 2, frequencies)
+    query_scales: mx.array | None = None  # (tokens, 1), for an attention whose queries grow with their position
 
     @classmethod
-    def of(cls, angles: np.ndarray, dtype: mx.Dtype) -> "Rotation":
-        cos, sin = np.cos(angles), np.sin(angles)
+    def of(cls, angles: np.ndarray, dtype: mx.Dtype, length: float = 1) -> "Rotation":
+        cos, sin = length * np.cos(angles), length * np.sin(angles)
         matrices = np.array([[cos, -sin], [sin, cos]])  # (2, 2, tokens, frequencies)
         return cls(mx.array(np.moveaxis(matrices, 2, 0)[:, None].copy()).astype(dtype))
 
@@ -47,11 +49,12 @@ class Rotary:
             self.frequencies = everything * (np.arange(dim // 2) < turning // 2)
         else:
             self.frequencies = _scaled(inverse_frequencies(turning, rope["rope_theta"]), rope)
+        self.length = _yarn_length(rope) if rope.get("rope_type") == "yarn" else 1  # of a turned unit vector
         self.axes = np.zeros(len(self.frequencies), int)  # of each frequency; a family with M-RoPE sets them
 
     def __call__(self, positions: np.ndarray, dtype: mx.Dtype) -> Rotation:
         followed = positions[self.axes].T.astype(np.float32)  # (axes, tokens) -> (tokens, frequencies)
-        return Rotation.of(followed * self.frequencies, dtype)
+        return Rotation.of(followed * self.frequencies, dtype, self.length)
 
 
 def _scaled(frequencies: np.ndarray, rope: dict[str, Any]) -> np.ndarray:
@@ -66,7 +69,30 @@ def _scaled(frequencies: np.ndarray, rope: dict[str, Any]) -> np.ndarray:
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         kept = np.clip((turns - low) / (high - low), 0, 1)
         return frequencies * (kept + (1 - kept) / rope["factor"])
+    if kind == "yarn" and rope["factor"]:
+        slowed = _yarn_ramp(rope, len(frequencies))
+        return frequencies * (1 - slowed + slowed / rope["factor"])
     raise InputError(
         f"config.json asks for {kind!r} RoPE scaling, which is not supported. "
         "If it was only added for long inputs, remove it."
     )
+
+
+def _yarn_ramp(rope: dict[str, Any], pairs: int) -> np.ndarray:
+    """From 0 for the pairs that turn many times within the original context, to 1 for those that hardly do."""
+    turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])
+    slowness = rope["original_max_position_embeddings"] / (2 * np.pi * turns)
+    first, last = pairs * np.log(slowness) / np.log(rope["rope_theta"])  # the pairs that make so many turns
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1).astype(np.float32)
+
+
+def _yarn_length(rope: dict[str, Any]) -> float:
+    """YaRN lengthens queries and keys, unless its two `mscale` settings cancel, as Ministral 3's do."""
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    return (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
