@@ -9,6 +9,7 @@ from huggingface_hub.utils import build_hf_headers, http_backoff, httpx  # httpx
 from ...errors import InputError
 
 METADATA_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+OTHER_WEIGHTS = "consolidated"  # Mistral publishes a second copy under this name, for its own programs
 
 
 def download(repository: str, revision: str | None, patterns: list[str], hint: str = "") -> Path:
@@ -46,8 +47,8 @@ def download(repository: str, revision: str | None, patterns: list[str], hint: s
 
 
 def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    # Subfolders hold other formats, such as ONNX.
-    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+    ignored = ["*/*", f"{OTHER_WEIGHTS}*"]  # subfolders hold other formats, such as ONNX
+    fetch = partial(snapshot_download, repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)
     try:
         return Path(fetch())
     except OSError as error:

@@ -53,6 +53,13 @@ class Pretrained:
             )
         self.family = BY_MODEL_TYPE[self.model_type]
         self._quantization = self.raw_config.get("quantization") or self.raw_config.get("quantization_config") or {}
+        if self._quantization.get("quant_method") == "fp8":
+            twin = f"/{Path(self.name).name}-BF16"
+            known = next((f", {name}," for name in self.family.aliases.values() if name.endswith(twin)), "")
+            raise InputError(
+                f"{self.config_file} describes fp8 quantization, which MLX cannot train on. Use the model's BF16 "
+                f"repository{known} with --quantization-bits 4 or 8 to save memory, or an MLX conversion."
+            )
         if self._quantization and ("quant_method" in self._quantization or "bits" not in self._quantization):
             raise InputError(
                 f"{self.config_file} describes {self._quantization.get('quant_method', 'an unknown')} quantization, "
@@ -81,7 +88,8 @@ class Pretrained:
 
         if not any((self.folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise InputError(f"{self.name} has no tokenizer.json. Copy the tokenizer files from the original model.")
-        return self._from_files(AutoTokenizer, "tokenizer")
+        # With mistral-common installed, transformers would prefer a tokenizer that has no tokenizer.json behind it.
+        return self._from_files(AutoTokenizer, "tokenizer", mistral_format=False)
 
     @cached_property
     def template(self) -> str:
@@ -193,7 +201,8 @@ class Pretrained:
 
     def shards(self) -> tuple[list[Path], list[Path]]:
         """The weight files that are here, and those that should be."""
-        present = {file for file in self.folder.glob("*.safetensors") if not file.name.startswith((".", "adapter"))}
+        others = (".", "adapter", hub.OTHER_WEIGHTS)
+        present = {file for file in self.folder.glob("*.safetensors") if not file.name.startswith(others)}
         wanted = {self.folder / name for name in self.optional_json(INDEX_FILE).get("weight_map", {}).values()}
         # Some MLX conversions ship the original's index, which names none of their files.
         if present and wanted.isdisjoint(present):
@@ -208,9 +217,9 @@ class Pretrained:
     def optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
-    def _from_files(self, loader: Any, what: str) -> Any:
+    def _from_files(self, loader: Any, what: str, **options: Any) -> Any:
         try:
-            return loader.from_pretrained(self.folder, trust_remote_code=False)
+            return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:  # transformers raises many types for a bad file
             raise InputError(
                 f"The {what} of {self.name} cannot be read: {error}. Restore the published files."
