@@ -93,7 +93,8 @@ def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vis
         groups = {"all-linear": usual, "experts": [path for path in in_decoder if path not in usual]}
         matched = set(groups.get(target, ())) or {path for path in allowed if _matches(family, path, target)}
         if not matched:
-            names = ", ".join(sorted({path.rsplit(".", 1)[-1] for path in allowed}))
+            theirs = (family.their_name(path, "mlx").removesuffix(".linear") for path in allowed)
+            names = ", ".join(sorted({name.rsplit(".", 1)[-1] for name in theirs}))
             raise InputError(
                 f"--target-modules {target!r} matches no layer that can take an adapter. Use one of {names}, or a "
                 f"pattern such as 'layers.1.*'.{'' if vision else ' Layers of the tower also need --train-vision.'}"
