@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 _EXTRA_INPUTS = {"image_grid_thw", "pixel_attention_mask", "image_position_ids", "mm_token_type_ids", "token_type_ids"}
+_EXTRA_INPUTS |= {"spatial_shapes", "image_sizes"}
 
 
 def mlx_vlm_logits(folder, inputs, adapter_path=None):

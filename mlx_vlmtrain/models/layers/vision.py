@@ -39,6 +39,12 @@ def patches_of(pixels: mx.array, size: int) -> mx.array:
     return patches.swapaxes(2, 3).flatten(3)
 
 
+def in_squares(grid: mx.array, side: int) -> mx.array:
+    """(crops, down, across, width) -> (crops, patches, width), with the patches of each square side by side."""
+    crops, down, across, width = grid.shape
+    return grid.reshape(crops, down // side, side, across // side, -1).swapaxes(2, 3).reshape(crops, -1, width)
+
+
 def average_squares(grid: mx.array, side: int) -> mx.array:
     """(crops, down, across, width) -> (crops, squares, width): the mean of each square of patches."""
     crops, down, across, width = grid.shape

@@ -67,7 +67,7 @@ class GatedDeltaNet(nn.Module):
         earlier, matrix = state or (mx.zeros((*sequences, len(taps) - 1, channels), qkv.dtype), None)
         history = mx.concatenate([earlier, qkv], axis=-2)
         keys, matrix_shape = self.key_heads * self.key_dim, (self.heads, self.dim, self.key_dim)
-        q, k, v = mx.split(self.act(_convolved(history, taps)), [keys, 2 * keys], axis=-1)
+        q, k, v = mx.split(self.act(convolved(history, taps)), [keys, 2 * keys], axis=-1)
         q = _unit_length(q.reshape(-1, length, self.key_heads, self.key_dim)) * self.key_dim**-0.5
         k = _unit_length(k.reshape(-1, length, self.key_heads, self.key_dim))
         v = v.reshape(-1, length, self.heads, self.dim)
@@ -78,7 +78,7 @@ class GatedDeltaNet(nn.Module):
         return y, (history[..., length:, :], matrix.reshape(*sequences, *matrix_shape))
 
 
-def _convolved(history: mx.array, taps: mx.array) -> mx.array:
+def convolved(history: mx.array, taps: mx.array) -> mx.array:
     """(..., earlier tokens + tokens, channels) -> (..., tokens, channels)"""
     length = history.shape[-2] - len(taps) + 1
     if length == 1:  # a step of generation, in two launches
