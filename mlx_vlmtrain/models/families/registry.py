@@ -18,6 +18,8 @@ _FOLDERS = (
     "idefics3",
     "idefics2",
     "llava",
+    "lfm2_vl",
+    "mistral3",
 )
 FAMILIES: tuple[Family, ...] = tuple(import_module(f"{__package__}.{folder}").FAMILY for folder in _FOLDERS)
 BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}

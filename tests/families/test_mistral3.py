@@ -1,0 +1,86 @@
+"""What is particular to Mistral 3: images in lines, YaRN, and how Mistral publishes its weights."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+from support.editing import copied, edit_json
+from support.oracle import Oracle
+from support.ours import losses
+from support.rows import picture, ragged_rows
+from transformers import LlamaConfig, PixtralImageProcessorPil
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from mlx_vlmtrain import load
+from mlx_vlmtrain.errors import InputError
+from mlx_vlmtrain.models.layers.rotary import Rotary
+from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
+
+ROWS = ragged_rows()[1:2]
+SIZES = np.exp(np.random.default_rng(0).uniform(np.log(12), np.log(400), (30, 2))).astype(int).tolist()
+
+
+def assert_has_transformers_loss(folder):
+    assert losses(load(folder), ROWS).mean() == pytest.approx(Oracle(folder).loss(ROWS).item(), abs=1e-4)
+
+
+def test_sizes_and_pixels_equal_transformers(tiny):
+    imaging = Pretrained(tiny("mistral3")).imaging
+    processor = PixtralImageProcessorPil.from_pretrained(tiny("mistral3"))
+    for size in SIZES:
+        image, geometry = picture(*size), imaging.geometry(*size, None)
+        (expected,) = processor([image], patch_size=28, return_tensors="np")["pixel_values"]
+        np.testing.assert_allclose(imaging.pixels(image, geometry)[0], expected.transpose(1, 2, 0), atol=1e-5)
+        assert geometry.runs == [expected.shape[2] // 28] * (expected.shape[1] // 28)
+
+
+@pytest.mark.parametrize("budget", [1, 3, 8, 15])
+def test_a_budget_is_kept_and_changes_only_what_it_must(tiny, budget):
+    imaging = Pretrained(tiny("mistral3")).imaging
+    for size in [*SIZES, (200_000, 1)]:
+        own, geometry = imaging.geometry(*size, None), imaging.geometry(*size, budget)
+        assert 1 <= geometry.tokens <= budget
+        assert geometry == own or own.tokens > budget
+    edge = imaging.budget_settings(budget)["size"]["longest_edge"]
+    assert imaging.geometry(400, 400, budget).crops == ((edge, edge, math.isqrt(budget) ** 2),)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"mscale": 1.0, "mscale_all_dim": 1.0},
+        {"mscale": 1.0, "mscale_all_dim": 0.5, "beta_fast": 16.0, "beta_slow": 2.0},
+        {"attention_factor": 1.5, "truncate": False},
+    ],
+)
+def test_yarn_equals_transformers(settings):
+    rope = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
+    config = LlamaConfig(head_dim=128, max_position_embeddings=16 * 16384, rope_parameters=rope | settings)
+    (frequencies, length), ours = ROPE_INIT_FUNCTIONS["yarn"](config), Rotary(config.rope_parameters, 128)
+    np.testing.assert_allclose(ours.frequencies, frequencies, rtol=1e-5)
+    assert ours.length == pytest.approx(length)
+
+
+def test_yarn_serves_a_model_with_three_axes_of_positions(tiny):
+    folder = copied(tiny("qwen2_vl"))
+    edit_json(folder / "config.json", rope_scaling={"type": "yarn", "factor": 4.0, "mrope_section": [2, 3, 3]})
+    assert_has_transformers_loss(folder)
+
+
+def test_mistral_small_has_transformers_loss(tiny):
+    assert_has_transformers_loss(tiny("mistral3", small=True))
+
+
+def test_the_second_copy_of_the_weights_is_not_read(tiny):
+    folder = copied(tiny("mistral3"))
+    shutil.copyfile(folder / "model.safetensors", folder / "consolidated.safetensors")
+    assert Pretrained(folder).weight_files() == [folder.resolve() / "model.safetensors"]
+
+
+def test_fp8_weights_are_refused_with_the_repository_to_use(tiny):
+    folder = copied(tiny("mistral3")).rename("Ministral-3-8B-Instruct-2512")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(InputError, match=r"fp8.*mistralai/Ministral-3-8B-Instruct-2512-BF16"):
+        Pretrained(folder)
