@@ -42,7 +42,7 @@ class Geometry:
 class Imaging(ABC):
     image_token: str  # that an image's features replace
     template_token: str | None = None  # what the chat template writes for an image, if not that
-    end_of_reasoning = "</think>"
+    start_of_reasoning, end_of_reasoning = "<think>", "</think>"
     end_of_turn: str | None = None  # where the tokenizer's EOS does not already say so
     switches_thinking = True  # if not, its template is left at its default, and never told `enable_thinking`
     template_writes_answers = True  # as the model does. If not, an answer is the reply and `end_of_turn`

@@ -10,7 +10,6 @@ from ..errors import RowError
 from .imaging import Imaging
 
 THINK, END_THINK = "<think>", "</think>"
-_OPENING_OF = {END_THINK: THINK, "<channel|>": "<|channel>"}  # a block of reasoning, by its end
 
 # A Unicode noncharacter. Set inside a control token's spelling, it stops the tokenizer from matching that token, and
 # is removed before the text is split into ordinary tokens.
@@ -106,15 +105,10 @@ def without_reasoning(answer: str, end: str = END_THINK) -> str:
     return answer.rpartition(end)[2].strip()
 
 
-def opens_reasoning(prompt: str, end: str) -> bool:
-    """Whether what follows this prompt starts inside a block of reasoning."""
-    return prompt.rstrip().endswith(_OPENING_OF[end])
-
-
-def final_answer(text: str, end: str = END_THINK, starts_inside: bool = False) -> str:
+def final_answer(text: str, start: str = THINK, end: str = END_THINK, starts_inside: bool = False) -> str:
     """What follows the reasoning. Nothing does, if a block is never closed."""
     reply = without_reasoning(text, end)
-    return "" if _OPENING_OF[end] in reply or (starts_inside and end not in text) else reply
+    return "" if start in reply or (starts_inside and end not in text) else reply
 
 
 def _any_of(texts: Iterable[str]) -> str:

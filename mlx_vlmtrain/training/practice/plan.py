@@ -9,7 +9,6 @@ from ...config import TrainConfig
 from ...data.conversation import Place
 from ...data.example import Example, TokenSequence
 from ...data.plan import Plan
-from ...data.tokens import opens_reasoning
 from ...generation.sampler import Sampling
 from ...loader import ModelSpec
 from ...models.head import Distribution
@@ -49,9 +48,9 @@ class PracticePlan:
         )
         self.prompts = [_prompt(example, spec) for example in examples]
         most = config.max_completion_length
-        end = encoder.imaging.end_of_reasoning
-        endings = (self.vocabulary.decode(own.prompt.ids[-4:].tolist()) for own in self.prompts)
-        replies = Replies(end, {example for example, text in zip(examples, endings) if opens_reasoning(text, end)})
+        start, end = encoder.imaging.start_of_reasoning, encoder.imaging.end_of_reasoning
+        endings = (self.vocabulary.decode(own.prompt.ids[-4:].tolist()).rstrip() for own in self.prompts)
+        replies = Replies(start, end, {example for example, text in zip(examples, endings) if text.endswith(start)})
         model = RewardModel(reward_model, spec, network, examples, most, replies) if reward_model else None
         self.panel: Panel = choose_panel(config, encoder, examples, replies, model, steps)
         # A copy of whole weights is kept only if the loss needs it. That of adapters is small, and gives a KL curve.

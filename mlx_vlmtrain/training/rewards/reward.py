@@ -33,11 +33,13 @@ class Answers:
 class Replies:
     """Takes the policy's reasoning out of its answers."""
 
+    start_of_reasoning: str
     end_of_reasoning: str
     opened: Set[Example]  # the rows whose prompts open the block
 
     def __call__(self, answers: Answers) -> list[str]:
-        return [final_answer(text, self.end_of_reasoning, answers.example in self.opened) for text in answers.texts]
+        is_inside = answers.example in self.opened
+        return [final_answer(text, self.start_of_reasoning, self.end_of_reasoning, is_inside) for text in answers.texts]
 
 
 class RewardFault(Exception):

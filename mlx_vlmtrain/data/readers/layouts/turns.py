@@ -47,8 +47,8 @@ def finish(
             turns.insert(0, Turn("system", (system,)))
     _check(turns)
     if reading.options.judged:
-        last = max(index for index, turn in enumerate(turns) if turn.is_target)
-        turns[last] = replace(turns[last], parts=(*turns[last].images, final_answer(turns[last].text)), reasoning="")
+        at = max(index for index, turn in enumerate(turns) if turn.is_target)
+        turns[at] = replace(turns[at], parts=(*turns[at].images, final_answer(turns[at].text)), reasoning="")
     return tuple(turns)
 
 

@@ -15,7 +15,7 @@ BUDGETS = (70, 140, 280, 560, 1120)  # in tokens: the model was trained on these
 class BudgetImaging(Imaging):
     image_token = "<|image|>"
     end_of_turn = "<turn|>"
-    end_of_reasoning = "<channel|>"
+    start_of_reasoning, end_of_reasoning = "<|channel>", "<channel|>"
     content_tokens = frozenset(("<|channel>", "<channel|>"))
     markup_tokens = r"<\|(image|audio|video|tool\w*|think|turn|\")\|?>|<(image|audio|tool\w*)\|>|<mask>"
     fewest_image_tokens = BUDGETS[0]
