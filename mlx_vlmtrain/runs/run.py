@@ -26,7 +26,6 @@ from ..training.loop import Loop
 from ..training.practice.coach import Coach, practising
 from ..training.progress import CONTINUE, FINAL, Progress
 from ..training.ranks import START_PATIENCE, Ranks
-from ..training.rewards.functions import name_of
 from ..training.teacher import Tutor
 from .adapters import damage_of
 from .folder import RunFolder
@@ -70,7 +69,8 @@ class Run:
         data = " + ".join(source["data"] for source in written) or None
         is_plain = len(written) == 1 and len(written[0]) == 1
         self._job, self._ranks, self._identity = job, ranks, identity_of(job)
-        names = [name_of(function) for function in job.config.reward_functions]
+        # The panel starts with those that were given, and has a distinct name for each.
+        names = list(job.practice.panel.description())[: len(job.config.reward_functions)] if job.practice else []
         config = replace(job.config, val_data=val_data or job.config.val_data, reward_functions=names)
         base = job.spec.pretrained.name
         self.folder = RunFolder(Path(config.output_path or default_folder(base, data, self._identity)).expanduser())

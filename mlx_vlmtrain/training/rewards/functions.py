@@ -75,7 +75,7 @@ class UsersFunction:
             offered = listed(name for name in given if name not in ("trainer_state", "log_metric", "log_extra"))
             raise InputError(  # at the trial, since every row gives the same arguments
                 f"The reward {self.name} cannot be called ({error}). It can take {offered}. Drop that argument, or "
-                "add a column of its name to the data."
+                "add a column of its name to the data. If it is no reward, name those that are with --reward-functions."
             ) from None
         try:
             with self._imports():

@@ -109,8 +109,8 @@ def _chosen(
                 f"--reward-functions has {item!r}, which is unknown. {suggestion(item, known)} "
                 f"Use one of {', '.join(known)}{elsewhere}.".replace("  ", " ")
             )
-        # A built-in one keeps its name. Functions may share theirs, as two lambdas do.
-        while name in (*chosen, RewardModel.name) or (callable(item) and name in wanted):
+        # Functions may share a name, as two lambdas do. None takes a built-in one's, since a run records only names.
+        while name in (*chosen, RewardModel.name) or (callable(item) and name in (*wanted, *BUILT_IN_REWARDS)):
             name = f"{name}_{len(chosen) + 1}"
         chosen[name] = item if callable(item) else defined.get(item)
     return chosen
