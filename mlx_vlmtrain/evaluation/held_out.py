@@ -56,23 +56,23 @@ def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
     )
 
 
-def sampling_settings(spec: ModelSpec) -> dict[str, Any]:
-    """Those that decided how the adapter's run read its rows, if it sampled its answers."""
-    if spec.record.algorithm not in SAMPLING_ALGORITHMS:
-        return {}
+def with_sampling_settings(settings: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """Adds those that decided how the adapter's run read its rows, if it sampled its answers."""
+    algorithm = spec.record.algorithm
+    if algorithm not in SAMPLING_ALGORITHMS or settings.get("algorithm", algorithm) not in SAMPLING_ALGORITHMS:
+        return dict(settings)
     run = run_of(spec.adapter.folder) if spec.adapter else None
     recorded = run[1].config if run else {}
-    return {name: recorded.get(name, getattr(TrainConfig(), name)) for name in _REWARD_SETTINGS} | {
-        "algorithm": spec.record.algorithm,
-        "max_completion_length": recorded.get("max_completion_length", 1),  # with no run to ask, the prompt must fit
-    }
+    rewards = {name: recorded.get(name, getattr(TrainConfig(), name)) for name in _REWARD_SETTINGS}
+    reserved = recorded.get("max_completion_length", 1)  # with no run to ask, the prompt must fit
+    return {**rewards, "algorithm": algorithm, "max_completion_length": reserved, **settings}
 
 
 def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation: bool = True) -> HeldOut:
     """Of `data`, or if that is None, of the adapter's run. `settings` are fields of TrainConfig."""
     spec.require_answers()
     if data is not None:
-        config = TrainConfig(**sampling_settings(spec) | dict(settings))
+        config = TrainConfig(**with_sampling_settings(settings, spec))
         return HeldOut(
             *load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config), validation), config
         )

@@ -18,7 +18,7 @@ from ..measures.answers import FIELD, RESAMPLES, SHARES_OF_ROWS
 from ..runs.adapters import run_of
 from ..runs.identity import differences
 from ..system.console import counted, warn
-from .held_out import HeldOut, held_out, read_again, recorded_run, sampling_settings
+from .held_out import HeldOut, held_out, read_again, recorded_run, with_sampling_settings
 from .scores import Prediction
 from .scoring import Scoring, answered, predictions_of, room_for_answers
 
@@ -65,7 +65,7 @@ def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[st
         other = HeldOut([*splits.train, *splits.validation], splits.files, config)
     else:
         reading = {name: getattr(first.record, name) for name in ASKING_SETTINGS} | asking
-        other = held_out(second.with_settings(**reading), data, sampling_settings(first) | dict(settings))
+        other = held_out(second.with_settings(**reading), data, with_sampling_settings(settings, first))
     others = _by_row(other.examples)
     pairs = [(example, others[key]) for key, example in _by_row(own.examples).items() if key in others]
     caveats = []
