@@ -51,6 +51,14 @@ def test_an_mlx_lm_file_means_the_same_here(capsys):
     assert "Not needed here: val_batches" in capsys.readouterr().err
 
 
+def test_trls_names_for_grpo():
+    found = settings(file="{algorithm: grpo, num_generations: 6, num_iterations: 2, reward_funcs: [anls]}")
+    assert found == {"algorithm": "grpo", "group_size": 6, "ppo_epochs": 2, "reward_functions": ("anls",)}
+    assert settings(file="{algorithm: grpo, loss_type: dapo}") == {"algorithm": "grpo"}
+    with pytest.raises(InputError, match=r"loss_type 'dr_grpo'\. Each algorithm has one loss"):
+        settings(file="{algorithm: grpo, loss_type: dr_grpo}")
+
+
 def test_their_flags():
     theirs = [
         "--train",

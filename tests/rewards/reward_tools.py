@@ -4,7 +4,9 @@ import numpy as np
 from support.ours import train
 from support.rows import picture, ragged_rows
 
+from mlx_vlmtrain import Trainer
 from mlx_vlmtrain.training.learner import Learner
+from mlx_vlmtrain.training.rewards.reward import Answers, Stage
 
 SAMPLING = {"algorithm": "grpo", "group_size": 4, "max_completion_length": 6, "learning_rate": 3e-3}
 
@@ -25,6 +27,18 @@ def spread(completion_ids, **_):
 
 def practise(folder, rows, **settings):
     return train(folder, rows, **{**SAMPLING, "reward_functions": [spread], **settings})
+
+
+def job(tiny, rows, family="qwen2_vl", **settings):
+    return Trainer(tiny(family), rows, {"algorithm": "grpo", "val_fraction": 0, **settings})._job
+
+
+def answers(job, texts, row=0):
+    return Answers(job.splits.train[row], texts, [[]] * len(texts), Stage(0, 1, 0))
+
+
+def scored(job, texts, row=0):
+    return job.practice.panel.scores(answers(job, texts, row))
 
 
 class Listener:

@@ -1,39 +1,34 @@
 """Built-in rewards, users' functions, and the rows that they are given."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from reward_tools import SAMPLING, Listener, asked, practise, spread
+from reward_tools import SAMPLING, Listener, answers, asked, job, practise, scored, spread
 from support.manual import examples
 from support.ours import adapter, metrics, write_rows
 from support.rows import picture, row
 
 from mlx_vlmtrain import InputError, TrainConfig, Trainer, TrainingError, evaluate, load, lora
 from mlx_vlmtrain.api import trainer as trainer_module
+from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.training.rewards.reward import Answers, Stage
-
-
-def job(tiny, rows, **settings):
-    return Trainer(tiny("qwen2_vl"), rows, {"algorithm": "grpo", "val_fraction": 0, **settings})._job
-
-
-def scored(job, texts, row=0):
-    return job.practice.panel.scores(Answers(job.splits.train[row], texts, [[]] * len(texts), Stage(0, 1, 0)))
+from mlx_vlmtrain.evaluation.held_out import held_out
+from mlx_vlmtrain.measures.boxes import overlap
 
 
 @pytest.mark.parametrize(
-    ("answers", "names"),
+    ("references", "names"),
     [
         (["cat", "dog"] * 3, ["exact_match"]),
         (["12.50", "7.20"], ["exact_match", "anls"]),
         (['{"total": 1}'], ["exact_match", "field_accuracy", "json_valid"]),
     ],
 )
-def test_the_rewards_suit_the_answers(tiny, answers, names):
-    rows = [row | {"answer": answer} for row, answer in zip(asked(len(answers)), answers)]
+def test_the_rewards_suit_the_answers(tiny, references, names):
+    rows = [row | {"answer": answer} for row, answer in zip(asked(len(references)), references)]
     assert list(job(tiny, rows).practice.panel.description()) == names
 
 
@@ -42,9 +37,10 @@ def test_text_and_json_are_scored_as_evaluate_scores_them(tiny):
     rows = [*asked(1, answer="total"), *asked(1, answer='{"a": 1, "b": 2}')]
     mixed = job(tiny, rows, reward_schema="schema.json")
     assert scored(mixed, ["total", "<think>hm</think> totals", "", '{"a": 1}']) == [
-        {"exact_match": 1, "anls": 1},
-        {"exact_match": 0, "anls": pytest.approx(5 / 6)},
-        *[{"exact_match": 0, "anls": 0}] * 2,  # and JSON earns nothing where text is wanted
+        {"exact_match": 1, "anls": 1, "json_schema": 0},
+        {"exact_match": 0, "anls": pytest.approx(5 / 6), "json_schema": 0},
+        *[{"exact_match": 0, "anls": 0, "json_schema": 0}]
+        * 2,  # json_valid, which was not asked for, leaves text alone
     ]
     found = scored(mixed, ['```json\n{"b": 2, "a": 1}\n```', '{"a": 1}', '{"a": 1, "b": 2, "c": 3}', '{"a"'], row=1)
     names = ("exact_match", "field_accuracy", "json_valid", "json_schema")
@@ -57,6 +53,83 @@ def test_boxes_pay_for_overlap_and_lose_for_extras(tiny):
     right = boxes.splits.train[0].conversation.turns[-1].text
     texts = [right, right.replace("500,500", "500,250"), right + right, right.replace("cat", "dog"), ""]
     assert [own["box_overlap"] for own in scored(boxes, texts)] == pytest.approx([1, 0.5, 2 / 3, 0, 0], abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("family", "reference", "rewards"),
+    [
+        ("qwen2_vl", "red", {"red": 1, "<think>a</think> red": 1, "<think>red": 0, "<think>a</think>red<think>": 0}),
+        ("qwen3_5", "<think>a</think>red", {"red": 0, "a</think>red": 1}),  # its prompt opens the block
+        ("qwen3_5", "red", {"red": 1}),  # and here closes it too
+        ("gemma4", "red", {"red": 1, "<|channel>thought\na<channel|>red": 1, "<|channel>red": 0}),
+    ],
+)
+def test_reasoning_that_is_never_closed_is_no_answer(tiny, family, reference, rewards):
+    own = job(tiny, [{"question": "Colour?", "answer": reference}], family, reward_functions="anls")
+    assert scored(own, list(rewards)) == [{"anls": value} for value in rewards.values()]
+    (reward,) = own.practice.panel.rewards
+    assert reward._replies(answers(own, list(rewards))) == ["red" * value for value in rewards.values()]
+
+
+def test_an_empty_picture_pays_only_for_saying_so(tiny):
+    rows = [{"image": picture(56, 56), "boxes": [[0, 0, 9, 9]] * n, "labels": ["cat"] * n} for n in (0, 1)]
+    own = job(tiny, rows, box_format="xyxy")
+    empty, box = (example.conversation for example in own.splits.train)
+    texts = [empty.turns[-1].text, "no objects found", "```json\n[]\n```", "qwerty", "", box.turns[-1].text]
+    assert [found["box_overlap"] for found in scored(own, texts)] == [1, 1, 1, 0, 0, 0]
+    assert overlap([], empty.annotation) == 1
+
+
+def test_a_stray_column_is_a_reference_only_for_rewards_that_need_one(tiny):
+    Path("schema.json").write_text('{"type": "object", "required": ["a"]}')
+    rows = asked(1, shop="north")
+    assert scored(job(tiny, rows), ["north"]) == [{"exact_match": 1, "anls": 1}]
+    own = job(tiny, rows, reward_schema="schema.json")
+    assert scored(own, ['{"a": 1}', "{}", "north"]) == [{"json_schema": value} for value in (1, 0, 0)]
+    named = job(tiny, asked(1, answer="north"), reward_functions="json_valid")
+    assert scored(named, ["{}", "north"]) == [{"json_valid": 1}, {"json_valid": 0}]
+
+
+def test_a_schemas_references_are_followed_before_training(tiny):
+    def with_ref(ref):
+        schema = {"properties": {"a": {"$ref": ref}}, "$defs": {"sum": {"type": "number"}}}
+        Path("schema.json").write_text(json.dumps(schema))
+        return job(tiny, asked(1), reward_schema="schema.json")
+
+    assert scored(with_ref("#/$defs/sum"), ['{"a": 1}', '{"a": "1"}']) == [{"json_schema": 1}, {"json_schema": 0}]
+    with pytest.raises(InputError, match=r"'#/\$defs/total', which leads to no schema"):
+        with_ref("#/$defs/total")
+
+
+def test_functions_that_share_a_name_are_recorded_apart(tiny):
+    def anls(completions):
+        return [2] * len(completions)
+
+    functions = [lambda completions: [0] * len(completions), lambda completions: [1] * len(completions), anls]
+    config = {"algorithm": "grpo", "val_fraction": 0, "reward_functions": functions}
+    trainer = Trainer(tiny("qwen2_vl"), asked(1), config)
+    assert scored(trainer._job, ["red"]) == [{"<lambda>": 0, "<lambda>_2": 1, "anls_3": 2}]
+    assert trainer._run._record.config["reward_functions"] == ("<lambda>", "<lambda>_2", "anls_3")
+
+
+def test_each_file_has_its_own_neighbours_as_they_are_now(tiny):
+    def paying(folder, amount):
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "rates.py").write_text(f"AMOUNT = {amount}")
+        code = "import rates\ndef pay(completions):\n    from rates import AMOUNT\n"
+        Path(folder, "checks.py").write_text(code + "    return [10 * rates.AMOUNT + AMOUNT] * len(completions)")
+        return job(tiny, asked(1), reward_functions_file=f"{folder}/checks.py")
+
+    jobs = [paying("one", 1), paying("two", 2), paying("one", 3)]
+    assert [scored(own, ["red"]) for own in jobs] == [[{"pay": 11}], [{"pay": 22}], [{"pay": 33}]]
+    assert "rates" not in sys.modules
+
+
+def test_a_files_partial_and_imported_functions_are_rewards(tiny):
+    Path("common.py").write_text("def length(completions, scale=1):\n    return [scale * len(c) for c in completions]")
+    code = "from functools import partial\nfrom math import log\nfrom common import length, length as _hidden\n"
+    Path("checks.py").write_text(code + "doubled = partial(length, scale=2)")
+    assert scored(job(tiny, asked(1), reward_functions_file="checks.py"), ["red"]) == [{"length": 3, "doubled": 6}]
 
 
 def test_a_function_gets_what_trl_gives(tiny):
@@ -122,7 +195,13 @@ def test_a_folder_of_pictures_with_no_answers_trains_from_a_file_of_functions(ti
 def test_a_run_is_evaluated_on_the_rows_that_it_held_out(tiny):
     rows = [row([picture(56, 56, seed), "Colour?"], "red") | {"context": "x"} for seed in range(4)]
     practise(tiny("qwen2_vl"), write_rows(rows), val_fraction=0.5, iters=1)
-    assert len(load(adapter_path="run").evaluate(max_tokens=1).predictions) == 2
+    model = load(adapter_path="run")
+    assert len(model.evaluate(max_tokens=1).predictions) == 2
+    other = write_rows([row([picture(56, 56, 9), "Colour?"]) | {"solution": "blue"}], "other.jsonl")
+    assert [own.references for own in model.evaluate(other, max_tokens=1).predictions] == [("blue",)]
+    pairs = [{"prompt": "Colour?", "chosen": "red", "rejected": "blue"}]
+    (pair,) = held_out(loaded_of(model).spec, pairs, {"algorithm": "dpo"}).examples
+    assert pair.conversation.turns[-1].text == "red"
 
 
 @pytest.mark.parametrize(
@@ -134,7 +213,7 @@ def test_a_run_is_evaluated_on_the_rows_that_it_held_out(tiny):
         (lambda completions: ["1", "0"], r"returned \['1', '0'\]"),
         (lambda completions: [float("nan"), 1], r"returned \[nan, 1\]"),
         (lambda completions: None, r"returned None"),
-        (lambda completions, totl: totl, r"cannot be called .*'totl'.* It can take .*'total'"),
+        (lambda completions, totl: totl, r"cannot be called .*'totl'.* It can take .*'total'.* add a column"),
     ],
 )
 def test_a_faulty_function_is_named_before_the_weights_load(tiny, monkeypatch, function, message):
@@ -152,10 +231,14 @@ def test_a_faulty_function_is_named_before_the_weights_load(tiny, monkeypatch, f
         (None, {"reward_functions": "anls", "reward_weights": [1, 2]}, "has 2 numbers, and the rewards are anls"),
         (None, {"reward_functions": "box_overlap"}, "row 1 has an answer that box_overlap cannot score"),
         (None, {"reward_functions": "json_schema"}, "Give its file as --reward-schema"),
+        (None, {"reward_functions": ["anls", "anls"]}, "has anls twice. Name it once"),
+        (None, {"reward_functions": ["anls", "exact_match"], "reward_weights": [0, 0]}, "are all 0"),
+        ("def json_schema(completions): ...", {"reward_schema": "schema.json"}, "has its own json_schema"),
         (None, {"reward_functions_file": "absent.py"}, "absent.py is not a Python file"),
     ],
 )
 def test_rewards_that_cannot_be_used_are_refused(tiny, code, settings, message):
+    Path("schema.json").write_text('{"type": "object"}')
     if code:
         Path("checks.py").write_text(code)
     with pytest.raises(InputError, match=message):

@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
-from reward_tools import SAMPLING, asked
+from reward_tools import SAMPLING, asked, job, spread
 from support.ours import metrics, train
 from support.rows import picture
 
@@ -117,8 +117,10 @@ def test_both_models_are_checked_and_planned_before_the_weights_load(tiny, judge
     long = [{"image": picture(56, 56), "question": "x"}]
     config = Path(shutil.copytree(judge, "short"), "adapter_config.json")
     config.write_text(config.read_text().replace('"max_seq_length": 4096', '"max_seq_length": 20'))
-    with pytest.raises(InputError, match="row 1, as --reward-model sees it"):
+    with pytest.raises(InputError, match="row 1, as --reward-model sees it") as refusal:
         Trainer(tiny("llava"), long, settings | {"reward_model": "short"})
+    fix = str(refusal.value).partition("Fix: ")[2]
+    assert fix.startswith("lower --max-completion-length, which takes 4") and "--max-seq-length" not in fix
 
 
 def test_a_reward_model_is_not_taken_for_a_model_that_writes_nor_the_reverse(tiny, judge):
@@ -136,6 +138,40 @@ def test_a_reward_model_is_not_taken_for_a_model_that_writes_nor_the_reverse(tin
     for given, message in (("run", "is not a reward model"), ("absent", "does not exist"), ("headless", "is missing")):
         with pytest.raises(InputError, match=message):
             Trainer(tiny("llava"), asked(1), {"algorithm": "ppo", "reward_model": given})
+
+
+def test_a_reward_model_is_not_started_from_without_its_head(tiny, judge):
+    for algorithm in ("sft", "grpo"):
+        with pytest.raises(InputError, match=f"{algorithm} would discard its head.* give it as --reward-model"):
+            Trainer(None, asked(1, answer="red"), {"algorithm": algorithm, "adapter_path": judge})
+
+
+def test_another_models_head_is_refused(tiny, judge):
+    head = Path(shutil.copytree(judge, "other"), "reward_head.safetensors")
+    mx.save_safetensors(str(head), {"weight": mx.zeros(3), "bias": mx.zeros(())}, {"format_version": "1"})
+    for use in (lambda: load(adapter_path="other"), lambda: job(tiny, asked(1), reward_model="other")):
+        with pytest.raises(InputError, match=r"reward_head.safetensors is another model's: .* \(3,\)"):
+            use()
+
+
+def test_a_reward_model_is_never_shown_reasoning(tiny, judge):
+    def trained_on(rows):
+        (pair,) = job(tiny, rows, "qwen3_5", algorithm="reward").splits.train
+        return [sequence.ids.tolist() for sequence in pair.sequences]
+
+    plain = {"prompt": "Colour?", "chosen": "red", "rejected": "blue"}
+    reasoned = plain | {"chosen": "<think>warm</think> red", "rejected": "<think>cold</think>blue"}
+    assert trained_on([reasoned]) == trained_on([plain])
+    one, other = load(adapter_path=judge).predict([plain, reasoned])
+    assert (one["score"], one["rejected_score"]) == pytest.approx((other["score"], other["rejected_score"]), abs=1e-5)
+    with pytest.raises(InputError, match="are the same, leaving aside any reasoning"):
+        trained_on([reasoned | {"rejected": "<think>cold</think>red"}])
+
+
+def test_an_answer_that_the_reward_model_cannot_read_has_no_reward(tiny, judge):
+    panel = job(tiny, asked(1), reward_model=judge, reward_functions=spread, reward_weights=[1, 2]).practice.panel
+    assert panel.total({"spread": 0.5}) is None
+    assert (panel.total({"spread": 0.5, "reward_model": -3}), panel.total({"reward_model": -3})) == (-5.5, -6)
 
 
 def test_a_reward_model_resumes_to_the_bit_and_can_be_trained_further(tiny, on_cpu):
