@@ -16,7 +16,7 @@ from ..runs.adapters import run_of
 from ..runs.record import RunRecord
 from ..system.own_files import BEST_FOLDER
 from ..training.progress import FINAL, Progress
-from .gguf.recipes import ollama_format
+from .gguf.recipes import ollama_format, recipe_for
 from .result import ExportResult
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "gguf": "gguf"}
@@ -38,7 +38,7 @@ processor = AutoProcessor.from_pretrained({name!r})""",
 python -m mlx_vlm.generate --model {word} --image picture.jpg --prompt 'Describe this.'""",
     "gguf": """\
 cd {word}
-llama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --jinja --temp 0 --image-max-tokens {budget} \\
+llama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --jinja --temp 0 {flags} \\
     --image picture.jpg -p 'Describe this.'""",
 }
 
@@ -84,7 +84,8 @@ def card(
     lines = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
     name = published_as or result.path.name
     budget = files.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
-    usage = _USAGE[result.format].format(base=base, name=name, word=shlex.quote(name), budget=budget)
+    flags = recipe_for(pretrained).image_flags(budget) if result.format == "gguf" else ""
+    usage = _USAGE[result.format].format(base=base, name=name, word=shlex.quote(name), flags=flags)
     if result.format == ollama_format(pretrained):
         ollama = ["Or, in its folder:", _code("sh", "ollama create tuned -f Modelfile")]
     else:

@@ -227,6 +227,8 @@ def _base_warnings(export: _Export) -> list[str]:
             f"llama.cpp runs this export, but Ollama 0.24 misreads pictures for {pretrained.model_type} in this form, "
             f"or fails to load it. {fix}"
         )
+    if export.gguf:
+        warnings += export.gguf.warnings
     if export.format == "peft" and pretrained.quantization():
         warnings.append(
             f"{pretrained.name} is quantized for MLX, and PEFT cannot load it. Put the adapter on the original model, "

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import gguf
+import mlx.core as mx
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -13,6 +14,8 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mlx_vlmtrain import export_adapter
+from mlx_vlmtrain.exporting.gguf import files
+from mlx_vlmtrain.models.layers.basic import Linear
 
 
 def tensors_of(file):
@@ -49,3 +52,13 @@ def test_llama3_positions_are_slowed_as_transformers_slows_them(tiny):
     theirs, _ = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.from_pretrained(folder).text_config, "cpu")
     np.testing.assert_allclose(100.0 ** -np.linspace(0, 1, 8, endpoint=False) / slowing, theirs, rtol=1e-5)
     assert len(set(slowing.round(3))) > 2
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_check_probes_the_numbers_that_a_quantized_file_holds(bits, monkeypatch):
+    monkeypatch.setattr(files, "PIECE_VALUES", 256)  # so that it is encoded in pieces of unequal size
+    experts, kind = np.random.default_rng(0).normal(size=(3, 2, 64)).astype(np.float32), files.KINDS[bits]
+    linear = Linear(64, 2)
+    linear.weight = mx.array(experts)
+    files.round_as_written(linear, kind, mx.float32)
+    np.testing.assert_allclose(linear.dense(), gguf.dequantize(gguf.quantize(experts, kind), kind), atol=1e-6)

@@ -1,28 +1,38 @@
 """GGUF exports, run by llama.cpp. scripts/test_runtimes.sh installs it."""
 
+import base64
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import requests
+import torch
+from support.editing import copied, edit_tensors
 from support.oracle import Oracle
 from support.ours import tuned
 from support.rows import picture, row
+from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import Collator, export_adapter
 from mlx_vlmtrain.exporting.gguf.recipes import RECIPES
 
-FAMILIES = list(RECIPES)
+FAMILIES = [family for family in EVERY_FAMILY if family.partition("-")[0] in RECIPES]
 # Options of `tiny`. llama.cpp takes some sizes for granted, and stretches a table of positions in its own way.
 SIZES = {
     "qwen2_5_vl": {"window": 112},
     "qwen3_vl": {"positions": 196},
+    "qwen3_vl_moe": {"positions": 196, "dense_layers": 0},
     "qwen3_5": {"positions": 196},
+    "qwen3_5_moe": {"positions": 196},
 }
 # Of a square picture that neither program resizes, if not 224 px.
 SIDES = {
     "idefics3": 96,
+    "gemma3": 64,
+    **dict.fromkeys(["gemma4", "gemma4-dense", "gemma4-moe"], 128),
 }
 TEXT = "What colour is this picture?\n\nIt is 12 red cats, café ✓ and a blue dog"
 EXACT = ["-t", "1", "-c", "512", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
@@ -40,42 +50,80 @@ def their_logits():
     return np.fromfile(tokens, np.int32).tolist(), np.fromfile(logits, np.float32)
 
 
+def with_tabled_gelu(oracle):
+    """llama.cpp looks GELU up in a table of float16, which alone moves a Gemma's logits by 2e-3."""
+    for module in oracle.model.modules():
+        if type(module).__name__ == "GELUTanh":
+            module.register_forward_hook(lambda own, inputs, _: own.forward(inputs[0].half().float()).half().float())
+    return oracle
+
+
 def fused_logits(folder):
     """From the `hf` export, whose loss other tests hold to ours."""
-    oracle = Oracle(folder)
-    inputs = oracle.tokenizer([TEXT], return_tensors="pt")
+    oracle = with_tabled_gelu(Oracle(folder))
+    opening = "<bos>" if oracle.family.startswith("gemma") else ""  # as in every prompt of theirs
+    inputs = oracle.tokenizer([opening + TEXT], return_tensors="pt")
     return inputs["input_ids"][0].tolist(), oracle._forward(dict(inputs))[-1].detach().numpy()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_text_gives_the_same_tokens_and_logits(tiny, family):
-    tuned(tiny(family), train_type="dora").save_adapter("adapter")
+    base = tiny(family, **SIZES.get(family, {}))
+    tuned(base, train_type="dora").save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
     (tokens, logits), (our_tokens, ours) = their_logits(), fused_logits(export_adapter("adapter", "hf", "hf").path)
     assert tokens == our_tokens
-    assert np.abs(logits - ours).max() < 1e-3 < 0.1 < np.abs(fused_logits(tiny(family))[1] - ours).max()
+    assert np.abs(logits - ours).max() < 1e-3 < 0.1 < np.abs(fused_logits(base)[1] - ours).max()
 
 
-def test_eight_bits_stay_close(tiny):
-    tuned(tiny("qwen2_vl")).save_adapter("adapter")
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4-moe"])
+def test_tuned_experts_are_fused_into_a_quantized_base(tiny, family):
+    base = tiny(family, **SIZES.get(family, {}))
+    tuned(base, quantization_bits=4, target_modules=["experts"]).save_adapter("adapter")
+    export_adapter("adapter", "gguf", "gguf")
+    ours = fused_logits(export_adapter("adapter", "hf", "hf").path)[1]
+    assert np.abs(their_logits()[1] - ours).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5_moe", "gemma4"])
+def test_eight_bits_stay_close(tiny, family):
+    tuned(tiny(family)).save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf", quantization_bits=8)
     ours = fused_logits(export_adapter("adapter", "hf", "hf").path)[1]
     assert 0 < np.linalg.norm(their_logits()[1] - ours) < 0.05 * np.linalg.norm(ours)
 
 
-def ask(image, *flags):
+def with_shared_bounds(folder):
+    """llama.cpp clips in place, which is right when the products that read one input have the same bounds for it."""
+
+    def first(name):
+        return re.sub(r"\.[kv](_proj\.input_m)", r".q\1", name).replace("up_proj.input_m", "gate_proj.input_m")
+
+    folder = copied(folder)
+    edit_tensors(folder / "model.safetensors", lambda tensors: {name: tensors[first(name)] for name in tensors})
+    return folder
+
+
+def flags_of_the_card():
+    return re.findall(r"--temp 0 (.*)\\", Path("gguf/README.md").read_text())[0].split()
+
+
+def ask(image):
     words = ["--mmproj", "gguf/mmproj.gguf", "--image", image, "-p", "Colour?", "-n", "4", "--temp", "0"]
-    return llama("mtmd-cli", *words, "--jinja", "--no-warmup", "--verbose", *EXACT, *flags)
+    return llama("mtmd-cli", *words, "--jinja", "--no-warmup", "--verbose", *EXACT, *flags_of_the_card())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
     """At a size that neither program resizes. The first token has attended to all the others."""
-    model = tuned(tiny(family, **SIZES.get(family, {})), train_vision=True)
+    base = tiny(family, **SIZES.get(family, {}))
+    model = tuned(with_shared_bounds(base) if family == "gemma4" else base, train_vision=True)
     image = picture(*[SIDES.get(family, 224)] * 2)
     image.save("a.png"), model.save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
     ours = np.array(model.network.image_features(Collator(model, cache=False)([row([image, "Q"], "A")])))[0].ravel()
+    if family.startswith("gemma4"):  # b9222 has the norm after the projection, which its pull request 23822 corrects
+        ours /= np.sqrt(np.mean(ours**2))
     monkeypatch.setenv("MTMD_DEBUG_EMBEDDINGS", "1")
     first, last = re.findall(r"Token 0 \(\w+ 16 values\):(.*)", ask("a.png").stderr)[:2]
     theirs = np.array(re.findall(r"(?<![\d.])-?\d+\.\d{6}", first + last), float)
@@ -84,7 +132,7 @@ def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tuned_model_tells_two_pictures_apart(two_pictures, family):
-    export_adapter(two_pictures(family), "gguf", "gguf")
+    export_adapter(two_pictures(family, **SIZES.get(family, {})), "gguf", "gguf")
     assert [ask(f"{colour}.png").stdout.strip() for colour in ("red", "blue")] == ["red", "blue"]
 
 
@@ -92,5 +140,47 @@ def test_a_large_picture_keeps_to_the_runs_budget(tiny):
     tuned(tiny("qwen2_vl"), max_image_tokens=16).save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
     picture(448, 448).save("a.png")
-    (flag,) = re.findall(r"--image-max-tokens \d+", Path("gguf/README.md").read_text())
-    assert re.findall(r"n_tokens_batch = (\d+)", ask("a.png", *flag.split()).stderr) == ["16"]
+    assert re.findall(r"n_tokens_batch = (\d+)", ask("a.png").stderr) == ["16"]
+
+
+def as_llama_cpp_reads_gemma4(oracle, inputs):
+    """b9222 has the norm after the projection, and lets a picture's tokens look ahead in every layer of every kind."""
+    model = oracle.model.model
+    model.embed_vision.register_forward_hook(lambda _, __, x: x * x.square().mean(-1, keepdim=True).rsqrt())
+    is_image = inputs["mm_token_type_ids"][0].bool()
+    back = torch.arange(len(is_image))[:, None] - torch.arange(len(is_image))
+    seen = (back >= 0) | (is_image[:, None] & is_image)
+    masks = {"full_attention": seen, "sliding_attention": seen & (back < model.config.text_config.sliding_window)}
+    model.language_model.register_forward_pre_hook(
+        lambda _, words, named: (words, named | {"attention_mask": {k: v[None, None] for k, v in masks.items()}}),
+        with_kwargs=True,
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma3", "gemma4", "gemma4-dense", "gemma4-moe"])
+def test_the_server_reads_a_conversation_as_we_do(tiny, serve, family):
+    base = tiny(family, **SIZES.get(family, {}))
+    tuned(with_shared_bounds(base) if family == "gemma4" else base).save_adapter("adapter")
+    export_adapter("adapter", "gguf", "gguf")
+    image = picture(*[SIDES.get(family, 224)] * 2)
+    image.save("a.png")
+    files = ["-m", "gguf/model.gguf", "--mmproj", "gguf/mmproj.gguf", "--jinja", *EXACT, *flags_of_the_card()]
+    port = serve(lambda port: ["llama-server", *files, "--no-warmup", "--host", "127.0.0.1", "--port", str(port)])
+    url = "data:image/png;base64," + base64.b64encode(Path("a.png").read_bytes()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Colour?"}]
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}]
+    asked = {"messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 5}
+    asked["grammar"] = "root ::= [a-z]+"  # half a character would come without log-probabilities
+    while (reply := requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=asked)).status_code == 503:
+        time.sleep(0.1)  # still loading
+
+    oracle = Oracle(export_adapter("adapter", "hf", "hf").path)
+    system = {"role": "system", "content": [{"type": "text", "text": "Be brief."}]}
+    inputs = oracle.encode([system, row([image, "Colour?"], "red")["messages"][0]], [image], True)
+    assert reply.json()["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
+    if family.startswith("gemma4"):
+        as_llama_cpp_reads_gemma4(oracle, inputs)
+    ours = oracle._forward(inputs)[-1].log_softmax(-1).detach().numpy()
+    likeliest = reply.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    theirs = {token["id"]: token["logprob"] for token in likeliest}
+    np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], atol=0.01)

@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import gguf
-import mlx.core as mx
-
 from ...adapters.tuning import adapters, without_adapters
 from ...config import DEFAULT_MAX_IMAGE_TOKENS
 from ...loader import ModelSpec
@@ -14,7 +11,7 @@ from ...models.network import Network
 from ...models.pretrained.weights import linears
 from ...models.tensors import Tensors, from_ours
 from ..weights import Precision, fused_tensors
-from .files import KINDS, encoded, kind_for, write_file
+from .files import KINDS, kind_for, round_as_written, write_file
 from .prompts import MODEL_FILE, VISION_FILE, jinja_template, write_modelfile
 from .recipe import VISION_SIDE, Keys
 from .recipes import recipe_for
@@ -28,11 +25,11 @@ class Conversion:
         self._recipe = recipe = recipe_for(pretrained)
         self._keys = _under(recipe.architecture, recipe.decoder_keys())
         self._keys |= _under("tokenizer.ggml", recipe.vocabulary_keys())
-        self._keys["tokenizer.chat_template"] = jinja_template(pretrained, spec.record)
+        self._keys["tokenizer.chat_template"] = jinja_template(pretrained, spec.record, recipe.around_image)
         budget = spec.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
         self._vision_keys = {"general.type": "mmproj"} | _under("clip", recipe.clip_keys())
         self._vision_keys |= _under("clip.vision", recipe.vision_keys(budget))
-        self._bits = bits
+        self._bits, self.warnings = bits, recipe.warnings
 
     def tensors(self, network: Network) -> tuple[Tensors, Tensors]:
         """Of the two files, not yet evaluated."""
@@ -58,14 +55,12 @@ class Conversion:
             adapter.linear.weight = fused
         with without_adapters(network):
             for path, linear in linears(network).items():
-                if linear.quantization:
-                    linear.dequantize()
                 bits = None if path.startswith(VISION_SIDE) else self._bits
                 kind = kind_for(
-                    linear.weight, KINDS[bits or precision.name], path in ("lm_head", "decoder.embed_tokens")
+                    linear.dense(), KINDS[bits or precision.name], path in ("lm_head", "decoder.embed_tokens")
                 )
-                linear.weight = mx.array(gguf.dequantize(encoded(linear.weight, kind), kind)).astype(network.dtype)
-                mx.eval(linear.weight)
+                if not linear.is_sensitive:
+                    round_as_written(linear, kind, network.dtype)
             yield
 
 

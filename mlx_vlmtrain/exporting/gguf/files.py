@@ -11,12 +11,17 @@ import mlx.core as mx
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
+from ...models.layers.basic import Linear, Quantization
 from ...models.tensors import Tensors
 from ...system.console import progress
 
 KINDS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16, 8: Kind.Q8_0, 4: Kind.Q4_0}
 _HEADS = ("token_embd.weight", "output.weight")
-_NO_PRODUCT = re.compile(r"position_embd|conv1d")  # matrices that llama.cpp reads in float32 alone
+# Matrices that llama.cpp reads in float32 alone, and routers, where a small change picks other experts.
+_FLOAT32 = re.compile(r"position_embd|conv1d|mm\.input_projection|ffn_gate_inp")
+_BITS = {Kind.Q8_0: 8, Kind.Q4_0: 4}
+_FLOATS = {Kind.F32: mx.float32, Kind.F16: mx.float16, Kind.BF16: mx.bfloat16}
+PIECE_VALUES = 2**24
 
 
 def write_file(path: Path, architecture: str, keys: Mapping[str, Any], tensors: Tensors, kind: Kind) -> None:
@@ -29,7 +34,7 @@ def write_file(path: Path, architecture: str, keys: Mapping[str, Any], tensors: 
         own = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, own)
     kinds = {
-        name: Kind.F32 if _NO_PRODUCT.search(name) else kind_for(tensor, kind, name in _HEADS)
+        name: kind_for(tensor, kind, name in _HEADS) if _takes_any_kind(name, tensor) else Kind.F32
         for name, tensor in tensors.items()
     }
     for name, own_kind in kinds.items():
@@ -45,13 +50,49 @@ def write_file(path: Path, architecture: str, keys: Mapping[str, Any], tensors: 
 
 
 def kind_for(tensor: mx.array, wanted: Kind, is_head: bool) -> Kind:
-    if tensor.ndim != 2:
-        return Kind.F32
+    """Of a linear layer's weight."""
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
     if tensor.shape[-1] % block:
         return Kind.F16
     return Kind.Q8_0 if wanted == Kind.Q4_0 and is_head else wanted  # four bits cost most there
 
 
+def _takes_any_kind(name: str, tensor: mx.array) -> bool:
+    return tensor.ndim == (3 if name.endswith("_exps.weight") else 2) and not _FLOAT32.search(name)
+
+
 def encoded(tensor: mx.array, kind: Kind) -> np.ndarray:
-    return gguf.quantize(np.ascontiguousarray(np.array(tensor.astype(mx.float32))), kind)
+    """Its bytes, by row."""
+    result = np.empty(gguf.quant_shape_to_byte_shape(tensor.shape, kind), np.uint8)
+    for piece in _pieces(tensor):
+        values = np.ascontiguousarray(np.array(tensor[piece].astype(mx.float32)))
+        result[piece] = gguf.quantize(values, kind).view(np.uint8)
+    return result
+
+
+def round_as_written(linear: Linear, kind: Kind, dtype: mx.Dtype) -> None:
+    """Q8_0 and Q4_0 are cases of MLX's own quantization, so the layer takes hardly more memory than its file."""
+    linear.dequantize()
+    weight = linear.weight
+    if kind not in _BITS:
+        linear.weight = weight.astype(_FLOATS[kind]).astype(dtype)
+    else:
+        bits, (group, size) = _BITS[kind], gguf.GGML_QUANT_SIZES[kind]
+        blocks = mx.array(encoded(weight, kind)).reshape(*weight.shape[:-1], -1, size)  # a float16 scale, then steps
+        steps = blocks[..., 2:]
+        if bits == 8:
+            steps = steps ^ 128  # from signed
+        else:  # a byte holds steps half a block apart, and MLX wants neighbours
+            steps = mx.concatenate([steps & 15, steps >> 4], axis=-1)
+            steps = steps[..., ::2] | (steps[..., 1::2] << 4)
+        linear.weight = steps.flatten(-2).view(mx.uint32)
+        linear.scales = blocks[..., :2].flatten(-2).view(mx.float16).astype(dtype)
+        linear.biases = linear.scales * -(2 ** (bits - 1))
+        linear.__dict__["quantization"] = Quantization(group, bits)
+    mx.eval(linear.parameters())
+
+
+def _pieces(tensor: mx.array) -> list[slice]:
+    """A table of billions of values must not be widened to float32 whole."""
+    rows = max(1, PIECE_VALUES // math.prod(tensor.shape[1:]))
+    return [slice(start, start + rows) for start in range(0, len(tensor), rows)] if tensor.ndim > 1 else [slice(None)]

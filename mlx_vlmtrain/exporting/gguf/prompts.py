@@ -46,10 +46,10 @@ class Wording(NamedTuple):
         return cls(shared, before_system, after_system, gap, before_answer, after_answer, closing)
 
 
-def jinja_template(pretrained: Pretrained, record: Record) -> str:
+def jinja_template(pretrained: Pretrained, record: Record, around_image: str) -> str:
     wording = Wording.of(pretrained, record.answers_think)
     opening = wording.before_system + record.system + wording.after_system if record.system else wording.opening
-    texts = wording._replace(opening=opening)._asdict()
+    texts = wording._replace(opening=opening)._asdict() | {"around_image": around_image}
     return (
         "".join(f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in texts.items())
         + _JINJA
@@ -63,7 +63,10 @@ _JINJA = """\
   {%- elif message.role == 'assistant' -%}
     {{- before_answer + message.content + after_answer -}}
   {%- else -%}
-    {{- (opening if loop.first else '') + ('' if message.content.startswith('<__media') else gap) + message.content -}}
+    {{- (opening if loop.first else '') + ('' if message.content.startswith('<__media') else gap) -}}
+    {%- for piece in message.content.split('<__media') -%}
+      {{- piece if loop.first else around_image + '<__media' + piece.replace('__>', '__>' + around_image) -}}
+    {%- endfor -%}
   {%- endif -%}
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{- closing -}}{%- endif -%}

@@ -26,6 +26,8 @@ class Recipe:
     # The export that Ollama runs rightly. With two files, it gives a picture's tokens no rows and columns.
     ollama_format: str | None = None
     rope_types: tuple[str, ...] = ("default", "mrope")
+    warnings: tuple[str, ...] = ()  # of what llama.cpp does differently, where no file can make up for it
+    around_image = ""  # text that we write on both sides of an image's marks, and llama.cpp does not
 
     def __init__(self, pretrained: Pretrained) -> None:
         self.pretrained = pretrained
@@ -67,6 +69,10 @@ class Recipe:
         return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
 
     @property
+    def key_heads(self) -> int | list[int]:
+        return self.text.num_key_value_heads
+
+    @property
     def mlp_width(self) -> int:
         return self.text.intermediate_size
 
@@ -85,7 +91,7 @@ class Recipe:
             "embedding_length": text.hidden_size,
             "feed_forward_length": self.mlp_width,
             "attention.head_count": text.num_attention_heads,
-            "attention.head_count_kv": text.num_key_value_heads,
+            "attention.head_count_kv": self.key_heads,
             "attention.key_length": self.head_width,
             "attention.value_length": self.head_width,
             "attention.layer_norm_rms_epsilon": float(self.norm_eps),
@@ -123,6 +129,10 @@ class Recipe:
         if activation != "quick_gelu":  # which is what llama.cpp takes when it is told nothing
             keys["use_silu" if activation == "silu" else "use_gelu"] = True
         return keys
+
+    def image_flags(self, budget: int) -> str:
+        """For llama.cpp's programs, which do not read the budget from the file."""
+        return f"--image-max-tokens {budget}"
 
     def decoder_tensors(self, tensors: Tensors) -> Tensors:
         """From those of the whole network."""

@@ -1,6 +1,7 @@
 """The tokenizer, as GGUF holds it."""
 
 import json
+import re
 from typing import Any
 
 import gguf
@@ -10,6 +11,7 @@ from ..processor import stop_tokens
 from .refusal import no_gguf
 
 OTHER_TOKENS = "llama.cpp would split its text into other tokens"
+_MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
 def tokenizer_json(pretrained: Pretrained) -> dict[str, Any]:
@@ -46,6 +48,21 @@ def byte_pair_keys(pretrained: Pretrained) -> dict[str, Any]:
     if splitter is None:
         raise no_gguf(pretrained, OTHER_TOKENS)
     return {"model": "gpt2", "pre": splitter, "merges": [" ".join(pair) for pair in described["model"]["merges"]]}
+
+
+def character_pair_keys(pretrained: Pretrained) -> dict[str, Any]:
+    """Gemma's kind, with all its keys. It merges characters, not bytes, and does not cut the text into words first."""
+    described, keys = tokenizer_json(pretrained), token_keys(pretrained)
+    if described["normalizer"] != _MARKS_SPACES or not described["model"]["byte_fallback"]:
+        raise no_gguf(pretrained, OTHER_TOKENS)
+    for index, token in enumerate(keys["tokens"]):
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            keys["token_type"][index] = int(gguf.TokenType.BYTE)
+        elif set(token) == {"▁"}:  # runs of spaces are among the added tokens, which llama.cpp would print as they are
+            keys["token_type"][index] = int(gguf.TokenType.NORMAL)
+    merges = [" ".join(pair) for pair in described["model"]["merges"]]
+    # llama.cpp adds BOS for this kind whatever the file says, and takes the template's away.
+    return keys | {"model": "gemma4", "merges": merges, "add_space_prefix": False, "add_bos_token": True}
 
 
 def _splitter(described: dict[str, Any]) -> str | None:

@@ -23,9 +23,9 @@ def as_mixture(dense, model_type, name, **text):
     return dense
 
 
-def files(tokenizer, tied=False):
-    text = {"decoder_sparse_step": 1, "mlp_only_layers": [0], "norm_topk_prob": True}
-    return as_mixture(configs.qwen3_vl(tokenizer, tied), "qwen3_vl_moe", "Qwen3VLMoe", **text)
+def files(tokenizer, tied=False, dense_layers=1, **options):
+    text = {"decoder_sparse_step": 1, "mlp_only_layers": list(range(dense_layers)), "norm_topk_prob": True}
+    return as_mixture(configs.qwen3_vl(tokenizer, tied, **options), "qwen3_vl_moe", "Qwen3VLMoe", **text)
 
 
 def as_published(folder):

@@ -11,7 +11,11 @@ _FAMILIES = (
     "qwen2_vl",
     "qwen2_5_vl",
     "qwen3_vl",
+    "qwen3_vl_moe",
     "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "gemma4",
 )
 RECIPES: dict[str, type[Recipe]] = {name: import_module(f"{__package__}.{name}").RECIPE for name in _FAMILIES}
 
