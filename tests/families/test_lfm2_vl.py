@@ -17,6 +17,7 @@ from mlx_vlmtrain.data.conversation import Turn
 from mlx_vlmtrain.data.media.image_sources import FileImage
 from mlx_vlmtrain.data.render import Renderer
 from mlx_vlmtrain.errors import InputError
+from mlx_vlmtrain.exporting.gguf.recipes import recipe_for
 from mlx_vlmtrain.models.families.lfm2_vl.imaging import ThumbnailImaging
 from mlx_vlmtrain.models.families.lfm2_vl.resizing import resized
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
@@ -97,6 +98,13 @@ def test_each_generation_has_its_own_boxes(tiny, vocabulary, written):
     imaging = Pretrained(folder).imaging
     text = imaging.box_style.write([Box("cat", (0.2, 0.1, 0.625, 1))], imaging.geometry(64, 64, None))
     assert json.loads(text) == [written]
+
+
+def test_gguf_is_refused_for_a_bias_that_llama_cpp_lacks(tiny):
+    folder = copied(tiny("lfm2_vl"))
+    edit_json(folder / "config.json", "text_config", conv_bias=True)
+    with pytest.raises(InputError, match=r"GGUF.*conv_bias"):
+        recipe_for(Pretrained(folder)).decoder_keys()
 
 
 @pytest.mark.parametrize("name", ["lfm2.5-vl-450m", "lfm2.5-vl-3b"])

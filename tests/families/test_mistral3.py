@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from support.editing import copied, edit_json
+from support.families.mistral3 import YARN
 from support.oracle import Oracle
 from support.ours import losses
 from support.rows import picture, ragged_rows
@@ -14,6 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mlx_vlmtrain import load
 from mlx_vlmtrain.errors import InputError
+from mlx_vlmtrain.exporting.gguf.recipes import recipe_for
 from mlx_vlmtrain.models.layers.rotary import Rotary
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
@@ -71,6 +73,16 @@ def test_yarn_serves_a_model_with_three_axes_of_positions(tiny):
 
 def test_mistral_small_has_transformers_loss(tiny):
     assert_has_transformers_loss(tiny("mistral3", small=True))
+
+
+def test_gguf_is_refused_for_positions_that_llama_cpp_would_get_wrong(tiny):
+    folder = copied(tiny("mistral3"))
+    edit_json(folder / "config.json", "text_config", rope_parameters=YARN | {"mscale": 0.5})
+    recipe = recipe_for(Pretrained(folder))
+    with pytest.raises(InputError, match=r"GGUF.*mscale"):
+        recipe.decoder_keys()
+    with pytest.raises(InputError, match=r"GGUF.*rope_theta"):
+        recipe.vision_keys(16)
 
 
 def test_the_second_copy_of_the_weights_is_not_read(tiny):

@@ -22,6 +22,7 @@ from mlx_vlmtrain.exporting.gguf.recipes import RECIPES
 FAMILIES = [family for family in EVERY_FAMILY if family.partition("-")[0] in RECIPES]
 # Options of `tiny`. llama.cpp takes some sizes for granted, and stretches a table of positions in its own way.
 SIZES = {
+    "mistral3": {"tower_theta": 10_000.0},
     "qwen2_5_vl": {"window": 112},
     "qwen3_vl": {"positions": 196},
     "qwen3_vl_moe": {"positions": 196, "dense_layers": 0},
@@ -30,6 +31,8 @@ SIZES = {
 }
 # Of a square picture that neither program resizes, if not 224 px.
 SIDES = {
+    "lfm2_vl": 64,
+    "mistral3": 112,
     "idefics3": 96,
     "gemma3": 64,
     **dict.fromkeys(["gemma4", "gemma4-dense", "gemma4-moe"], 128),
@@ -76,6 +79,13 @@ def test_text_gives_the_same_tokens_and_logits(tiny, family):
     assert np.abs(logits - ours).max() < 1e-3 < 0.1 < np.abs(fused_logits(base)[1] - ours).max()
 
 
+def test_mistral_small_gives_the_same_logits(tiny):
+    tuned(tiny("mistral3", small=True, **SIZES["mistral3"])).save_adapter("adapter")
+    export_adapter("adapter", "gguf", "gguf")
+    ours = fused_logits(export_adapter("adapter", "hf", "hf").path)[1]
+    assert np.abs(their_logits()[1] - ours).max() < 1e-3
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4-moe"])
 def test_tuned_experts_are_fused_into_a_quantized_base(tiny, family):
     base = tiny(family, **SIZES.get(family, {}))
@@ -85,7 +95,7 @@ def test_tuned_experts_are_fused_into_a_quantized_base(tiny, family):
     assert np.abs(their_logits()[1] - ours).max() < 1e-3
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5_moe", "gemma4", "lfm2_vl"])
 def test_eight_bits_stay_close(tiny, family):
     tuned(tiny(family)).save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf", quantization_bits=8)
@@ -157,7 +167,9 @@ def as_llama_cpp_reads_gemma4(oracle, inputs):
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma3", "gemma4", "gemma4-dense", "gemma4-moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma3", "gemma4", "gemma4-dense", "gemma4-moe", "lfm2_vl", "mistral3"]
+)
 def test_the_server_reads_a_conversation_as_we_do(tiny, serve, family):
     base = tiny(family, **SIZES.get(family, {}))
     tuned(with_shared_bounds(base) if family == "gemma4" else base).save_adapter("adapter")

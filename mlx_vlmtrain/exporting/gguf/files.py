@@ -18,7 +18,7 @@ from ...system.console import progress
 KINDS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16, 8: Kind.Q8_0, 4: Kind.Q4_0}
 _HEADS = ("token_embd.weight", "output.weight")
 # Matrices that llama.cpp reads in float32 alone, and routers, where a small change picks other experts.
-_FLOAT32 = re.compile(r"position_embd|conv1d|mm\.input_projection|ffn_gate_inp")
+_FLOAT32 = re.compile(r"position_embd|conv1d|shortconv\.conv|mm\.input_projection|ffn_gate_inp")
 _BITS = {Kind.Q8_0: 8, Kind.Q4_0: 4}
 _FLOATS = {Kind.F32: mx.float32, Kind.F16: mx.float16, Kind.BF16: mx.bfloat16}
 PIECE_VALUES = 2**24

@@ -83,7 +83,13 @@ def _pattern(letters: str, digits: str) -> str:
     )
 
 
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _PATTERNS = {
+    _TEKKEN: "tekken",
     _pattern(r"\p{L}", r"\p{N}"): "qwen2",
     _pattern(r"\p{L}\p{M}", r"\p{N}"): "qwen35",
     _pattern(r"\p{L}", r"\p{N}{1,3}"): "llama-bpe",

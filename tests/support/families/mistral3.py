@@ -40,7 +40,7 @@ def tokenizer():
     return byte_tokenizer([*named.values(), *(f"[{name}]" for name in names)], pattern, **named)
 
 
-def files(tokenizer, tied=None, small=False):
+def files(tokenizer, tied=None, small=False, tower_theta=100.0):
     tied = not small if tied is None else tied
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     text = configs.decoder(
@@ -49,7 +49,7 @@ def files(tokenizer, tied=None, small=False):
     if not small:
         del text["rope_theta"]
         text |= {"model_type": "ministral3", "rope_parameters": YARN}
-    vision = {"model_type": "pixtral", "image_size": 112, "patch_size": 14, "head_dim": 16, "rope_theta": 100.0}
+    vision = {"model_type": "pixtral", "image_size": 112, "patch_size": 14, "head_dim": 16, "rope_theta": tower_theta}
     processor = {"patch_size": 14, "processor_class": "PixtralProcessor"}
     return {
         "config": {

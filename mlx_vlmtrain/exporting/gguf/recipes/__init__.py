@@ -16,6 +16,8 @@ _FAMILIES = (
     "qwen3_5_moe",
     "gemma3",
     "gemma4",
+    "lfm2_vl",
+    "mistral3",
 )
 RECIPES: dict[str, type[Recipe]] = {name: import_module(f"{__package__}.{name}").RECIPE for name in _FAMILIES}
 

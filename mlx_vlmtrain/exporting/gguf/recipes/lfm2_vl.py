@@ -1,0 +1,68 @@
+"""LFM2-VL, most of whose layers are short convolutions."""
+
+from ....models.families.lfm2_vl.network import mlp_width
+from ....models.tensors import Tensors
+from ..recipe import LAYER, Keys, Names, Recipe
+from ..refusal import no_gguf
+
+
+class Lfm2VL(Recipe):
+    architecture = "lfm2"
+    projector = "lfm2"
+    warnings = (
+        "llama.cpp b9222 cuts LFM2-VL's pictures into tiles by a rule of its own: when a side is over 1024 pixels, and "
+        "into as many as ten, whatever the budget. If training had large pictures, try some held-out ones there.",
+    )
+
+    @property
+    def key_heads(self) -> list[int]:
+        """llama.cpp knows a convolution by its having none."""
+        return [0 if kind == "conv" else self.text.num_key_value_heads for kind in self.text.layer_types]
+
+    @property
+    def mlp_width(self) -> int:
+        return mlp_width(self.text)
+
+    @property
+    def norm_eps(self) -> float:
+        return self.text.norm_eps
+
+    def decoder_names(self) -> Names:
+        return super().decoder_names() | {
+            r"decoder\.norm": "token_embd_norm",
+            LAYER + r"conv\.(conv|in_proj|out_proj)": r"blk.\1.shortconv.\2",
+        }
+
+    def vision_names(self) -> Names:
+        return super().vision_names() | {r"projector\.layer_norm": "mm.input_norm", r"projector\.linear_(\d)": r"mm.\1"}
+
+    def decoder_keys(self) -> Keys:
+        if self.text.conv_bias:
+            raise no_gguf(self.pretrained, "llama.cpp's convolutions have no conv_bias")
+        return super().decoder_keys() | {"shortconv.l_cache": self.text.conv_L_cache}
+
+    def vision_keys(self, budget: int) -> Keys:
+        config = self.pretrained.config
+        if config.projector_hidden_act != "gelu" or not config.projector_bias:
+            raise no_gguf(self.pretrained, "llama.cpp assumes GELU and biases in its projector")
+        return super().vision_keys(budget) | {
+            "image_size": 16 * self.vision.patch_size,  # needed, but not used
+            "projector.scale_factor": config.downsample_factor,
+        }
+
+    def image_flags(self, budget: int) -> str:
+        """They hold for a whole picture or a thumbnail, and not for tiles."""
+        settings = self.pretrained.imaging.budget_settings(budget)
+        return f"--image-min-tokens {settings['min_image_tokens']} --image-max-tokens {settings['max_image_tokens']}"
+
+    def decoder_tensors(self, tensors: Tensors) -> Tensors:
+        result = super().decoder_tensors(tensors)
+        return {name: own.squeeze(1) if ".shortconv.conv." in name else own for name, own in result.items()}
+
+    def vision_tensors(self, tensors: Tensors) -> Tensors:
+        result, side = super().vision_tensors(tensors), self.vision.patch_size
+        as_convolution = result["v.patch_embd.weight"].reshape(-1, side, side, 3).transpose(0, 3, 1, 2)
+        return result | {"v.patch_embd.weight": as_convolution}
+
+
+RECIPE = Lfm2VL
