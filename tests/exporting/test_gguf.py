@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import gguf
+import jinja2
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -14,8 +15,11 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mlx_vlmtrain import export_adapter
+from mlx_vlmtrain.adapters.adapter_file import Record
 from mlx_vlmtrain.exporting.gguf import files
+from mlx_vlmtrain.exporting.gguf.prompts import jinja_template
 from mlx_vlmtrain.models.layers.basic import Linear
+from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
 
 def tensors_of(file):
@@ -40,6 +44,16 @@ def test_the_files_hold_the_fused_weights_and_the_prompt_of_training(tiny):
     assert "mm.2.weight" in tensors_of("out/mmproj.gguf")
     modelfile = Path("out/Modelfile").read_text()
     assert 'SYSTEM """Be brief."""' in modelfile and 'PARAMETER stop "<|im_end|>"' in modelfile
+
+
+@pytest.mark.parametrize(
+    ("family", "question"),
+    [("paddleocr_vl", "User: <__media_1__><__media_2__>abc\n"), ("glm_ocr", "\na<__media_1__>b<__media_2__>c<|")],
+)
+def test_pictures_go_where_the_models_template_puts_them(tiny, family, question):
+    template = jinja2.Template(jinja_template(Pretrained(tiny(family)), Record(), ""))
+    messages = [{"role": "user", "content": "a<__media_1__>b<__media_2__>c"}]
+    assert question in template.render(messages=messages, add_generation_prompt=True)
 
 
 def test_llama3_positions_are_slowed_as_transformers_slows_them(tiny):

@@ -6,6 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import requests
@@ -95,7 +96,7 @@ def test_tuned_experts_are_fused_into_a_quantized_base(tiny, family):
     assert np.abs(their_logits()[1] - ours).max() < 1e-3
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5_moe", "gemma4", "lfm2_vl"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5_moe", "gemma4", "lfm2_vl", "paddleocr_vl", "glm_ocr"])
 def test_eight_bits_stay_close(tiny, family):
     tuned(tiny(family)).save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf", quantization_bits=8)
@@ -123,6 +124,12 @@ def ask(image):
     return llama("mtmd-cli", *words, "--jinja", "--no-warmup", "--verbose", *EXACT, *flags_of_the_card())
 
 
+def whole_answer(image):
+    """On a busy machine the program can end before its printing thread has. A blank line follows a whole answer."""
+    printed = (ask(image).stdout for _ in range(5))
+    return next(text for text in printed if text.endswith("\n\n")).strip()
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
     """At a size that neither program resizes. The first token has attended to all the others."""
@@ -131,6 +138,12 @@ def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
     image = picture(*[SIDES.get(family, 224)] * 2)
     image.save("a.png"), model.save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
+    if family == "glm_ocr":  # b9222 has a norm after the patch embedding, as GLM-4V does
+        tower = model.network.tower
+        arrange = tower.arrange
+        monkeypatch.setattr(
+            type(tower), "arrange", lambda _, grid, order: arrange(mx.fast.rms_norm(grid, None, 1e-5), order)
+        )
     ours = np.array(model.network.image_features(Collator(model, cache=False)([row([image, "Q"], "A")])))[0].ravel()
     if family.startswith("gemma4"):  # b9222 has the norm after the projection, which its pull request 23822 corrects
         ours /= np.sqrt(np.mean(ours**2))
@@ -143,11 +156,12 @@ def test_a_picture_gives_the_same_features(tiny, family, monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tuned_model_tells_two_pictures_apart(two_pictures, family):
     export_adapter(two_pictures(family, **SIZES.get(family, {})), "gguf", "gguf")
-    assert [ask(f"{colour}.png").stdout.strip() for colour in ("red", "blue")] == ["red", "blue"]
+    assert [whole_answer(f"{colour}.png") for colour in ("red", "blue")] == ["red", "blue"]
 
 
-def test_a_large_picture_keeps_to_the_runs_budget(tiny):
-    tuned(tiny("qwen2_vl"), max_image_tokens=16).save_adapter("adapter")
+@pytest.mark.parametrize("family", ["qwen2_vl", "paddleocr_vl", "glm_ocr"])
+def test_a_large_picture_keeps_to_the_runs_budget(tiny, family):
+    tuned(tiny(family), max_image_tokens=16).save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
     picture(448, 448).save("a.png")
     assert re.findall(r"n_tokens_batch = (\d+)", ask("a.png").stderr) == ["16"]
@@ -168,18 +182,32 @@ def as_llama_cpp_reads_gemma4(oracle, inputs):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_vl_moe", "qwen3_5_moe", "gemma3", "gemma4", "gemma4-dense", "gemma4-moe", "lfm2_vl", "mistral3"]
+    "family",
+    [
+        "qwen3_vl_moe",
+        "qwen3_5_moe",
+        "gemma3",
+        "gemma4",
+        "gemma4-dense",
+        "gemma4-moe",
+        "lfm2_vl",
+        "mistral3",
+        "paddleocr_vl",
+        "glm_ocr",
+    ],
 )
 def test_the_server_reads_a_conversation_as_we_do(tiny, serve, family):
     base = tiny(family, **SIZES.get(family, {}))
     tuned(with_shared_bounds(base) if family == "gemma4" else base).save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
-    image = picture(*[SIDES.get(family, 224)] * 2)
+    image = picture(224, 168) if "ocr" in family else picture(*[SIDES.get(family, 224)] * 2)
     image.save("a.png")
     files = ["-m", "gguf/model.gguf", "--mmproj", "gguf/mmproj.gguf", "--jinja", *EXACT, *flags_of_the_card()]
     port = serve(lambda port: ["llama-server", *files, "--no-warmup", "--host", "127.0.0.1", "--port", str(port)])
     url = "data:image/png;base64," + base64.b64encode(Path("a.png").read_bytes()).decode()
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Colour?"}]
+    if family == "paddleocr_vl":  # whose template puts the picture first all the same
+        content.reverse()
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": content}]
     asked = {"messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 5}
     asked["grammar"] = "root ::= [a-z]+"  # half a character would come without log-probabilities
@@ -192,6 +220,10 @@ def test_the_server_reads_a_conversation_as_we_do(tiny, serve, family):
     assert reply.json()["usage"]["prompt_tokens"] == inputs["input_ids"].shape[1]
     if family.startswith("gemma4"):
         as_llama_cpp_reads_gemma4(oracle, inputs)
+    if family == "glm_ocr":  # b9222 has a norm after the patch embedding
+        oracle.model.model.visual.patch_embed.register_forward_hook(
+            lambda _, __, x: torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-5)
+        )
     ours = oracle._forward(inputs)[-1].log_softmax(-1).detach().numpy()
     likeliest = reply.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
     theirs = {token["id"]: token["logprob"] for token in likeliest}

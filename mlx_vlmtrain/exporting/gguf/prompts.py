@@ -50,10 +50,19 @@ def jinja_template(pretrained: Pretrained, record: Record, around_image: str) ->
     wording = Wording.of(pretrained, record.answers_think)
     opening = wording.before_system + record.system + wording.after_system if record.system else wording.opening
     texts = wording._replace(opening=opening)._asdict() | {"around_image": around_image}
+    texts["images_lead"] = _images_lead(pretrained)
     return (
         "".join(f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in texts.items())
         + _JINJA
     )
+
+
+def _images_lead(pretrained: Pretrained) -> bool:
+    """Whether the model's template moves a question's images before its text."""
+    text_first, image_first = (
+        pretrained.renderer.prompt([Turn("user", parts)]).text for parts in (("Q", FileImage("")), (FileImage(""), "Q"))
+    )
+    return text_first == image_first
 
 
 _JINJA = """\
@@ -62,6 +71,13 @@ _JINJA = """\
     {{- before_system + message.content + after_system -}}
   {%- elif message.role == 'assistant' -%}
     {{- before_answer + message.content + after_answer -}}
+  {%- elif images_lead and '<__media' in message.content -%}
+    {{- opening if loop.first else '' -}}
+    {%- set pieces = message.content.split('<__media') -%}
+    {%- for piece in pieces[1:] -%}
+      {{- around_image + '<__media' + piece.split('__>')[0] + '__>' + around_image -}}
+    {%- endfor -%}
+    {%- for piece in pieces -%}{{- piece if loop.first else piece.split('__>')[1:] | join('__>') -}}{%- endfor -%}
   {%- else -%}
     {{- (opening if loop.first else '') + ('' if message.content.startswith('<__media') else gap) -}}
     {%- for piece in message.content.split('<__media') -%}

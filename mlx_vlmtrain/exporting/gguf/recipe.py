@@ -100,6 +100,8 @@ class Recipe:
         }
         if "mrope_section" in rope:
             keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
+        elif self.pretrained.imaging.position_axes > 1:
+            raise no_gguf(self.pretrained, "its config.json has no mrope_section")
         return keys
 
     def vocabulary_keys(self) -> Keys:

@@ -12,6 +12,8 @@ from .refusal import no_gguf
 
 OTHER_TOKENS = "llama.cpp would split its text into other tokens"
 _MARKS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_ONLY_MARKS_SPACES = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never", "split": False}
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def tokenizer_json(pretrained: Pretrained) -> dict[str, Any]:
@@ -56,13 +58,28 @@ def character_pair_keys(pretrained: Pretrained) -> dict[str, Any]:
     if described["normalizer"] != _MARKS_SPACES or not described["model"]["byte_fallback"]:
         raise no_gguf(pretrained, OTHER_TOKENS)
     for index, token in enumerate(keys["tokens"]):
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+        if _BYTE.fullmatch(token):
             keys["token_type"][index] = int(gguf.TokenType.BYTE)
         elif set(token) == {"▁"}:  # runs of spaces are among the added tokens, which llama.cpp would print as they are
             keys["token_type"][index] = int(gguf.TokenType.NORMAL)
     merges = [" ".join(pair) for pair in described["model"]["merges"]]
     # llama.cpp adds BOS for this kind whatever the file says, and takes the template's away.
     return keys | {"model": "gemma4", "merges": merges, "add_space_prefix": False, "add_bos_token": True}
+
+
+def scored_piece_keys(pretrained: Pretrained) -> dict[str, Any]:
+    """SentencePiece's kind, with all its keys. llama.cpp joins the neighbours that make the best-scored token first."""
+    described, keys = tokenizer_json(pretrained), token_keys(pretrained)
+    steps = [step for step in (described["normalizer"], described["pre_tokenizer"]) if step]
+    if steps not in ([_MARKS_SPACES], [_ONLY_MARKS_SPACES]) or not described["model"]["byte_fallback"]:
+        raise no_gguf(pretrained, OTHER_TOKENS)
+    merges = described["model"]["merges"]
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    for index, token in enumerate(keys["tokens"]):
+        if _BYTE.fullmatch(token):
+            keys["token_type"][index] = int(gguf.TokenType.BYTE)
+    scores = [-float(ranks.get(token, len(merges))) for token in keys["tokens"]]
+    return keys | {"model": "llama", "scores": scores, "add_space_prefix": False}
 
 
 def _splitter(described: dict[str, Any]) -> str | None:

@@ -8,6 +8,8 @@ from ..refusal import no_gguf
 
 _FAMILIES = (
     "idefics3",
+    "paddleocr_vl",
+    "glm_ocr",
     "qwen2_vl",
     "qwen2_5_vl",
     "qwen3_vl",

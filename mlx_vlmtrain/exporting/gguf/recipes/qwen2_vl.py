@@ -15,12 +15,12 @@ class Qwen2VL(Recipe):
         return super().vision_names() | {r"projector\.ln_q": "v.post_ln", r"projector\.mlp\.([02])": r"mm.\1"}
 
     def vision_keys(self, budget: int) -> Keys:
-        settings = self.pretrained.imaging.budget_settings(budget)
+        limits = self.pretrained.imaging.budget_settings(budget)["size"]
         return super().vision_keys(budget) | {
             "image_size": 40 * self.vision.patch_size,  # llama.cpp only sizes its buffers by this
             "spatial_merge_size": self.vision.spatial_merge_size,
-            "image_min_pixels": settings["min_pixels"],
-            "image_max_pixels": settings["max_pixels"],
+            "image_min_pixels": limits["shortest_edge"],
+            "image_max_pixels": limits["longest_edge"],
         }
 
     def vision_tensors(self, tensors: Tensors) -> Tensors:

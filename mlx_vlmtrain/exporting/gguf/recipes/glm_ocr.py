@@ -1,0 +1,53 @@
+"""GLM-OCR, whose tower llama.cpp reads as it does Qwen's."""
+
+import re
+
+import mlx.core as mx
+
+from ....models.tensors import Tensors
+from ..recipe import BLOCK, LAYER, Keys, Names
+from .qwen2_vl import Qwen2VL
+
+
+class GlmOcr(Qwen2VL):
+    architecture = "glm4"
+    projector = "glm4v"
+    splits_qkv = False
+    warnings = (
+        "llama.cpp b9222 puts GLM-OCR's patches through a norm that the model lacks, for the base model too, so its "
+        "answers can differ. Try some held-out pictures there.",
+    )
+
+    def decoder_names(self) -> Names:
+        return super().decoder_names() | {
+            LAYER + "post_self_attn_layernorm": r"blk.\1.post_attention_norm",
+            LAYER + "post_mlp_layernorm": r"blk.\1.post_ffw_norm",
+            LAYER + r"mlp\.gate_up_proj": r"blk.\1.ffn_up",
+        }
+
+    def vision_names(self) -> Names:
+        return super().vision_names() | {
+            BLOCK + r"attn\.([qk])_norm": r"v.blk.\1.attn_\2_norm",
+            r"projector\.downsample": "mm.patch_merger",
+            r"projector\.merger\.proj": "mm.model.fc",
+            r"projector\.merger\.post_projection_norm": "mm.post_norm",
+            r"projector\.merger\.(gate|up|down)_proj": r"mm.\1",
+        }
+
+    def vision_keys(self, budget: int) -> Keys:
+        keys = super().vision_keys(budget) | {"attention.layer_norm_epsilon": float(self.vision.rms_norm_eps)}
+        for limit in ("image_min_pixels", "image_max_pixels"):  # its processor counts a pixel once in each frame
+            keys[limit] //= self.vision.temporal_patch_size
+        return keys
+
+    def decoder_tensors(self, tensors: Tensors) -> Tensors:
+        """With three axes, llama.cpp can only turn a head's two halves together, and this model turns neighbours."""
+
+        def in_halves(rows: mx.array) -> mx.array:
+            return rows.reshape(-1, self.head_width // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+        renamed = super().decoder_tensors(tensors)
+        return {name: in_halves(own) if re.search(r"\.attn_[qk]\.", name) else own for name, own in renamed.items()}
+
+
+RECIPE = GlmOcr
