@@ -41,12 +41,14 @@ def with_published_ids(folder):
         ("idefics3", "gguf", {}),
         ("qwen2_5_vl", "hf", {"window": 112, "published_head": True}),
         ("qwen3_vl", "hf", {"positions": 2304, "published_head": True}),
+        ("qwen3_vl_moe", "hf", {"positions": 2304, "published_head": True, "dense_layers": 0}),
         ("qwen3_5", "hf", {"positions": 2304}),
+        ("qwen3_5_moe", "hf", {"positions": 2304}),
     ],
 )
 def test_ollama_tells_two_pictures_apart(two_pictures, serve, monkeypatch, family, form, options):
     folder = export_adapter(two_pictures(family, **options), form, "export").path
-    if family in ("qwen2_5_vl", "qwen3_vl"):
+    if family in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"):
         with_published_ids(folder)
 
     def start(port):

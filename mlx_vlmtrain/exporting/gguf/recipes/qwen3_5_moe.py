@@ -7,7 +7,6 @@ from .qwen3_vl_moe import MIXTURE_NAMES, mixture_keys
 
 class Qwen35Mixture(Qwen35):
     architecture = "qwen35moe"
-    ollama_format = None
 
     @property
     def mlp_width(self) -> int:

@@ -8,7 +8,7 @@ from .qwen2_vl import Qwen2VL
 class Qwen3VL(Qwen2VL):
     architecture = "qwen3vl"
     projector = "qwen3vl_merger"
-    ollama_format: str | None = "hf"
+    ollama_format = "hf"
     splits_qkv = False
 
     def __init__(self, pretrained: Pretrained) -> None:

@@ -22,7 +22,6 @@ def mixture_keys(text: Any) -> Keys:
 
 class Qwen3VLMixture(Qwen3VL):
     architecture = "qwen3vlmoe"
-    ollama_format = None
 
     def decoder_names(self) -> Names:
         return super().decoder_names() | MIXTURE_NAMES
