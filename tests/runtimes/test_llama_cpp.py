@@ -159,12 +159,15 @@ def test_a_tuned_model_tells_two_pictures_apart(two_pictures, family):
     assert [whole_answer(f"{colour}.png") for colour in ("red", "blue")] == ["red", "blue"]
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "paddleocr_vl", "glm_ocr"])
-def test_a_large_picture_keeps_to_the_runs_budget(tiny, family):
-    tuned(tiny(family), max_image_tokens=16).save_adapter("adapter")
+@pytest.mark.parametrize(
+    ("family", "budget", "tokens"),
+    [("qwen2_vl", 16, 16), ("paddleocr_vl", 16, 16), ("glm_ocr", 16, 16), ("idefics3", 16, 4), ("gemma4", 70, 64)],
+)
+def test_a_large_picture_keeps_to_the_runs_budget(tiny, family, budget, tokens):
+    tuned(tiny(family), max_image_tokens=budget).save_adapter("adapter")
     export_adapter("adapter", "gguf", "gguf")
     picture(448, 448).save("a.png")
-    assert re.findall(r"n_tokens_batch = (\d+)", ask("a.png").stderr) == ["16"]
+    assert re.findall(r"n_tokens_batch = (\d+)", ask("a.png").stderr) == [str(tokens)]
 
 
 def as_llama_cpp_reads_gemma4(oracle, inputs):

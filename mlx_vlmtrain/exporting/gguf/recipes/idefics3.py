@@ -28,7 +28,8 @@ class Idefics3(Recipe):
         return super().vision_keys(budget) | {
             "image_size": side,
             "projector.scale_factor": self.pretrained.config.scale_factor,
-            "preproc_image_size": settings["size"]["longest_edge"] if is_tiled else side,
+            # With any size but 0, llama.cpp cuts at least one tile, and shows it before the whole picture.
+            "preproc_image_size": settings["size"]["longest_edge"] if is_tiled else 0,
         }
 
     def decoder_tensors(self, tensors: Tensors) -> Tensors:
