@@ -224,8 +224,8 @@ def _base_warnings(export: _Export) -> list[str]:
     if export.gguf and ollama_format(pretrained) != "gguf":
         fix = "For Ollama, use --format hf." if ollama_format(pretrained) else "Serve it with llama-server."
         warnings.append(
-            f"llama.cpp runs this export, but Ollama 0.24 misreads pictures for {pretrained.model_type} in this form, "
-            f"or fails to load it. {fix}"
+            f"llama.cpp runs this export, but Ollama 0.24 misreads pictures for most families in this form, or fails "
+            f"to load them, and is not known to run {pretrained.model_type} rightly. {fix}"
         )
     if export.gguf:
         warnings += export.gguf.warnings
