@@ -14,6 +14,7 @@ from .system.files import default_cache_dir
 
 DEFAULT_MAX_SEQ_LENGTH = 4096
 DEFAULT_MAX_IMAGE_TOKENS = 1280
+DEFAULT_MAX_VIDEO_TOKENS = 2560  # with the text between its frames, a video then fits in a row
 DEFAULT_CACHE_SIZE_GB = 20.0
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
 PAIR_ALGORITHMS, SAMPLING_ALGORITHMS = ("dpo", "orpo", "reward"), ("grpo", "ppo")
@@ -71,6 +72,8 @@ class TrainConfig:
     split: str | None = data(None, "the split to train on (train)", aliases=("--train-split",))
     max_seq_length: int = data(UnsetInt(DEFAULT_MAX_SEQ_LENGTH), "most tokens in a row", least=2)
     max_image_tokens: int = data(UnsetInt(DEFAULT_MAX_IMAGE_TOKENS), "most tokens for an image", least=1)
+    video_fps: float | None = data(None, "frames to take from each second of a video (the model's own)", above=0)
+    max_video_tokens: int = data(UnsetInt(DEFAULT_MAX_VIDEO_TOKENS), "most tokens for a video", least=1)
     skip_bad_rows: bool = data(False, "train on the rest instead of stopping", shapes_result=False)
 
     train_type: str = tuning(UnsetStr("lora"), "adapters, or the whole decoder", choices=("lora", "dora", "full"))

@@ -14,8 +14,8 @@ from .adapters.adapter_file import AdapterFiles, Record, read_head, save_adapter
 from .adapters.adapter_loading import apply_adapter, read_adapter
 from .adapters.neighbours import check_neighbours
 from .adapters.tuning import Tuning, apply_tuning, materialize, without_adapters
-from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, StrPath, TrainConfig
-from .data.encode import Encoder
+from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, DEFAULT_MAX_VIDEO_TOKENS, StrPath, TrainConfig
+from .data.encode import Encoder, VideoBudget
 from .engine import Engine
 from .errors import BaseModelError, InputError
 from .generation.sampler import Ending
@@ -39,8 +39,10 @@ class ModelSpec:
 
     @cached_property
     def encoder(self) -> Encoder:
-        max_seq_length = self.record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
-        return self.pretrained.encoder(max_seq_length, self.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS)
+        record = self.record
+        videos = VideoBudget(record.video_fps, record.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS)
+        max_seq_length = record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
+        return self.pretrained.encoder(max_seq_length, record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS, videos)
 
     @property
     def base(self) -> "ModelSpec":

@@ -29,3 +29,8 @@ if [ "$(uname)" = Linux ] && ! .venv/bin/python -c 'import ctypes; ctypes.CDLL("
 fi
 
 .venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}" >&2
+
+# transformers' video processors need torchvision. It is kept off the path, where it would change their image processors.
+if [ "${1:-}" = dev ] && [ ! -d .venv/video-oracle/torchvision ]; then
+  .venv/bin/python -m pip install --quiet --no-deps --target .venv/video-oracle torchvision==0.28.0 >&2
+fi

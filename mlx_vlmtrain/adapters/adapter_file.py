@@ -39,6 +39,8 @@ class Record:
     quantization_bits: int | None = None  # applied at load
     max_image_tokens: int | None = None
     max_seq_length: int | None = None
+    video_fps: float | None = None
+    max_video_tokens: int | None = None
     image_settings: dict[str, Any] = field(default_factory=dict)
     dtype: str | None = None  # that a GPU computed in, if not the model's own
     system: str | None = None  # the message that training gave to rows without one

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..arguments import checked_call, wrong_type
-from ..data.conversation import Place, Turn
-from ..data.media.images import image_source, inspect_image
+from ..data.conversation import Conversation, Place, Turn
+from ..data.inspection import Inspected, inspected
+from ..data.media.images import image_source, video_source
 from ..data.readers import ReadOptions, read
 from ..errors import InputError
 from ..evaluation.asking import Asker, Form
@@ -24,6 +25,7 @@ def answer_tokens(
     /,
     images: Any,
     *,
+    videos: Any = None,
     system: str | None = None,
     max_tokens: int = 512,
     temperature: float = 0.0,
@@ -38,15 +40,11 @@ def answer_tokens(
     record, encoder, engine = model.spec.record, model.spec.encoder, model.engine.for_inference()
     asker = Asker(encoder, Form.of(json_schema, choices, thinking), max_tokens)
     prompt = (record.prompt or record.question) if prompt is None else prompt
-    images = [] if images is None else list(images) if isinstance(images, list | tuple | Iterator) else [images]
-    turns = _turns(prompt, images, record.usual_system if system is None else system)
-    placed = [
-        encoder.place(source, inspect_image(source), size) for turn in turns for source, size in turn.sized_images
-    ]
-    for image in placed:
-        if image.info.pages > 1:
-            warn(f"{image.source.name} has {image.info.pages} pages, and only the first is shown.")
-    question = asker.question(Place("the prompt"), turns, placed, thinking)
+    turns = _turns(prompt, _listed(images), _listed(videos), record.usual_system if system is None else system)
+    (found,) = inspected([Conversation(Place("the prompt"), tuple(turns))], None)
+    assert isinstance(found, Inspected)
+    row, infos = found.sound()
+    question = asker.question(row.where, row.turns, encoder.placed(row.turns, infos), thinking)
     if asker.form.choices:
         (chances,) = asker.chances(engine, [question])
         noise = np.random.default_rng(seed).gumbel(size=len(chances))  # which makes the largest a fair draw
@@ -69,17 +67,22 @@ def answer_tokens(
             warn(f"The answer stopped at the end of the model's context, {encoder.capacity.context} tokens.")
 
 
-def _turns(prompt: Any, images: list[Any], system: str | None) -> Sequence[Turn]:
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple | Iterator) else [given]
+
+
+def _turns(prompt: Any, images: list[Any], videos: list[Any], system: str | None) -> Sequence[Turn]:
     if prompt is None:
         raise InputError("No prompt is given, and no adapter records one question for all its rows. Give --prompt.")
     if isinstance(prompt, str):
-        question = Turn("user", (*map(image_source, images), prompt))
+        question = Turn("user", (*map(image_source, images), *map(video_source, videos), prompt))
         return [Turn("system", (system,)), question] if system else [question]
     messages = [prompt] if isinstance(prompt, Mapping) else prompt
     if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
         raise wrong_type("prompt", prompt, "text, or a list of messages with a role and content")
     # Messages are read as a training row's are, so they need an answer to end with.
     row = {"messages": [*messages, {"role": "assistant", "content": "?"}], "images": images}
+    row |= {"videos": list(map(video_source, videos))} if videos else {}
     source = read([row], ReadOptions(system=system, every_row=True))
     if source.bad:
         raise InputError(f"The prompt cannot be used: {source.bad[0].cause}. Fix: {source.bad[0].fix}.")

@@ -56,7 +56,8 @@ class Model:
     def generate(self, prompt: Prompt = None, images: Any = (), **options: Any) -> str:
         """The answer to a question, to a list of chat messages, or else to the question that was trained with.
 
-        An image is a path, a URL, bytes or a PIL image. Options: `system` (the one that was trained with),
+        An image is a path, a URL, bytes or a PIL image; a PDF or a TIFF gives all its pages. Options: `videos` (a list,
+        each of which is a file or a list of frames), `system` (the one that was trained with),
         `max_tokens` (512), `temperature` (0, which is greedy), `seed`, `thinking`, and one of `json_schema` (a dict or
         a file) and `choices` (a list of answers).
         """
@@ -83,17 +84,19 @@ class Model:
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
         overwrite: bool = False,
+        per_page: bool = False,
     ) -> list[dict[str, Any]]:
         """A dict for each row: `images`, `answer` and `confidence`, or else `error`.
 
         `data` is a folder, a pattern, a list of pictures, or rows in any form that trains, with or without answers.
         `output_path` ends with .csv or .jsonl, and the same call continues it. `config` says how to read the rows.
-        The model thinks first if its training answers did, unless `thinking` says otherwise.
+        The model thinks first if its training answers did, unless `thinking` says otherwise. With `per_page`, each
+        page of a document is answered by itself.
         """
         given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
         asking = Form.of(json_schema, choices, bool(thinking)), max_tokens, thinking
-        return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, asking))
+        return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, asking, per_page))
 
     @checked_call
     def evaluate(
@@ -205,12 +208,16 @@ def load(
     quantization_bits: int | None = None,
     dtype: str | None = None,
     ignore: Sequence[str] = (),
+    video_fps: float | None = None,
+    max_video_tokens: int | None = None,
 ) -> Model:
     """Loads a model by alias, hub id or folder. What is not given is taken from the adapter.
 
     `ignore` names files beside another program's adapter that are to be done without.
     """
-    return Model(load_model(spec_of(model, adapter_path, max_image_tokens, quantization_bits, dtype, ignore)))
+    budgets = {"video_fps": video_fps, "max_video_tokens": max_video_tokens}
+    spec = spec_of(model, adapter_path, max_image_tokens, quantization_bits, dtype, ignore, **budgets)
+    return Model(load_model(spec))
 
 
 def spec_of(
@@ -220,7 +227,8 @@ def spec_of(
     quantization_bits: int | None = None,
     dtype: str | None = None,
     ignore: Sequence[str] = (),
+    **videos: float | None,
 ) -> ModelSpec:
     given = {"max_image_tokens": max_image_tokens, "quantization_bits": quantization_bits, "dtype": dtype}
     adapter = None if adapter_path is None else with_run_settings(open_adapter(adapter_path))
-    return describe(model, adapter, ignore, **{name: value or None for name, value in given.items()})
+    return describe(model, adapter, ignore, **{name: value or None for name, value in given.items()}, **videos)

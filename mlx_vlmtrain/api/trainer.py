@@ -217,7 +217,8 @@ class Trainer:
 def local_inputs_of(trainer: Trainer) -> list[Path] | None:
     """Every file that its summary rests on. None if that also rests on a download, a second model or code."""
     job = trainer._job
-    images = {image.source for example in (*job.course.train, *job.course.validation) for image in example.images}
+    examples = (*job.course.train, *job.course.validation)
+    images = {file for example in examples for image in example.images for file in image.source.files}
     if job.config.reference_model or job.practice or any(isinstance(image, RemoteImage) for image in images):
         return None
     pictures = [Path(image.path) for image in images if isinstance(image, FileImage)]

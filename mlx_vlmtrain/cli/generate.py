@@ -9,7 +9,10 @@ from .flags import parser_for
 def command(argv: Arguments) -> None:
     parser = parser_for("generate", __doc__)
     add_loading_flags(parser)
-    parser.add_argument("--image", action="extend", nargs="+", default=[], help="path or URL; repeatable")
+    parser.add_argument(
+        "--image", action="extend", nargs="+", default=[], help="a picture or PDF, by path or URL; repeatable"
+    )
+    parser.add_argument("--video", dest="videos", metavar="VIDEO", action="extend", nargs="+", help="likewise")
     parser.add_argument("--prompt", help="the question (the one that the adapter was trained with)")
     parser.add_argument("--system", help="a system message (the one that the adapter was trained with)")
     add_answer_flags(parser)

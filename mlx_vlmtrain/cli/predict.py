@@ -23,6 +23,7 @@ def command(argv: Arguments) -> None:
     )
     parser.add_argument("--output-path", metavar="FILE", help="ends with .csv or .jsonl (JSONL on standard output)")
     parser.add_argument("--overwrite", action="store_true", help="replace the file, instead of continuing it")
+    parser.add_argument("--per-page", action="store_true", help="answer each page of a document, and not the whole")
     add_answer_flags(parser)
     parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="even if the adapter learned to")
     parser.set_defaults(thinking=None)
@@ -38,7 +39,7 @@ def command(argv: Arguments) -> None:
     asking = Form.of(given["json_schema"], given["choices"], given["thinking"]), given["max_tokens"], given["thinking"]
     spec, path = spec_of(**{name: given[name] for name in LOADING}, ignore=config.ignore), given["output_path"]
     answered, first_error = 0, None
-    for result in predict(spec, lambda: load_model(spec), given["data"], path, config, asking):
+    for result in predict(spec, lambda: load_model(spec), given["data"], path, config, asking, given["per_page"]):
         answered += "answer" in result
         first_error = first_error or ("error" in result and f"{result['where']}: {result['error']}")
         if path is None:

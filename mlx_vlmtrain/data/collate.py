@@ -67,7 +67,8 @@ def pack(
     for sequence, prefix in zip(sequences, frozen):
         whole, start = sequence.expand(), prefix.length if prefix else 0
         expanded.append(Expanded(*(column[start:] for column in whole)))
-        own_positions.append(imaging.positions(whole.image_index >= 0, sequence.crops)[:, start:])
+        geometries = [image.geometry for image in sequence.images]
+        own_positions.append(imaging.positions(whole.image_index >= 0, geometries)[:, start:])
     # The last target is predicted, but nothing is predicted from it.
     inputs = [
         Expanded(*(column[:-1] for column in item)) if sequence.targets else item

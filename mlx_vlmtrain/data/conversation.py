@@ -1,6 +1,6 @@
 """A row as every reader delivers it: typed turns of text and images."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
@@ -65,6 +65,19 @@ class Turn:
     def sized_images(self) -> list[tuple[ImageSource, Resize | None]]:
         return list(zip_longest(self.images, self.sizes))
 
+    def with_images(self, replacements: Iterator[Sequence[ImageSource]]) -> "Turn":
+        parts: list[Part] = []
+        sizes: list[Resize | None] = []
+        own_sizes = iter(self.sizes)
+        for part in self.parts:
+            if isinstance(part, str):
+                parts.append(part)
+            else:
+                images = next(replacements)
+                parts += images
+                sizes += [next(own_sizes, None)] * len(images)
+        return replace(self, parts=tuple(parts), sizes=tuple(sizes) if self.sizes else ())
+
     @property
     def thinks(self) -> bool:
         return bool(self.reasoning.strip()) or "</think>" in self.text
@@ -95,6 +108,11 @@ class Conversation:
     @property
     def images(self) -> list[ImageSource]:
         return [image for turn in self.turns for image in turn.images]
+
+    def with_images(self, replacements: Iterable[Sequence[ImageSource]]) -> "Conversation":
+        """Each of its images gives way to the next of these."""
+        remaining = iter(replacements)
+        return replace(self, turns=tuple(turn.with_images(remaining) for turn in self.turns))
 
     def last_question(self) -> "Conversation":
         """With its last answer as its only trained one."""

@@ -4,16 +4,22 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
+from ..config import DEFAULT_MAX_VIDEO_TOKENS
 from ..errors import InputError, RowError
 from .boxes.grounding import with_boxes
 from .conversation import Conversation, Resize, Turn
 from .example import Example, PlacedImage, TokenSequence
+from .filming import Clip, Reel
 from .imaging import Geometry
+from .media.documents import Pages
 from .media.images import ImageInfo, ImageSource
+from .media.videos import FrameList, Video
 from .render import Renderer, Transcript
 
 SHRINK_FLOOR = 64  # tokens an image
+VIDEO_FLOOR = 4  # times that, for a video
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,11 @@ class Capacity:
     context_key: str = "max_position_embeddings"
 
 
+class VideoBudget(NamedTuple):
+    fps: float | None = None  # the model's own
+    tokens: int = DEFAULT_MAX_VIDEO_TOKENS
+
+
 @dataclass(frozen=True)
 class Encoded:
     example: Example
@@ -35,9 +46,12 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, renderer: Renderer, capacity: Capacity, max_seq_length: int, max_image_tokens: int) -> None:
+    def __init__(
+        self, renderer: Renderer, capacity: Capacity, max_seq_length: int, max_image_tokens: int, videos: VideoBudget
+    ) -> None:
         self.renderer, self.imaging, self.capacity = renderer, renderer.imaging, capacity
         self.max_seq_length, self.max_image_tokens = max_seq_length, max_image_tokens
+        self.videos = videos
         fewest = self.imaging.fewest_image_tokens
         if max_image_tokens < fewest:
             raise InputError(
@@ -47,7 +61,24 @@ class Encoder:
         self.geometry = lru_cache(maxsize=2**16)(self._geometry)
 
     def place(self, source: ImageSource, info: ImageInfo, size: Resize | None = None) -> PlacedImage:
+        if isinstance(source, Video):
+            return PlacedImage(source, info, self.reel(source, info, self.videos.tokens, size), size)
         return PlacedImage(source, info, self.geometry(info.width, info.height, self.max_image_tokens, size), size)
+
+    def placed(self, turns: Sequence[Turn], infos: Mapping[ImageSource, ImageInfo]) -> list[PlacedImage]:
+        return [self.place(source, infos[source], size) for turn in turns for source, size in turn.sized_images]
+
+    def reel(self, video: Video, info: ImageInfo, budget: int | None, size: Resize | None) -> Reel:
+        filming, fps = self.renderer.filming(), video.fps or self.videos.fps
+        if budget and budget < filming.fewest_tokens:
+            raise InputError(
+                f"--max-video-tokens is {budget}, but this model makes {filming.fewest_tokens} tokens of one frame. "
+                f"Use --max-video-tokens {VIDEO_FLOOR * filming.fewest_tokens} or more."
+            )
+        clip = Clip(
+            info.width, info.height, info.frames, info.fps or fps or filming.usual_fps, isinstance(video, FrameList)
+        )
+        return filming.reel(clip, fps, budget, size)
 
     def prompt(self, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool = False) -> TokenSequence:
         sequence = self.renderer.tokenize(self.renderer.prompt(turns, thinking), images)
@@ -59,9 +90,7 @@ class Encoder:
 
         With `reserved`, an answer of so many tokens must fit in place of the row's only one, which is never trained.
         """
-        images = [
-            self.place(source, infos[source], size) for turn in conversation.turns for source, size in turn.sized_images
-        ]
+        images = self.placed(conversation.turns, infos)
         ends = [index + 1 for index, turn in enumerate(conversation.turns) if turn.is_target]
         tries: dict[int, Encoded] = {}
 
@@ -76,8 +105,10 @@ class Encoder:
         if length > self.max_seq_length:
             raise RowError(
                 "too long",
-                f"it needs {length} tokens at the least, and --max-seq-length is {self.max_seq_length}",
-                f"use --max-seq-length {length} or more, or shorten the row" + _shorter_answers(reserved),
+                f"it needs {length} tokens at the least{_for_pages(images)}, and --max-seq-length is "
+                f"{self.max_seq_length}",
+                f"use --max-seq-length {length} or more, or {_fewer_pages(images) or 'shorten the row'}"
+                + _shorter_answers(reserved),
             )
         for sequence in encoded.example.sequences:
             self._check_capacity(sequence, reserved)
@@ -128,6 +159,10 @@ class Encoder:
         return capped(caps[max(first_too_long - 1, 0)])
 
     def _shrink(self, image: PlacedImage, cap: int) -> Geometry:
+        if isinstance(image.source, Video):
+            floor = VIDEO_FLOOR * max(SHRINK_FLOOR, self.renderer.filming().fewest_tokens)
+            is_small = image.geometry.tokens <= max(cap, floor)
+            return image.geometry if is_small else self.reel(image.source, image.info, max(cap, floor), image.size)
         # Sizes come in steps, so a cap at the floor can give fewer tokens than the floor.
         for budget in range(cap, image.geometry.tokens):
             geometry = self.geometry(image.info.width, image.info.height, budget, image.size)
@@ -147,16 +182,26 @@ class Encoder:
                 "use the tokenizer files that belong to these weights",
             )
         if length > capacity.context:
+            fewer = _fewer_pages(sequence.images) or "fewer or smaller images"
             raise RowError(
                 "past the context",
-                f"it has {length} tokens, but the model's context is {capacity.context} "
+                f"it has {length} tokens{_for_pages(sequence.images)}, but the model's context is {capacity.context} "
                 f"({capacity.context_key} in {capacity.config_file})",
-                f"use --max-seq-length {capacity.context}, or fewer or smaller images" + _shorter_answers(reserved),
+                f"use --max-seq-length {capacity.context}, or {fewer}" + _shorter_answers(reserved),
             )
 
 
 def _needed(example: Example, reserved: int) -> int:
     return example.sequences[0].prompt_length + reserved if reserved else example.length
+
+
+def _for_pages(images: Sequence[PlacedImage]) -> str:
+    pages = sum(isinstance(image.source, Pages) for image in images)
+    return f", with its {pages:,} pages" if pages > 1 else ""
+
+
+def _fewer_pages(images: Sequence[PlacedImage]) -> str:
+    return "choose pages, as in file.pdf#page=1-4" if _for_pages(images) else ""
 
 
 def _shorter_answers(reserved: int) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from .conversation import Conversation, Resize
+from .filming import Reel
 from .imaging import Crop, Geometry
 from .media.images import ImageInfo, ImageSource
 
@@ -22,6 +23,10 @@ class PlacedImage(NamedTuple):
     def key(self) -> tuple[str, Geometry]:
         """Equal for images that give the same features."""
         return self.info.digest, self.geometry
+
+    @property
+    def is_video(self) -> bool:
+        return isinstance(self.geometry, Reel)
 
 
 class Expanded(NamedTuple):
@@ -48,6 +53,16 @@ class TokenSequence:
     @property
     def runs(self) -> list[int]:
         return [run for image in self.images for run in image.geometry.runs]
+
+    @property
+    def written_ids(self) -> np.ndarray:
+        """`ids`, in which every placeholder is an image's, with those of videos as the model has them."""
+        if not any(image.is_video for image in self.images):
+            return self.ids
+        ids, geometries = self.ids.copy(), [image.geometry for image in self.images]
+        own = [item.filming.token_id if isinstance(item, Reel) else self.image_token_id for item in geometries]
+        ids[ids == self.image_token_id] = np.repeat(own, [len(item.runs) for item in geometries])
+        return ids
 
     @property
     def key(self) -> Hashable:
@@ -80,7 +95,7 @@ class TokenSequence:
         repeats[is_run] = self.runs
         image_index = np.full(len(self.ids), -1)
         image_index[is_run] = [index for index, image in enumerate(self.images) for _ in image.geometry.runs]
-        return Expanded(*(np.repeat(column, repeats) for column in (self.ids, self.is_target, image_index)))
+        return Expanded(*(np.repeat(column, repeats) for column in (self.written_ids, self.is_target, image_index)))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,6 +11,7 @@ from PIL import Image
 from .boxes.annotation import WHOLE_IMAGE, Corners
 from .boxes.box_style import BoxStyle
 from .conversation import Resize
+from .media.resizing import FILTERS, resized
 
 
 class Crop(NamedTuple):
@@ -48,6 +49,7 @@ class Imaging(ABC):
     template_writes_answers = True  # as the model does. If not, an answer is the reply and `end_of_turn`
     content_tokens: frozenset[str] = frozenset()  # special tokens that users may write, such as box markers
     markup_tokens = r"(?!)"  # a pattern for the special tokens that `markup` writes, or that the family reserves
+    resizes_as_torch = False  # its processor has no form that uses Pillow
     takes_any_size = False  # so a row can ask for one
     fewest_image_tokens = 1
     closing_tokens = 1  # that mark an image's end
@@ -84,7 +86,7 @@ class Imaging(ABC):
         """What replaces the template's image token, with one image token for each of `geometry.runs`."""
         return self.image_token
 
-    def positions(self, is_image: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
+    def positions(self, is_image: np.ndarray, geometries: Sequence[Geometry]) -> np.ndarray:
         """(position_axes, tokens) for one sequence."""
         return np.arange(len(is_image))[None]
 
@@ -97,7 +99,10 @@ class Imaging(ABC):
         return end.rstrip().endswith("<think>")
 
     def resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        return image.resize((width, height), Image.Resampling(int(self.processor.resample)))
+        resample = Image.Resampling(int(self.processor.resample))
+        if self.resizes_as_torch and resample in FILTERS:
+            return resized(image, width, height, resample)
+        return image.resize((width, height), resample)
 
     def pixels(self, image: Image.Image, geometry: Geometry) -> list[np.ndarray]:
         """A normalized (height, width, 3) array for each crop."""

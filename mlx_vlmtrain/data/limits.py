@@ -5,6 +5,8 @@ MB = 1 << 20
 MAX_IMAGE_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
 MAX_IMAGE_SIDE = 200_000
 MAX_IMAGE_BYTES = 1024 * MB  # a 100-megapixel 16-bit TIFF is 600 MB
+MAX_PAGES = 1000  # of a document that is used whole
+MAX_PAGE_INCHES = 200  # as the PDF standard has it
 
 MAX_DOWNLOAD_BYTES = 256 * MB
 MAX_REDIRECTS = 5

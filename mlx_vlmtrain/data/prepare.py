@@ -12,7 +12,7 @@ from .boxes.grounding import box_notes
 from .conversation import BadRow, Conversation
 from .encode import Encoded, Encoder
 from .example import Example
-from .media.image_index import with_inspected_images
+from .inspection import Inspected, inspected
 from .media.images import ImageInfo, ImageSource
 from .readers import Source
 
@@ -55,18 +55,18 @@ def prepare(
             result.changes["rows_with_unused_sizes"] += any(image.size for image in encoded.example.images)
         result.changes.update(box_notes(encoded.example, encoder.imaging))
 
-    images = [list(dict.fromkeys(row.images)) for row in source.rows]
-    rows = progress(source.rows, desc="Checking rows", unit=" rows", leave=False, delay=1)
-    for row, own, outcomes in zip(rows, images, with_inspected_images(images, cache_dir)):
-        infos.update((image, info) for image, info in zip(own, outcomes) if isinstance(info, ImageInfo))
-        faults = [outcome for outcome in outcomes if isinstance(outcome, RowError)]
+    rows = inspected(source.rows, cache_dir, later_pages=not source.leftovers.is_ignored("pages"))
+    for found in progress(rows, total=len(source.rows), desc="Checking rows", unit=" rows", leave=False, delay=1):
+        assert isinstance(found, Inspected)
+        row, own_infos, faults = found
+        infos.update(own_infos)
         if not faults:
             try:
                 add(_questions(row) if by_question else [row])
             except RowError as error:
                 faults.append(error)
         result.bad.extend(BadRow(row.where, fault.kind, fault.cause, fault.fix) for fault in faults)
-    _name_later_pages(infos, source.leftovers)
+    _name_animations(infos, source.leftovers)
     result.bad.sort(key=lambda row: row.where)
     return result
 
@@ -80,12 +80,7 @@ def _questions(row: Conversation) -> list[Conversation]:
     return [*(replace(question, fields=fields) for question in earlier), last]
 
 
-def _name_later_pages(infos: Mapping[ImageSource, ImageInfo], leftovers: Leftovers) -> None:
-    documents = [(image, info) for image, info in infos.items() if info.pages > 1]
-    if documents:
-        (image, info), others = documents[0], f", as would {len(documents) - 1:,} more" if documents[1:] else ""
-        cause = f"{image.name} has {info.pages} pages, and would show only its first{others}"
-        leftovers.stop("pages", cause, "save each page as a picture, and list them in the row")
+def _name_animations(infos: Mapping[ImageSource, ImageInfo], leftovers: Leftovers) -> None:
     animations = [image.name for image, info in infos.items() if info.is_animated]
     if animations and not leftovers.is_ignored("frames"):
         leftovers.remark(

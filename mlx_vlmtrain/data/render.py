@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,9 +13,11 @@ import numpy as np
 
 from ..errors import InputError, RowError
 from .chat_template import ChatTemplate, Message
-from .conversation import Turn
+from .conversation import Part, Turn
 from .example import PlacedImage, TokenSequence
+from .filming import Filming, Reel
 from .imaging import Imaging
+from .media.videos import Video
 from .tokens import END_THINK, THINK, Vocabulary
 
 Span = tuple[int, int]
@@ -40,8 +42,16 @@ class _Rendered(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Collection[int]) -> None:
-        self.imaging = imaging
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str,
+        imaging: Imaging,
+        eos_ids: Collection[int],
+        filming: Callable[[], Filming],
+    ) -> None:
+        """`filming` is only asked for by a row that has a video, and may refuse it."""
+        self.imaging, self.filming = imaging, filming
         self._template = ChatTemplate(template, tokenizer, imaging.switches_thinking)
         self.vocabulary = Vocabulary(tokenizer, template, imaging, eos_ids)
         image_token_id = self.vocabulary.token_id(imaging.image_token)
@@ -75,7 +85,7 @@ class Renderer:
 
     def prompt(self, turns: Sequence[Turn], thinking: bool = False) -> Transcript:
         """What the model is given when it is to answer these turns."""
-        text = self._template.render([self._message(turn) for turn in turns], generation_prompt=True, thinking=thinking)
+        text = self._render([self._message(turn) for turn in turns], generation_prompt=True, thinking=thinking)
         return Transcript(text, (), self._count_images(text, turns))
 
     def transcripts(self, turns: Sequence[Turn]) -> list[Transcript]:
@@ -131,9 +141,7 @@ class Renderer:
         """A base model's template takes a flat list of parts, and writes nothing for turns."""
         turns = [Turn("user", ("Q?",)), Turn("assistant", ("A!",))]
         with suppress(RowError):  # some rows may suit it
-            text = self._template.render(
-                [self._message(turn) for turn in turns], generation_prompt=False, thinking=False
-            )
+            text = self._render([self._message(turn) for turn in turns], generation_prompt=False, thinking=False)
             if not any(turn.text in text for turn in turns):
                 raise InputError(
                     f"The chat template in {self._template.folder} writes nothing for a conversation, so this "
@@ -143,10 +151,10 @@ class Renderer:
     def _through_answer(self, messages: list[Message]) -> tuple[str, int, bool]:
         """The text up to the end of the last message, where that answer starts, and whether it lost its reasoning."""
         thoughts, reply = _split_thoughts(messages[-1])
-        prompt = self._template.render(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
+        prompt = self._render(messages[:-1], generation_prompt=True, thinking=bool(thoughts))
         if not self.imaging.template_writes_answers:
             return f"{prompt}{reply}{self.imaging.end_of_turn}", len(prompt), bool(thoughts)
-        text = self._template.render(messages, generation_prompt=False, thinking=bool(thoughts))
+        text = self._render(messages, generation_prompt=False, thinking=bool(thoughts))
         start = len(prompt) if text.startswith(prompt) else _shorter_opening(prompt, text, reply)
         stop = None if start is None else self._stop.search(text, start)
         if stop is None:
@@ -203,7 +211,8 @@ class Renderer:
             flags[start:end] = b"\1" * (end - start)
         text, *rest = transcript.text.split(self._mark)
         for image, after in zip(images, rest, strict=True):
-            markup = self.imaging.markup(image.geometry, text, after)
+            seen = image.geometry
+            markup = seen.filming.markup(seen) if isinstance(seen, Reel) else self.imaging.markup(seen, text, after)
             flags[len(text) : len(text) + len(self._mark)] = bytes(len(markup))
             text += markup + after
         return text, flags
@@ -218,7 +227,7 @@ class Renderer:
             )
         if turn.role == "system" and self._system_is_text and not turn.images:
             return {"role": "system", "content": guard(turn.text)}
-        content = [{"type": "text", "text": guard(p)} if isinstance(p, str) else {"type": "image"} for p in turn.parts]
+        content = [self._part(part) for part in turn.parts]
         if turn.role == "assistant" and self._answer_suffix:
             last = content.pop()["text"] if content and "text" in content[-1] else ""
             content.append({"type": "text", "text": last + self._answer_suffix})
@@ -229,6 +238,21 @@ class Renderer:
             if turn.reasoning
             else message
         )
+
+    def _part(self, part: Part) -> dict[str, str]:
+        if isinstance(part, str):
+            return {"type": "text", "text": self.vocabulary.guard(part)}
+        if not isinstance(part, Video):
+            return {"type": "image"}
+        return {"type": "video"} if self.filming().template_text else {"type": "text", "text": self._mark}
+
+    def _render(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
+        """With a video marked as an image is."""
+        text = self._template.render(messages, generation_prompt, thinking)
+        parts = (part for message in messages if not isinstance(message["content"], str) for part in message["content"])
+        if any(part["type"] == "video" for part in parts):
+            return text.replace(self.filming().template_text or self._mark, self._mark)
+        return text
 
     def _count_images(self, text: str, turns: Sequence[Turn]) -> int:
         given = sum(len(turn.images) for turn in turns)

@@ -29,7 +29,9 @@ class HeldOut:
 
     def inputs(self, spec: ModelSpec) -> list[Path]:
         """Every file that scoring these rows rests on."""
-        images = [Path(image.source.name) for example in self.examples for image in example.images]
+        images = [
+            Path(file.name) for example in self.examples for image in example.images for file in image.source.files
+        ]
         run = run_of(spec.adapter.folder) if spec.adapter else None
         of_the_run = [run[0] / name for name in (RECORD_FILE, METRICS_FILE, TERMS_FILE)] if run else []
         return [*self.files, *images, *spec.files(), *of_the_run]

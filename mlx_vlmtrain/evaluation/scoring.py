@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import mlx.core as mx
@@ -167,8 +167,9 @@ def _log_probabilities(engine: Engine, examples: Sequence[Example], asker: Asker
 
 def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) -> Example:
     """With these images in place of its own. Of a pair, the chosen side alone."""
-    transcripts = encoder.renderer.transcripts(example.conversation.turns)
-    return replace(example, sequences=tuple(encoder.renderer.tokenize(item, images) for item in transcripts))
+    row = example.conversation.with_images([image.source] for image in images)  # a video may stand in for a picture
+    transcripts = encoder.renderer.transcripts(row.turns)
+    return Example(row, tuple(encoder.renderer.tokenize(item, images) for item in transcripts))
 
 
 def _asked(example: Example, asker: Asker) -> Question:

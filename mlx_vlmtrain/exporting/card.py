@@ -65,6 +65,8 @@ def card(
         "Method": _KINDS[tuning.kind] + low_rank,
         "Trained whole": ", ".join(tuning.whole) or None,
         "Most tokens for an image": files.record.max_image_tokens,
+        "Frames from a second of video": files.record.video_fps,
+        "Most tokens for a video": files.record.max_video_tokens if summary.get("videos") else None,
         "Prompt": files.record.prompt or (files.record.question if is_private else None),
         "System message": files.record.system or None,
         "Objective": settings.get("algorithm"),

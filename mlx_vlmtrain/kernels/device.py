@@ -191,7 +191,7 @@ def attention_values(heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple
 
 def recurrence_values(state: int, tokens: int) -> tuple[float, float]:
     """As `attention_values`, for the gated delta rule. A CPU keeps every token's state; Metal recomputes them."""
-    return (0, state * tokens / 2) if on_gpu() else (2 * state * tokens, state * tokens)
+    return (0, state * tokens / 2) if on_gpu() else (2 * state * tokens, 2.4 * state * tokens)
 
 
 def memory_margin() -> float:

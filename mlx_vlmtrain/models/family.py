@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
+from ..data.filming import Filming
 from ..data.imaging import Imaging
 from .network import Network
 
@@ -60,6 +61,8 @@ class Family:
     network: Callable[[Any], Network]
     prefixes: tuple[Prefix, ...]
     debug_size: DebugSize
+    # For each of its model types that takes video.
+    filming: Mapping[str, Callable[[Any, ImageSettings], Filming]] = field(default_factory=dict)
     decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
     has_windows: bool = False  # its decoder computes the sliding window that its config gives
     spellings: tuple[Spelling, ...] = ()

@@ -13,8 +13,7 @@ from mlx.utils import tree_flatten
 from ..data.collate import Batch, Cut, Packing
 from ..data.example import PlacedImage
 from ..data.imaging import Imaging
-from ..data.media.images import open_image
-from ..errors import InputError
+from ..data.seeing import pixels_of
 from ..kernels import device
 from .feature_store import FeatureStore, digest_arrays
 from .network import Network
@@ -53,7 +52,7 @@ class Features:
                 return
             is_at_hand = image.key in self._decoding or image.key in self._held
             if not is_at_hand and not (self.store and self.key(image) in self.store):
-                self._decoding[image.key] = _DECODERS.submit(_pixels, image, self._imaging)
+                self._decoding[image.key] = _DECODERS.submit(pixels_of, image, self._imaging)
 
     def hold(self, images: Sequence[PlacedImage]) -> None:
         self._held = {image.key: self._held[image.key] for image in images if image.key in self._held}
@@ -85,7 +84,7 @@ class Features:
         pixels = []
         for image in images:
             future = self._decoding.pop(image.key, None)
-            crops = future.result() if future else _pixels(image, self._imaging)
+            crops = future.result() if future else pixels_of(image, self._imaging)
             pixels += [mx.array(crop).astype(self._network.dtype) for crop in crops]
         with device.gradient_free():
             encoded = self._network.encode(pixels, "pixels", self.cut)
@@ -94,10 +93,3 @@ class Features:
 
     def key(self, image: PlacedImage) -> str:
         return xxhash.xxh3_128_hexdigest(repr((self._identity, image.key)).encode())
-
-
-def _pixels(image: PlacedImage, imaging: Imaging) -> list[np.ndarray]:
-    # Features are filed under the content that was checked, so they must be made from that content.
-    if xxhash.xxh3_128_hexdigest(image.source.read()) != image.info.digest:
-        raise InputError(f"{image.source.name} changed after it was checked. Restore it, or start a new run.")
-    return imaging.pixels(open_image(image.source), image.geometry)

@@ -4,16 +4,20 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..config import StrPath, TrainConfig, cache_folder
 from ..data.conversation import Conversation
+from ..data.inspection import inspected, page_by_page
 from ..data.media.image_sources import FileImage, RemoteImage
+from ..data.media.videos import Video
 from ..data.readers.questions import Row, read_questions
 from ..errors import InputError
 from ..evaluation.asking import Asker, Form
 from ..evaluation.held_out import read_as_trained
+from ..leftovers import Leftovers
 from ..loader import LoadedModel, ModelSpec
 from ..system import macos
 from ..system.console import counted, warn
@@ -32,6 +36,7 @@ def predict(
     output_path: StrPath | None,
     config: TrainConfig,
     asking: tuple[Form, int, bool | None],
+    per_page: bool = False,
 ) -> Iterator[Result]:
     """`asking` is the form, the most tokens, and whether to think. `config.overwrite` starts the file afresh."""
     form, max_tokens, thinking = asking
@@ -44,18 +49,23 @@ def predict(
     rows, files, warnings = read_questions(data, options, to_judge=spec.record.is_reward_model)
     for warning in warnings:
         warn(warning)
+    later_pages = not Leftovers(options.ignore).is_ignored("pages")
+    if per_page:
+        rows = list(page_by_page(rows, cache_folder(config)))
+    images = [image for row in rows if isinstance(row, Conversation) for image in row.images]
     if path:
-        pictures = (Path(image.name) for row in rows if isinstance(row, Conversation) for image in row.images)
+        pictures = (Path(file.name) for image in images for file in image.files)
         check_output(path, [*files, *pictures, *spec.files()], "--output-path")
     labeller: Labeller | Judge
+    inspect = partial(inspected, cache_dir=cache_folder(config), later_pages=later_pages)
     if not spec.record.is_reward_model:
         asker = Asker(spec.encoder, form, max_tokens, config.max_memory_gb)
-        labeller = Labeller(asker, thinking, spec.record.answers_are_boxes, cache_folder(config))
+        labeller = Labeller(asker, thinking, spec.record.answers_are_boxes, inspect)
     elif form == Form():
-        labeller = Judge(spec.encoder, config.max_memory_gb, cache_folder(config))
+        labeller = Judge(spec.encoder, config.max_memory_gb, inspect)
     else:
         raise InputError("A reward model scores the rows' own answers. Drop --json-schema and --choices.")
-    settings = {
+    settings: dict[str, Any] = {
         "--split": options.split,
         "--prompt": options.prompt,
         "--system": options.system,
@@ -64,7 +74,10 @@ def predict(
         "--json-schema": json.dumps(form.schema),  # as text, since the order of its keys counts
         "--choices": list(form.choices),
         "--thinking": thinking,
+        "--per-page": per_page,
     }
+    if any(isinstance(image, Video) for image in images):
+        settings |= {"--video-fps": spec.encoder.videos.fps, "--max-video-tokens": spec.encoder.videos.tokens}
 
     with _journal(path) as journal, macos.awake():
         output = Output(path, journal, spec.record.is_reward_model) if path else None
@@ -93,7 +106,7 @@ def predict(
 
 def _continue_or_clear(journal: Journal, settings: dict[str, Any], path: Path, overwrite: bool) -> None:
     earlier = journal.get("settings") or settings
-    changed = [name for name in settings if earlier.get(name) != settings[name]]
+    changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
     if changed and path.exists() and not overwrite:
         raise InputError(
             f"{path} was begun with another {' and '.join(name.removeprefix('the ') for name in changed)}, so it "
@@ -122,7 +135,9 @@ def _identity(row: Row) -> str:
     """Not its place, since rows may be added before it."""
     if not isinstance(row, Conversation):
         return ""
-    images = [image.name if isinstance(image, FileImage | RemoteImage) else image.stamp() for image in row.images]
+    images = [
+        image.name if isinstance(image.files[0], FileImage | RemoteImage) else image.stamp() for image in row.images
+    ]
     return f"row {digest_of(ascii([images, [turn.text for turn in row.turns]]).encode())}"
 
 

@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 
 import xxhash
 
-from ..data.conversation import BadRow, Conversation
+from ..data.conversation import BadRow
 from ..data.encode import Encoder
 from ..data.example import Example, TokenSequence
-from ..data.media.image_index import with_inspected_images
-from ..data.media.images import ImageInfo
+from ..data.inspection import Inspect, Inspected
 from ..data.readers.questions import Row
 from ..engine import Engine
 from ..errors import RowError
@@ -24,29 +22,26 @@ from .labelling import Result, describe_row
 
 
 class Judge:
-    def __init__(self, encoder: Encoder, max_memory_gb: float | None, cache_dir: Path | None) -> None:
-        self._encoder, self._max_memory_gb, self._cache_dir = encoder, max_memory_gb, cache_dir
+    def __init__(self, encoder: Encoder, max_memory_gb: float | None, inspect: Inspect) -> None:
+        self._encoder, self._max_memory_gb, self._inspect = encoder, max_memory_gb, inspect
 
     def results(self, engine: Engine, rows: Sequence[Row], journal: Journal) -> Iterator[Result]:
-        images = [row.images if isinstance(row, Conversation) else [] for row in rows]
         with (
-            closing(with_inspected_images(images, self._cache_dir)) as inspected,
+            closing(self._inspect(rows)) as inspected,
             progress(total=len(rows), desc="Scoring", unit="row", leave=False) as bar,
         ):
-            encoded = ((row, self._encoded(row, outcomes)) for row, outcomes in zip(rows, inspected))
+            encoded = ((row, self._encoded(found)) for row, found in zip(rows, inspected))
             while group := list(islice(encoded, ROWS_AT_ONCE)):
                 self._score(engine, [item for _, item in group if isinstance(item, Example)], journal)
                 for row, item in group:
                     bar.update()
                     yield describe_row(row) | _fields(item, journal)
 
-    def _encoded(self, row: Row, outcomes: Sequence[ImageInfo | RowError]) -> Example | RowError | BadRow:
-        if isinstance(row, BadRow):
-            return row
-        infos = {image: info for image, info in zip(row.images, outcomes) if isinstance(info, ImageInfo)}
+    def _encoded(self, found: Inspected | BadRow) -> Example | RowError | BadRow:
+        if isinstance(found, BadRow):
+            return found
         try:
-            for fault in (outcome for outcome in outcomes if isinstance(outcome, RowError)):
-                raise fault.with_traceback(None)
+            row, infos = found.sound()
             return self._encoder.encode(row.last_question(), infos).example
         except RowError as error:
             return error

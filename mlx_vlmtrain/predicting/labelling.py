@@ -3,18 +3,16 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from ..data.boxes.grounding import read_boxes, with_boxes
-from ..data.conversation import BadRow, Conversation
-from ..data.media.image_index import with_inspected_images
-from ..data.media.images import ImageInfo
+from ..data.conversation import BadRow
+from ..data.inspection import Inspect, Inspected
 from ..data.readers.questions import Row
 from ..engine import Engine
 from ..errors import RowError
 from ..evaluation.asking import Answer, Asker, Question
-from ..system.console import counted, duration, progress, say, warn
+from ..system.console import counted, duration, progress, say
 from ..system.journal import Journal
 from .forecast import Forecast
 
@@ -24,8 +22,8 @@ ROWS_A_ROUND = 256  # whose prompts are held at once. The last answers of a roun
 
 
 class Labeller:
-    def __init__(self, asker: Asker, thinking: bool, reads_boxes: bool, cache_dir: Path | None) -> None:
-        self._asker, self._thinking, self._reads_boxes, self._cache_dir = asker, thinking, reads_boxes, cache_dir
+    def __init__(self, asker: Asker, thinking: bool, reads_boxes: bool, inspect: Inspect) -> None:
+        self._asker, self._thinking, self._reads_boxes, self._inspect = asker, thinking, reads_boxes, inspect
 
     def results(self, engine: Engine, rows: Sequence[Row], journal: Journal) -> Iterator[Result]:
         kept = min(journal.get("answers") or 0, len(rows))
@@ -62,21 +60,15 @@ class Labeller:
                 yield describe_row(row) | self._fields(question, Answer(*journal.get(question.key)))
 
     def _questions(self, rows: Sequence[Row]) -> Generator[tuple[Row, Question | RowError | BadRow], None, None]:
-        images = [row.images if isinstance(row, Conversation) else [] for row in rows]
-        for row, outcomes in zip(rows, with_inspected_images(images, self._cache_dir)):
+        for row, found in zip(rows, self._inspect(rows)):
             try:
-                yield row, self._question(row, outcomes) if isinstance(row, Conversation) else row
+                yield row, self._question(found) if isinstance(found, Inspected) else found
             except RowError as error:
                 yield row, error
 
-    def _question(self, row: Conversation, outcomes: list[ImageInfo | RowError]) -> Question:
-        encoder, placed = self._asker.encoder, []
-        for (source, size), info in zip((pair for turn in row.turns for pair in turn.sized_images), outcomes):
-            if isinstance(info, RowError):
-                raise info.with_traceback(None)
-            if info.pages > 1:
-                warn(f"{source.name} has {info.pages} pages, and only the first is shown.")
-            placed.append(encoder.place(source, info, size))
+    def _question(self, found: Inspected) -> Question:
+        encoder, (row, infos) = self._asker.encoder, found.sound()
+        placed = encoder.placed(row.turns, infos)
         turns = with_boxes(row, placed, encoder.imaging).turns[:-1]
         return self._asker.question(row.where, turns, placed, self._thinking)
 

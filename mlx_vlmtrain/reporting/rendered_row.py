@@ -1,6 +1,6 @@
 """A row as the model is given it."""
 
-from itertools import groupby
+from itertools import groupby, islice
 
 from ..data.encode import Encoder
 from ..data.example import Example, TokenSequence
@@ -28,13 +28,13 @@ class RenderedRow:
 
 def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[str, bool]]:
     """Stretches of text, each trained or not. A run of image tokens is written once, with its length."""
-    ids, counts = sequence.ids.tolist(), iter(sequence.runs)
-    image_token, stretches, start = vocabulary.token(sequence.image_token_id), [], 0
+    ids, counts = sequence.written_ids.tolist(), iter(sequence.runs)
+    stretches, start = [], 0
     kinds = zip(sequence.is_target.tolist(), sequence.ids == sequence.image_token_id)
     for (trained, is_image), run in groupby(kinds):
         end = start + len(list(run))
         if is_image:
-            text = "".join(f"{image_token}×{next(counts)}" for _ in range(start, end))
+            text = f"{vocabulary.token(ids[start])}×{sum(islice(counts, end - start))}"
         else:  # decoded after the token before, since some tokenizers drop a leading space
             before = max(start - 1, 0)
             text = vocabulary.decode(ids[before:end])[len(vocabulary.decode(ids[before:start])) :]

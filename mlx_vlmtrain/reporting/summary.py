@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..data.boxes.grounding import box_warnings
+from ..data.encode import Encoder
 from ..data.example import PlacedImage
+from ..data.filming import Reel
 from ..data.findings import classes, repeats, shrinking
 from ..data.imaging import Imaging
+from ..data.media.documents import Pages
+from ..data.media.videos import Video
 from ..data.splits import Part
 from ..kernels import device
 from ..system.console import counted, duration
@@ -20,6 +24,7 @@ from ..training.job import Job
 from ..training.practice.plan import PracticePlan
 from .html import fragment
 from .rendered_row import marked_text
+from .strips import terminal_strip, told
 
 SHOWN_CLASSES = 20
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would act on these
@@ -67,6 +72,8 @@ class Summary:
     classes: dict[str, int] = field(default_factory=dict)  # training rows or boxes of each, if the answers are classes
     shrinking: dict[str, Any] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)  # of GRPO and PPO: the groups, and the rewards' weights
+    videos: dict[str, Any] = field(default_factory=dict)  # their number, lengths, frames and tokens
+    documents: dict[str, int] = field(default_factory=dict)  # that are PDFs or have several pages, and their pages
     _preview: tuple[Sequence[PlacedImage], Imaging | None] = field(default=((), None), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -77,8 +84,7 @@ class Summary:
         rows = f"{self.rows:,} to train on, {validation if self.validation_rows else 'none for validation'}"
         images = f"{self.images:,} distinct"
         if self.images:
-            least, most = self.image_tokens["min"], self.image_tokens["max"]
-            images += f", {most if least == most else f'{least} to {most}'} tokens each; "
+            images += f", {_from_to(self.image_tokens)} tokens each; "
             images += f"{self.images_over_budget:,} resized to fit --max-image-tokens"
         lengths = ", ".join(f"{name} {value:,}" for name, value in self.length.items())
         fitting = "up to " + counted(self.micro_batches, "part") + " an update"
@@ -89,7 +95,9 @@ class Summary:
             *(("Source", _source_line(source)) for source in self.sources if self.sources[1:] or source["weight"] != 1),
             ("Rows", rows + (f", {self.skipped_rows:,} left out as bad" if self.skipped_rows else "")),
             *([("Classes", _classes_line(self.classes))] if self.classes else []),
-            ("Images", images),
+            *([("Images", images)] if self.images or not self.videos else []),
+            *([("Pages", _documents_line(self.documents))] if self.documents else []),
+            *([("Videos", _videos_line(self.videos))] if self.videos else []),
             *([("Pixels", _shrinking_line(self.shrinking))] if self.shrinking else []),
             (
                 "Length",
@@ -128,10 +136,18 @@ class Summary:
         return "\n".join(
             [
                 *lines,
+                *self._strip(color),
                 f"The first row, with its {start}targets{end} marked:",
                 *(f"  {line}" for line in sample.split("\n")),
             ]
         )
+
+    def _strip(self, color: bool) -> list[str]:
+        video = next((image for image in self._preview[0] if isinstance(image.geometry, Reel)), None)
+        if video is None or not isinstance(video.geometry, Reel):
+            return []
+        title = f"The first video, {_printable(video.source.name)}, gives {told(video.geometry)}{':' if color else '.'}"
+        return [title, *(f"  {line}" for line in (terminal_strip(video) if color else ()))]
 
     def __str__(self) -> str:
         return self.text()
@@ -146,7 +162,9 @@ def summarize(job: Job) -> Summary:
     footprint, tuning = memory.footprint, job.spec.tuning
     assert tuning
     everything = [*splits.train, *splits.validation]
-    images = {image.key: image for example in everything for image in example.images}
+    shown = {image.key: image for example in everything for image in example.images}
+    images = {key: image for key, image in shown.items() if not image.is_video}
+    videos = [image for image in shown.values() if image.is_video]
     sizes = {image.info.digest: (image.info.width, image.info.height, image.size) for image in images.values()}
     over_budget = sum(
         count
@@ -208,8 +226,45 @@ def summarize(job: Job) -> Summary:
         classes=class_counts,
         shrinking=shrinking.survey(list(images.values()), encoder.imaging),
         sampling=_sampling_facts(job.practice) if job.practice else {},
-        _preview=(list(images.values())[:: len(images) // 6 + 1], encoder.imaging),
+        videos=_video_facts(videos, encoder) if videos else {},
+        documents=_document_facts(list(images.values())),
+        _preview=([*videos[:2], *list(images.values())[:: len(images) // 6 + 1]], encoder.imaging),
     )
+
+
+def _video_facts(videos: Sequence[PlacedImage], encoder: Encoder) -> dict[str, Any]:
+    reels = [video.geometry for video in videos if isinstance(video.geometry, Reel)]
+    unbounded = [encoder.reel(v.source, v.info, None, v.size) for v in videos if isinstance(v.source, Video)]
+    return {
+        "count": len(reels),
+        "seconds": _spread([round(reel.clip.seconds) for reel in reels]),
+        "frames": _spread([len(reel.frames) for reel in reels]),
+        "tokens": _spread([reel.tokens for reel in reels]),
+        "with_fewer_frames": sum(len(own.frames) < len(free.frames) for own, free in zip(reels, unbounded)),
+        "with_smaller_frames": sum(own.crops[0].tokens < free.crops[0].tokens for own, free in zip(reels, unbounded)),
+    }
+
+
+def _videos_line(facts: dict[str, Any]) -> str:
+    seconds, frames, tokens = (_from_to(facts[name]) for name in ("seconds", "frames", "tokens"))
+    cuts = [
+        f"{facts[key]:,} {key.replace('_', ' ')}" for key in ("with_fewer_frames", "with_smaller_frames") if facts[key]
+    ]
+    fitted = f"; {' and '.join(cuts)}, to fit --max-video-tokens and --max-seq-length" if cuts else ""
+    return f"{facts['count']:,} distinct, of {seconds} s; {frames} frames and {tokens} tokens each{fitted}"
+
+
+def _document_facts(images: Sequence[PlacedImage]) -> dict[str, int]:
+    pages = {image.source for image in images if image.info.is_drawn or isinstance(image.source, Pages)}
+    return {"count": len({page.files for page in pages}), "pages": len(pages)} if pages else {}
+
+
+def _documents_line(facts: dict[str, int]) -> str:
+    return f"{facts['pages']:,} of the images, from {counted(facts['count'], 'document')}"
+
+
+def _from_to(spread: dict[str, int]) -> str:
+    return str(spread["max"]) if spread["min"] == spread["max"] else f"{spread['min']} to {spread['max']}"
 
 
 def _sampling_facts(practice: PracticePlan) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from PIL import Image
 
 from ..data.boxes.annotation import Box
 from ..data.example import PlacedImage
+from ..data.filming import Reel
 from ..data.imaging import Imaging
-from ..data.media.images import open_image
+from ..data.seeing import picture_of
 from ..errors import InputError
 from .outlines import LEGEND, outlined
+from .strips import strip_of, told
 
 LONGEST_SIDE = 384
 
@@ -20,10 +22,13 @@ LONGEST_SIDE = 384
 class Thumbnail(NamedTuple):
     uri: str | None  # None if the image can no longer be read
     caption: str
+    is_strip: bool = False
 
 
 def thumbnail(image: PlacedImage, imaging: Imaging, boxes: Mapping[str, Sequence[Box]] | None = None) -> Thumbnail:
     try:
+        if isinstance(image.geometry, Reel):
+            return Thumbnail(_uri(strip_of(image, 2 * LONGEST_SIDE)), _video_caption(image.geometry), True)
         seen = _as_seen(image, imaging)
     except (InputError, OSError) as error:
         return Thumbnail(None, f"{image.source.name} can no longer be read: {error}")
@@ -32,14 +37,22 @@ def thumbnail(image: PlacedImage, imaging: Imaging, boxes: Mapping[str, Sequence
     if boxes:
         seen = outlined(seen, boxes, imaging.window(image.info.width, image.info.height), LONGEST_SIDE)
         caption += f"; {LEGEND}"
+    return Thumbnail(_uri(seen), caption)
+
+
+def _video_caption(reel: Reel) -> str:
+    return f"{told(reel)}; {reel.crops[0].width} × {reel.crops[0].height} px, {reel.tokens:,} tokens"
+
+
+def _uri(picture: Image.Image) -> str:
     buffer = io.BytesIO()
-    seen.save(buffer, "JPEG", quality=80)
-    return Thumbnail(f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}", caption)
+    picture.save(buffer, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def _as_seen(image: PlacedImage, imaging: Imaging) -> Image.Image:
     """Tiles are put back together. Without a grid, the last crop is the whole picture."""
-    crops = imaging.crop(open_image(image.source), image.geometry)
+    crops = imaging.crop(picture_of(image, imaging), image.geometry)
     rows, columns = image.geometry.grid
     if not rows:
         return crops[-1]

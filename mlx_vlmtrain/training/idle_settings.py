@@ -12,6 +12,7 @@ def idle_settings(config: TrainConfig, tuning: Tuning, splits: Splits, steps: in
     trained = {path.split(".")[0] for path in (*tuning.adapted, *tuning.whole)}
     is_constant, used = config.lr_schedule == "constant", splits.used_options
     sampling = ["group_size", "max_completion_length", "temperature", "epsilon", "epsilon_high", "ppo_epochs"]
+    has_videos = any(image.is_video for row in (*splits.train, *splits.validation) for image in row.images)
     # The settings, whether they are idle, and why.
     rules = [
         (["vision_learning_rate"], "tower" not in trained, "without --train-vision"),
@@ -26,6 +27,7 @@ def idle_settings(config: TrainConfig, tuning: Tuning, splits: Splits, steps: in
         (["cache_dir", "cache_size_gb"], not config.cache, "with --no-cache"),
         (["steps_per_eval"], not splits.validation, "with no validation rows"),
         (["fast"], not any(example.images for example in splits.train), "since no row has an image"),
+        (["video_fps", "max_video_tokens"], not has_videos, "since no row has a video"),
         (["prompt"], "prompt" not in used, "since every row has its own question"),
         (["system"], config.system and "system" not in used, "since every row has its own system message"),
         (["list_answers"], "list_answers" not in used, "since no answer is a list of texts"),

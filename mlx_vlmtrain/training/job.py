@@ -35,7 +35,15 @@ from .timing import Timing, estimate
 
 MOST_STEPS_PER_EVAL = 200
 SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
-_INHERITED = ("quantization_bits", "dtype", "max_image_tokens", "max_seq_length", "system")
+_INHERITED = (
+    "quantization_bits",
+    "dtype",
+    "max_image_tokens",
+    "max_seq_length",
+    "system",
+    "video_fps",
+    "max_video_tokens",
+)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from ..config import TrainConfig
 from ..data.conversation import Conversation, Place
 from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.imaging import Imaging
-from ..data.media.images import image_source, inspect_image
+from ..data.media.images import image_source
+from ..data.media.opening import inspect_image
 from ..engine import Engine
 from ..generation.sampler import Ending
 from ..kernels import device

@@ -8,7 +8,7 @@ from reader_samples import chat, encoded, jsonl
 from support.ours import metrics, train
 
 from mlx_vlmtrain.data.boxes.grounding import NO_OBJECTS, box_warnings, read_boxes
-from mlx_vlmtrain.data.media.images import open_image
+from mlx_vlmtrain.data.media.opening import open_image
 
 BOX = [800, 200, 1200, 500]  # in 2000x1000
 

@@ -1,6 +1,5 @@
 """What `check` tells people about their data, and what it remembers."""
 
-import io
 import random
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from support.rows import picture
 from mlx_vlmtrain import Trainer
 from mlx_vlmtrain.cli import demo, remembered
 from mlx_vlmtrain.data.findings.shrinking import line_height
-from mlx_vlmtrain.errors import InputError
 
 
 @pytest.fixture
@@ -101,15 +99,10 @@ def test_classes_and_those_that_validation_lacks(check):
     assert not check([about(picture(30, 30, seed), f"Text {seed}") for seed in range(9)]).classes
 
 
-def test_later_pages_and_frames_are_not_dropped_in_silence(check):
+def test_later_frames_of_an_animation_are_not_dropped_in_silence(check):
     pages = [picture(30, 30, seed) for seed in range(3)]
-    document, animation = (encoded(pages[0], form, save_all=True, append_images=pages[1:]) for form in ("TIFF", "GIF"))
-    for _ in range(2):  # the second time, from the index
-        with pytest.raises(InputError, match=r"has 3 pages.*--ignore pages"):
-            check([about(document)])
-    assert check([about(document)], ignore="pages").rows == 1
+    animation = encoded(pages[0], "GIF", save_all=True, append_images=pages[1:])
     assert said(check([about(animation)]), "first frame")
-    assert Image.open(io.BytesIO(document)).n_frames == 3
 
 
 def test_check_repeats_its_summary_until_anything_changes(tiny, capsys, monkeypatch):

@@ -13,9 +13,10 @@ from PIL import Image, ImageFile
 from reader_samples import PNG, encoded, write
 
 from mlx_vlmtrain.data import limits
-from mlx_vlmtrain.data.media import downloads, image_index, image_sources, images, pixels
+from mlx_vlmtrain.data.media import downloads, image_index, image_sources, opening, pixels
 from mlx_vlmtrain.data.media.image_index import inspections
-from mlx_vlmtrain.data.media.images import image_source, inspect_image
+from mlx_vlmtrain.data.media.images import image_source
+from mlx_vlmtrain.data.media.opening import inspect_image
 
 
 def inspect_images(sources, cache_dir):
@@ -82,10 +83,10 @@ def test_a_truncation_that_the_host_hid_is_not_remembered(tmp_path, monkeypatch)
 
 
 def test_a_huge_image_is_decoded_alone(monkeypatch):
-    monkeypatch.setattr(images, "_MAX_PIXELS_DECODING", 100)
+    monkeypatch.setattr(opening, "_MAX_PIXELS_DECODING", 100)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
     at_once = []
-    monkeypatch.setattr(pixels, "to_rgb", lambda image: time.sleep(0.02) or at_once.append(len(images._decoding)))
+    monkeypatch.setattr(pixels, "to_rgb", lambda image: time.sleep(0.02) or at_once.append(len(opening._decoding)))
     inspect_images([image_source(encoded(Image.new("L", (11, 11), shade))) for shade in range(4)], None)
     assert at_once == [1] * 4
 

@@ -11,7 +11,8 @@ from PIL import Image, ImageOps
 from reader_samples import PNG, encoded, write
 
 from mlx_vlmtrain.data import limits
-from mlx_vlmtrain.data.media.images import ImageInfo, image_source, inspect_image, open_image
+from mlx_vlmtrain.data.media.images import ImageInfo, image_source
+from mlx_vlmtrain.data.media.opening import inspect_image, open_image
 from mlx_vlmtrain.errors import RowError
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), dtype=np.uint8))

@@ -13,7 +13,7 @@ from PIL import Image
 from reader_samples import PNG, QA, answers, chat, jsonl, outline, write
 
 from mlx_vlmtrain.data.conversation import Place
-from mlx_vlmtrain.data.media.images import open_image
+from mlx_vlmtrain.data.media.opening import open_image
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError
 

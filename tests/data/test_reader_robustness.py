@@ -14,7 +14,8 @@ from PIL import Image
 from reader_samples import PNG, QA, answers, chat, encoded, outline, write
 
 from mlx_vlmtrain.data.conversation import Place
-from mlx_vlmtrain.data.media.images import image_source, inspect_image, open_image
+from mlx_vlmtrain.data.media.images import image_source
+from mlx_vlmtrain.data.media.opening import inspect_image, open_image
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError, RowError
 
@@ -112,7 +113,8 @@ def test_an_image_that_passes_inspection_opens(form, changes):
 CAPPED = """
 import pathlib, resource, sys
 import psutil
-from mlx_vlmtrain.data.media.images import image_source, open_image
+from mlx_vlmtrain.data.media.images import image_source
+from mlx_vlmtrain.data.media.opening import open_image
 from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.errors import InputError
 

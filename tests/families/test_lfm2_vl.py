@@ -15,11 +15,11 @@ from mlx_vlmtrain import load
 from mlx_vlmtrain.data.boxes.annotation import Box
 from mlx_vlmtrain.data.conversation import Turn
 from mlx_vlmtrain.data.media.image_sources import FileImage
+from mlx_vlmtrain.data.media.resizing import resized
 from mlx_vlmtrain.data.render import Renderer
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.exporting.gguf.recipes import recipe_for
 from mlx_vlmtrain.models.families.lfm2_vl.imaging import ThumbnailImaging
-from mlx_vlmtrain.models.families.lfm2_vl.resizing import resized
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
 PUBLISHED = {"tile_size": 512, "min_image_tokens": 64, "max_image_tokens": 256, "encoder_patch_size": 16}
@@ -110,7 +110,7 @@ def test_gguf_is_refused_for_a_bias_that_llama_cpp_lacks(tiny):
 @pytest.mark.parametrize("name", ["lfm2.5-vl-450m", "lfm2.5-vl-3b"])
 def test_published_templates_write_what_the_tiny_one_does(shared, tiny, name):
     own = Pretrained(tiny("lfm2_vl"))
-    published = Renderer(own.tokenizer, (shared / name / "chat_template.jinja").read_text(), own.imaging, [])
+    published = Renderer(own.tokenizer, (shared / name / "chat_template.jinja").read_text(), own.imaging, [], None)
     turns = [Turn("user", (FileImage(""), "What?")), Turn("assistant", ("a cat",))] * 2
     for conversation in (turns, [Turn("system", ("Be brief.",)), *turns]):
         assert published.transcripts(conversation) == own.renderer.transcripts(conversation)

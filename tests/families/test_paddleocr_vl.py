@@ -95,7 +95,7 @@ def test_boxes_are_four_corners_after_the_text(tiny):
 def test_marks_of_tables_and_boxes_are_trained_as_single_tokens(tiny):
     pretrained, marks = Pretrained(tiny("paddleocr_vl")), ["<fcel>", "<nl>", "<|LOC_7|>"]
     pretrained.tokenizer.add_tokens(marks, special_tokens=True)
-    renderer = Renderer(pretrained.tokenizer, pretrained.template, pretrained.imaging, [])
+    renderer = Renderer(pretrained.tokenizer, pretrained.template, pretrained.imaging, [], None)
     (transcript,) = renderer.transcripts([Turn("user", ("OCR:",)), Turn("assistant", ("".join(marks),))])
     sequence = renderer.tokenize(transcript, [])
     assert pretrained.tokenizer.convert_ids_to_tokens(sequence.ids[sequence.is_target]) == [*marks, "</s>"]

@@ -70,7 +70,9 @@ def test_image_settings(shared, name):
 
 def assert_template_works(pretrained, tiny):
     """With a stand-in vocabulary, since most of the folders have none."""
-    renderer = Renderer(Pretrained(tiny(pretrained.model_type)).tokenizer, pretrained.template, pretrained.imaging, [])
+    renderer = Renderer(
+        Pretrained(tiny(pretrained.model_type)).tokenizer, pretrained.template, pretrained.imaging, [], None
+    )
     turns = [Turn("user", (image_source(b"never read"), "What?")), Turn("assistant", ("a cat",))]
     (transcript,) = renderer.transcripts(turns)
     ((start, end),) = transcript.answers
@@ -101,7 +103,9 @@ def test_published_tokenizer_agrees_with_its_config(shared):
 )
 def test_an_answer_follows_the_prompt_that_it_is_generated_after(shared, tiny, name, family):
     stand_in = Pretrained(tiny(family))
-    renderer = Renderer(stand_in.tokenizer, (shared / name / "chat_template.jinja").read_text(), stand_in.imaging, [])
+    renderer = Renderer(
+        stand_in.tokenizer, (shared / name / "chat_template.jinja").read_text(), stand_in.imaging, [], None
+    )
     turns = [Turn("user", (image_source(b"never read"), "What?")), Turn("assistant", ("a cat",))]
     turns += [Turn("user", ("Sure?",)), Turn("assistant", ("yes",))]
     found = [

@@ -42,7 +42,7 @@ class Twin:
         first, tokens = inputs["input_ids"].shape[1], torch.tensor([ids])
         added = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "mm_token_type_ids": 0 * tokens}
         inputs |= {key: torch.cat([inputs[key], more], dim=1) for key, more in added.items() if key in inputs}
-        logits = self.oracle._forward(inputs)[first - 1 : -1] / TEMPERATURE
+        logits = self.oracle.forward(inputs)[first - 1 : -1] / TEMPERATURE
         tokenizer = self.oracle.tokenizer
         stops = ["<|endoftext|>"] if self.oracle.family in ("qwen2_vl", "qwen3_vl") else []  # by generation_config.json
         banned = [
@@ -145,7 +145,7 @@ def test_a_reward_model(tiny, monkeypatch, family):
     twin = Twin(folder, parameters)
 
     def score(side):
-        twin.oracle._forward(twin.oracle.turns(side)[-1][0])  # through the token that ends the turn
+        twin.oracle.forward(twin.oracle.turns(side)[-1][0])  # through the token that ends the turn
         return twin.scores()[-1]
 
     better, worse = (torch.stack([score(side) for side in sides]) for sides in (chosen, rejected))

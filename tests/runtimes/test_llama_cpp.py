@@ -67,7 +67,7 @@ def fused_logits(folder):
     oracle = with_tabled_gelu(Oracle(folder))
     opening = "<bos>" if oracle.family.startswith("gemma") else ""  # as in every prompt of theirs
     inputs = oracle.tokenizer([opening + TEXT], return_tensors="pt")
-    return inputs["input_ids"][0].tolist(), oracle._forward(dict(inputs))[-1].detach().numpy()
+    return inputs["input_ids"][0].tolist(), oracle.forward(dict(inputs))[-1].detach().numpy()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -227,7 +227,7 @@ def test_the_server_reads_a_conversation_as_we_do(tiny, serve, family):
         oracle.model.model.visual.patch_embed.register_forward_hook(
             lambda _, __, x: torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-5)
         )
-    ours = oracle._forward(inputs)[-1].log_softmax(-1).detach().numpy()
+    ours = oracle.forward(inputs)[-1].log_softmax(-1).detach().numpy()
     likeliest = reply.json()["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
     theirs = {token["id"]: token["logprob"] for token in likeliest}
     np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], atol=0.01)

@@ -94,9 +94,14 @@ def _qwen3(tokenizer, family, name, text, depth, taps, positions):
     }
     # Areas, despite the names. The published minimum would blow every test picture up to 64 tokens.
     pixels = {"size": {"shortest_edge": 64 * 64, "longest_edge": 4096 * 4096}, "patch_size": 16, **HALF_COLOURS}
-    return _qwen_files(
+    files = _qwen_files(
         tokenizer, config, "Qwen3VLProcessor", image_processor_type="Qwen2VLImageProcessorFast", **pixels
     )
+    videos = {
+        "video_processor_type": "Qwen3VLVideoProcessor",
+        "size": {"shortest_edge": 4096, "longest_edge": 25165824},
+    }
+    return files | {"video_preprocessor_config": videos}
 
 
 def qwen3_vl(tokenizer, tied=True, positions=25, published_head=False):

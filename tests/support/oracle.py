@@ -99,7 +99,7 @@ class Oracle:
         total, count = 0, 0
         for inputs, first in self.turns(row):
             targets = inputs["input_ids"][0, first:]
-            logits = self._forward(inputs)[first - 1 : -1]
+            logits = self.forward(inputs)[first - 1 : -1]
             total = total + torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
             count += len(targets)
         return total, count
@@ -111,7 +111,7 @@ class Oracle:
     @torch.no_grad()
     def logits(self, messages, images, add_generation_prompt=False):
         """A (tokens, vocabulary) tensor."""
-        return self._forward(self.encode(messages, images, add_generation_prompt))
+        return self.forward(self.encode(messages, images, add_generation_prompt))
 
     def greedy(self, messages, images, n):
         """At most `n` new tokens, without the one that ends the turn."""
@@ -125,7 +125,7 @@ class Oracle:
         )
         return [token for token in output[0, inputs["input_ids"].shape[1] :].tolist() if token not in stops]
 
-    def _forward(self, inputs):
+    def forward(self, inputs):
         self._forget_positions()
         return self.model(**inputs, use_cache=False).logits[0]
 

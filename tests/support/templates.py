@@ -1,18 +1,19 @@
 """Short chat templates that render system, user and assistant turns as the published ones do."""
 
 
-def body(placeholder, trim=False):
+def body(placeholder, trim=False, video=""):
     """A macro that writes a turn's content."""
     text = " | trim" if trim else ""
     return (
         "{% macro body(turn) %}"
         "{% if turn.content is string %}{{ turn.content" + text + " }}{% else %}"
-        "{% for part in turn.content %}{{ '" + placeholder + "' if part.type == 'image' else part.text" + text + " }}"
+        "{% for part in turn.content %}{{ '" + placeholder + "' if part.type == 'image' else "
+        "'" + video + "' if part.type == 'video' else part.text" + text + " }}"
         "{% endfor %}{% endif %}{% endmacro %}"
     )
 
 
-_QWEN_BODY = body("<|vision_start|><|image_pad|><|vision_end|>")
+_QWEN_BODY = body("<|vision_start|><|image_pad|><|vision_end|>", video="<|vision_start|><|video_pad|><|vision_end|>")
 _CHATML = r"""
 {%- for turn in messages %}
     {{- '<|im_start|>' ~ turn.role ~ '\n' ~ body(turn) ~ '<|im_end|>\n' }}

@@ -33,6 +33,10 @@ class Annotation:
 def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
     if not annotation.boxes and not annotation.crowds:
         return annotation
+    if info.frames:
+        raise RowError("invalid box", "the row has boxes and a video", "give the frame that was labelled as an image")
+    if info.is_drawn and annotation.scale is None:
+        info = _as_labelled(annotation, info)
     stored = _is_stored(annotation, info)
     size = _stored_size(info) if stored else (info.width, info.height)
     if annotation.scale is None and annotation.size is not None and annotation.size != size:
@@ -47,6 +51,16 @@ def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
 
     boxes, crowds = convert(annotation.boxes), convert(annotation.crowds)
     return replace(annotation, boxes=boxes, crowds=crowds, scale=1, frame="upright", size=None)
+
+
+def _as_labelled(annotation: Annotation, page: ImageInfo) -> ImageInfo:
+    """A PDF's page has whatever size it was drawn at for labelling."""
+    if annotation.size is None:
+        cause = "the boxes are in pixels, but a PDF's page has none"
+        raise RowError("invalid box", cause, "give the width and height that they are for, or boxes from 0 to 1")
+    width, height = annotation.size
+    has_its_shape = abs(width * page.height - height * page.width) <= OVERHANG * width * page.height
+    return replace(page, width=width, height=height) if has_its_shape else page  # type: ignore[arg-type]
 
 
 def _stored_size(info: ImageInfo) -> tuple[int, int]:

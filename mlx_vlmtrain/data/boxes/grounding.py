@@ -34,6 +34,9 @@ def with_boxes(conversation: Conversation, images: Sequence[PlacedImage], imagin
     """The conversation with its boxes written as this model should write them for this image."""
     if conversation.annotation is None:
         return conversation
+    if len(images) > 1:
+        cause = f"the row has boxes and a document of {len(images)} pages"
+        raise RowError("invalid box", cause, "name the page that they are on, as in file.pdf#page=2")
     (image,), style = images, imaging.box_style
     annotation = upright(conversation.annotation, image.info)
     seen = _in_view(annotation.boxes, image, imaging)

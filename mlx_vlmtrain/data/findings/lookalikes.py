@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from ..example import PlacedImage
-from ..media.images import open_image
+from ..media.opening import open_image
 
 MOST_COMPARED = 100  # pairs, the nearest first: pages of one form all look alike from afar
 _THUMBPRINT_DISTANCE = 4  # root mean square, in levels of 255
@@ -21,6 +21,7 @@ _HELD_AT_ONCE = 64
 
 def lookalikes(held: Sequence[PlacedImage], trained: Sequence[PlacedImage]) -> list[tuple[PlacedImage, PlacedImage]]:
     """Each of `held` that is a copy, with its original."""
+    held, trained = ([image for image in side if not image.is_video] for side in (held, trained))
     if not held or not trained:
         return []
     (ours, our_shapes), (theirs, their_shapes) = _prints(held), _prints(trained)
@@ -49,7 +50,7 @@ def _are_copies(pair: tuple[PlacedImage, PlacedImage]) -> bool:
     size = max(round(width * scale), 1), max(round(height * scale), 1)
     first, second = (
         np.asarray(
-            open_image(image.source)
+            open_image(image.source, size)
             .convert("L")
             .resize(size, Image.Resampling.BILINEAR)
             .filter(ImageFilter.GaussianBlur(1.5)),

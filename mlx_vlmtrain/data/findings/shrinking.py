@@ -9,7 +9,7 @@ from PIL import Image
 from ..encode import Encoder
 from ..example import PlacedImage
 from ..imaging import Geometry, Imaging
-from ..media.images import open_image
+from ..media.opening import open_image
 
 _SHRUNK = 0.9  # of a side; more than rounding to whole patches takes
 _SAMPLED = 8  # pictures that are searched for text

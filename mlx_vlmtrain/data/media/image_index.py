@@ -2,9 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -12,42 +13,38 @@ from PIL import ImageFile
 
 from ...errors import RowError
 from ...system.console import warn
+from .documents import Pages, each_page
 from .image_sources import ImageSource, RemoteImage
-from .images import ImageInfo, inspect_image
+from .images import ImageInfo
+from .opening import inspect_image
 
 _INDEX_FILE = "images-v4.txt"  # a new name whenever inspect_image would answer differently
+_NOT_THE_FILES_FAULT = ("missing page", "missing frames", "PyAV missing")  # so its download is kept
 _MAX_THREADS = 8
 _AHEAD = 256  # images, which is also how many are checked between saves
 
 
-def with_inspected_images(
-    rows: Sequence[Sequence[ImageSource]], cache_dir: Path | None
-) -> Generator[list[ImageInfo | RowError], None, None]:
-    """For each row, what its images are. Later ones are decoded while the caller works on it."""
-    known: dict[ImageSource, ImageInfo | RowError] = {}
-    with closing(inspections((image for images in rows for image in images), cache_dir)) as inspected:
-        for images in rows:
-            known.update(next(inspected) for image in dict.fromkeys(images) if image not in known)
-            yield [known[image] for image in images]
-
-
 def inspections(
-    sources: Iterable[ImageSource], cache_dir: Path | None
+    sources: Iterable[ImageSource], cache_dir: Path | None, later_pages: bool = True
 ) -> Generator[tuple[ImageSource, ImageInfo | RowError], None, None]:
     """What each image is, or why it cannot be used, in order. Faults are not remembered: they are tried again."""
     distinct = list(dict.fromkeys(sources))
-    any_remote = any(isinstance(source, RemoteImage) for source in distinct)
+    any_remote = any(isinstance(file, RemoteImage) for source in distinct for file in source.files)
     pool = ThreadPoolExecutor(_MAX_THREADS if any_remote else min(_MAX_THREADS, os.cpu_count() or 1))
     index = _Index(cache_dir / _INDEX_FILE if cache_dir and distinct else None)
 
     def check(source: ImageSource) -> ImageInfo | RowError:
+        remote = [file for file in source.files if isinstance(file, RemoteImage)]
         try:
-            if cache_dir and isinstance(source, RemoteImage):
-                source.fetch(cache_dir / "downloads")
-            return index.inspect(source)
+            for file in remote if cache_dir else ():
+                file.fetch(cache_dir and cache_dir / "downloads")
+            info = index.inspect(source)
+            if info.pages > 1 and (later_pages or isinstance(source, Pages)):
+                return replace(info, each_page=tuple(map(index.inspect, each_page(source, info.pages))))
+            return info
         except RowError as error:
-            if isinstance(source, RemoteImage):
-                source.forget()
+            for file in remote if error.kind not in _NOT_THE_FILES_FAULT else ():
+                file.forget()
             return RowError(error.kind, error.cause, error.fix)  # the original's traceback holds pixels
 
     try:
@@ -80,11 +77,15 @@ class _Index:
         text, _, seal = self._lines.get(key, "").strip().rpartition(" ")
         if seal == _hash(text):
             _, digest, thumbprint, *numbers = text.split()
-            width, height, orientation, pages, is_animated = map(int, numbers)
-            return ImageInfo(digest, width, height, orientation, pages, bool(is_animated), bytes.fromhex(thumbprint))
+            width, height, orientation, pages, is_animated = map(int, numbers[:5])
+            is_drawn, frames, fps = map(float, numbers[5:] or "000")
+            picture = digest, width, height, orientation, pages, bool(is_animated), bytes.fromhex(thumbprint)
+            return ImageInfo(*picture, bool(is_drawn), int(frames), fps)
         info = inspect_image(source)
         if not ImageFile.LOAD_TRUNCATED_IMAGES:  # a host program that set this hid any truncation
             facts = f"{info.width} {info.height} {info.orientation} {info.pages} {info.is_animated:d}"
+            if info.is_drawn or info.frames:
+                facts += f" {info.is_drawn:d} {info.frames} {info.fps!r}"
             text = f"{key} {info.digest} {info.thumbprint.hex()} {facts}"
             self._unsaved.append(f"\n{text} {_hash(text)}")  # the break comes first: the file may have been cut short
         return info

@@ -1,5 +1,6 @@
 """Where the bytes of an image are: in a file, in this process's spool, or at an http(s) address."""
 
+import hashlib
 import io
 import os
 import stat
@@ -41,9 +42,18 @@ class ImageSource(ABC):
     def stamp(self) -> str:
         """A string that changes whenever the bytes do, found without reading them."""
 
+    @property
+    def files(self) -> "tuple[ImageSource, ...]":
+        """Those that its bytes are in."""
+        return (self,)
+
     def read(self) -> bytes:
         with self.open() as file:
             return file.read()
+
+    def content_digest(self) -> str:
+        with self.open() as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
 
 
 def check_byte_count(name: str, size: int) -> None:
@@ -85,12 +95,23 @@ class FileImage(ImageSource):
             raise self._unreadable(error) from error
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
             raise RowError("unreadable image", f"{self.path} is not a regular file", "give the path of an image file")
-        check_byte_count(self.path, status.st_size)
+        self._check_size(status.st_size)
         return path, status
+
+    def _check_size(self, size: int) -> None:
+        check_byte_count(self.path, size)
 
     def _unreadable(self, error: OSError) -> RowError:
         cause = f"{self.path} cannot be read ({error.strerror})"
         return RowError("unreadable image", cause, "check the path and its permissions")
+
+
+@dataclass(frozen=True, slots=True)
+class StreamedFile(FileImage):
+    """One that is never in memory whole, and so may be of any size."""
+
+    def _check_size(self, size: int) -> None:
+        check_byte_count(self.path, min(size, 1))
 
 
 def _respell(path: str) -> str:

@@ -1,27 +1,25 @@
-"""Images in every form that data holds them: named lazily, opened as a person sees them."""
+"""Images, pages and videos in every form that data holds them, named without being opened."""
 
 import base64
-import contextlib
-import hashlib
 import io
 import os
 import re
 import reprlib
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
-import xxhash
 from PIL import Image, ImageFile
 
 from ...errors import RowError
 from . import pixels
-from .image_sources import FileImage, ImageSource, RemoteImage, spool
+from .documents import Pages
+from .image_sources import FileImage, ImageSource, RemoteImage, StreamedFile, spool
+from .videos import VIDEO_SUFFIXES, FrameList, Video, VideoFile
 
-__all__ = ["ImageInfo", "ImageSource", "image_source", "inspect_image", "open_image"]
+__all__ = ["ImageInfo", "ImageSource", "image_source", "video_source"]
 
 _EMBEDDED = "the embedded image"
 _FORMS = "give a path, a file://, data: or http(s) URL, bytes or a PIL image"
@@ -29,9 +27,7 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]{1,20})://")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD)[A-Za-z0-9+/=\s]{40,}")  # JPEG, PNG, WebP, GIF
 _UNPRINTABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the gap stands for undecodable bytes of file names
 _MAX_ADDRESS = 8192
-_MAX_PIXELS_DECODING = 64_000_000
-_decoding: list[int] = []  # the pixels of each image that a thread is decoding
-_decoding_changed = threading.Condition()
+_PAGES = re.compile(r"(.+)#page=([0-9]{1,9})(?:-([0-9]{1,9}))?", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +36,13 @@ class ImageInfo:
     width: int  # upright
     height: int
     orientation: int = 1  # the EXIF turn that makes the stored picture upright
-    pages: int = 1  # of a TIFF
+    pages: int = 1  # of a document, whose first page the rest describes
     is_animated: bool = False
     thumbprint: bytes = field(default=b"", compare=False, repr=False)  # the upright picture in a few RGB pixels
+    is_drawn: bool = False  # a PDF's page, which can have any size
+    frames: int = 0  # of a video
+    fps: float = 0  # of a video file
+    each_page: "tuple[ImageInfo, ...]" = field(default=(), compare=False, repr=False)
 
 
 def image_source(value: Any, root: Path | None = None) -> ImageSource:
@@ -53,11 +53,11 @@ def image_source(value: Any, root: Path | None = None) -> ImageSource:
             name = f"{_EMBEDDED} {value['path'][-200:]!r}"
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key) is not None), value)
     if isinstance(value, str):
-        return _from_text(value.strip(), root)
+        return _named(value.strip(), lambda text: _from_text(text, root))
     if isinstance(value, ImageSource):
         return value
     if isinstance(value, os.PathLike):
-        return _from_path(os.fsdecode(value), root)
+        return _named(os.fsdecode(value), lambda text: _from_path(text, root))
     if isinstance(value, bytes | bytearray | memoryview):
         return spool(bytes(value), name)
     if isinstance(value, Image.Image):
@@ -65,6 +65,32 @@ def image_source(value: Any, root: Path | None = None) -> ImageSource:
             data = _encode(value)
         return spool(data, "the PIL image")
     raise RowError("not an image", f"{reprlib.repr(value)} is not an image", _FORMS)
+
+
+def video_source(value: Any, root: Path | None = None) -> Video:
+    """As `image_source`, for what is known to be a video: a file in any of those forms, or a list of frames."""
+    if not isinstance(value, list | tuple):
+        return as_video(image_source(value, root))
+    frames = tuple(image_source(frame, root) for frame in value)
+    if not frames or any(isinstance(frame, Video) for frame in frames):
+        raise RowError("not a video", f"{reprlib.repr(value)} is not a list of frames", "give a file, or its pictures")
+    return FrameList(frames)
+
+
+def as_video(source: ImageSource) -> Video:
+    if isinstance(source, Video):
+        return source
+    return VideoFile(StreamedFile(source.path) if isinstance(source, FileImage) else source)
+
+
+def _named(text: str, file_of: Callable[[str], ImageSource]) -> ImageSource:
+    """A name may choose pages, or show that it is a video's."""
+    if text[:5].lower() == "data:":
+        return as_video(file_of(text)) if text[5:11].lower() == "video/" else file_of(text)
+    if pages := _PAGES.fullmatch(text):
+        return Pages(file_of(pages[1]), int(pages[2]), int(pages[3] or pages[2]))
+    source = file_of(text)
+    return as_video(source) if source.name.lower().endswith(VIDEO_SUFFIXES) else source
 
 
 def _from_text(text: str, root: Path | None) -> ImageSource:
@@ -120,48 +146,3 @@ def _encode(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
     pixels.as_seen(image, in_place=False).save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()
-
-
-def open_image(source: ImageSource) -> Image.Image:
-    """The image upright, in 8-bit RGB, with transparency on white."""
-    with source.open() as file, pixels.decoding(source.name):
-        return pixels.as_seen(pixels.open_header(file, source.name), in_place=True)
-
-
-def inspect_image(source: ImageSource) -> ImageInfo:
-    """Decodes the whole image, which is the only way to find a truncated one, and keeps no pixels."""
-    with source.open() as file, pixels.decoding(source.name):
-        image = pixels.open_header(file, source.name)
-        width, height = image.size
-        with _room_to_decode(width * height), contextlib.closing(image):
-            extent = None
-            if image.format in ("JPEG", "MPO"):
-                # This reads every coefficient, but writes as little as 1/64 of the pixels.
-                _, extent = image.draft(None, (4 * pixels.THUMBPRINT_SIDE,) * 2) or (None, None)
-                image.load()
-            else:
-                image.load()
-                width, height = image.size  # some decoders turn the image themselves
-            orientation = pixels.orientation(image)
-            thumbprint = pixels.thumbprint(image, extent)  # which also fails on a mode that cannot be converted
-            is_animated = image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
-            pages = pixels.page_count(image)
-        with source.open() as again:  # Pillow may have closed the first
-            digest = hashlib.file_digest(again, xxhash.xxh3_128)  # type: ignore[call-overload]
-    if orientation >= 5:
-        width, height = height, width
-    return ImageInfo(digest.hexdigest(), width, height, orientation, pages, is_animated, thumbprint)
-
-
-@contextlib.contextmanager
-def _room_to_decode(count: int) -> Iterator[None]:
-    """Lets threads decode many small images at once, and a huge one only alone."""
-    with _decoding_changed:
-        _decoding_changed.wait_for(lambda: not _decoding or sum(_decoding) + count <= _MAX_PIXELS_DECODING)
-        _decoding.append(count)
-    try:
-        yield
-    finally:
-        with _decoding_changed:
-            _decoding.remove(count)
-            _decoding_changed.notify_all()

@@ -4,7 +4,7 @@ import contextlib
 import io
 import struct
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
@@ -36,30 +36,47 @@ def decoding(name: str) -> Iterator[None]:
         raise RowError("damaged image", cause, "copy or download the image again") from error
 
 
-def open_header(file: IO[bytes], name: str) -> ImageFile.ImageFile:
-    """Identifies the format by content and checks the size, without decoding."""
-    # Image.open needs process-wide settings to read HEIC, or a 100-megapixel photo without a warning.
+def _start(file: IO[bytes]) -> bytes:
     start = file.read(128)
     file.seek(0)
+    return start
+
+
+def _factory(start: bytes) -> Any:
+    """Image.open needs process-wide settings to read HEIC, or a 100-megapixel photo without a warning."""
     readers = [Image.OPEN[form] for form in _FORMATS if form in Image.OPEN]
     factory = next((factory for factory, accepts in readers if accepts and accepts(start) is True), None)
     is_avif = b"avif" in start or b"avis" in start  # it shares brands with HEIF
     if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and not is_avif:
         from pillow_heif import HeifImageFile
 
-        factory = HeifImageFile
+        return HeifImageFile
+    return factory
+
+
+def is_picture(file: IO[bytes]) -> bool:
+    return _factory(_start(file)) is not None
+
+
+def open_header(file: IO[bytes], name: str) -> ImageFile.ImageFile:
+    """Identifies the format by content and checks the size, without decoding."""
+    start = _start(file)
+    factory = _factory(start)
     if start.startswith(b"version https://"):
         raise RowError("not an image", f"{name} is a Git LFS pointer, not the image", "run `git lfs pull`")
     if factory is None:
         cause = f"{name} is not an image in a known format (it starts with {start[:16]!r})"
-        raise RowError("not an image", cause, "save it as JPEG, PNG, WebP, TIFF or HEIC")
+        raise RowError("not an image", cause, "save it as JPEG, PNG, WebP, TIFF, HEIC or PDF")
     image = factory(file, "")
     check_size(image, name)
     return image
 
 
 def check_size(image: Image.Image, name: str) -> None:
-    width, height = image.size
+    check_sides(*image.size, name)
+
+
+def check_sides(width: int, height: int, name: str) -> None:
     if min(width, height) < 1:
         raise RowError("empty image", f"{name} has no pixels ({width}x{height})", "replace the image")
     if width * height > limits.MAX_IMAGE_PIXELS or max(width, height) > limits.MAX_IMAGE_SIDE:
@@ -83,27 +100,28 @@ def as_seen(image: Image.Image, in_place: bool) -> Image.Image:
     seen = to_rgb(image)
     if seen is image and not in_place:
         seen = image.copy()
-    return _turned(seen, turn)
+    return turned(seen, turn)
 
 
 def thumbprint(image: Image.Image, extent: tuple[float, float, float, float] | None) -> bytes:
     """Nearly the same for copies of a picture, whatever their size and format."""
     small = to_rgb(image).resize((THUMBPRINT_SIDE,) * 2, Image.Resampling.BILINEAR, extent)
-    return _turned(small, orientation(image)).tobytes()
+    return turned(small, orientation(image)).tobytes()
 
 
-def page_count(image: Image.Image) -> int:
-    """Leaves a TIFF at its last page."""
+def page_frames(image: Image.Image) -> list[int]:
+    """What to `seek` to for each page. A TIFF may also hold previews and masks."""
     if not isinstance(image, TiffImageFile) or not image.is_animated:
-        return 1
-    pages = 0
+        return [0]
+    pages = []
     with contextlib.suppress(SyntaxError, ValueError, TypeError, OSError):  # a later image in a mode that Pillow lacks
         for _ in ImageSequence.Iterator(image):
-            pages += not image.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
-    return max(pages, 1)
+            if not image.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+                pages.append(image.tell())
+    return pages or [0]
 
 
-def _turned(image: Image.Image, turn: int) -> Image.Image:
+def turned(image: Image.Image, turn: int) -> Image.Image:
     image.info = {}  # exif_transpose fails on damaged metadata, so it is shown nothing but the turn
     if turn != 1:
         image.getexif()[ExifTags.Base.Orientation] = turn

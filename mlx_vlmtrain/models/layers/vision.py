@@ -35,7 +35,7 @@ class Tower(nn.Module):
 def patches_of(pixels: mx.array, size: int) -> mx.array:
     """(crops, height, width, 3) -> (crops, down, across, size x size x 3). Pixels past the last patch are unused."""
     down, across = pixels.shape[1] // size, pixels.shape[2] // size
-    patches = pixels[:, : down * size, : across * size].reshape(len(pixels), down, size, across, size * 3)
+    patches = pixels[:, : down * size, : across * size].reshape(len(pixels), down, size, across, -1)
     return patches.swapaxes(2, 3).flatten(3)
 
 
@@ -63,9 +63,11 @@ class PatchEmbedding(nn.Module):
             self.bias = mx.zeros(width)
 
     def __call__(self, pixels: mx.array) -> mx.array:
-        """(crops, height, width, 3) -> (crops, down, across, width)."""
+        """(crops, height, width, 3) -> (crops, down, across, width). A video's crop has frames x 3 channels."""
         patches, weight = patches_of(pixels, self.size), self.weight
-        if weight.ndim == 5:  # a still image is the same in every frame
+        if pixels.shape[-1] > 3:
+            weight = mx.moveaxis(weight, 1, 3)  # (width, size, size, frames, 3)
+        elif weight.ndim == 5:  # a still image is the same in every frame
             weight = weight.astype(mx.float32).sum(axis=1)
         weight = weight.flatten(1).astype(pixels.dtype).T
         return mx.addmm(self.bias.astype(pixels.dtype), patches, weight) if "bias" in self else patches @ weight

@@ -2,18 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 from rapidfuzz.distance import JaroWinkler
 
-from ...data.encode import Capacity, Encoder
+from ...data.encode import Capacity, Encoder, VideoBudget
+from ...data.filming import Filming
 from ...data.imaging import Imaging
 from ...data.render import Renderer
-from ...errors import InputError
+from ...errors import InputError, RowError
 from ...system.files import read_json
 from ..families.registry import ALIASES, BY_MODEL_TYPE, FAMILIES
 from ..family import Family, ImageSettings
@@ -21,6 +22,7 @@ from ..layers.basic import Quantization
 from . import hub
 
 INDEX_FILE = "model.safetensors.index.json"
+Made = TypeVar("Made")
 
 
 class Pretrained:
@@ -115,9 +117,32 @@ class Pretrained:
 
     @cached_property
     def imaging(self) -> Imaging:
-        config, settings = self.config, self.image_settings
+        return self._made(self.family.imaging, self.image_settings)
+
+    @cached_property
+    def filming(self) -> Filming:
+        make = self.family.filming.get(self.model_type)
+        if make is None:
+            able = ", ".join(model_type for family in FAMILIES for model_type in family.filming)
+            cause = f"the row has a video, and {self.name} is of type {self.model_type}, which takes none"
+            raise RowError("video", cause, f"give some frames as images, or use a model of type {able}")
+        return self._made(make, self._video_settings())
+
+    def _video_settings(self) -> ImageSettings:
+        """Those for images stand in, as they do in transformers."""
+        nested, own = "processor_config.json", "video_preprocessor_config.json"
+        for name, values in (
+            (nested, self.optional_json(nested).get("video_processor")),
+            (own, self.optional_json(own)),
+        ):
+            if values:
+                return self.image_settings._replace(values=values, file=str(self.folder / name))
+        return self.image_settings
+
+    def _made(self, make: Callable[[Any, ImageSettings], Made], settings: ImageSettings) -> Made:
+        config = self.config
         try:
-            return self.family.imaging(config, settings)
+            return make(config, settings)
         except InputError:
             raise
         except (ValueError, TypeError, KeyError) as error:
@@ -129,7 +154,9 @@ class Pretrained:
     @cached_property
     def renderer(self) -> Renderer:
         eos = self.optional_json("generation_config.json").get("eos_token_id", [])
-        renderer = Renderer(self.tokenizer, self.template, self.imaging, eos if isinstance(eos, list) else [eos])
+        renderer = Renderer(
+            self.tokenizer, self.template, self.imaging, eos if isinstance(eos, list) else [eos], lambda: self.filming
+        )
         if renderer.image_token_id != self.config.image_token_id:
             raise InputError(
                 f"The tokenizer in {self.folder} gives {self.imaging.image_token} id {renderer.image_token_id}, but "
@@ -138,14 +165,14 @@ class Pretrained:
             )
         return renderer
 
-    def encoder(self, max_seq_length: int, max_image_tokens: int) -> Encoder:
+    def encoder(self, max_seq_length: int, max_image_tokens: int, videos: VideoBudget | None = None) -> Encoder:
         text = self.config.text_config
         # A decoder that ignores its config's window is exact only for sequences that fit in one.
         slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
         window = getattr(text, "sliding_window", None) if slides and not self.family.has_windows else None
         limit = "sliding_window" if window and window < text.max_position_embeddings else "max_position_embeddings"
         capacity = Capacity(text.vocab_size, getattr(text, limit), str(self.config_file), limit)
-        return Encoder(self.renderer, capacity, max_seq_length, max_image_tokens)
+        return Encoder(self.renderer, capacity, max_seq_length, max_image_tokens, videos or VideoBudget())
 
     @property
     def width(self) -> int:

@@ -55,6 +55,8 @@ def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[E
     pretrained = spec.pretrained
     spec = spec.with_settings(
         max_image_tokens=max(config.max_image_tokens, pretrained.imaging.fewest_image_tokens),
+        video_fps=config.video_fps,
+        max_video_tokens=config.max_video_tokens,
         quantization_bits=None if pretrained.quantization() else config.quantization_bits,
     )
     theirs = []

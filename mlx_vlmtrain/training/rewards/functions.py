@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.conversation import Conversation, Turn
+from ...data.media.videos import Video
 from ...data.readers.columns import listed
 from ...errors import InputError
 from .neighbours import Neighbours
@@ -113,7 +114,12 @@ class UsersFunction:
 
 def _prompt(row: Conversation) -> str | list[dict[str, Any]]:
     def content(turn: Turn) -> Any:
-        parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in turn.parts]
+        parts = [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "video" if isinstance(part, Video) else "image"}
+            for part in turn.parts
+        ]
         return parts if turn.images else turn.text
 
     turns = row.turns[:-1]

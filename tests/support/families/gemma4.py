@@ -11,7 +11,7 @@ from support.templates import body
 VARIANTS = ("dense", "moe")
 
 _TURNS = (
-    body("<|image|>", trim=True)
+    body("<|image|>", trim=True, video="<|video|>")
     + r"""
 {{- bos_token }}
 {%- set system = messages[0].role == 'system' %}
@@ -77,6 +77,7 @@ def files(tokenizer, tied=True, variant=None):
             "text_config": text,
             "vision_config": configs.TOWER | vision | patches,
         },
+        "video_preprocessor_config": {"video_processor_type": "Gemma4VideoProcessor", "num_frames": 3, **patches},
         "processor_config": {"image_processor": images, "image_seq_length": 70, "processor_class": "Gemma4Processor"},
         "generation_config": {"bos_token_id": 2, "pad_token_id": 0, "eos_token_id": ends},
     }

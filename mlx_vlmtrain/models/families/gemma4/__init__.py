@@ -5,6 +5,7 @@ from typing import Any
 
 from ...expert_files import fused_experts, read_experts
 from ...family import DebugSize, Family, Naming, Prefix, Spelling, Tensors
+from .filming import CountedFilming
 from .imaging import BudgetImaging
 from .network import build
 
@@ -35,6 +36,7 @@ FAMILY = Family(
         "gemma4-31b": "google/gemma-4-31B-it",
     },
     imaging=BudgetImaging,
+    filming={"gemma4": CountedFilming},
     network=build,
     prefixes=(
         Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),

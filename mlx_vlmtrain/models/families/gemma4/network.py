@@ -147,7 +147,7 @@ class SharingDecoder(WindowedDecoder):
         if not self.narrow:
             return [mx.zeros(0, x.dtype)] * len(self.layers)
         by_layer = (len(x), len(self.layers), self.narrow)
-        is_image = mx.array(np.isin(np.arange(len(x)), stream.image_slots))
+        is_image = mx.array(np.isin(np.arange(len(x)), stream.image_slots).tolist())
         looked_up = self.embed_tokens_per_layer.lookup(mx.where(is_image, self.pad_token, tokens))
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         both = self.per_layer_projection_norm(projected.reshape(by_layer))

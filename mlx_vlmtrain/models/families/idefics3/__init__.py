@@ -2,6 +2,7 @@
 
 from ...family import DebugSize, Family, Prefix
 from ..llava import FAMILY as LLAVA
+from .filming import NarratedFilming
 from .imaging import TiledImaging
 from .network import build
 
@@ -18,6 +19,7 @@ FAMILY = Family(
         "idefics3": "HuggingFaceM4/Idefics3-8B-Llama3",
     },
     imaging=TiledImaging,
+    filming={"smolvlm": NarratedFilming},
     network=build,
     prefixes=(
         Prefix("decoder", "model.text_model", "model.text_model", "language_model"),

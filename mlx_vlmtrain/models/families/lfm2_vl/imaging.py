@@ -8,10 +8,10 @@ from PIL import Image
 
 from ....data.boxes.box_style import BoxStyle
 from ....data.imaging import Crop, Geometry, Imaging
+from ....data.media.resizing import FILTERS
 from ....errors import InputError
 from ...family import ImageSettings
 from .boxes import JsonFractionBoxes
-from .resizing import FILTERS, resized
 
 # transformers' processor for this family cannot be imported without torchvision, so its defaults are here.
 _DEFAULTS: dict[str, Any] = {
@@ -37,6 +37,7 @@ _COUNTS = ("min_image_tokens", "max_image_tokens", "tile_size", "min_tiles", "ma
 
 
 class ThumbnailImaging(Imaging):
+    resizes_as_torch = True
     image_token = "<image>"
     end_of_turn = "<|im_end|>"
     markup_tokens = r"<\|(image_\w+|img_\w+|tool_\w+|reserved_\d+|startoftext|pad)\|>"
@@ -72,9 +73,6 @@ class ThumbnailImaging(Imaging):
         sheet = self.resize(image, columns * side, rows * side)
         corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
         return [*(sheet.crop((x, y, x + side, y + side)) for x, y in corners), *whole]
-
-    def resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        return resized(image, width, height, self.processor.resample)
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         rows, columns = geometry.grid

@@ -7,13 +7,13 @@ import mlx.nn as nn
 import numpy as np
 from PIL import Image
 
+from ....data.media.resizing import weights
 from ....errors import InputError
 from ...layers.basic import Embedding, LayerNorm, Linear, Parts, RMSNorm, activation
 from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
 from ...layers.vision import EncoderLayer, Tower, in_squares, patches_of
 from ...network import Network
 from ..qwen3_5.network import convolved
-from .resizing import weights
 
 State = tuple[mx.array, mx.array]  # the convolution's earlier inputs, and its latest one
 

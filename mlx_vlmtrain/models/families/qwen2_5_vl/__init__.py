@@ -4,6 +4,7 @@ from ...family import DebugSize, Family
 from ..qwen2_vl import FAMILY as QWEN2_VL
 from ..qwen2_vl.imaging import QwenImaging
 from .boxes import PixelBoxes
+from .filming import TimedFilming
 from .network import build
 
 DEBUG_TOWER = {"depth": 2, "intermediate_size": 64, "num_heads": 1, "out_hidden_size": 128}
@@ -16,6 +17,7 @@ FAMILY = Family(
         "qwen2.5-vl-7b": "Qwen/Qwen2.5-VL-7B-Instruct",
     },
     imaging=lambda config, settings: QwenImaging(config, settings, PixelBoxes()),
+    filming={"qwen2_5_vl": TimedFilming},
     network=build,
     prefixes=QWEN2_VL.prefixes,
     mlx_config_is_flat=True,

@@ -2,6 +2,7 @@
 
 from ...family import DebugSize, Family, Prefix
 from .boxes import TokenBoxes
+from .filming import PairFilming
 from .imaging import QwenImaging
 from .network import build
 
@@ -13,6 +14,7 @@ FAMILY = Family(
         "qwen2-vl-7b": "Qwen/Qwen2-VL-7B-Instruct",
     },
     imaging=lambda config, settings: QwenImaging(config, settings, TokenBoxes()),
+    filming={"qwen2_vl": PairFilming},
     network=build,
     prefixes=(
         Prefix("decoder", "model", "model.language_model", "language_model.model"),

@@ -8,6 +8,7 @@ from PIL import Image
 
 from ....data.boxes.box_style import BoxStyle
 from ....data.conversation import Resize
+from ....data.filming import Reel
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
@@ -35,10 +36,17 @@ class GridImaging(Imaging):
         return self.sized_geometry(width, height, budget, Resize(None, None, None, None))
 
     def sized_geometry(self, width: int, height: int, budget: int | None, size: Resize) -> Geometry:
+        least, most = (self.processor.size[edge] / self.counted_frames for edge in ("shortest_edge", "longest_edge"))
+        return self.within(width, height, (least, most), budget, size)
+
+    def within(
+        self, width: int, height: int, pixels: tuple[float, float], budget: int | None, size: Resize | None
+    ) -> Geometry:
+        """`pixels` are the fewest and the most, unless the row asks for a `size`."""
         self._check_patches()
+        (least, most), size = pixels, size or Resize(None, None, None, None)
         width, height = size.width or width, size.height or height
         width, height = min(width, WIDEST_ASPECT * height), min(height, WIDEST_ASPECT * width)
-        least, most = (self.processor.size[edge] / self.counted_frames for edge in ("shortest_edge", "longest_edge"))
         if size.width:  # as in Qwen's own tools, a given size is only rounded
             least, most = 1, 4 * max(width, self.side) * max(height, self.side)
         elif size.min_pixels or size.max_pixels:
@@ -56,17 +64,19 @@ class GridImaging(Imaging):
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         return [self.resize(image, crop.width, crop.height) for crop in geometry.crops]
 
-    def positions(self, is_image: np.ndarray, crops: Sequence[Crop]) -> np.ndarray:
-        """Text advances on all three axes. An image spreads over height and width, and text resumes past both."""
+    def positions(self, is_image: np.ndarray, geometries: Sequence[Geometry]) -> np.ndarray:
+        """Text advances on all three axes. An image spreads over two and a video over three, and text resumes past."""
         positions = np.empty((3, len(is_image)), np.int32)
         image_slots = np.flatnonzero(is_image)
         done, position = 0, 0  # the first token that has no position yet, and the one that it gets
-        for crop in crops:
-            start, image_slots = image_slots[0], image_slots[crop.tokens :]
+        for crop, moments in (block for geometry in geometries for block in _blocks(geometry)):
+            tokens = crop.tokens * len(moments)
+            start, image_slots = image_slots[0], image_slots[tokens:]
             positions[:, done:start] = position + np.arange(start - done)
             position += start - done
-            grid = np.indices((1, crop.height // self.side, crop.width // self.side)).reshape(3, -1)
-            done = start + crop.tokens
+            grid = np.indices((len(moments), crop.height // self.side, crop.width // self.side)).reshape(3, -1)
+            grid[0] = np.take(moments, grid[0])
+            done = start + tokens
             positions[:, start:done] = position + grid
             position += grid.max() + 1
         positions[:, done:] = position + np.arange(len(is_image) - done)
@@ -89,6 +99,13 @@ class GridImaging(Imaging):
                     f"{self._settings.file} has {ours} {given}, but {self._settings.config_file} has {towers} "
                     f"{needed}. Set {ours} to {needed}."
                 )
+
+
+def _blocks(geometry: Geometry) -> list[tuple[Crop, tuple[int, ...]]]:
+    """Each unbroken run of tokens: a crop, and the moments at which one like it is shown."""
+    if isinstance(geometry, Reel) and geometry.moments:
+        return [(geometry.crops[0], geometry.moments)]
+    return [(crop, (0,)) for crop in geometry.crops]
 
 
 class QwenImaging(GridImaging):

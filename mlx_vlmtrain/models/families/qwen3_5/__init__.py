@@ -2,6 +2,7 @@
 
 from ...family import DebugSize, Family
 from ..qwen3_vl import FAMILY as QWEN3_VL
+from ..qwen3_vl.filming import StampedFilming
 from .network import build
 
 FAMILY = Family(
@@ -17,6 +18,7 @@ FAMILY = Family(
         "qwen3.8-27b": "Qwen/Qwen3.8-27B",
     },
     imaging=QWEN3_VL.imaging,
+    filming={"qwen3_5": StampedFilming},
     network=build,
     prefixes=QWEN3_VL.prefixes,
     unused_tensors=r"(^|\.)mtp\.",  # a head for speculative decoding

@@ -4,6 +4,7 @@ from ....data.boxes.box_style import BoxStyle
 from ...family import DebugSize, Family, Prefix
 from ..qwen2_5_vl import DEBUG_TOWER
 from ..qwen2_vl.imaging import QwenImaging
+from .filming import StampedFilming
 from .network import build
 
 _TAPS = "deepstack_merger_list"
@@ -17,6 +18,7 @@ FAMILY = Family(
         "qwen3-vl-8b": "Qwen/Qwen3-VL-8B-Instruct",
     },
     imaging=lambda config, settings: QwenImaging(config, settings, BoxStyle()),  # JSON, from 0 to 1000
+    filming={"qwen3_vl": StampedFilming},
     network=build,
     prefixes=(
         Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),

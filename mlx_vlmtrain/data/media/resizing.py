@@ -18,10 +18,15 @@ def _cubic(distance: np.ndarray) -> np.ndarray:
     return np.where(distance < 1, near, far * (distance < 2))
 
 
+def _lanczos(distance: np.ndarray) -> np.ndarray:
+    return np.sinc(distance) * np.sinc(distance / 3) * (distance < 3)
+
+
 # By Pillow's number for it: a filter, and how far it reaches.
 FILTERS: dict[int, tuple[Callable[[np.ndarray], np.ndarray], int]] = {
     Image.Resampling.BILINEAR: (_triangle, 1),
     Image.Resampling.BICUBIC: (_cubic, 2),
+    Image.Resampling.LANCZOS: (_lanczos, 3),
 }
 
 

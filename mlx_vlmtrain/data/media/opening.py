@@ -1,0 +1,125 @@
+"""Pictures, pages and frames, opened as a person sees them."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import IO
+
+from PIL import Image, ImageFile
+
+from ...errors import RowError
+from . import clips, pdf, pixels
+from .documents import Pages, chosen_pages, first_page
+from .image_sources import ImageSource
+from .images import ImageInfo
+from .videos import FrameList, Video, VideoFile
+
+_MAX_PIXELS_DECODING = 64_000_000
+_decoding: list[int] = []  # the pixels of each image that a thread is decoding
+_decoding_changed = threading.Condition()
+
+
+def open_image(source: ImageSource, needed: pdf.Size | None = None) -> Image.Image:
+    """The image upright, in 8-bit RGB, with transparency on white. A PDF's page is drawn at the size `needed`."""
+    with source.open() as file, pixels.decoding(source.name):
+        if _is_pdf(file):
+            name, number = source.files[0].name, first_page(source)
+            with pdf.opened(file, name) as document:
+                return pdf.draw(document, number, needed or pdf.page_size(document, number, name))
+        return pixels.as_seen(_at_page(file, source), in_place=True)
+
+
+def open_frames(video: Video, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    if isinstance(video, FrameList):
+        return (open_image(video.frames[number]) for number in numbers)
+    assert isinstance(video, VideoFile)
+    return clips.frames_of(video, numbers)
+
+
+def inspect_image(source: ImageSource) -> ImageInfo:
+    """It keeps no pixels."""
+    if isinstance(source, FrameList):
+        return _inspect_frames(source)
+    if isinstance(source, VideoFile):
+        first, frames, fps = clips.survey(source)
+        thumbprint = pixels.thumbprint(first, None)
+        return ImageInfo(source.content_digest(), *first.size, thumbprint=thumbprint, frames=frames, fps=fps)
+    with source.open() as file, pixels.decoding(source.name):
+        return _inspect_pdf(file, source) if _is_pdf(file) else _inspect_picture(file, source)
+
+
+def _is_pdf(file: IO[bytes]) -> bool:
+    """A picture's metadata may hold a PDF's header too."""
+    return pdf.has_header(file) and not pixels.is_picture(file)
+
+
+def _at_page(file: IO[bytes], source: ImageSource) -> ImageFile.ImageFile:
+    image = pixels.open_header(file, source.name)
+    if isinstance(source, Pages):
+        frames = pixels.page_frames(image)
+        chosen_pages(source, len(frames))
+        image.seek(frames[source.first - 1])
+        pixels.check_size(image, source.name)
+    return image
+
+
+def _inspect_picture(file: IO[bytes], source: ImageSource) -> ImageInfo:
+    """Decodes the whole image, which is the only way to find a truncated one."""
+    image = _at_page(file, source)
+    width, height = image.size
+    with _room_to_decode(width * height), contextlib.closing(image):
+        extent = None
+        if image.format in ("JPEG", "MPO"):
+            # This reads every coefficient, but writes as little as 1/64 of the pixels.
+            _, extent = image.draft(None, (4 * pixels.THUMBPRINT_SIDE,) * 2) or (None, None)
+            image.load()
+        else:
+            image.load()
+            width, height = image.size  # some decoders turn the image themselves
+        orientation = pixels.orientation(image)
+        thumbprint = pixels.thumbprint(image, extent)  # which also fails on a mode that cannot be converted
+        is_animated = image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
+        pages = chosen_pages(source, len(pixels.page_frames(image)))
+    if orientation >= 5:
+        width, height = height, width
+    return ImageInfo(source.content_digest(), width, height, orientation, pages, is_animated, thumbprint)
+
+
+def _inspect_pdf(file: IO[bytes], source: ImageSource) -> ImageInfo:
+    name, number = source.files[0].name, first_page(source)
+    with pdf.opened(file, name) as document:
+        pages = chosen_pages(source, len(document))
+        size = pdf.page_size(document, number, name)
+        small = pdf.draw(document, number, (8 * pixels.THUMBPRINT_SIDE,) * 2)
+    thumbprint = pixels.thumbprint(small, None)
+    return ImageInfo(source.content_digest(), *size, pages=pages, thumbprint=thumbprint, is_drawn=True)
+
+
+def _inspect_frames(video: FrameList) -> ImageInfo:
+    first, *others = infos = [inspect_image(frame) for frame in video.frames]
+    for frame, info in zip(video.frames, infos):
+        if info.pages > 1:
+            cause = f"{frame.name} is given as a frame, but has {info.pages} pages"
+            raise RowError("not a video", cause, "give one picture for each frame")
+    for frame, info in zip(video.frames[1:], others):
+        if (info.width, info.height) != (first.width, first.height):
+            cause = (
+                f"the frame {frame.name} is {info.width}x{info.height}, and the first is {first.width}x{first.height}"
+            )
+            raise RowError("unequal frames", cause, "give frames of one size, or list them as images")
+    return replace(first, digest=video.content_digest(), is_animated=False, frames=len(infos))
+
+
+@contextlib.contextmanager
+def _room_to_decode(count: int) -> Iterator[None]:
+    """Lets threads decode many small images at once, and a huge one only alone."""
+    with _decoding_changed:
+        _decoding_changed.wait_for(lambda: not _decoding or sum(_decoding) + count <= _MAX_PIXELS_DECODING)
+        _decoding.append(count)
+    try:
+        yield
+    finally:
+        with _decoding_changed:
+            _decoding.remove(count)
+            _decoding_changed.notify_all()

@@ -1,0 +1,35 @@
+"""From Qwen3-VL on, each pair of frames is placed as an image, after its time in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ....data.filming import Clip, Reel
+from ..qwen2_vl.filming import PairFilming
+
+
+class StampedFilming(PairFilming):
+    template_text = "<|vision_start|><|video_pad|><|vision_end|>"  # each pair has marks of its own
+    defaults: dict[str, Any] = {  # noqa: RUF012
+        "size": {"shortest_edge": 128 * 32**2, "longest_edge": 768 * 32**2},
+        **{"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    }
+
+    def choose(self, clip: Clip, wanted: float) -> Sequence[int]:
+        """From the first frame to the last."""
+        return np.linspace(0, clip.frames - 1, int(wanted)).round().tolist()
+
+    def pixel_limits(self, frames: int) -> tuple[float, float]:
+        """Its limits are for the whole video."""
+        least, most = super().pixel_limits(frames)
+        frames += -frames % self.pair
+        return least / frames, most / frames
+
+    def moments(self, pairs: int, sampled_fps: float) -> Sequence[int]:
+        return ()
+
+    def markup(self, reel: Reel) -> str:
+        pairs = (reel.times[start : start + self.pair] for start in range(0, len(reel.frames), self.pair))
+        token = self.imaging.image_token
+        return "".join(f"<{(own[0] + own[-1]) / 2:.1f} seconds><|vision_start|>{token}<|vision_end|>" for own in pairs)

@@ -1,0 +1,108 @@
+"""Video files as phones and cameras write them."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.editing import assert_refused
+from support.media import every_frame, greys, moving, number_of, write_clip
+
+from mlx_vlmtrain.data.media import clips
+from mlx_vlmtrain.data.media.image_sources import FileImage
+from mlx_vlmtrain.data.media.images import image_source, video_source
+from mlx_vlmtrain.data.media.opening import inspect_image, open_frames
+from mlx_vlmtrain.data.media.videos import VideoFile
+
+
+def numbers_at(video, wanted):
+    return [number_of(frame) for frame in open_frames(video, wanted)]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("a.mp4", {"g": "8"}),
+        ("a.MOV", {"codec": "libx265", "g": "8"}),  # whose groups of frames lean on each other
+        ("a.mov", {"codec": "libx265", "pix_fmt": "yuv420p10le"}),
+        ("a.mkv", {"g": "8"}),
+        ("a.webm", {"codec": "libvpx", "g": "8"}),
+        ("a.avi", {"codec": "mpeg4"}),
+        ("a.mts", {"g": "8"}),
+    ],
+)
+def test_the_frames_that_are_asked_for(name, settings):
+    video, wanted = image_source(write_clip(name, greys(50), 30000 / 1001, **settings)), [0, 1, 7, 7, 15, 16, 31, 49]
+    info = inspect_image(video)
+    assert (info.width, info.height, info.frames) == (64, 48, 50)
+    assert info.fps == pytest.approx(29.97, abs=0.01)
+    every = every_frame(name)
+    np.testing.assert_array_equal(np.stack(list(open_frames(video, wanted))), every[wanted])
+
+
+@pytest.mark.parametrize(
+    ("turn", "undo"),
+    [
+        ({"degrees": -90}, Image.Transpose.ROTATE_270),  # a phone held upright
+        ({"degrees": 90}, Image.Transpose.ROTATE_90),
+        ({"degrees": 180}, Image.Transpose.ROTATE_180),
+        ({"degrees": 0, "hflip": True}, Image.Transpose.FLIP_LEFT_RIGHT),
+    ],
+)
+def test_a_clip_is_turned_as_a_player_turns_it(turn, undo):
+    video = image_source(write_clip("a.mov", moving(64, 48, 3), codec="libx265", turn=turn))
+    expected, info = Image.fromarray(every_frame("a.mov")[2]).transpose(undo), inspect_image(video)
+    assert (info.width, info.height) == expected.size
+    np.testing.assert_array_equal(*open_frames(video, [2]), expected)
+
+
+def test_a_varying_rate_gives_the_frame_that_is_on_screen_at_each_time():
+    times = [*np.arange(30) / 30, *1 + np.arange(10) / 5]  # a second at 30, and two at 5
+    video = image_source(write_clip("a.mp4", greys(40), 30, times=times, bf="0", crf="1"))
+    info = inspect_image(video)
+    assert info.frames / info.fps == pytest.approx(2.9, abs=0.15)
+    expected = np.searchsorted(times, (np.arange(40) + 0.5) / info.fps) - 1
+    assert numbers_at(video, range(40)) == expected.tolist()
+    assert expected[20] > 30  # halfway through the time, and not through the frames
+
+
+def test_a_part_of_a_clip():
+    write_clip("a.mp4", greys(50), 10, g="8", crf="1")
+    part = VideoFile(FileImage(str(Path("a.mp4").resolve())), start=1.2, end=3)
+    assert inspect_image(part).frames == 18
+    assert inspect_image(part).digest != inspect_image(image_source("a.mp4")).digest
+    assert numbers_at(part, [0, 17]) == [12, 29]
+    assert_refused(lambda: inspect_image(VideoFile(part.file, start=6)), "a.mp4#t=6", "lasts 5.0 seconds")
+
+
+def test_only_the_frames_near_those_that_are_kept_are_decoded(monkeypatch):
+    video, decoded = image_source(write_clip("a.mp4", greys(60) * 5, g="10", preset="ultrafast")), []
+    monkeypatch.setattr(clips, "next", lambda frames, _: decoded.append(1) or next(frames), raising=False)
+    assert len(list(open_frames(video, [0, 150, 299]))) == 3
+    assert 3 <= len(decoded) <= 30
+
+
+@pytest.mark.parametrize("muxing", [None, {"movflags": "faststart"}])
+def test_a_truncated_file_is_refused(muxing):
+    whole = Path(write_clip("a.mp4", moving(64, 48, 60), muxing=muxing, g="2")).read_bytes()
+    Path("a.mp4").write_bytes(whole[: len(whole) * 2 // 3])
+    assert_refused(lambda: inspect_image(image_source("a.mp4")), "a.mp4 is truncated", "copy it again")
+
+
+def test_a_playlist_is_not_followed():
+    write_clip("other.mp4", greys(3))
+    Path("a.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    assert_refused(lambda: inspect_image(image_source("a.mp4")), "a.mp4", "not a video")
+
+
+def test_without_pyav_the_fix_is_named(monkeypatch):
+    write_clip("a.mp4", greys(3))
+    monkeypatch.setitem(sys.modules, "av", None)
+    assert_refused(lambda: inspect_image(image_source("a.mp4")), "a.mp4 is a video", "pip install av")
+
+
+def test_a_list_of_frames():
+    assert numbers_at(video_source(greys(5)), [1, 4]) == [1, 4]
+    assert inspect_image(video_source(greys(5))).digest != inspect_image(video_source(greys(5)[::-1])).digest
+    assert_refused(lambda: inspect_image(video_source([*greys(2), *greys(1, (32, 32))])), "32x32", "first is 64x48")

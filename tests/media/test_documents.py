@@ -1,0 +1,141 @@
+"""PDFs and TIFFs of several pages."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.editing import assert_refused
+from support.media import write_pdf, write_scan
+from support.ours import losses
+from support.rows import picture, row
+
+from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
+from mlx_vlmtrain.cli import predict, run_command
+from mlx_vlmtrain.data import limits
+from mlx_vlmtrain.data.media import pdf
+from mlx_vlmtrain.data.media.images import image_source
+from mlx_vlmtrain.data.media.opening import inspect_image, open_image
+
+RED_CORNER = "1 0 0 rg 0 50 50 50 re f"  # the top left of the page, as it is stored
+PAGES = [picture(84, 56, 1), picture(56, 112, 2), picture(84, 84, 3)]
+
+
+def asked(image, **more):
+    return {"image": image, "question": "What is this?", "answer": "a form", **more}
+
+
+def checked(tiny, rows, **settings):
+    return Trainer(tiny("qwen2_vl"), rows, TrainConfig(val_fraction=0, **settings)).check()
+
+
+@pytest.mark.parametrize(("turn", "size", "corner"), [(0, (200, 100), (10, 10)), (90, (100, 200), (90, 10))])
+def test_a_page_is_turned_as_a_viewer_turns_it(turn, size, corner):
+    source = image_source(write_pdf("a.pdf", RED_CORNER, page=f"/Rotate {turn}"))
+    page, info = open_image(source, size), inspect_image(source)
+    assert (info.width, info.height) == tuple(round(side * 300 / 72) for side in size)
+    assert page.size == size
+    assert page.getpixel(corner) == (255, 0, 0) and page.getpixel((70, 90)) == (255, 255, 255)
+
+
+def test_a_filled_in_field_is_drawn():
+    def drawn(value):
+        font = "<< /Font << /Helv << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >>"
+        field = f"<< /Type /Annot /Subtype /Widget /FT /Tx /T (total) /V ({value}) /Rect [10 30 190 70] /F 4 >>"
+        form = f"/AcroForm << /Fields [5 0 R] /NeedAppearances true /DR {font} /DA (/Helv 24 Tf 0 g) >>"
+        name = write_pdf("a.pdf", page="/Annots [5 0 R]", catalog=form, objects=[field])
+        return np.asarray(open_image(image_source(name), (200, 100)))
+
+    assert drawn("").min() == 255
+    assert (drawn("18.20") < 100).all(axis=2).sum() > 100
+
+
+def test_a_page_is_drawn_at_the_size_that_the_budget_allows(tiny, monkeypatch):
+    sizes, draw = [], pdf.draw
+    monkeypatch.setattr(pdf, "draw", lambda *given: (page := draw(*given), sizes.append(page.size))[0])
+    poster = write_pdf("a.pdf", RED_CORNER, size=(14000, 7000))
+    batch = Collator(load(tiny("qwen2_vl"), max_image_tokens=32))([asked(poster)])
+    assert batch.image_offsets == (0, 32)
+    assert max(sizes) == (8 * 28, 4 * 28)
+
+
+def test_pages_are_the_rows_images(tiny):
+    model, scan = load(tiny("qwen2_vl")), write_scan("a.tiff", PAGES)
+    for name, pages in ((scan, PAGES), (f"{scan}#page=2", PAGES[1:2]), (f"{scan}#page=2-3", PAGES[1:])):
+        expected = losses(model, [row([*pages, "What is this?"], "a form")])
+        np.testing.assert_array_equal(losses(model, [asked(name)]), expected)
+        assert model.generate("?", name, max_tokens=3) == model.generate("?", pages, max_tokens=3)
+
+
+def test_a_pdfs_pages_keep_their_order_and_their_place_in_the_text(tiny):
+    write_scan("a.pdf", PAGES)
+    item = {"images": [Path("a.pdf").read_bytes(), picture(28, 28)], "question": "A<image>B<image>", "answer": "C"}
+    images = Collator(load(tiny("qwen2_vl")))([item]).packing.images
+    assert [(image.info.width, image.info.height) for image in images] == [*(page.size for page in PAGES), (28, 28)]
+    for image, page in zip(images, PAGES):
+        assert np.abs(np.asarray(open_image(image.source), int) - page).mean() < 12  # the PDF holds JPEGs
+
+
+def test_the_summary_counts_pages_and_later_ones_can_be_done_without(tiny):
+    rows = [asked(write_scan("a.tiff", PAGES)), asked(write_scan("b.pdf", PAGES[:2]))]
+    for _ in range(2):  # the second time, from the index
+        assert checked(tiny, rows).documents == {"count": 2, "pages": 5}
+    assert checked(tiny, rows, ignore="pages").images == 2
+
+
+def test_more_pages_than_fit_are_refused_before_the_first_update(tiny):
+    rows = [asked(write_scan("a.pdf", [picture(280, 280, seed) for seed in range(4)]))]
+    assert_refused(lambda: checked(tiny, rows, max_seq_length=200), "its 4 pages", "--max-seq-length", "#page=")
+    assert checked(tiny, rows, max_seq_length=380).changes["rows_with_shrunk_images"] == 1
+
+
+def test_files_that_cannot_be_used_are_bad_rows(tiny, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PAGES", 2)
+    lock = f"<< /Filter /Standard /V 1 /R 2 /P -4 /O <{'ab' * 32}> /U <{'cd' * 32}> >>"
+    huge = "<< /Subtype /Image /Width 20000 /Height 20000 /BitsPerComponent 1 /ColorSpace /DeviceGray /Length 1 >>"
+    Path("broken.pdf").write_bytes(Path(write_scan("long.pdf", PAGES)).read_bytes()[:900])
+    causes = {
+        write_pdf("locked.pdf", objects=[lock], trailer="/Encrypt 5 0 R /ID [<00> <00>]"): "locked.pdf is locked",
+        "broken.pdf": "broken.pdf is truncated",
+        "long.pdf": "has 3 pages, and the limit is 2",
+        "long.pdf#page=4": "the file has 3 pages",
+        "long.pdf#page=0": "give pages from 1 to 3",
+        write_pdf("wide.pdf", size=(20000, 100)): "is 278 by 1 inches",
+        write_pdf(
+            "deep.pdf",
+            "/P Do",
+            page="/Resources << /XObject << /P 5 0 R >> >>",
+            objects=[f"{huge}\nstream\n0\nendstream"],
+        ): "a picture of 20000x20000",
+    }
+    rows = [asked("long.pdf#page=3"), *map(asked, causes)]
+    assert_refused(lambda: checked(tiny, rows), "7 rows cannot be used", *causes.values())
+    assert checked(tiny, rows, skip_bad_rows=True).rows == 1
+
+
+def test_boxes_on_a_page_need_the_size_that_they_are_for(tiny):
+    item = {"image": write_pdf("a.pdf"), "boxes": [[100, 50, 200, 100]], "labels": ["total"]}
+    assert_refused(lambda: checked(tiny, [item], box_format="xyxy"), "a PDF's page has none", "width and height")
+    sample = checked(tiny, [item | {"width": 400, "height": 200}], box_format="xyxy").sample
+    assert "(250,250),(500,500)" in "".join(text for text, trained in sample if trained)
+
+
+def test_predict_answers_once_a_document_or_once_a_page(tiny, capsys):
+    model, name = load(tiny("qwen2_vl")), str(Path(write_scan("a.tiff", PAGES)).resolve())
+    (whole,) = model.predict([name], prompt="?", max_tokens=3)
+    assert (whole["images"], whole["answer"]) == ([name], model.generate("?", PAGES, max_tokens=3))
+    flags = ["--model", str(tiny("qwen2_vl")), "--data", name, "--prompt", "?", "--max-tokens", "3"]
+    assert run_command(predict.command, [*flags, "--per-page"]) == 0
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [line["images"] for line in lines] == [[f"{name}#page={number}"] for number in (1, 2, 3)]
+    assert [line["answer"] for line in lines] == [model.generate("?", page, max_tokens=3) for page in PAGES]
+
+
+def test_a_tiffs_previews_are_not_pages():
+    pages = [page.copy() for page in PAGES]
+    pages[1].encoderinfo = {"tiffinfo": {254: 1}}
+    scan = write_scan("a.tiff", pages, keep_tags=True)
+    assert inspect_image(image_source(scan)).pages == 2
+    np.testing.assert_array_equal(open_image(image_source(f"{scan}#page=2")), PAGES[2])
+    assert Image.open(scan).n_frames == 3
