@@ -74,7 +74,7 @@ class TrainConfig:
     max_image_tokens: int = data(UnsetInt(DEFAULT_MAX_IMAGE_TOKENS), "most tokens for an image", least=1)
     video_fps: float | None = data(None, "frames to take from each second of a video (the model's own)", above=0)
     max_video_tokens: int = data(UnsetInt(DEFAULT_MAX_VIDEO_TOKENS), "most tokens for a video", least=1)
-    skip_bad_rows: bool = data(False, "train on the rest instead of stopping", shapes_result=False)
+    skip_bad_rows: bool = data(False, "go on with the rest instead of stopping", shapes_result=False)
 
     train_type: str = tuning(UnsetStr("lora"), "adapters, or the whole decoder", choices=("lora", "dora", "full"))
     lora_rank: int = tuning(UnsetInt(8), "rank of the adapters", least=1)
@@ -86,7 +86,7 @@ class TrainConfig:
     fast: bool = tuning(False, "run each picture once through the frozen decoder, and train on the text after it")
     train_projector: bool = tuning(False, "also train the projector, whole")
     train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
-    quantization_bits: int | None = tuning(None, "quantize the decoder as it loads", choices=(4, 8))
+    quantization_bits: int | None = tuning(None, "quantize the decoder as it loads: QLoRA", choices=(4, 8))
     dtype: str | None = tuning(
         None, "what a GPU computes in (the model's own)", choices=("bfloat16", "float16", "float32"))
     adapter_path: StrPath | None = tuning(
@@ -94,7 +94,8 @@ class TrainConfig:
         aliases=("--resume-adapter-file",), shapes_result=False)
 
     algorithm: str = objective(
-        "sft", "learn from answers; from pairs (dpo, orpo, or reward for a reward model); or from rewards (grpo, ppo)",
+        "sft",
+        "sft learns from answers; dpo, orpo and reward (for a reward model) from pairs; grpo and ppo from rewards",
         choices=ALGORITHMS)
     beta: float = objective(
         UnsetFloat(0.1), "DPO's temperature, or the weight of ORPO's odds or of the KL term; 0 for grpo", least=0)
@@ -123,8 +124,10 @@ class TrainConfig:
     batch_size: int = schedule(4, "rows or prompts an update, over all ranks", least=1)
     learning_rate: float | None = schedule(
         None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full; less for dpo, reward, grpo, ppo)", least=0)
-    projector_learning_rate: float | None = schedule(None, "(a tenth of --learning-rate; all of it for full)", least=0)
-    vision_learning_rate: float | None = schedule(None, "(a fifth of --learning-rate)", least=0)
+    projector_learning_rate: float | None = schedule(
+        None, "peak rate of the projector (a tenth of --learning-rate; all of it for full)", least=0)
+    vision_learning_rate: float | None = schedule(
+        None, "peak rate of the tower (a fifth of --learning-rate)", least=0)
     lr_schedule: str = schedule("cosine", "decay after the warm-up", choices=SCHEDULES)
     min_learning_rate: float | None = schedule(None, "rate of the last update (a tenth of the peak)", least=0)
     warmup_steps: int | None = schedule(None, "updates of linear warm-up (5%, up to 100)", least=0)

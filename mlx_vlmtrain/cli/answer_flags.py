@@ -11,18 +11,24 @@ READING = (
 )
 
 
-def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--adapter-path", metavar="RUN", help="a run's folder, a checkpoint, or an adapter of mlx-vlm or PEFT"
+    )
     parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
-    parser.add_argument("--adapter-path", help="a run's folder, a checkpoint, or an adapter of mlx-vlm or PEFT")
-    parser.add_argument("--max-image-tokens", type=int, help="most tokens for an image (the adapter's, else 1280)")
-    parser.add_argument("--video-fps", type=float, help="frames from each second (the adapter's, else the model's)")
-    parser.add_argument("--max-video-tokens", type=int, help="most tokens for a video (the adapter's, else 2560)")
-    parser.add_argument("--quantization-bits", type=int, choices=(4, 8), help="quantize the decoder as it loads")
-    parser.add_argument("--dtype", help="what a GPU computes in (the adapter's, else the model's)")
+
+
+def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("loading (as the adapter was trained, else as for lora)").add_argument
+    add("--max-image-tokens", type=int, metavar="N", help="most tokens for an image")
+    add("--video-fps", type=float, metavar="X", help="frames to take from each second of a video")
+    add("--max-video-tokens", type=int, metavar="N", help="most tokens for a video")
+    add("--quantization-bits", type=int, choices=(4, 8), help="quantize the decoder as it loads")
+    add("--dtype", help="what a GPU computes in")
 
 
 def add_answer_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max-tokens", type=int, default=512, help="most tokens in an answer (512)")
+    parser.add_argument("--max-tokens", type=int, metavar="N", default=512, help="most tokens in an answer (512)")
     parser.add_argument(
         "--thinking", "--enable-thinking", action="store_true", help="let a thinking model reason first"
     )

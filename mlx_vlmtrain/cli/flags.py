@@ -20,6 +20,20 @@ from ..system.files import require_version
 from . import habits
 
 FORMAT_VERSION = 1
+# What --help lists first, for training, and the order of the rest.
+COMMON = (
+    *("output_path", "prompt", "epochs", "batch_size", "learning_rate", "lora_rank", "quantization_bits"),
+    *("max_image_tokens", "fast"),
+)
+GROUPS = (
+    "data",
+    "what is trained",
+    "optimization",
+    "the run",
+    "the machine",
+    "the objective",
+    "rewards, for grpo and ppo",
+)
 _METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "ROLE=COLUMN", Sequence: "NAME"}
 
 
@@ -52,13 +66,10 @@ def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
 
 def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     """Flags that are not given stay out of the result, so a YAML file or a default can fill them."""
-    groups: dict[str, Any] = {}
-    for spec in fields(TrainConfig):
-        if only is not None and spec.name not in only:
-            continue
+    groups = {title: parser.add_argument_group(title) for title in GROUPS}  # an empty one is not printed
+    chosen = [spec for spec in fields(TrainConfig) if only is None or spec.name in only]
+    for spec in sorted(chosen, key=lambda spec: (*COMMON, spec.name).index(spec.name)):
         rules, kind = spec.metadata["option"], value_type(spec)
-        if rules.group not in groups:
-            groups[rules.group] = parser.add_argument_group(rules.group)
         shown = isinstance(spec.default, int | float | str) and spec.default is not False
         text = rules.help + (f" ({'on' if spec.default is True else spec.default})" if shown else "")
         settings: dict[str, Any] = {"help": text.replace("%", "%%"), "default": argparse.SUPPRESS, "dest": spec.name}
@@ -71,7 +82,8 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
             settings["metavar"] = "|".join(map(str, choices)) or plain
             if kind in (Mapping, Sequence):
                 settings |= {"nargs": "+", "action": "extend"}
-        groups[rules.group].add_argument(flag(spec.name), *rules.aliases, **settings)
+        is_common = spec.name in COMMON and only is None
+        (parser if is_common else groups[rules.group]).add_argument(flag(spec.name), *rules.aliases, **settings)
 
 
 def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
@@ -85,8 +97,11 @@ def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) 
         help="file, folder or hub dataset; repeat it to mix (a demo)",
         **optional,
     )
-    parser.add_argument("-c", "--config", metavar="FILE.yaml", help="any of these flags as keys; flags win")
     add_config_flags(parser)
+    parser.add_argument("-c", "--config", metavar="FILE.yaml", help="any of these flags as keys; flags win")
+    parser.description = (
+        f"{parser.description} Plain LoRA needs only the first group of flags. Defaults are in brackets."
+    )
     for name in habits.NAMES:  # other trainers' flags. One with no value is a switch
         parser.add_argument(flag(name), nargs="*", action=_Habit, help=argparse.SUPPRESS, **optional)
     given = vars(parser.parse_args(habits.with_our_meanings(sys.argv[1:] if argv is None else argv)))

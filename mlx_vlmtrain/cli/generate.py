@@ -1,18 +1,25 @@
 """Answer one prompt, streamed."""
 
 from ..system.console import warn
-from .answer_flags import LOADING, add_answer_flags, add_loading_flags
+from .answer_flags import LOADING, add_answer_flags, add_loading_flags, add_model_flags
 from .command import Arguments
 from .flags import parser_for
 
 
 def command(argv: Arguments) -> None:
     parser = parser_for("generate", __doc__)
-    add_loading_flags(parser)
+    add_model_flags(parser)
     parser.add_argument(
         "--image", action="extend", nargs="+", default=[], help="a picture or PDF, by path or URL; repeatable"
     )
-    parser.add_argument("--video", dest="videos", metavar="VIDEO", action="extend", nargs="+", help="likewise")
+    parser.add_argument(
+        "--video",
+        dest="videos",
+        metavar="VIDEO",
+        action="extend",
+        nargs="+",
+        help="a video, by path or URL; repeatable",
+    )
     parser.add_argument("--prompt", help="the question (the one that the adapter was trained with)")
     parser.add_argument("--system", help="a system message (the one that the adapter was trained with)")
     add_answer_flags(parser)
@@ -21,6 +28,7 @@ def command(argv: Arguments) -> None:
     parser.add_argument(
         "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
     )
+    add_loading_flags(parser)
     given = vars(parser.parse_args(argv))
 
     from ..api.model import load

@@ -5,7 +5,7 @@ import json
 from ..config import TrainConfig
 from ..errors import InputError
 from ..system.console import counted, say
-from .answer_flags import LOADING, add_answer_flags, add_loading_flags
+from .answer_flags import LOADING, add_answer_flags, add_loading_flags, add_model_flags
 from .command import Arguments
 from .flags import add_config_flags, parser_for
 
@@ -17,9 +17,9 @@ _SETTINGS = (
 
 def command(argv: Arguments) -> None:
     parser = parser_for("predict", __doc__)
-    add_loading_flags(parser)
+    add_model_flags(parser)
     parser.add_argument(
-        "--data", "--dataset", action="extend", nargs="+", required=True, help="a folder, pictures, a pattern, or rows"
+        "--data", "--dataset", action="extend", nargs="+", required=True, help="a folder, files, a pattern, or rows"
     )
     parser.add_argument("--output-path", metavar="FILE", help="ends with .csv or .jsonl (JSONL on standard output)")
     parser.add_argument("--overwrite", action="store_true", help="replace the file, instead of continuing it")
@@ -27,6 +27,7 @@ def command(argv: Arguments) -> None:
     add_answer_flags(parser)
     parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="even if the adapter learned to")
     parser.set_defaults(thinking=None)
+    add_loading_flags(parser)
     add_config_flags(parser, only=_SETTINGS)
     given = vars(parser.parse_args(argv))
 
