@@ -20,6 +20,7 @@ from benchmarks import (
     predicting,
     quality,
     sampling,
+    videos,
 )
 from benchmarks.sides import SIDES
 from benchmarks.workspace import Workspace
@@ -47,6 +48,7 @@ SECTIONS: tuple[Section, ...] = (
     efficiency,
     launches,
     memory,
+    videos,
     checking,
 )
 
