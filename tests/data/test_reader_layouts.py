@@ -4,13 +4,14 @@ from pathlib import Path
 import pytest
 from reader_samples import PNG, QA, answers, boxes, chat, jsonl, outline, write
 
+from mlx_vlmtrain.data.media.videos import Video
 from mlx_vlmtrain.data.readers import ReadOptions, read
 from mlx_vlmtrain.errors import InputError
 
 MANUAL = (Path(__file__).parents[2] / "docs/data.md").read_text()
-EXAMPLES, PAIRS, DETECTION = (
+EXAMPLES, MEDIA, PAIRS, DETECTION = (
     re.findall(r"```(\w+)\n(.*?)```", MANUAL.split(f"\n## {title}\n")[1].split("\n## ")[0], re.DOTALL)
-    for title in ("Layouts", "Preference pairs", "Detection")
+    for title in ("Layouts", "Video and documents", "Preference pairs", "Detection")
 )
 ONE = [("user", "<a.png>", "Q"), ("assistant", "A")]
 SLOT = {"type": "image"}
@@ -38,7 +39,7 @@ def documented(folder, kind, body):
 
 
 def test_no_example_in_the_manual_goes_untested():
-    assert MANUAL.count("```") == 2 * len([*EXAMPLES, *PAIRS, *DETECTION])
+    assert MANUAL.count("```") == 2 * len([*EXAMPLES, *MEDIA, *PAIRS, *DETECTION])
 
 
 @pytest.mark.parametrize(("kind", "body"), EXAMPLES, ids=range(len(EXAMPLES)))
@@ -49,6 +50,17 @@ def test_every_documented_example_is_the_same_conversation(tmp_path, kind, body)
     assert not source.bad
     assert outline(source.rows[0]) == [("user", "<cat.jpg>", "What is this?"), ("assistant", "A cat.")]
     assert source.rows[0].images[0].read() == PNG
+
+
+@pytest.mark.parametrize(("kind", "body"), MEDIA, ids=range(len(MEDIA)))
+def test_every_documented_video_and_document(tmp_path, kind, body):
+    source = read(documented(tmp_path, kind, body), ReadOptions(prompt="What is this?"))
+    assert not source.leftovers.warnings()
+    assert not source.bad
+    for row in source.rows:
+        (shown,) = row.images
+        assert (isinstance(shown, Video), row.turns[0].text) == (".pdf" not in body, "What is this?")
+    assert source.rows[0].turns[1].text == "A cat."
 
 
 @pytest.mark.parametrize(("kind", "body"), PAIRS, ids=range(len(PAIRS)))
@@ -129,7 +141,7 @@ def test_images_fill_their_placeholders_in_order():
         (chat("Q", "A\0"), "invalid text"),
         (QA | {"question": ""}, "no question"),
         ({"messages": [{"role": "robot", "content": "Q"}]}, "unknown role"),
-        (chat([{"type": "video", "video": "a.mp4"}], "A"), "unsupported content"),
+        (chat([{"type": "audio", "audio": "a.wav"}], "A"), "unsupported content"),
         ({"messages": [{"role": "assistant", "content": "A", "tool_calls": [{}]}]}, "unsupported content"),
         (chat("Q", "\ud83d"), "invalid text"),
         (chat("\ufdd0", "A"), "invalid text"),

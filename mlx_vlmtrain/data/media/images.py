@@ -24,7 +24,7 @@ __all__ = ["ImageInfo", "ImageSource", "image_source", "video_source"]
 _EMBEDDED = "the embedded image"
 _FORMS = "give a path, a file://, data: or http(s) URL, bytes or a PIL image"
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]{1,20})://")
-_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD)[A-Za-z0-9+/=\s]{40,}")  # JPEG, PNG, WebP, GIF
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD|JVBERi0)[A-Za-z0-9+/=\s]{40,}")  # JPEG, PNG, WebP, GIF, PDF
 _UNPRINTABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the gap stands for undecodable bytes of file names
 _MAX_ADDRESS = 8192
 _PAGES = re.compile(r"(.+)#page=([0-9]{1,9})(?:-([0-9]{1,9}))?", re.IGNORECASE | re.DOTALL)

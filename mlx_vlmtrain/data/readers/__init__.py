@@ -162,7 +162,8 @@ def _path_splits(data: str | os.PathLike[str], finding: Reading, validation: boo
     if _RANGE.search(name):
         return archive_splits(_numbered_paths(str(path)), finding)
     if isinstance(data, str) and is_hub_id(name):
-        return folder_splits(fetch_dataset(name, finding.options, validation), finding, name)
+        finding.repository = fetch_dataset(name, finding.options, validation)
+        return folder_splits(finding.repository, finding, name)
     raise InputError(f"{name!r} does not exist. Fix: give a data file, a folder, or a hub dataset as owner/name.")
 
 

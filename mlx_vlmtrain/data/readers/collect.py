@@ -12,6 +12,7 @@ from ...leftovers import Leftovers, is_bookkeeping
 from ...system.console import counted, progress
 from ..conversation import BadRow, Conversation, Place
 from ..media.image_sources import FileImage
+from ..media.videos import Video
 from . import split_field
 from .blank_images import BlankImages
 from .columns import KNOWN, Columns, listed, plain
@@ -24,7 +25,7 @@ from .layouts.objects import with_names
 from .layouts.options import Options, with_letters, with_options
 from .pictures import Pictures
 from .source import Reading, Record, Table
-from .values import is_blank, native
+from .values import has_items, is_blank, native
 
 _SAMPLE_ROWS = 16
 _REGROUPERS = (label_studio, box_lines)  # formats that may lie in any kind of table
@@ -117,7 +118,7 @@ class _Collector:
         for position, row in with_letters(self._options, self.reading).items():
             self.results[position] = row
         rows = (result for result in self.results if isinstance(result, Conversation))
-        if any(isinstance(image, FileImage) for row in rows for image in row.images):
+        if any(isinstance(image.files[0], FileImage) for row in rows for image in row.images):
             self.reading.use("image_root")
         column, splits = split_field.row_splits(self._split_cells, self.name, self.reading) or (None, None)
         shapes = [shape for shape in self.shapes.values() if isinstance(shape.layout, Layout) and shape.positions]
@@ -138,14 +139,19 @@ class _Collector:
             trial.chosen, trial._pictures = self.chosen, Pictures(self._table.root, self._table.name, quiet)
             for row in rows:
                 trial.add(Place(), row)
-            if any(isinstance(result, Conversation) and result.images for result in trial.results):
+            shown = [result.images if isinstance(result, Conversation) else [] for result in trial.results]
+            if any(not isinstance(image, Video) for images in shown for image in images):
                 return
             unused = list(dict.fromkeys(name for shape in trial.shapes.values() for name in shape.columns.unused))
-            found = find_image_column(rows, unused, self._pictures, self.name)
-            self.chosen |= {"image": found} if found else {}
+            videos = columns.candidates("video")
+            blind = [
+                row for row, own in zip(rows, shown) if not own and not any(has_items(row.get(name)) for name in videos)
+            ]
+            self.chosen = find_image_column(blind, unused, self._pictures, self.name) | self.chosen
         columns = self._columns(columns.names)
         has_target = any(columns.candidates(role) for role in ("messages", "answer", "chosen", "boxes"))
-        if columns.take_all("image") and not has_target and self.reading.options.guesses_answer:
+        has_subject = [*columns.take_all("image"), *columns.take_all("video")]
+        if has_subject and not has_target and self.reading.options.guesses_answer:
             others = [name for name in columns.unused if plain(name) not in (*KNOWN, *split_field.CERTAIN)]
             others = [name for name in others if not is_bookkeeping("column", name)] or columns.called(
                 "class_id", "label_id", "category_id"
@@ -173,8 +179,8 @@ class _Collector:
             raise layout.with_traceback(None)
         if self._table.class_names and not self.reading.options.unanswered:
             _name_classes(cells, taken, self._table.class_names)
-        if self._table.is_sheet and "image" in taken:
-            self._blank_images.see(position, cells, taken["image"])
+        if self._table.is_sheet and ("image" in taken or layout.video_columns):
+            self._blank_images.see(position, cells, [*taken.get("image", ()), *layout.video_columns])
         conversation = layout.read(where, cells, self._pictures)
         tagged = with_tagged_boxes(conversation, cells[shape.objects], self.reading) if shape.objects else None
         if tagged and shape.objects:

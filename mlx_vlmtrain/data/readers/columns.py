@@ -14,6 +14,7 @@ NAMES: dict[str, tuple[str, ...]] = {
         "image_path image_paths img_path image_file image_files file_name file_names filename",
         "image_url image_urls",
     ),
+    "video": ("video videos",),
     "messages": ("messages conversations conversation", "texts dialog dialogue chat"),
     "question": ("question query prompt instruction", "problem user", "input"),
     "input": ("input",),
@@ -40,7 +41,8 @@ NAMES: dict[str, tuple[str, ...]] = {
     "reasoning": ("reasoning_content", "reasoning thinking thought thoughts chain_of_thought cot"),
     "options": ("choices answer_choices", "options"),
 }
-KNOWN = frozenset(name for ranks in NAMES.values() for rank in ranks for name in rank.split())
+# The names by which a row is recognised. A key "videos" is as likely to hold the rows themselves.
+KNOWN = frozenset(name for role in NAMES.keys() - {"video"} for rank in NAMES[role] for name in rank.split())
 PAIR_NAMES = (*NAMES["chosen"][0].split(), *NAMES["rejected"][0].split())
 _NUMBERED_IMAGE = re.compile(r"(?:image|img)_?(\d{1,4})")
 
@@ -111,5 +113,5 @@ class Columns:
 
     def _spelled(self, role: str, text: str) -> list[str]:
         spelled = {plain(name): name for name in self.names}
-        wanted = text.split("+") if role == "image" and plain(text) not in spelled else [text]
+        wanted = text.split("+") if role in ("image", "video") and plain(text) not in spelled else [text]
         return [name if name in self.names else spelled.get(plain(name), name) for name in wanted]

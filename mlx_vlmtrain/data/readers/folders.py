@@ -15,6 +15,7 @@ from .cards import CARD_FILE, Subset, declared_subset
 from .columns import listed
 from .formats import DATA_SUFFIXES, file_table, sidecars, workbooks, yolo
 from .listing import entries, files_under, is_picture, without_output
+from .mixed_folders import clips_and_documents, name_left_out
 from .picture_folders import PictureFolder
 from .source import ClassNames, Reading, Table
 from .splits import WHOLE, Splits, choose_splits, kind_of, split_folders, split_in
@@ -73,14 +74,23 @@ def _is_metadata(path: Path) -> bool:
     return name.stem.lower() == "metadata" and name.suffix.lower() != ".json" and _is_data(path)
 
 
-def _tables_among(files: Sequence[Path]) -> list[Path]:
+def _tables_among(files: Sequence[Path], is_whole_tree: bool = True) -> list[Path]:
     """The data files that do not belong to one picture each. Plain text is taken before a workbook or a packed copy."""
     data = list(filter(_is_data, files))
     paired = {path for pairs in sidecars.pair_up(files).values() for path in pairs.values()} if data else set()
+    if data and is_whole_tree and not any(map(is_picture, files)):
+        paired = _json_sidecars(files)
     kinds = {(path.parent, path.suffix.lower()) for path in paired}
     tables = [path for path in data if (path.parent, path.suffix.lower()) not in kinds or _is_metadata(path)]
     plain = [path for path in tables if path.suffix.lower() in set(DATA_SUFFIXES) - set(workbooks.SUFFIXES)]
     return sorted(plain or tables)
+
+
+def _json_sidecars(files: Sequence[Path]) -> set[Path]:
+    """Of clips and PDFs. A lone data.json, or a train.json, is a table even beside a PDF of its name."""
+    sets = sidecars.pair_up(files, clips_and_documents(files)).values()
+    found = {path for pairs in sets for path in pairs.values() if path.suffix.lower() == ".json"}
+    return found if len({path for path in found if not kind_of(path.stem)}) > 1 else set()
 
 
 class _Finder:
@@ -94,7 +104,7 @@ class _Finder:
             return {path.name: partial(self.part, path) for path in folders if (path / "state.json").is_file()}
         if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
             return {WHOLE: partial(self._saved, folder)}
-        tables = _tables_among(paths)
+        tables = _tables_among(paths, is_whole_tree=False)
         if len(tables) > 1 and all(path.suffix.lower() == ".json" and not split_in(path.stem) for path in tables):
             tables = [path for path in _tables_among(self._files_under(folder)) if path.parent == folder]
         if tables:
@@ -121,6 +131,8 @@ class _Finder:
             return self._tables_below(folder, tables)
         archives = [path for path in files if is_archive(path) and path.parent in (folder, folder / "data")]
         if archives and not any(map(is_picture, files)):
+            why = f"The archive beside them is read. To use them instead, give --ignore {archives[0].name}"
+            name_left_out(clips_and_documents(files), self.base, why, self.finding)
             return archive_splits(archives, self.finding)
         splits = PictureFolder(folder, files, self.base, self.finding).splits()
         # An empty val/ is a fault to report, and no reason to hold out training rows instead.

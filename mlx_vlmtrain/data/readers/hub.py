@@ -4,17 +4,23 @@
 """
 
 import glob
+import itertools
 import posixpath
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from ...errors import InputError
+from ...leftovers import Leftovers, is_bookkeeping
 from .cards import CARD_FILE, declared_subset
-from .formats import DATA_SUFFIXES
-from .source import ReadOptions
+from .columns import plain
+from .formats import DATA_SUFFIXES, file_table
+from .kinds import SUFFIXES, first_item, kind_named
+from .source import Reading, ReadOptions
 from .splits import choose_splits
 
-_FILE_SUFFIXES = (*DATA_SUFFIXES, ".zip", ".tar", ".gz", ".tgz", ".yaml")
+_SAMPLE_ROWS = 16
+_FILE_SUFFIXES = (*DATA_SUFFIXES, ".zip", ".tar", ".gz", ".tgz", ".yaml", ".pdf", *SUFFIXES["video"])
 
 
 def is_hub_id(text: str) -> bool:
@@ -32,10 +38,30 @@ def fetch_dataset(repo: str, options: ReadOptions, validation: bool) -> Path:
     patterns = [posixpath.join(subset.folder, path) for split in splits if split for path in subset.patterns[split]]
     # The hub's filter has no "**/", but its "*" crosses folders.
     folder = _download(repo, [posixpath.normpath(pattern).replace("**/", "*") for pattern in patterns])
-    files = (name for pattern in patterns for name in glob.glob(pattern, root_dir=folder, recursive=True))
-    if all(name.endswith((".parquet", ".arrow")) for name in files):
+    files = [name for pattern in patterns for name in glob.glob(pattern, root_dir=folder, recursive=True)]
+    is_packed = all(name.endswith((".parquet", ".arrow")) for name in files)
+    if is_packed and not any(_names_files(folder / name, options) for name in files[:1]):
         return folder
-    return _download(repo, None)  # text files point to images elsewhere in the repository
+    return _download(repo, None)  # the rows point to files elsewhere in the repository
+
+
+def _names_files(table: Path, options: ReadOptions) -> bool:
+    """Clips and PDFs are large, and so are often kept beside a table that would embed its pictures."""
+    reading = Reading(options, Leftovers(options.ignore))
+    video_columns = ("video", "videos", plain(options.named_column("video")))
+    for _, row in itertools.islice(file_table(table, table.name, reading).records, _SAMPLE_ROWS):
+        for column, cell in row.items() if isinstance(row, Mapping) else ():
+            cell = first_item(first_item(cell))
+            name = cell.get("path") if isinstance(cell, Mapping) and not cell.get("bytes") else cell
+            is_path = isinstance(name, str) and name.strip() and ":" not in name
+            is_used = not reading.leftovers.is_ignored(column) and not is_bookkeeping("column", column)
+            if (
+                is_path
+                and is_used
+                and (plain(column) in video_columns or kind_named(str(name)) in ("video", "document"))
+            ):
+                return True
+    return False
 
 
 def _download(repo: str, patterns: list[str] | None) -> Path:

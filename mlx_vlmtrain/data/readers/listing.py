@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...system import own_files
 from ...system.journal import is_predicted
-from .source import IMAGE_SUFFIXES
+from .kinds import IMAGE_SUFFIXES, is_video
 from .splits import kind_of
 
 _ADAPTER_NAMES = {*own_files.ADAPTER_FILES, own_files.EVALUATION_FILE, own_files.COMPARISON_FILE}
@@ -50,6 +50,11 @@ def without_output(files: set[Path], root: Path) -> list[Path]:
 
 def is_picture(path: Path) -> bool:
     return path.name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def file_cell(path: Path) -> dict[str, Path]:
+    """The column and cell by which a row would name the file."""
+    return {"video" if is_video(path.suffix) else "image": path.absolute()}
 
 
 def shared_start(*paths: Sequence[str]) -> int:

@@ -1,4 +1,4 @@
-"""Folders of pictures with no table: which split each picture is in, and where its answer is."""
+"""Folders of pictures, PDFs or clips with no table: which split each is in, and where its answer is."""
 
 import os
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from pathlib import Path
 from ...errors import InputError
 from ..conversation import Place
 from .formats import class_folders, sidecars, voc
-from .listing import composed, is_picture
+from .listing import composed, file_cell
+from .mixed_folders import row_files
 from .source import Reading, Table
 from .splits import WHOLE, Splits, kind_of, split_folders
 
@@ -17,9 +18,10 @@ class PictureFolder:
     def __init__(self, folder: Path, files: Sequence[Path], base: Path, finding: Reading) -> None:
         files = voc.without_masks(files)
         self._folder, self._files, self._base, self._finding = folder, files, base, finding
-        self._folders = {path: path.parts[len(folder.parts) : -1] for path in files if is_picture(path)}
+        subjects = row_files(files, base, finding)
+        self._folders = {path: path.parts[len(folder.parts) : -1] for path in subjects}
         self._level = class_folders.chosen_level(finding)
-        sets = {} if self._level else sidecars.pair_up(files)
+        sets = {} if self._level else sidecars.pair_up(files, subjects)
         if finding.options.unanswered:  # only whole rows have anything to ask
             sets = {name: pairs for name, pairs in sets.items() if sidecars.are_rows(pairs, finding)}
         self._pairs, self._role = sidecars.choose_set(sets, folder, finding)
@@ -27,7 +29,7 @@ class PictureFolder:
     def splits(self) -> Splits:
         if not self._folders:
             raise InputError(
-                f"{self._folder} holds no images and no JSONL, JSON, CSV, TSV, Excel or Parquet file. "
+                f"{self._folder} holds no images, PDFs or videos, and no JSONL, JSON, CSV, TSV, Excel or Parquet file. "
                 "Fix: give the folder that does."
             )
         if self._finding.options.unanswered and not self._finding.options.split:
@@ -44,7 +46,7 @@ class PictureFolder:
         if any(picture in self._pairs for picture in pictures):
             return [sidecars.table(list(pictures), self._pairs, self._role, self._files, self._base, reading)]
         if reading.options.unanswered or (reading.options.sampled and len(set(pictures.values())) == 1):
-            return [Table((Place(os.path.relpath(path, self._base)), {"image": path.absolute()}) for path in pictures)]
+            return [Table((Place(os.path.relpath(path, self._base)), file_cell(path)) for path in pictures)]
         home = Path(os.path.commonpath([picture.parent for picture in pictures]))
         return [class_folders.table(pictures, self._files, home, self._base, reading)]
 

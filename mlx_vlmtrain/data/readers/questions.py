@@ -1,4 +1,4 @@
-"""Rows that are only to be answered: pictures alone, or data in any layout that trains, with or without answers."""
+"""Rows that are only to be answered: pictures, PDFs or clips alone, or any data that trains, even with no answers."""
 
 import glob
 import os
@@ -13,7 +13,10 @@ from PIL import Image
 from ...errors import InputError
 from ..conversation import BadRow, Conversation, Place
 from . import read_every_row
-from .listing import composed, is_picture
+from .columns import listed
+from .kinds import kind_named, split_pages
+from .listing import composed
+from .mixed_folders import LIVE_PHOTO_ADVICE, live_clips
 from .source import ReadOptions
 
 Row = Conversation | BadRow
@@ -32,12 +35,12 @@ def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> t
     is_list = isinstance(data, list | tuple) and all(
         isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data
     )
-    items = [found for item in (data if is_list else [data]) for found in _matches(item)]
+    warnings: list[str] = []
+    items = [found for item in (data if is_list else [data]) for found in _matches(item, warnings)]
     if not items:
         raise InputError("There is nothing to answer. Give --data a folder, some pictures, or a file of rows.")
     rows: list[Row] = []
     files: list[Path] = []
-    warnings: list[str] = []
     for are_pictures, group in groupby(items, _is_picture):
         own = list(group)
         for source in [[{"image": picture} for picture in own]] if are_pictures else own:
@@ -48,20 +51,25 @@ def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> t
     return rows, files, list(dict.fromkeys(warnings))
 
 
-def _matches(item: Any) -> Sequence[Any]:
-    """A pattern that the shell has not expanded gives its pictures."""
-    pattern = os.path.expanduser(item) if isinstance(item, str) else ""
+def _matches(item: Any, warnings: list[str]) -> Sequence[Any]:
+    """A pattern that the shell has not expanded gives its pictures, PDFs and clips."""
+    pattern, pages = split_pages(os.path.expanduser(item) if isinstance(item, str) else "")
     if not glob.has_magic(pattern) or "://" in pattern or os.path.exists(pattern):
         return [item]
     found = sorted(glob.glob(pattern, recursive=True), key=composed)
     if not found:
         raise InputError(f"No file matches {item}. Fix: correct the pattern, or give the folder.")
-    return [path for path in found if is_picture(Path(path))] or found
+    live = dict.fromkeys(live_clips([Path(path) for path in found]))
+    if live:
+        names = listed(path.name for path in live)
+        warnings.append(f"Left out: {names}. {LIVE_PHOTO_ADVICE}.")
+    return [path + pages for path in found if _is_picture(path) and Path(path) not in live] or found
 
 
 def _is_picture(item: Any) -> bool:
     if isinstance(item, str | os.PathLike):
-        return is_picture(Path(item)) or str(item).startswith(("http://", "https://", "data:"))
+        is_file = kind_named(item) is not None and not os.path.isdir(item)
+        return is_file or str(item).startswith(("http://", "https://", "data:"))
     return isinstance(item, bytes | Image.Image)
 
 

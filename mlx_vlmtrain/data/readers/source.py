@@ -10,11 +10,6 @@ from ...leftovers import Leftovers
 from ..conversation import BadRow, Conversation, Place
 from .columns import KNOWN, NAMES, plain
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
-    *(".heic", ".heif", ".avif", ".jp2", ".ppm", ".pgm", ".pbm"),
-)
-
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -89,6 +84,7 @@ class Reading:
     options: ReadOptions
     leftovers: Leftovers
     folder: Path | None = None  # that was given as the data
+    repository: Path | None = None  # of a hub dataset
     pictures: set[str] = field(default_factory=set)  # the paths that rows have named
     files: list[Path] = field(default_factory=list)
     used_options: set[str] = field(default_factory=set)

@@ -6,16 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...leftovers import Leftovers
-from .listing import composed, entries, is_picture
+from .kinds import kind_named
+from .listing import composed, entries
 from .splits import kind_of, split_folders, split_in
 
 
 def name_unused(folder: Path, used: Iterable[str | Path], unread_splits: Collection[str], leftovers: Leftovers) -> None:
-    """The files of `unread_splits` are known, and so are pictures, which may be theirs."""
+    """The files of `unread_splits` are known, and so are files like those in use, which may be theirs."""
     top = composed(os.path.abspath(folder))
     files = {composed(os.path.abspath(path)) for path in used}
     holders = {str(parent) for own in {os.path.dirname(path) for path in files} for parent in (own, *Path(own).parents)}
     unread = {kind_of(split) or split for split in unread_splits}
+    theirs = {"picture", *map(kind_named, {os.path.splitext(path)[1] for path in files})} - {None} if unread else set()
 
     def unused(here: Path) -> Iterator[Path]:
         with suppress(PermissionError):
@@ -24,7 +26,7 @@ def name_unused(folder: Path, used: Iterable[str | Path], unread_splits: Collect
             for path in paths:
                 split = splits.get(path.name) or split_in(path.name.partition(".")[0]) or path.name
                 full = composed(path)
-                if full in files or (kind_of(split) or split) in unread or (unread and is_picture(path)):
+                if full in files or (kind_of(split) or split) in unread or kind_named(path.suffix) in theirs:
                     continue
                 yield from unused(path) if full in holders else [path]
 

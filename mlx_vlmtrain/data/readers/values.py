@@ -39,6 +39,12 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, list | dict) and not value)
 
 
+def has_items(value: Any) -> bool:
+    """A CSV file spells an empty list out."""
+    value = native(value)
+    return not is_blank(value) and not (isinstance(value, str) and value.strip() == "[]")
+
+
 def as_text(value: Any, what: str) -> str:
     """Numbers and JSON objects are spelled out, as a model would write them."""
     value = native(value)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ....errors import InputError
 from ..archives import compression_of, unpacked
+from ..kinds import is_video
 from ..source import ClassNames, Reading, Record, Table
 from . import arrow, csv_files, json_files, workbooks
 from .data_file import DataFile
@@ -30,6 +31,7 @@ _REFUSED = {
     (b"\xd0\xcf\x11\xe0",): "an old or locked Excel file. Fix: save it as .xlsx with no password, or as CSV",
     (b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!\x1a"): "compressed with zstd, 7-Zip or RAR. Fix: unpack it first",
     (b"\x89PNG", b"\xff\xd8\xff"): "an image. Fix: give a file of rows, or a folder of images",
+    (b"%PDF-",): "a PDF. Fix: give a file of rows that names it, or a folder of PDFs",
     (b"version https://git-lfs",): "a Git LFS pointer, not the data. Fix: run `git lfs pull`",
 }
 
@@ -44,5 +46,7 @@ def file_table(path: Path, name: str, reading: Reading, class_names: ClassNames 
     for marks, message in _REFUSED.items():
         if file.start.startswith(marks):
             raise InputError(f"{path} is {message}.")
+    if is_video(file.start):
+        raise InputError(f"{path} is a video. Fix: give a file of rows that names it, or a folder of clips.")
     form = next(form for form in FORMATS if form.fits(file))
     return Table(form.records(file), file.home, form.uniform, file.class_names, name, form.is_sheet)

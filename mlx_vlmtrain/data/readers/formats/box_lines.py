@@ -10,8 +10,9 @@ from ...boxes.annotation import Annotation
 from ...conversation import Place
 from .. import split_field
 from ..columns import Columns, plain
+from ..kinds import is_image
 from ..layouts import objects
-from ..pictures import is_image, names_pictures
+from ..pictures import names_pictures
 from ..source import Reading, Record, Table
 from ..values import is_blank, native
 

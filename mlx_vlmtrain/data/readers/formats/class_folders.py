@@ -9,7 +9,7 @@ from pathlib import Path
 from ....errors import InputError, RowError
 from ...conversation import Place
 from ..columns import listed, plain
-from ..listing import composed, is_picture, shared_start
+from ..listing import composed, file_cell, is_picture, shared_start
 from ..source import Reading, Table
 
 _NO_CLASS = re.compile(r"images|imgs?|jpegimages|(batch|part|shard|chunk|fold|images)_?\d+")
@@ -43,8 +43,7 @@ def table(
     loose, index = RowError("no answer", "the image is in no class's folder", "move it into one"), (level or 1) - 1
     places = (Place(os.path.relpath(picture, base)) for picture in names)
     rows = (
-        {"image": picture.absolute(), "label": parts[index]} if parts[index:] else loose
-        for picture, parts in names.items()
+        {**file_cell(picture), "label": parts[index]} if parts[index:] else loose for picture, parts in names.items()
     )
     reading.note("each image's answer is the name of its folder")
     return Table(zip(places, rows), is_classes=True, roles={"answer": None} if level else {})
@@ -68,7 +67,9 @@ def _refuse_doubt(paths: set[tuple[str, ...]], home: Path) -> None:
 
 def _refuse_other_labels(pictures: Sequence[Path], files: Sequence[Path], base: Path, reading: Reading) -> None:
     names = {picture.name.encode(errors="replace") for picture in pictures}
-    suspects = [path for path in files if not is_picture(path) and _LABEL_FILE.search(os.path.relpath(path, base))]
+    own = set(pictures)
+    others = (path for path in files if not is_picture(path) and path not in own)
+    suspects = [path for path in others if _LABEL_FILE.search(os.path.relpath(path, base))]
     for path in filter(Path.is_file, suspects[:_MOST_FILES_OPENED]):
         with path.open("rb") as file:
             words = re.findall(rb"[\w.-]+", file.read(1 << 16))

@@ -1,5 +1,6 @@
 """Rows that the caller holds: an iterable of dicts, a DataFrame, a Dataset, or a dict of these by split."""
 
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -35,4 +36,6 @@ def _tables(rows: Any, split: str, reading: Reading) -> list[Table]:
             "Fix: give a path, a hub id, a list of dicts or a datasets.Dataset."
         )
     features = getattr(rows, "features", None)  # a datasets.IterableDataset has them
+    if datasets and isinstance(rows, datasets.IterableDataset) and re.search(r"\b(Video|Pdf)\(", repr(features)):
+        rows = rows.decode(False)  # its decoders need other packages, and do not give the file
     return [Table(numbered(rows, split), class_names=arrow.class_names(features))]

@@ -15,7 +15,8 @@ from ... import limits
 from ...conversation import Place
 from ..columns import KNOWN, Columns, listed, plain
 from ..json_parser import JsonParser
-from ..listing import composed, is_picture
+from ..kinds import kind_named
+from ..listing import composed, file_cell, is_picture
 from ..source import Reading, Record, Table
 from ..splits import kind_of
 from ..values import as_text
@@ -32,10 +33,15 @@ Pairs = dict[Path, Path]  # the file of each picture
 Cells = Callable[[str], list[Any]]  # from a file's text to its rows
 
 
-def pair_up(files: Sequence[Path]) -> dict[str, Pairs]:
-    """Each set of such files, by its name: its folder's, as `key`, or else its extension, as `txt`."""
+def pair_up(files: Sequence[Path], subjects: Sequence[Path] | None = None) -> dict[str, Pairs]:
+    """Each set of such files, by its name: its folder's, as `key`, or else its extension, as `txt`.
+
+    `subjects` are the files that they may belong to, if not just the pictures.
+    """
     pictures: dict[str, list[Path]] = {}
-    for path in filter(is_picture, files):
+    subjects = list(filter(is_picture, files)) if subjects is None else subjects
+    own_files = set(subjects)
+    for path in subjects:
         for key in (composed(path.stem), composed(path.name)):  # a.txt or a.jpg.txt
             pictures.setdefault(key, []).append(path)
     picture_folders = {path.parent for own in pictures.values() for path in own}
@@ -43,7 +49,7 @@ def pair_up(files: Sequence[Path]) -> dict[str, Pairs]:
     for path in files:
         stem = composed(path.stem)
         key = stem if stem in pictures else stem.rpartition(".")[0]  # WebDataset's a.caption.txt
-        if is_picture(path) or key not in pictures:
+        if path in own_files or key not in pictures:
             continue
         owners = [picture for picture in pictures[key] if picture.parent == path.parent]
         if not owners and path.parent not in picture_folders:
@@ -129,7 +135,7 @@ def table(
             if path is None and not is_yolo:
                 if what == "rows":  # which may name any pictures
                     if named is not None and picture.name not in named:
-                        yield where, {"image": picture.absolute()}
+                        yield where, file_cell(picture)
                     continue
                 cause = f"there is no {picture.stem}{suffix} {place}"
                 yield where, RowError("no answer", cause, "add it, or remove the image")
@@ -222,9 +228,10 @@ def _is_row(document: Any, reading: Reading) -> bool:
 
 def _with_picture(row: Any, picture: Path, reading: Reading) -> Any:
     """Unless the row names its own."""
-    if not isinstance(row, dict) or Columns(row, reading.options.columns, {}).candidates("image"):
+    cell = file_cell(picture)
+    if not isinstance(row, dict) or any(map(Columns(row, reading.options.columns, {}).candidates, ("image", *cell))):
         return row
-    return {"image": picture.absolute(), **row}
+    return cell | row
 
 
 def _orphans(
@@ -232,9 +239,14 @@ def _orphans(
 ) -> Iterator[Record]:
     folders, suffix, read = {path.parent for path in own}, own[0].suffix.lower(), set(reading.files)
     orphan = RowError("missing image", "the file has no image of its name", "add the image, or remove the file")
+    strays = {path.with_suffix(""): path for path in files if kind_named(path.suffix) in ("document", "video")}
     for path in files:
         is_alike = path.suffix.lower() == suffix and path.parent in folders and path not in used
         is_other = path in read or path.stem.lower() in _NOT_ANSWERS or is_bookkeeping("file", path.name)
         if is_alike and not is_other and not (kind_of(path.stem) and path.parent == base):
             reading.files.append(path)
-            yield Place(os.path.relpath(path, base)), orphan
+            fault = orphan
+            if stray := strays.get(path.with_suffix("")):
+                cause = f"the file is of {stray.name}, and in a folder of pictures only they are read"
+                fault = RowError("missing image", cause, "list every file in a metadata.csv, or keep each kind apart")
+            yield Place(os.path.relpath(path, base)), fault

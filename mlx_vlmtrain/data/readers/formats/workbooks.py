@@ -12,7 +12,8 @@ from ....errors import InputError, RowError
 from ... import limits
 from ...conversation import Place
 from ..columns import NAMES, listed, plain
-from ..pictures import is_image, names_pictures
+from ..kinds import is_image
+from ..pictures import names_pictures
 from ..source import Record
 from ..splits import kind_of
 from .data_file import DataFile

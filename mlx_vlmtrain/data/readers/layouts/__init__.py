@@ -15,7 +15,7 @@ def choose_layout(columns: Columns, reading: Reading) -> Layout:
     for layout in LAYOUTS:
         if layout.fits(columns):
             return layout(columns, reading)
-    if not reading.options.needs_answers and (columns.candidates("image") or columns.candidates("question")):
+    if not reading.options.needs_answers and any(map(columns.candidates, ("image", "video", "question"))):
         return QuestionAnswer(columns, reading)
     if not reading.options.needs_answers:
         cause = f"none of the columns ({listed(columns.names)}) holds a picture or a question"

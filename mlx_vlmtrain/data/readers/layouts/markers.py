@@ -1,4 +1,4 @@
-"""Images that a row's text points to: a marker in any family's spelling, or a path."""
+"""Images and videos that a row's text points to: a marker in any family's spelling, or a path."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from ....errors import RowError
 from ...conversation import Part
 from ...media.images import ImageSource
-from ..pictures import Pictures, is_image
-from ..source import IMAGE_SUFFIXES
+from ...media.videos import Video
+from ..kinds import IMAGE_SUFFIXES, is_image, kind_named
+from ..pictures import Pictures
 from .parts import Draft, Slot
 
 
@@ -31,6 +32,16 @@ _TOKENS = (
 _CERTAIN = _spaced("|".join([*_WHOLE_MARKUP, "<image>"]))
 _POSSIBLE = _spaced("|".join(_TOKENS))
 _NUMBERED = _spaced(r"<\|?(?:image|img)[ _]?(\d{1,3})\|?>")
+_VIDEO_MARKERS = (
+    r"<\|vision_start\|>(?:<\|video_pad\|>|<video>)+<\|vision_end\|>",
+    r"<\|begin_of_video\|>(?:<\|video\|>)+<\|end_of_video\|>",
+    r"<\|VIDEO_START\|>(?:<\|VIDEO_PLACEHOLDER\|>)+<\|VIDEO_END\|>",
+    r"<[vV]ideo>(?:<VideoHere>)?</[vV]ideo>|\(?<video>\./</video>\)?",
+    r"<video>|<Video>|<VIDEO>|<\|video\|>|<\|video_pad\|>|<video_placeholder>|<VideoHere>",
+)
+_VIDEO = _spaced("|".join(_VIDEO_MARKERS))  # in a row with no video it is text, as in a question about HTML
+_NUMBERED_VIDEO = _spaced(r"<\|?video[ _]?(\d{1,3})\|?>")
+_WRAPPED_VIDEO = _spaced(r"<video>([^<>\n]+)</video>")
 _WRAPPED_PATH = _spaced(r"<img>([^<>\n]+)</img>|<image>([^<>\n]+)</image>|<\|vision_start\|>([^<>\n]+)<\|vision_end\|>")
 # These may be quoted code or a mere name, so they count only if the file is there.
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
@@ -40,42 +51,69 @@ _LOOSE_PATH = _spaced(
 )
 
 
-def expand_markers(drafts: list[Draft], images: Sequence[ImageSource], pictures: Pictures) -> None:
-    """For a row with no image parts. Only messages that were plain strings are searched."""
-    for draft in drafts:
-        if draft.tagged and draft.role != "user" and "<image>" in str(draft.parts[0]):
-            cause = f"the {draft.role}'s message holds <image>, which could be a placeholder or text"
-            fix = 'move it to a user message, or keep it as text by writing [{"type": "text", "text": ...}]'
-            raise RowError("ambiguous placeholder", cause, fix)
+def marks_a_video(drafts: list[Draft]) -> bool:
+    texts = (part for draft in drafts if draft.tagged and draft.role == "user" for part in draft.parts)
+    return any(_VIDEO.search(text) or _NUMBERED_VIDEO.search(text) for text in texts if isinstance(text, str))
+
+
+def expand_markers(
+    drafts: list[Draft], images: Sequence[ImageSource], videos: Sequence[Video], pictures: Pictures
+) -> None:
+    """For a row with no image or video parts. Only messages that were plain strings are searched."""
+    for tag in ("<image>", "<video>") if videos else ("<image>",):
+        for draft in drafts:
+            if draft.tagged and draft.role != "user" and tag in str(draft.parts[0]):
+                cause = f"the {draft.role}'s message holds {tag}, which could be a placeholder or text"
+                fix = 'move it to a user message, or keep it as text by writing [{"type": "text", "text": ...}]'
+                raise RowError("ambiguous placeholder", cause, fix)
     asked = [draft for draft in drafts if draft.tagged and draft.role == "user"]
     text = "".join(str(draft.parts[0]) for draft in asked)
+    if videos or "<video>" in text:
+        _expand_videos(asked, text, videos, pictures)
     if images and "<" not in text and "[" not in text:  # most rows
         return
 
     def wrapped(path: str) -> ImageSource | None:
-        return pictures.source(path) if is_image(path) or "://" in path else None
+        is_file = is_image(path) or "://" in path or (kind_named(path) and pictures.exists(path))
+        return pictures.source(path) if is_file else None
 
     def loose(path: str) -> ImageSource | None:
         return pictures.source(path) if is_image(path) and pictures.exists(path) else None
 
-    found = _replace(asked, _WRAPPED_PATH, wrapped) + _replace(asked, _CERTAIN, lambda _: Slot.IMAGE)
+    found = _replace(asked, _WRAPPED_PATH, wrapped) + _replace(asked, _CERTAIN, lambda _: Slot())
     if found:
         return
     if not images:
         _replace(asked, _LOOSE_PATH, loose)
-    elif not _replace(asked, _POSSIBLE, lambda _: Slot.IMAGE):
-        _place_numbered(asked, images, [int(number) for number in _NUMBERED.findall(text)])
+    elif not _replace(asked, _POSSIBLE, lambda _: Slot()):
+        _place_numbered(asked, text, images, "image")
 
 
-def _place_numbered(asked: list[Draft], images: Sequence[ImageSource], numbers: list[int]) -> None:
-    """Each image goes where its number is first written. Later mentions only refer to it, and stay text."""
+def _expand_videos(asked: list[Draft], text: str, videos: Sequence[Video], pictures: Pictures) -> None:
+    def wrapped(path: str) -> Video | None:
+        return pictures.video(path) if kind_named(path) == "video" and (videos or pictures.exists(path)) else None
+
+    found = _replace(asked, _WRAPPED_VIDEO, wrapped)
+    if videos and not found + _replace(asked, _VIDEO, lambda _: Slot(is_video=True)):
+        _place_numbered(asked, text, videos, "video")
+    elif not videos and not found and not pictures.reading.leftovers.is_ignored("video"):
+        pictures.reading.leftovers.remark(
+            "Some rows have <video> and no video, so the tag is trained as text. Name the column of videos with "
+            "--columns video=NAME; --ignore video says that this is meant."
+        )
+
+
+def _place_numbered(asked: list[Draft], text: str, images: Sequence[ImageSource], kind: str) -> None:
+    """Each goes where its number is first written. Later mentions only refer to it, and stay text."""
+    pattern = _NUMBERED if kind == "image" else _NUMBERED_VIDEO
+    numbers = [int(number) for number in pattern.findall(text)]
     first = 0 if 0 in numbers else 1
     waiting = dict(enumerate(images, first))
     if numbers and not waiting.keys() >= set(numbers):
-        cause = f"the text names image {max(numbers)}, and the row has {len(images)}"
-        raise RowError("placeholder mismatch", cause, "give an image for each number")
+        cause = f"the text names {kind} {max(numbers)}, and the row has {len(images)}"
+        raise RowError("placeholder mismatch", cause, f"give one {kind} for each number")
     if numbers:
-        _replace(asked, _NUMBERED, lambda number: waiting.pop(int(number), None))
+        _replace(asked, pattern, lambda number: waiting.pop(int(number), None))
         asked[0].parts[:0] = waiting.values()
 
 

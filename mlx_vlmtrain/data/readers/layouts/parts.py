@@ -1,6 +1,5 @@
-"""The parts of one message: text, images with the size that they ask for, and reasoning."""
+"""The parts of one message: text, images, documents and videos with the size that they ask for, and reasoning."""
 
-import enum
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,19 +11,31 @@ from ...conversation import Part, Resize, Role
 from ..columns import listed, plain
 from ..pictures import Pictures
 from ..values import as_text, is_blank, native
+from .videos import Timing, one_video, take_timing
 
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
 _TEXT_KEYS = ("text", "content", "value")
 SIZE_KEYS = ("resized_width", "resized_height", "min_pixels", "max_pixels")
 _TEXT_KINDS, _IMAGE_KINDS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
+_VIDEO_KINDS, _VIDEO_KEYS = (
+    ("video", "video_url", "input_video"),
+    ("video", "video_url", "bytes", "path", "url", "value"),
+)
+_FILE_KINDS = ("file", "input_file", "document", "document_url", "pdf")
+_FILE_KEYS = ("file_data", "file_url", "document_url", "file", "document", "pdf", "bytes", "path", "url", "data")
+_FILE_LABELS = ("filename", "document_name", "media_type", "format")
 _REASONING_KINDS = ("thinking", "reasoning")
 _ASIDE_KEYS = ("index", "annotations", "cache_control", "loss", "loss_scale", "loss_weight", "train")
 _PART_KEYS = frozenset(("type", *_ASIDE_KEYS, *_TEXT_KEYS, *_IMAGE_KEYS, *_REASONING_KINDS))
 _LOW_DETAIL = 512 * 512  # pixels, for OpenAI's "detail": "low"
 
 
-class Slot(enum.Enum):
-    IMAGE = enum.auto()  # stands for the next of the row's images
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for the next of the row's images, or of its videos."""
+
+    is_video: bool = False
+    timing: Timing = field(default_factory=Timing)
 
 
 @dataclass(slots=True)
@@ -89,14 +100,18 @@ def draft(role: Role, content: Any, pictures: Pictures) -> Draft:
 
 
 def _add_part(result: Draft, part: dict[str, Any], pictures: Pictures) -> None:
-    image_key = next((key for key in _IMAGE_KEYS if key in part and not _is_unset(part[key])), None)
+    image_key = _first_set(part, _IMAGE_KEYS)
     if "type" not in part and image_key and not is_blank(part.get("text")):
         raise RowError("malformed message", "a part has both text and an image", "make them two parts")
     keys = list(part)
     kind = as_text(part.pop("type", None), "a part's type").strip().lower()
-    kind = kind or ("image" if image_key else "text" if "text" in part else "")
+    kind = kind or ("image" if image_key else "text" if "text" in part else "video" if "video" in part else "")
     if kind in _IMAGE_KINDS:
         _add_image(result, part, image_key or ("value" if not is_blank(part.get("value")) else None), pictures)
+    elif kind in _VIDEO_KINDS:
+        _add_video(result, part, pictures)
+    elif kind in _FILE_KINDS:
+        _add_file(result, part, pictures)
     elif kind in _TEXT_KINDS or (kind in _REASONING_KINDS and result.role == "assistant"):
         key = next((key for key in (*_TEXT_KEYS, kind) if key in part), None)
         if key is None:
@@ -108,7 +123,7 @@ def _add_part(result: Draft, part: dict[str, Any], pictures: Pictures) -> None:
             result.reasoning += text
     else:
         cause = f"a part has the type {kind[:40]!r}" if kind else f"a part has no type (its keys are {listed(keys)})"
-        raise RowError("unsupported content", cause, "use only text and image parts")
+        raise RowError("unsupported content", cause, "use only text, image, video and file parts")
     if part:
         result.unread += unread_keys({key: value for key, value in part.items() if not _is_unset(value)})
 
@@ -118,11 +133,43 @@ def _add_image(result: Draft, part: dict[str, Any], key: str | None, pictures: P
     if image is None and isinstance(part.get("source"), Mapping):  # as Anthropic's messages have it
         source = part.pop("source")
         image = f"data:;base64,{source['data']}" if source.get("data") else source
-    result.parts.append(Slot.IMAGE if image is None else pictures.source(image))
+    result.parts.append(Slot() if image is None else pictures.source(image))
     detail = image.get("detail", part.get("detail")) if isinstance(image, Mapping) else part.get("detail")
     if detail == "low" and not pictures.reading.leftovers.is_ignored("detail"):
         part.setdefault("max_pixels", _LOW_DETAIL)
     result.sizes.append(take_size(part) if part else None)
+
+
+def _add_video(result: Draft, part: dict[str, Any], pictures: Pictures) -> None:
+    key = _first_set(part, _VIDEO_KEYS)
+    if key is None and part.get("video") == []:
+        raise RowError("not a video", "a video part has an empty list of frames", "give a file, or its pictures")
+    video = one_video(part.pop(key), pictures, part) if key else None
+    timing = take_timing(part)
+    result.parts.append(timing.applied(video) if video else Slot(True, timing))
+    result.sizes.append(take_size(part))
+
+
+def _add_file(result: Draft, part: dict[str, Any], pictures: Pictures) -> None:
+    """OpenAI wraps the file's keys in `file`, and Anthropic in `source`."""
+    for wrapper in ("file", "source", "document", "document_url", "pdf"):
+        if isinstance(part.get(wrapper), Mapping):
+            part.update(present(part.pop(wrapper), pictures))
+    if part.pop("type", None) in ("text", "content"):
+        raise RowError("unsupported content", "a document part holds text, not a PDF", "write it as a text part")
+    key = _first_set(part, _FILE_KEYS)
+    if key is None and not is_blank(part.get("file_id")):
+        cause = "a file part has only a file_id, which names an upload on another server"
+        raise RowError("unsupported content", cause, "give the file itself, as file_data or as a path")
+    if key in ("file_data", "data") and isinstance(part[key], str) and not set(part[key][:200]) & set(":."):
+        part[key] = f"data:;base64,{part[key]}"
+    for label in (*_FILE_LABELS, *(["path"] if key == "bytes" else [])) if key else ():
+        part.pop(label, None)
+    _add_image(result, part, key, pictures)
+
+
+def _first_set(part: dict[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if key in part and not _is_unset(part[key])), None)
 
 
 def take_size(cells: dict[str, Any]) -> Resize | None:

@@ -1,5 +1,6 @@
 """From drafts to finished turns: images find their places, and the rules of every layout are checked."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ....errors import RowError
@@ -7,18 +8,21 @@ from ....system.console import counted
 from ... import limits
 from ...conversation import NO_ANSWER, Part, Resize, Turn
 from ...media.image_sources import ImageSource, SpooledImage
+from ...media.videos import Video
 from ...tokens import final_answer
 from ..json_parser import too_large
 from ..pictures import Pictures
 from ..source import Reading
 from ..values import check_text
-from .markers import expand_markers
+from .markers import expand_markers, marks_a_video
 from .parts import Draft, Slot
+from .videos import Timing
 
 
 def finish(
     drafts: list[Draft],
     images: list[ImageSource],
+    videos: list[Video],
     size: Resize | None,
     system: str,
     reading: Reading,
@@ -29,9 +33,13 @@ def finish(
     if sum(map(len, texts)) + len(system) > limits.MAX_TEXT_CHARS:
         raise too_large(f"{limits.MAX_TEXT_CHARS:,} characters of text")
     check_text(system + "".join(texts))
+    clips = [image for image in images if isinstance(image, Video)]  # as in a `file_name` column
+    if clips and (marks_a_video(drafts) or any(_is_video(part) for draft in drafts for part in draft.parts)):
+        images = [image for image in images if not isinstance(image, Video)]
+        videos = [*(clip for clip in clips if clip not in videos), *videos]
     if all(isinstance(part, str) for draft in drafts for part in draft.parts):
-        expand_markers(drafts, images, pictures)  # in a row with image parts, "<image>" is only text
-    _place_images(drafts, images)
+        expand_markers(drafts, images, videos, pictures)  # in a row with image parts, "<image>" is only text
+    _place(drafts, images, videos)
     turns = [_turn(draft, size) for draft in drafts]
     turns = [turn for turn in turns if turn.role != "system" or turn.images or turn.text.strip()]
     if reading.options.unanswered:
@@ -61,30 +69,63 @@ def _turn(draft: Draft, size: Resize | None) -> Turn:
     return Turn(draft.role, parts, draft.context_only, draft.reasoning, sizes, draft.is_stand_in)
 
 
-def _place_images(drafts: list[Draft], images: list[ImageSource]) -> None:
-    places = [(draft, i) for draft in drafts for i, part in enumerate(draft.parts) if not isinstance(part, str)]
+def _is_video(part: Part | Slot) -> bool:
+    return part.is_video if isinstance(part, Slot) else isinstance(part, Video)
+
+
+def _place(drafts: list[Draft], images: list[ImageSource], videos: list[Video]) -> None:
+    """Each kind fills its own placeholders. One that has none goes first in the first question."""
+    image_places: list[tuple[Draft, int]] = []
+    video_places: list[tuple[Draft, int]] = []
+    for draft in drafts:
+        for i, part in enumerate(draft.parts):
+            if not isinstance(part, str):
+                (video_places if _is_video(part) and part not in images else image_places).append((draft, i))
+    if videos and not images and not video_places and any(draft.parts[i] == Slot() for draft, i in image_places):
+        cause = f"the row has 0 images for {counted(len(image_places), 'image placeholder')}, and none for its video"
+        fix = "write <video> for a video, or let <image> stand for it by naming its column, as in --columns image=video"
+        raise RowError("placeholder mismatch", cause, fix)
+    unplaced = [*_fill(image_places, images, "image"), *_fill(video_places, videos, "video")]
+    first = next((draft for draft in drafts if draft.role == "user"), None)
+    if first:
+        first.parts[:0] = unplaced
+
+
+def _fill(places: list[tuple[Draft, int]], images: Sequence[ImageSource], kind: str) -> Sequence[ImageSource]:
+    """Returns the images if there is no place for any."""
     if not places:
-        first = next((draft for draft in drafts if draft.role == "user"), None)
-        if first:
-            first.parts[:0] = images
-        return
+        return images
     given = [draft.parts[i] for draft, i in places]
-    slots = [place for place, part in zip(places, given) if part is Slot.IMAGE]
-    inline = [part for part in given if isinstance(part, ImageSource)]
-    spare = [image for image in images if image not in inline] if inline else images
+    slots = [place for place, part in zip(places, given) if isinstance(part, Slot)]
+    inline = [_identity(part) for part in given if isinstance(part, ImageSource)]
+    spare = [image for image in images if _identity(image) not in inline] if inline else images
     if len(spare) == len(slots):  # an image that is given inline and at top level counts once
         for (draft, i), image in zip(slots, spare):
-            draft.parts[i] = image
+            draft.parts[i] = _in_place_of(draft.parts[i], image)
     elif len(images) == len(places):
         for (draft, i), part, image in zip(places, given, images):
-            if isinstance(part, ImageSource) and part != image and type(part) is type(image):
-                cause = f"a message has {part.name} where the row's images have {image.name}"
-                raise RowError("placeholder mismatch", cause, "give each image in one place")
-            if part is Slot.IMAGE or isinstance(image, SpooledImage):  # a packed dataset keeps its stale paths
-                draft.parts[i] = image
+            is_alike = isinstance(part, ImageSource) and isinstance(part.files[0], type(image.files[0]))
+            if is_alike and isinstance(part, ImageSource) and _identity(part) != _identity(image):
+                cause = f"a message has {part.name} where the row's {kind}s have {image.name}"
+                raise RowError("placeholder mismatch", cause, f"give each {kind} in one place")
+            if isinstance(part, Slot) or isinstance(image.files[0], SpooledImage):  # packed data keeps its stale paths
+                draft.parts[i] = _in_place_of(part, image)
     else:
-        cause = f"the row has {counted(len(inline) + len(spare), 'image')} for {counted(len(places), 'placeholder')}"
-        raise RowError("placeholder mismatch", cause, "give one <image> tag or image part for each image, or none")
+        cause = f"the row has {counted(len(inline) + len(spare), kind)} for {counted(len(places), 'placeholder')}"
+        raise RowError("placeholder mismatch", cause, f"give one <{kind}> tag or {kind} part for each {kind}, or none")
+    return []
+
+
+def _identity(image: ImageSource) -> object:
+    """A video is the same one whatever part of it is taken."""
+    return image.files if isinstance(image, Video) else image
+
+
+def _in_place_of(part: Part | Slot, image: ImageSource) -> ImageSource:
+    if not isinstance(image, Video):
+        return image
+    timing = part.timing if isinstance(part, Slot) else Timing.of(part) if isinstance(part, Video) else Timing()
+    return timing.applied(image)
 
 
 def _joined(parts: list[Part | Slot]) -> tuple[Part, ...]:
