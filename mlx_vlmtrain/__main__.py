@@ -11,7 +11,7 @@ COMMANDS = {
     "lora": "train",
     "check": "do everything that lora does before its first update, then stop",
     "generate": "answer one prompt",
-    "predict": "answer for many pictures, into a CSV or JSONL file",
+    "predict": "answer for many pictures, PDFs or videos, into a CSV or JSONL file",
     "evaluate": "score the base model against the tuned one",
     "audit": "rank the training rows that are most likely to be mislabelled",
     "export": "write the result for PEFT, transformers, mlx-vlm, llama.cpp or Ollama",

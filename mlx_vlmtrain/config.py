@@ -22,6 +22,8 @@ REWARD_ALGORITHMS = ("reward", *SAMPLING_ALGORITHMS)
 ALGORITHMS = ("sft", *PAIR_ALGORITHMS, *SAMPLING_ALGORITHMS)
 BUILT_IN_REWARDS = ("exact_match", "anls", "field_accuracy", "json_valid", "json_schema", "box_overlap")
 FORM_REWARDS = ("json_valid", "json_schema")  # which need no reference
+DTYPES = ("bfloat16", "float16", "float32")
+EXPORT_FORMATS = ("peft", "hf", "mlx", "gguf")
 SCHEDULES = ("cosine", "linear", "constant", "cosine_decay", "linear_schedule")  # the last two are mlx-vlm's names
 BOX_FORMATS = (
     *("xyxy", "xywh", "cxcywh", "xyxy-normalized", "xywh-normalized", "cxcywh-normalized"),
@@ -57,7 +59,8 @@ class TrainConfig:
     box_frame: str | None = data(
         None, "which picture boxes refer to if EXIF turns it (what a declared width and height show)",
         choices=("stored", "upright"))
-    ignore: Sequence[str] = data((), "columns, keys or files to do without; * stands for anything", shapes_result=False)
+    ignore: Sequence[str] = data(
+        (), "columns, keys, files or later `pages` to do without; * stands for anything", shapes_result=False)
     list_answers: str | None = data(
         None, "what an answer that is a list of texts means (what its column's name suggests)",
         choices=("alternatives", "lines", "commas"), shapes_result=False)
@@ -88,7 +91,7 @@ class TrainConfig:
     train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
     quantization_bits: int | None = tuning(None, "quantize the decoder as it loads: QLoRA", choices=(4, 8))
     dtype: str | None = tuning(
-        None, "what a GPU computes in (the model's own)", choices=("bfloat16", "float16", "float32"))
+        None, "what a GPU computes in (the model's own)", choices=DTYPES)
     adapter_path: StrPath | None = tuning(
         None, "start from this adapter (ours, mlx-vlm's or PEFT's), keeping its type, rank, scale and layers",
         aliases=("--resume-adapter-file",), shapes_result=False)

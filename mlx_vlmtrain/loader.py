@@ -42,7 +42,11 @@ class ModelSpec:
         record = self.record
         videos = VideoBudget(record.video_fps, record.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS)
         max_seq_length = record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
-        return self.pretrained.encoder(max_seq_length, record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS, videos)
+        return self.pretrained.encoder(max_seq_length, self.max_image_tokens, videos)
+
+    @property
+    def max_image_tokens(self) -> int:
+        return self.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
 
     @property
     def base(self) -> "ModelSpec":
@@ -81,8 +85,8 @@ def describe(
     if adapter and saved.is_reward_model:
         read_head(adapter.folder, pretrained.width)  # so that it is refused before the weights load
     images = pretrained.image_settings
-    if saved.image_settings and saved.image_settings != images.values:
-        warn(f"{images.file} differs from the image settings that the adapter was trained with. The file's are used.")
+    for warning in other_image_settings(saved, pretrained):
+        warn(warning)
     record = replace(
         saved,
         base_model=pretrained.name,
@@ -95,6 +99,13 @@ def describe(
     given = {name: value for name, value in settings.items() if value is not None}
     TrainConfig(**given)  # which checks their values
     return ModelSpec(pretrained, replace(record, **given), adapter)
+
+
+def other_image_settings(saved: Record, pretrained: Pretrained) -> list[str]:
+    images = pretrained.image_settings
+    if not saved.image_settings or saved.image_settings == images.values:
+        return []
+    return [f"{images.file} differs from the image settings that the adapter was trained with. The file's are used."]
 
 
 def _recorded_base(record: Record) -> Pretrained:

@@ -15,10 +15,10 @@ from ..config import TrainConfig
 from ..errors import InputError
 from ..models.family import Family
 from ..models.network import Network
-from ..models.pretrained.weights import linears
+from ..models.pretrained.weights import float_tensors, linears
 from ..models.tensors import Tensors, from_ours, read_tensors
 from ..system.files import read_json, replacing, require_version, write_json
-from ..system.own_files import CONFIG_FILE, HEAD_FILE, WEIGHTS_FILE
+from ..system.own_files import CONFIG_FILE, HEAD_FILE, PEFT_WEIGHTS_FILE, WEIGHTS_FILE
 from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION, PART_VERSION = 1, 1
@@ -78,14 +78,8 @@ def recorded_settings(config: TrainConfig) -> dict[str, Any]:
 
 def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: Record) -> None:
     # mlx-vlm loads a full fine-tune strictly, so that holds the frozen tensors too.
-    tensors = dict(tree_flatten(network.parameters())) if tuning.kind == "full" else trained_tensors(network)
-    if tuning.kind == "full":
-        for path, linear in linears(network).items():
-            if linear.quantization:
-                tensors[f"{path}.weight"] = linear.dense()
-                tensors.pop(f"{path}.scales")
-                tensors.pop(f"{path}.biases", None)
-    elif tuning.kind == "dora":
+    tensors = float_tensors(network) if tuning.kind == "full" else trained_tensors(network)
+    if tuning.kind == "dora":
         tensors |= _lengths_beside_adapters(network, family, tuning)
     tensors = family.to_files(tensors, "mlx")
     named = {family.their_name(name, "mlx"): from_ours(family, name, value, False) for name, value in tensors.items()}
@@ -187,7 +181,7 @@ def find_adapter(path: str | os.PathLike[str], flag: str = "--adapter-path") -> 
     if not config_file.exists():
         raise InputError(f"{config_file} does not exist. Give {flag} the folder that training wrote.")
     config = read_json(config_file)
-    names = ["adapter_model.safetensors"] if "peft_type" in config else [WEIGHTS_FILE, "weights.safetensors"]
+    names = [PEFT_WEIGHTS_FILE] if "peft_type" in config else [WEIGHTS_FILE, "weights.safetensors"]
     candidates = [given] if given.is_file() and given.suffix == ".safetensors" else [folder / name for name in names]
     weights_file = next((file for file in candidates if file.exists()), None)
     if weights_file is None:

@@ -11,7 +11,7 @@ from ..models.layers.basic import Embedding
 from ..models.network import Network
 from ..models.pretrained.pretrained import Pretrained
 from ..models.pretrained.weights import linears
-from ..models.tensors import Tensors, read_tensors, some, to_ours
+from ..models.tensors import EARLY_ADAPTER_NAMES, Tensors, read_tensors, some, to_ours
 from ..system.console import warn
 from . import peft_format
 from .adapter_file import RECORD_KEY, AdapterFiles
@@ -19,7 +19,6 @@ from .tuning import Tuning, apply_tuning, set_tensors, trained_tensors
 
 ADAPTER_TENSORS = ("lora_a", "lora_b", "m")
 HEAD, EMBEDDING = "lm_head.weight", "decoder.embed_tokens.weight"
-_EARLY_NAMES = {"A": "lora_a", "B": "lora_b"}  # mlx-vlm's first format
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def _place(
     renamed = {ours: to_ours(family, ours, stored[name], files.is_peft) for ours, name in theirs.items()}
     for name, tensor in family.from_files(renamed, pretrained.config).items():
         path, _, leaf = name.rpartition(".")
-        path, leaf = path.removesuffix(".linear"), _EARLY_NAMES.get(leaf, leaf)
+        path, leaf = path.removesuffix(".linear"), EARLY_ADAPTER_NAMES.get(leaf, leaf)
         own = f"{path}.{leaf}"
         if leaf in ADAPTER_TENSORS and path in adaptable:
             adapted.add(path)

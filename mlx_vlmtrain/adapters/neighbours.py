@@ -12,6 +12,7 @@ from ..system.console import warn
 from ..system.files import read_json
 from ..system.own_files import CONFIG_FILE
 from .adapter_file import RECORD_KEY, AdapterFiles
+from .peft_format import PREFIX
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _TENSOR_NAME = re.compile(rb"[A-Za-z_][\w.]{2,200}\.(?:weight|bias|lora_[ab]|[AB])(?=[qr]|[^\w.])")  # q and r: pickle's
@@ -57,7 +58,7 @@ def _check_weights(adapter: AdapterFiles, pretrained: Pretrained, leftovers: Lef
             names = [name.decode() for name in _TENSOR_NAME.findall(file.read(1 << 20))]
         if any(re.search(r"lora_|\.[AB]$", name) for name in names):  # another save of the adapter
             continue
-        known = (pretrained.family.our_name(name.removeprefix("base_model.model.")) for name in names)
+        known = (pretrained.family.our_name(name.removeprefix(PREFIX)) for name in names)
         if any(known) or re.search("non_lora|projector|merger|vi(t|sion|sual)", path.stem):
             cause = f"{path} holds trained weights that are not in the adapter, and they would be lost"
             leftovers.stop(

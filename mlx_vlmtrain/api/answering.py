@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ..arguments import checked_call, wrong_type
 from ..data.conversation import Conversation, Place, Turn
 from ..data.inspection import Inspected, inspected
@@ -13,9 +11,7 @@ from ..data.media.images import image_source, video_source
 from ..data.readers import ReadOptions, read
 from ..errors import InputError
 from ..evaluation.asking import Asker, Form
-from ..generation.sampler import Sampling
 from ..loader import LoadedModel
-from ..system.console import warn
 
 
 @partial(checked_call, title="generate")
@@ -45,26 +41,7 @@ def answer_tokens(
     assert isinstance(found, Inspected)
     row, infos = found.sound()
     question = asker.question(row.where, row.turns, encoder.placed(row.turns, infos), thinking)
-    if asker.form.choices:
-        (chances,) = asker.chances(engine, [question])
-        noise = np.random.default_rng(seed).gumbel(size=len(chances))  # which makes the largest a fair draw
-        choice = asker.form.choices[np.argmax(np.log(chances + 1e-300) + temperature * noise)]
-        vocabulary = encoder.renderer.vocabulary
-        yield from vocabulary.encode(vocabulary.guard(choice)).ids
-        return
-    sampling = Sampling(max_tokens, temperature, seed, grammar=asker.grammar, thinks=asker.thinks)
-    # With a schema, the whole answer has to validate, so the reasoning is left out.
-    end_of_reasoning = encoder.renderer.vocabulary.token_id(encoder.imaging.end_of_reasoning)
-    awaited = end_of_reasoning if asker.grammar and asker.thinks(question.prompt) else None
-    for _, token, end, _ in engine.sample([question.prompt], sampling):
-        if awaited is not None:
-            awaited = None if token == awaited else awaited
-        elif end != "stop":
-            yield token
-        if end == "max_tokens":
-            warn(f"The answer stopped at the limit of {max_tokens} tokens. Raise it with --max-tokens.")
-        elif end == "context":
-            warn(f"The answer stopped at the end of the model's context, {encoder.capacity.context} tokens.")
+    yield from asker.tokens(engine, question, temperature, seed)
 
 
 def _listed(given: Any) -> list[Any]:

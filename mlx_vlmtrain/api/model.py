@@ -88,15 +88,16 @@ class Model:
     ) -> list[dict[str, Any]]:
         """A dict for each row: `images`, `answer` and `confidence`, or else `error`.
 
-        `data` is a folder, a pattern, a list of pictures, or rows in any form that trains, with or without answers.
+        `data` is a folder, a pattern, a list of files, or rows in any form that trains, with or without answers.
         `output_path` ends with .csv or .jsonl, and the same call continues it. `config` says how to read the rows.
         The model thinks first if its training answers did, unless `thinking` says otherwise. With `per_page`, each
         page of a document is answered by itself.
         """
         given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
-        asking = Form.of(json_schema, choices, bool(thinking)), max_tokens, thinking
-        return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, asking, per_page))
+        form = Form.of(json_schema, choices, bool(thinking))
+        asking: dict[str, Any] = {"max_tokens": max_tokens, "thinking": thinking, "per_page": per_page}
+        return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, form=form, **asking))
 
     @checked_call
     def evaluate(

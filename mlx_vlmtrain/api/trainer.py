@@ -11,7 +11,6 @@ from typing import Any
 from ..adapters.adapter_file import AdapterFiles, find_adapter
 from ..arguments import checked_call, instances
 from ..config import REWARD_ALGORITHMS, StrPath, TrainConfig, as_config, changed_settings
-from ..data.media.image_sources import FileImage, RemoteImage
 from ..errors import InputError
 from ..evaluation.asking import Form
 from ..evaluation.held_out import HeldOut, held_out
@@ -25,7 +24,8 @@ from ..reporting.notebook import notebook_callbacks
 from ..reporting.rendered_row import RenderedRow
 from ..reporting.result import TrainResult
 from ..reporting.rewards import RewardWatch, last_rewards
-from ..reporting.summary import Summary, summarize
+from ..reporting.summary import Summary
+from ..reporting.survey import summarize
 from ..reporting.trackers import REPORTERS, Pace, ProgressBar
 from ..runs.adapters import open_adapter
 from ..runs.folder import RunFolder
@@ -161,10 +161,8 @@ class Trainer:
         """`Model.evaluate`, on the run's validation rows unless `data` is given."""
         if not self._is_tuned():
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
-        scoring, model = (
-            Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices)),
-            loaded_of(self.model),
-        )
+        scoring = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices))
+        model = loaded_of(self.model)
         if data is None:
             return evaluation_of(
                 model, HeldOut(self._job.splits.validation, self._job.splits.files, self.config), scoring
@@ -216,21 +214,8 @@ class Trainer:
 
 def local_inputs_of(trainer: Trainer) -> list[Path] | None:
     """Every file that its summary rests on. None if that also rests on a download, a second model or code."""
-    job = trainer._job
-    examples = (*job.course.train, *job.course.validation)
-    images = {file for example in examples for image in example.images for file in image.source.files}
-    if job.config.reference_model or job.practice or any(isinstance(image, RemoteImage) for image in images):
-        return None
-    pictures = [Path(image.path) for image in images if isinstance(image, FileImage)]
-    if not all(map(Path.exists, pictures)):  # the disk spells it in another way
-        return None
-    return [
-        *job.splits.files,
-        *pictures,
-        *job.spec.files(),
-        job.spec.pretrained.folder,
-        trainer.output_path / RECORD_FILE,
-    ]
+    inputs = trainer._job.local_inputs()
+    return inputs and [*inputs, trainer.output_path / RECORD_FILE]
 
 
 def _is_for_another_machine(config: TrainConfig) -> bool:

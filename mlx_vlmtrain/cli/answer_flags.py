@@ -11,9 +11,12 @@ READING = (
 )
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, needs_adapter: bool = False) -> None:
     parser.add_argument(
-        "--adapter-path", metavar="RUN", help="a run's folder, a checkpoint, or an adapter of mlx-vlm or PEFT"
+        "--adapter-path",
+        metavar="RUN",
+        required=needs_adapter,
+        help="a run's folder, a checkpoint, or an adapter of mlx-vlm or PEFT",
     )
     parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
 

@@ -1,16 +1,15 @@
 """Rank the training rows that are most likely to be mislabelled, as a page and a CSV file."""
 
 from ..system.console import say
-from .answer_flags import READING
+from .answer_flags import READING, add_model_flags
 from .command import Arguments
 from .flags import add_config_flags, data_of, parser_for
 
 
 def command(argv: Arguments) -> None:
     parser = parser_for("audit", __doc__)
-    parser.add_argument("--adapter-path", required=True, help="a run's folder, a checkpoint, or another adapter")
+    add_model_flags(parser, needs_adapter=True)
     parser.add_argument("--output-path", metavar="FOLDER", help="for suspects.html and suspects.csv (the adapter's)")
-    parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
     parser.add_argument("--data", "--dataset", action="append", help="rows, as lora reads them (the run's own)")
     parser.add_argument("--max-tokens", type=int, help="most tokens in an answer (twice the longest given one + 16)")
     parser.add_argument("--dtype", help="what a GPU computes in (the adapter's, else the model's)")

@@ -6,15 +6,14 @@ from pathlib import Path
 from ..system.console import say
 from ..system.files import check_output
 from ..system.own_files import COMPARISON_FILE, EVALUATION_FILE
-from .answer_flags import READING, add_form_flags
+from .answer_flags import READING, add_form_flags, add_model_flags
 from .command import Arguments
 from .flags import add_config_flags, data_of, parser_for
 
 
 def command(argv: Arguments) -> None:
     parser = parser_for("evaluate", __doc__)
-    parser.add_argument("--adapter-path", required=True, help="a run's folder, a checkpoint, or another adapter")
-    parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
+    add_model_flags(parser, needs_adapter=True)
     parser.add_argument(
         "--data", "--dataset", action="append", help="held-out rows, as lora reads them; repeatable (the run's own)"
     )

@@ -1,5 +1,6 @@
 """Write a tuning for another program, and check it by loading it again."""
 
+from ..config import DTYPES, EXPORT_FORMATS
 from .command import Arguments
 from .flags import parser_for
 
@@ -12,7 +13,7 @@ def command(argv: Arguments) -> None:
     parser.add_argument(
         "--format",
         required=True,
-        choices=("peft", "hf", "mlx", "gguf"),
+        choices=EXPORT_FORMATS,
         help="an adapter for PEFT, or a fused model for transformers, for mlx-vlm, or for llama.cpp and Ollama",
     )
     parser.add_argument("--output-path", help="a new or empty folder (with --push-to-hub, ./NAME)")
@@ -24,7 +25,7 @@ def command(argv: Arguments) -> None:
     )
     parser.add_argument(
         "--dtype",
-        choices=("bfloat16", "float16", "float32"),
+        choices=DTYPES,
         help="a fused model's float type (the run's, else the base's)",
     )
     parser.add_argument(

@@ -173,11 +173,8 @@ def _unfold(values: dict[str, Any], faults: list[str], where: str) -> None:
 
 def _unfold_schedule(values: dict[str, Any], faults: list[str], where: str) -> None:
     schedule = values.pop("lr_schedule")
-    name, warmup, numbers = (
-        schedule.get("name"),
-        schedule.get("warmup", 0),
-        [float(x) for x in schedule.get("arguments")],
-    )
+    name, warmup = schedule.get("name"), schedule.get("warmup", 0)
+    numbers = [float(x) for x in schedule.get("arguments")]
     if name == "cosine_decay":
         peak, steps, floor, *_ = (*numbers, 0)
     elif name == "linear_schedule":

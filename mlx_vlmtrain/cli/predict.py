@@ -1,4 +1,4 @@
-"""Answer for many pictures or rows, into a CSV or JSONL file. The same command continues after a stop."""
+"""Answer for many pictures, PDFs, videos or rows, into a CSV or JSONL file. The same command continues it."""
 
 import json
 
@@ -37,10 +37,11 @@ def command(argv: Arguments) -> None:
     from ..predicting.job import predict
 
     config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
-    asking = Form.of(given["json_schema"], given["choices"], given["thinking"]), given["max_tokens"], given["thinking"]
+    form = Form.of(given["json_schema"], given["choices"], given["thinking"])
+    asking = {name: given[name] for name in ("max_tokens", "thinking", "per_page")}
     spec, path = spec_of(**{name: given[name] for name in LOADING}, ignore=config.ignore), given["output_path"]
     answered, first_error = 0, None
-    for result in predict(spec, lambda: load_model(spec), given["data"], path, config, asking, given["per_page"]):
+    for result in predict(spec, lambda: load_model(spec), given["data"], path, config, form=form, **asking):
         answered += "answer" in result
         first_error = first_error or ("error" in result and f"{result['where']}: {result['error']}")
         if path is None:

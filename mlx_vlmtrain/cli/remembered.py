@@ -18,7 +18,7 @@ from ..sources import as_sources, written_sources
 from ..system.files import replacing
 
 FEWEST_ROWS = 1000  # fewer are checked again about as quickly
-_LIBRARIES = ("mlx", "transformers", "tokenizers", "pillow", "pyarrow", "openpyxl", "chardet", "jinja2")
+_LIBRARIES = ("mlx", "transformers", "tokenizers", "pillow", "pypdfium2", "pyarrow", "openpyxl", "chardet", "jinja2")
 
 
 class Printed(NamedTuple):

@@ -1,1 +1,1 @@
-"""From rows on disk to batches. Knows no model family: it is handed a Layout."""
+"""From rows on disk to batches. Knows no model family: it is handed an Imaging."""

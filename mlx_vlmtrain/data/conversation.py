@@ -10,6 +10,7 @@ from .media.images import ImageSource
 
 Role = Literal["system", "user", "assistant"]
 Part = str | ImageSource
+THINK, END_THINK = "<think>", "</think>"  # around reasoning, as data has it
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -80,7 +81,7 @@ class Turn:
 
     @property
     def thinks(self) -> bool:
-        return bool(self.reasoning.strip()) or "</think>" in self.text
+        return bool(self.reasoning.strip()) or END_THINK in self.text
 
     @property
     def is_target(self) -> bool:
@@ -100,6 +101,10 @@ class Conversation:
     annotation: Annotation | None = None  # structured boxes, which the Encoder writes into the turns
     is_chat: bool = False  # its prompt was written as messages. Only known of rows whose answers are sampled
     prompt_columns: tuple[str, ...] = ()  # those of `fields` that the turns were made of
+
+    @property
+    def answer_is_boxes(self) -> bool:
+        return self.annotation is not None and not self.annotation.inline
 
     @property
     def is_answered(self) -> bool:

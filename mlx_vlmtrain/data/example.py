@@ -70,6 +70,10 @@ class TokenSequence:
         return self.ids.tobytes(), *(image.key for image in self.images)
 
     @property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(repr(self.key).encode())
+
+    @property
     def prompt_length(self) -> int:
         """The tokens before the first target, if no image comes after that."""
         return self.length - (len(self.ids) - int(self.is_target.argmax()))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from .boxes.annotation import WHOLE_IMAGE, Corners
 from .boxes.box_style import BoxStyle
-from .conversation import Resize
+from .conversation import END_THINK, THINK, Resize
 from .media.resizing import FILTERS, resized
 
 
@@ -43,7 +43,7 @@ class Geometry:
 class Imaging(ABC):
     image_token: str  # that an image's features replace
     template_token: str | None = None  # what the chat template writes for an image, if not that
-    start_of_reasoning, end_of_reasoning = "<think>", "</think>"
+    start_of_reasoning, end_of_reasoning = THINK, END_THINK
     end_of_turn: str | None = None  # where the tokenizer's EOS does not already say so
     switches_thinking = True  # if not, its template is left at its default, and never told `enable_thinking`
     template_writes_answers = True  # as the model does. If not, an answer is the reply and `end_of_turn`
@@ -74,9 +74,9 @@ class Imaging(ABC):
         crop = geometry.crops[0]
         return round(crop.width * (across or 1) / (right - left)), round(crop.height * (down or 1) / (bottom - top))
 
-    @abstractmethod
     def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
         """Resizes and cuts the image into `geometry.crops`."""
+        return [self.resize(image, crop.width, crop.height) for crop in geometry.crops]
 
     def window(self, width: int, height: int) -> Corners:
         """The part of an image that `crop` shows the model, as fractions of it."""
@@ -96,7 +96,7 @@ class Imaging(ABC):
 
     def asks_to_think(self, start: str, end: str) -> bool:
         """Whether a prompt with these first and last few tokens is answered with reasoning first."""
-        return end.rstrip().endswith("<think>")
+        return end.rstrip().endswith(self.start_of_reasoning)
 
     def resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
         resample = Image.Resampling(int(self.processor.resample))
@@ -111,3 +111,16 @@ class Imaging(ABC):
         mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
         mean, std = np.asarray(mean, np.float32), np.asarray(std, np.float32)
         return [(np.asarray(crop, np.float32) * scale - mean) / std for crop in self.crop(image, geometry)]
+
+
+def tiles_of(sheet: Image.Image, grid: tuple[int, int], side: int) -> list[Image.Image]:
+    """Row by row."""
+    corners = [(column * side, row * side) for row in range(grid[0]) for column in range(grid[1])]
+    return [sheet.crop((x, y, x + side, y + side)) for x, y in corners]
+
+
+def trimmed(down: int, across: int, budget: int) -> tuple[int, int]:
+    """For a grid of tokens that overshoots by rounding up, or by keeping one token across a strip."""
+    while down * across > budget:
+        down, across = (down - 1, across) if down > across else (down, across - 1)
+    return down, across

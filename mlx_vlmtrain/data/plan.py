@@ -94,11 +94,8 @@ class Plan:
         ]
 
     def _epoch(self, epoch: int) -> list[list[int]]:
-        random, size, groups = (
-            np.random.default_rng([self._seed, epoch]),
-            self._batch_size,
-            self._weighted_groups(epoch),
-        )
+        random = np.random.default_rng([self._seed, epoch])
+        size, groups = self._batch_size, self._weighted_groups(epoch)
         updates: list[list[int]] = []
         leftovers: list[int] = []
         for position in random.permutation(len(groups)):

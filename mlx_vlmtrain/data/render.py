@@ -13,12 +13,12 @@ import numpy as np
 
 from ..errors import InputError, RowError
 from .chat_template import ChatTemplate, Message
-from .conversation import Part, Turn
+from .conversation import END_THINK, THINK, Part, Turn
 from .example import PlacedImage, TokenSequence
 from .filming import Filming, Reel
 from .imaging import Imaging
 from .media.videos import Video
-from .tokens import END_THINK, THINK, Vocabulary
+from .tokens import Vocabulary
 
 Span = tuple[int, int]
 _WINDOW = 6  # answers that are rendered together, in a long conversation
@@ -248,7 +248,7 @@ class Renderer:
 
     def _render(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
         """With a video marked as an image is."""
-        text = self._template.render(messages, generation_prompt, thinking)
+        text = self._template.render(messages, generation_prompt=generation_prompt, thinking=thinking)
         parts = (part for message in messages if not isinstance(message["content"], str) for part in message["content"])
         if any(part["type"] == "video" for part in parts):
             return text.replace(self.filming().template_text or self._mark, self._mark)

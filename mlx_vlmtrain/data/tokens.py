@@ -7,9 +7,8 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
 from ..errors import RowError
+from .conversation import END_THINK, THINK, Conversation
 from .imaging import Imaging
-
-THINK, END_THINK = "<think>", "</think>"
 
 # A Unicode noncharacter. Set inside a control token's spelling, it stops the tokenizer from matching that token, and
 # is removed before the text is split into ordinary tokens.
@@ -98,6 +97,11 @@ class Vocabulary:
 
     def token(self, token_id: int) -> str | None:
         return self._tokenizer.id_to_token(token_id)
+
+
+def references_of(row: Conversation) -> tuple[str, ...]:
+    """The answers that count as right, for scores and rewards alike."""
+    return tuple(map(without_reasoning, (row.turns[-1].text, *row.other_answers)))
 
 
 def without_reasoning(answer: str, end: str = END_THINK) -> str:

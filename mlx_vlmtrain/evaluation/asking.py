@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from ..arguments import wrong_type
 from ..data.conversation import Conversation, Place, Turn
@@ -17,8 +16,9 @@ from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.tokens import without_reasoning
 from ..engine import Engine
 from ..errors import InputError
-from ..generation.sampler import require_finite
+from ..generation.sampler import Sampling, require_finite
 from ..generation.schema import Grammar, Schema, read_schema
+from ..system.console import warn
 from ..training.memory.scoring import ScoringPlan
 
 
@@ -31,7 +31,7 @@ class Question(NamedTuple):
     @property
     def key(self) -> str:
         """Equal for questions that a model cannot tell apart."""
-        return xxhash.xxh3_128_hexdigest(repr(self.prompt.key).encode())
+        return self.prompt.digest
 
 
 class Answer(NamedTuple):
@@ -112,21 +112,52 @@ class Asker:
                     confidence = min(math.exp(log_probabilities[drawn.prompt]), 1.0)
                     yield drawn.prompt, Answer(text, confidence, drawn.end != "stop")
 
+    def tokens(self, engine: Engine, question: Question, temperature: float, seed: int) -> Iterator[int]:
+        """Of one answer, as they come."""
+        vocabulary = self.encoder.renderer.vocabulary
+        if self.form.choices:
+            (chances,) = self.chances(engine, [question])
+            noise = np.random.default_rng(seed).gumbel(size=len(chances))  # which makes the largest a fair draw
+            choice = self.form.choices[np.argmax(np.log(chances + 1e-300) + temperature * noise)]
+            yield from vocabulary.encode(vocabulary.guard(choice)).ids
+            return
+        sampling = Sampling(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
+        # With a schema, the whole answer has to validate, so the reasoning is left out.
+        end_of_reasoning = vocabulary.token_id(self.encoder.imaging.end_of_reasoning)
+        is_hidden = bool(self.grammar) and end_of_reasoning is not None and self.thinks(question.prompt)
+        for _, token, end, _ in engine.sample([question.prompt], sampling):
+            if is_hidden:
+                is_hidden = token != end_of_reasoning
+            elif end != "stop":
+                yield token
+            if end == "max_tokens":
+                warn(f"The answer stopped at the limit of {self.max_tokens} tokens. Raise it with --max-tokens.")
+            elif end == "context":
+                warn(f"The answer stopped at the end of the model's context, {self.encoder.capacity.context} tokens.")
+
+    def log_probabilities(
+        self, engine: Engine, examples: Sequence[Example], shares_prompts: bool = False
+    ) -> Iterator[list[np.ndarray]]:
+        """Of the targets of each sequence of each example, within the memory limit."""
+        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts)
+        groups = plan.groups(examples)
+        with plan.enforced():
+            for group, upcoming in zip(groups, [*groups[1:], []]):
+                engine.prefetch([*group, *upcoming])
+                for sequences in engine.log_probabilities(group):
+                    yield [np.array(values) for values in sequences]
+
     def chances(self, engine: Engine, questions: Sequence[Question]) -> Iterator[np.ndarray]:
         """For each question, the probability of each choice among them all.
 
         Every choice is scored whole. Decoding under a grammar would let a first token decide between `car` and
         `carpet`, and between all that start alike.
         """
-        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts=True)
-        groups = plan.groups([self._with_each_choice(question) for question in questions])
-        with plan.enforced():
-            for group, upcoming in zip(groups, [*groups[1:], []]):
-                engine.prefetch([*group, *upcoming])
-                for sequences in engine.log_probabilities(group):
-                    totals = np.array([np.array(values).sum(dtype=float) for values in sequences])
-                    require_finite(totals, engine.network)
-                    yield np.exp(totals - np.logaddexp.reduce(totals))
+        examples = [self._with_each_choice(question) for question in questions]
+        for sequences in self.log_probabilities(engine, examples, shares_prompts=True):
+            totals = np.array([values.sum(dtype=float) for values in sequences])
+            require_finite(totals, engine.network)
+            yield np.exp(totals - np.logaddexp.reduce(totals))
 
     def thinks(self, prompt: TokenSequence) -> bool:
         decode, ids = self.encoder.renderer.vocabulary.decode, prompt.ids

@@ -14,7 +14,7 @@ from ..data.digests import data_digest
 from ..data.example import Example
 from ..errors import InputError
 from ..loader import LoadedModel, ModelSpec, load_model
-from ..measures.answers import FIELD, RESAMPLES, SHARES_OF_ROWS
+from ..measures.answers import DEVIATIONS_95, FIELD, RESAMPLES, SHARES_OF_ROWS
 from ..runs.adapters import run_of
 from ..runs.identity import differences
 from ..system.console import counted, warn
@@ -86,10 +86,8 @@ def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[st
         pairs = fair
     for caveat in caveats:
         warn(caveat)
-    own, other = (
-        replace(own, examples=[pair[0] for pair in pairs]),
-        replace(other, examples=[pair[1] for pair in pairs]),
-    )
+    own = replace(own, examples=[pair[0] for pair in pairs])
+    other = replace(other, examples=[pair[1] for pair in pairs])
     return Pair((first, second), (own, other), caveats)
 
 
@@ -138,7 +136,7 @@ def _resampled(ratios: np.ndarray) -> tuple[float, float]:
 def _for_shares(right: np.ndarray) -> tuple[float, float]:
     """Bonett and Price's interval. Unlike a bootstrap, it keeps a width where the runs agree on every row."""
     gained, lost = ((int((sign * (right[:, 0] - right[:, 1]) > 0).sum()) + 1) / (len(right) + 2) for sign in (1, -1))
-    spread = 1.96 * ((gained + lost - (gained - lost) ** 2) / (len(right) + 2)) ** 0.5
+    spread = DEVIATIONS_95 * ((gained + lost - (gained - lost) ** 2) / (len(right) + 2)) ** 0.5
     return max(gained - lost - spread, -1), min(gained - lost + spread, 1)
 
 

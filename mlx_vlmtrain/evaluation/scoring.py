@@ -1,6 +1,6 @@
 """Run the variants of a model over held-out examples: a few rows at a time, and each result kept until the end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from ..config import TrainConfig, cache_folder
 from ..data.encode import Encoder
 from ..data.example import Example, PlacedImage, examples_digest
 from ..data.plan import chunks
-from ..data.tokens import without_reasoning
+from ..data.tokens import references_of
 from ..engine import Engine
 from ..errors import InputError
 from ..loader import LoadedModel
@@ -148,21 +148,10 @@ def _journal_file(config: TrainConfig, model: LoadedModel, examples: Sequence[Ex
 def _measure(engine: Engine, examples: dict[str, Example], asker: Asker, journal: Journal) -> None:
     """Puts each one's loss, its largest loss of one token, and its answer in the journal, under its key."""
     keys, rows = list(examples), list(examples.values())
-    losses = [-values for values in _log_probabilities(engine, rows, asker)]
+    losses = [-np.concatenate(sequences) for sequences in asker.log_probabilities(engine, rows)]
     for index, answer in asker.answers(engine, [_asked(example, asker) for example in rows]):
         own = losses[index]
         journal.put(keys[index], [(float(own.sum()), len(own)), float(own.max()), answer])
-
-
-def _log_probabilities(engine: Engine, examples: Sequence[Example], asker: Asker) -> Iterator[np.ndarray]:
-    """Of all the targets of each example."""
-    plan = ScoringPlan.now(engine, asker.max_memory_gb)
-    groups = plan.groups(examples)
-    with plan.enforced():
-        for group, upcoming in zip(groups, [*groups[1:], []]):
-            engine.prefetch([*group, *upcoming])
-            for sequences in engine.log_probabilities(group):
-                yield np.concatenate([np.array(values) for values in sequences])
 
 
 def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) -> Example:
@@ -180,8 +169,7 @@ def _asked(example: Example, asker: Asker) -> Question:
 def _blank(example: Example) -> Prediction:
     conversation = example.conversation
     question = next((turn.text for turn in reversed(conversation.turns) if turn.role == "user"), "")
-    references = tuple(map(without_reasoning, (conversation.turns[-1].text, *conversation.other_answers)))
-    return Prediction(str(conversation.where), question, references, example.images, {}, {})
+    return Prediction(str(conversation.where), question, references_of(conversation), example.images, {}, {})
 
 
 class _Ring:

@@ -2,55 +2,28 @@
 
 import html
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ..adapters.adapter_file import AdapterFiles
 from ..adapters.tuning import Tuning
-from ..config import DEFAULT_MAX_IMAGE_TOKENS
-from ..models.pretrained.pretrained import Pretrained
 from ..runs.adapters import run_of
 from ..runs.record import RunRecord
 from ..system.own_files import BEST_FOLDER
 from ..training.progress import FINAL, Progress
-from .gguf.recipes import ollama_format, recipe_for
+from .formats import Format
 from .result import ExportResult
 
-_LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "gguf": "gguf"}
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "full": "full tuning"}
-_USAGE = {
-    "peft": """\
-from peft import PeftModel
-from transformers import AutoModelForImageTextToText, AutoProcessor
-
-base = AutoModelForImageTextToText.from_pretrained({base!r})
-model = PeftModel.from_pretrained(base, {name!r})
-processor = AutoProcessor.from_pretrained({name!r})""",
-    "hf": """\
-from transformers import AutoModelForImageTextToText, AutoProcessor
-
-model = AutoModelForImageTextToText.from_pretrained({name!r})
-processor = AutoProcessor.from_pretrained({name!r})""",
-    "mlx": """\
-python -m mlx_vlm.generate --model {word} --image picture.jpg --prompt 'Describe this.'""",
-    "gguf": """\
-cd {word}
-llama-mtmd-cli -m model.gguf --mmproj mmproj.gguf --jinja --temp 0 {flags} \\
-    --image picture.jpg -p 'Describe this.'""",
-}
 
 
-def card(
-    result: ExportResult, pretrained: Pretrained, tuning: Tuning, files: AdapterFiles, published_as: str | None = None
-) -> str:
+def card(result: ExportResult, export: Format, tuning: Tuning, published_as: str | None = None) -> str:
     """One that is published leaves out all that comes from the user's rows or names a place on their disk."""
-    is_private = published_as is None
+    pretrained, files, is_private = export.pretrained, export.files, published_as is None
     base = pretrained.name if is_private or pretrained.revision else pretrained.folder.name
     header: dict[str, Any] = {
-        "library_name": _LIBRARIES[result.format],
+        "library_name": export.library,
         "pipeline_tag": "image-text-to-text",
         "tags": ["mlx-vlmtrain", pretrained.model_type],
     }
@@ -85,19 +58,13 @@ def card(
     }
     lines = [f"| {name} | {_cell(value)} |" for name, value in facts.items() if value is not None]
     name = published_as or result.path.name
-    budget = files.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
-    flags = recipe_for(pretrained).image_flags(budget) if result.format == "gguf" else ""
-    usage = _USAGE[result.format].format(base=base, name=name, word=shlex.quote(name), flags=flags)
-    if result.format == ollama_format(pretrained):
-        ollama = ["Or, in its folder:", _code("sh", "ollama create tuned -f Modelfile")]
-    else:
-        ollama = []
+    ollama = ["Or, in its folder:", _code("sh", "ollama create tuned -f Modelfile")] if export.runs_in_ollama else []
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {_cell(name)}",
         f"This is {result.description}, exported by mlx-vlmtrain. The base model's licence applies to it.",
         "## Use",
-        _code("sh" if result.format in ("mlx", "gguf") else "python", usage),
+        _code(export.language, export.usage(name, base)),
         *ollama,
         "## Training",
         "\n".join(["| | |", "|---|---|", *lines]),

@@ -16,9 +16,8 @@ from ..models.network import Network
 from ..models.pretrained.pretrained import Pretrained
 from ..models.tensors import from_ours
 from ..system.files import write_json
+from ..system.own_files import PEFT_WEIGHTS_FILE
 from .weights import fused_tensors
-
-WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 def no_adapter_error(file: Path) -> InputError:
@@ -59,7 +58,7 @@ def write_peft(folder: Path, pretrained: Pretrained, network: Network, tuning: T
     if not targets:
         raise no_adapter_error(source)
     in_peft_form = dict(to_peft(name, tensor.astype(mx.float32)) for name, tensor in tensors.items())
-    save_tensors(folder / WEIGHTS_FILE, in_peft_form, {"format": "pt"})
+    save_tensors(folder / PEFT_WEIGHTS_FILE, in_peft_form, {"format": "pt"})
 
     alpha = tuning.scale * tuning.rank
     config = {

@@ -14,10 +14,11 @@ from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundEr
 
 from ..errors import InputError, TrainingError
 from ..system.console import say
+from ..system.own_files import GGUF_FILE, GGUF_VISION_FILE
 
 _PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[^\n]*[/\\]?[^\n]+")
 # These would be loaded in place of the new files. The repository's history keeps them.
-_EARLIER_EXPORT = ["model*.safetensors*", "config.json", "adapter_*", "model.gguf", "mmproj.gguf", "Modelfile"]
+_EARLIER_EXPORT = ["model*.safetensors*", "config.json", "adapter_*", GGUF_FILE, GGUF_VISION_FILE, "Modelfile"]
 
 
 @dataclass(frozen=True)

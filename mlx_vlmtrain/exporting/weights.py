@@ -16,7 +16,7 @@ from ..models.family import Family, Naming
 from ..models.layers.basic import Linear, Quantization
 from ..models.network import Network
 from ..models.pretrained.pretrained import INDEX_FILE, Pretrained
-from ..models.pretrained.weights import attach_weights, is_quantized_with_decoder, linears
+from ..models.pretrained.weights import attach_weights, float_tensors, is_quantized_with_decoder, linears
 from ..models.tensors import Tensors, from_ours
 from ..system.console import progress
 from ..system.files import write_json
@@ -56,12 +56,7 @@ class Precision:
 
 def fused_tensors(network: Network) -> Tensors:
     """Every tensor of the plain float model that computes what `network` does, under our names."""
-    tensors: Tensors = dict(tree_flatten(network.parameters()))
-    for path, linear in linears(network).items():
-        if linear.quantization:
-            tensors[f"{path}.weight"] = linear.dense()
-            del tensors[f"{path}.scales"]
-            tensors.pop(f"{path}.biases", None)
+    tensors = float_tensors(network)
     for path, adapter in adapters(network).items():
         for name, _ in tree_flatten(adapter.parameters()):
             tensors.pop(f"{path}.{name}", None)

@@ -86,8 +86,10 @@ def overflow_advice(dtype: mx.Dtype) -> str:
     )
 
 
-def memory_budget() -> int:
+def memory_budget(most_gb: float | None = None) -> int:
     """The bytes that a run may plan to use."""
+    if most_gb:
+        return int(most_gb * GB)
     if on_gpu() and mx.metal.is_available():
         return int(_HEADROOM * int(mx.device_info()["max_recommended_working_set_size"]))
     return int(0.8 * psutil.virtual_memory().total)
@@ -187,6 +189,11 @@ def attention_values(heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple
         return 0, 4 * heads * float(np.minimum(queries, 1024) @ np.minimum(keys, 1024))
     scores = float(queries @ keys)
     return (heads + 0.9) * scores, 2.3 * heads * scores
+
+
+def forward_attention_values(tokens: int) -> int:
+    """With no gradient. A CPU holds one head's scores, and Metal none."""
+    return 0 if on_gpu() else tokens**2
 
 
 def recurrence_values(state: int, tokens: int) -> tuple[float, float]:

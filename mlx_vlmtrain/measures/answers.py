@@ -17,6 +17,7 @@ Metric = Callable[[str, Sequence[str]], float]  # (answer, references) -> score
 FIELD = "field:"
 ANLS_THRESHOLD = 0.5
 RESAMPLES = 1000
+DEVIATIONS_95 = 1.96  # on each side of a 95% interval
 SHARES_OF_ROWS = ("exact_match", "json_valid", "empty_accuracy")
 RESERVED = (*SHARES_OF_ROWS, "loss", "anls", "cer", "field_accuracy", "fields", "intervals", "rows")
 FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
@@ -76,8 +77,9 @@ def total(rows: Sequence[Mapping[str, Ratio]]) -> dict[str, Any]:
     return result | ({"fields": fields} if fields else {}) | {"intervals": intervals, "rows": len(rows)}
 
 
-def _wilson(share: float, count: int, z: float = 1.96) -> list[float]:
+def _wilson(share: float, count: int) -> list[float]:
     """Unlike a bootstrap, it keeps a width at 0% and 100%."""
+    z = DEVIATIONS_95
     centre = share + z**2 / (2 * count)
     spread = z * (share * (1 - share) / count + z**2 / (4 * count**2)) ** 0.5
     ends = np.array([centre - spread, centre + spread]) / (1 + z**2 / count)

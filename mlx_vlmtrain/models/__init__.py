@@ -1,1 +1,1 @@
-"""Checkpoints, shared layers, and one folder for each model family."""
+"""Published models' files, shared layers, and one folder for each model family."""

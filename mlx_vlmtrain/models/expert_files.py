@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .family import Tensors
+from .family import Naming, Tensors
 
 _NUMBERED = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.\w+)")
 
@@ -39,9 +39,11 @@ def _is_transposed(tensors: Tensors, experts: str, config: Any) -> bool:
     return (down is not None and down.shape[1] != width) or (gate_up is not None and gate_up.shape[2] != width)
 
 
-def fused_experts(tensors: Tensors, transposed: bool = False) -> Tensors:
-    """As transformers holds them."""
-    result = dict(tensors)
+def write_experts(tensors: Tensors, naming: Naming, published_transposed: bool = False) -> Tensors:
+    """For all but mlx-vlm, gate and up are side by side."""
+    if naming == "mlx":
+        return tensors
+    result, transposed = dict(tensors), published_transposed and naming == "hub"
     for name in tensors:
         if name.endswith(".experts.down_proj.weight"):
             part = name.removesuffix(".down_proj.weight")

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from importlib.metadata import version
 from itertools import islice
 
 import mlx.core as mx
@@ -20,6 +22,7 @@ from .network import Network
 
 DECODED_AHEAD = 16  # images
 _DECODERS = ThreadPoolExecutor(4, thread_name_prefix="decode")
+_version = cache(version)
 
 
 class Features:
@@ -92,4 +95,5 @@ class Features:
         return encoded
 
     def key(self, image: PlacedImage) -> str:
-        return xxhash.xxh3_128_hexdigest(repr((self._identity, image.key)).encode())
+        made_by = (_version("pypdfium2"),) if image.info.is_drawn else (_version("av"),) if image.info.fps else ()
+        return xxhash.xxh3_128_hexdigest(repr((self._identity, image.key, *made_by)).encode())

@@ -11,6 +11,7 @@ from ..errors import InputError
 from .family import Family, Tensors
 
 _CONVOLUTION = re.compile(r"patch_embed(ding|\.proj)|conv|downsample")  # experts and some tables have three axes too
+EARLY_ADAPTER_NAMES = {"A": "lora_a", "B": "lora_b"}  # in mlx-vlm's first format
 
 
 def read_tensors(file: Path) -> Tensors:

@@ -35,11 +35,13 @@ def predict(
     data: Any,
     output_path: StrPath | None,
     config: TrainConfig,
-    asking: tuple[Form, int, bool | None],
-    per_page: bool = False,
+    *,
+    form: Form,
+    max_tokens: int,
+    thinking: bool | None,
+    per_page: bool,
 ) -> Iterator[Result]:
-    """`asking` is the form, the most tokens, and whether to think. `config.overwrite` starts the file afresh."""
-    form, max_tokens, thinking = asking
+    """With `thinking` None, the model thinks if its training answers did. `config.overwrite` starts the file afresh."""
     thinking = spec.record.answers_think if thinking is None else thinking
     path = None if output_path is None else Path(output_path).expanduser()
     if path and path.suffix.lower() not in SUFFIXES:

@@ -4,11 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 
-import xxhash
-
 from ..data.conversation import BadRow
 from ..data.encode import Encoder
-from ..data.example import Example, TokenSequence
+from ..data.example import Example
 from ..data.inspection import Inspect, Inspected
 from ..data.readers.questions import Row
 from ..engine import Engine
@@ -47,23 +45,19 @@ class Judge:
             return error
 
     def _score(self, engine: Engine, examples: Sequence[Example], journal: Journal) -> None:
-        new = [example for example in examples if any(journal.get(_key(item)) is None for item in example.sequences)]
+        new = [example for example in examples if any(journal.get(item.digest) is None for item in example.sequences)]
         if new:
             plan, sequences = ScoringPlan.now(engine, self._max_memory_gb), [x for item in new for x in item.sequences]
             plan.groups(new)  # which refuses a row that cannot fit
             with plan.enforced():
                 scores = scores_of(engine, Footprint(engine.network), plan.room, sequences)
             for sequence, score in zip(sequences, scores):
-                journal.put(_key(sequence), [float(f"{score:.6g}")])
+                journal.put(sequence.digest, [float(f"{score:.6g}")])
 
 
 def _fields(item: Example | RowError | BadRow, journal: Journal) -> Result:
     if not isinstance(item, Example):
         return {"error": f"{item.cause}. Fix: {item.fix}."}
-    row, scores = item.conversation, [journal.get(_key(sequence))[0] for sequence in item.sequences]
+    row, scores = item.conversation, [journal.get(sequence.digest)[0] for sequence in item.sequences]
     fields = {"answer": row.turns[-1].text, "score": scores[0]}
     return fields | ({"rejected": row.rejected.text, "rejected_score": scores[1]} if row.rejected else {})
-
-
-def _key(sequence: TokenSequence) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(sequence.key).encode())

@@ -12,9 +12,13 @@ from ..system.files import check_output, replacing
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def one_line(text: str, most: int = 80) -> str:
+def printable(text: str, kept: str = "") -> str:
     """A user's text, which must not move the cursor."""
-    shown = _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in kept else repr(match[0])[1:-1], text)
+
+
+def one_line(text: str, most: int = 80) -> str:
+    shown = printable(text)
     return shown if len(shown) <= most else f"{shown[: most - 3]}..."
 
 

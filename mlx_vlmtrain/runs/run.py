@@ -208,7 +208,7 @@ class Run:
             "early_stopping": self._job.config.early_stopping,
             "mlx-vlmtrain version": self._record.versions["mlx-vlmtrain"],
         }
-        (leaders, finished, refusal), *others = self._ranks.gather([ours, finished, refusal])
+        (leaders, finished, refusal), *others = self._ranks.gather([ours, finished, refusal], START_PATIENCE)
         if refusal:
             raise InputError(refusal if self._ranks.is_leader else f"On rank 0: {refusal}")
         for rank, (theirs, *_) in enumerate(others, 1):
@@ -236,7 +236,7 @@ class Run:
                 folder.metrics.rewind(loop.progress)
                 (folder.path / REPORT_FILE).unlink(missing_ok=True)  # that of a pause is now out of date
         self._overwrite = False
-        leaders_progress = Progress(**ranks.gather(asdict(loop.progress))[0])
+        leaders_progress = Progress(**ranks.gather(asdict(loop.progress), START_PATIENCE)[0])
         loop.restore(leaders_progress, ranks.leaders_tensors(loop.state()))
 
 

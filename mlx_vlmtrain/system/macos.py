@@ -22,7 +22,7 @@ class GPUFailure(NamedTuple):
     fix: str  # for any other work
 
 
-_SMALLER = "use a smaller --max-image-tokens or a quantized model"
+_SMALLER = "use a smaller --max-image-tokens (or --max-video-tokens) or a quantized model"
 _SPLIT = "a --max-memory-gb below the summary's peak, which splits each update further"
 _GPU_FAILURES = (
     GPUFailure(

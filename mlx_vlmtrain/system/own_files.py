@@ -16,6 +16,9 @@ EVALUATION_FILE = "evaluate-predictions.jsonl"  # beside the adapter; PREDICTION
 COMPARISON_FILE = "evaluate-against.jsonl"
 SUSPECTS_PAGE, SUSPECTS_TABLE = "suspects.html", "suspects.csv"
 
+PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
+GGUF_FILE, GGUF_VISION_FILE = "model.gguf", "mmproj.gguf"
+
 
 def journal_of(output: Path) -> Path:
     """Where `predict` keeps the answers that it continues from."""

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..adapters.adapter_file import AdapterFiles, Record, recorded_settings
@@ -12,6 +13,7 @@ from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
 from ..config import REWARD_ALGORITHMS, SAMPLING_ALGORITHMS, StrPath, TrainConfig, changed_settings
 from ..data.example import Example
 from ..data.findings.classes import survey
+from ..data.media.image_sources import FileImage, RemoteImage
 from ..data.plan import Plan, chunks
 from ..data.prefixes import picture_prefix
 from ..data.splits import Splits, load_splits
@@ -78,6 +80,17 @@ class Job:
         prefixes = {prefix.key: prefix for prefix in (picture_prefix(item, closing) for item in sequences) if prefix}
         features = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
         return features, sum(map(footprint.prefix_bytes, prefixes.values()))
+
+    def local_inputs(self) -> list[Path] | None:
+        """Every file that it rests on. None if it also rests on a download, a second model or code."""
+        examples = (*self.course.train, *self.course.validation)
+        files = {file for example in examples for image in example.images for file in image.source.files}
+        if self.config.reference_model or self.practice or any(isinstance(file, RemoteImage) for file in files):
+            return None
+        pictures = [Path(file.path) for file in files if isinstance(file, FileImage)]
+        if not all(map(Path.exists, pictures)):  # the disk spells it in another way
+            return None
+        return [*self.splits.files, *pictures, *self.spec.files(), self.spec.pretrained.folder]
 
 
 @uncollected()
@@ -188,7 +201,7 @@ def _habits_of(splits: Splits) -> dict[str, Any]:
         "question": questions.pop() if len(questions) == 1 else None,
         "system_of_rows": systems.pop() if len(systems) == 1 else None,
         "shows_options": "options shown" in used if "options found" in used else None,
-        "answers_are_boxes": all(row.annotation and not row.annotation.inline for row in rows),
+        "answers_are_boxes": all(row.answer_is_boxes for row in rows),
         "answers_think": any(row.turns[-1].thinks for row in rows),
         "classes": () if any(row.annotation for row in rows) else tuple(survey(splits)[0]),
     }

@@ -120,12 +120,12 @@ class Ranks:
         sent = {name: x.astype(mx.float32) if self.is_leader else mx.zeros(x.shape) for name, x in tensors.items()}
         return {name: x.astype(tensors[name].dtype) for name, x in self.sum_tensors(sent).items()}
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value. For the start of a run."""
+    def gather(self, value: Any, patience: int = 1) -> list[Any]:
+        """Every rank's JSON value."""
         if self.size == 1:
             return [value]
         own = np.frombuffer(json.dumps(value).encode(), np.uint8)
-        sizes = self.sum_values([len(own) * (rank == self.rank) for rank in range(self.size)], START_PATIENCE)
+        sizes = self.sum_values([len(own) * (rank == self.rank) for rank in range(self.size)], patience)
         table = np.zeros((self.size, int(max(sizes))), np.int32)
         table[self.rank, : len(own)] = own
         texts = np.array(self._sum(mx.array(table))).astype(np.uint8)

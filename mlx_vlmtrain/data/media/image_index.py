@@ -78,9 +78,10 @@ class _Index:
         if seal == _hash(text):
             _, digest, thumbprint, *numbers = text.split()
             width, height, orientation, pages, is_animated = map(int, numbers[:5])
-            is_drawn, frames, fps = map(float, numbers[5:] or "000")
-            picture = digest, width, height, orientation, pages, bool(is_animated), bytes.fromhex(thumbprint)
-            return ImageInfo(*picture, bool(is_drawn), int(frames), fps)
+            info = ImageInfo(digest, width, height, orientation, pages, bool(is_animated), bytes.fromhex(thumbprint))
+            if numbers[5:]:  # of a PDF or a video
+                return replace(info, is_drawn=numbers[5] == "1", frames=int(numbers[6]), fps=float(numbers[7]))
+            return info
         info = inspect_image(source)
         if not ImageFile.LOAD_TRUNCATED_IMAGES:  # a host program that set this hid any truncation
             facts = f"{info.width} {info.height} {info.orientation} {info.pages} {info.is_animated:d}"

@@ -58,7 +58,7 @@ class ImageSource(ABC):
 
 def check_byte_count(name: str, size: int) -> None:
     if size == 0:
-        raise RowError("empty image", f"{name} is empty (0 bytes)", "copy or download the image again")
+        raise RowError("empty image", f"{name} is empty (0 bytes)", "copy or download the file again")
     if size > limits.MAX_IMAGE_BYTES:
         cause = f"{name} is {size // limits.MB:,} MB, and the limit is {limits.MAX_IMAGE_BYTES // limits.MB:,} MB"
         raise RowError("image too large", cause, "save a smaller copy")
@@ -94,7 +94,7 @@ class FileImage(ImageSource):
         except OSError as error:
             raise self._unreadable(error) from error
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
-            raise RowError("unreadable image", f"{self.path} is not a regular file", "give the path of an image file")
+            raise RowError("unreadable image", f"{self.path} is not a regular file", "give the path of a file")
         self._check_size(status.st_size)
         return path, status
 

@@ -15,7 +15,6 @@ from ...data.media.image_sources import FileImage
 from ...models.pretrained.pretrained import Pretrained
 from ..processor import stop_tokens
 
-MODEL_FILE, VISION_FILE = "model.gguf", "mmproj.gguf"
 _MOST_IMAGE_TOKENS = 4096  # llama.cpp's own limit. Ollama has no setting for a lower one
 
 

@@ -1,10 +1,12 @@
 """What llama.cpp wants of most models. A family's recipe adds what is particular to it."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
+from ...models.layers.rotary import head_dim
 from ...models.pretrained.pretrained import Pretrained
 from ...models.tensors import Tensors
 from .refusal import no_gguf
@@ -66,7 +68,7 @@ class Recipe:
 
     @property
     def head_width(self) -> int:
-        return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
+        return head_dim(self.text)
 
     @property
     def key_heads(self) -> int | list[int]:
@@ -108,17 +110,22 @@ class Recipe:
         """Under `tokenizer.ggml`."""
         return token_keys(self.pretrained) | byte_pair_keys(self.pretrained)
 
+    def tower_sizes(self) -> tuple[int, int, int, int]:
+        """Its width, its MLPs' width, and the number of its blocks and heads."""
+        vision = self.vision
+        return vision.hidden_size, vision.intermediate_size, vision.num_hidden_layers, vision.num_attention_heads
+
     def vision_keys(self, budget: int) -> Keys:
         """Under `clip.vision`. A recipe adds `image_size`."""
         vision, processor = self.vision, self.pretrained.imaging.processor
-        width = getattr(vision, "embed_dim", vision.hidden_size)
+        width, hidden, blocks, heads = self.tower_sizes()
         return {
             "patch_size": vision.patch_size,
             "embedding_length": width,
-            "feed_forward_length": getattr(vision, "intermediate_size", None) or int(width * vision.mlp_ratio),
+            "feed_forward_length": hidden,
             "projection_dim": self.pretrained.width,
-            "block_count": getattr(vision, "depth", None) or vision.num_hidden_layers,
-            "attention.head_count": getattr(vision, "num_heads", None) or vision.num_attention_heads,
+            "block_count": blocks,
+            "attention.head_count": heads,
             "attention.layer_norm_epsilon": float(getattr(vision, "layer_norm_eps", 1e-6)),
             "image_mean": list(map(float, processor.image_mean)),
             "image_std": list(map(float, processor.image_std)),
@@ -174,4 +181,14 @@ def paired_for_rotation(tensors: Tensors, width: int) -> Tensors:
     def paired(tensor: mx.array) -> mx.array:
         return tensor.reshape(-1, 2, width // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
 
-    return {name: paired(own) if re.search(r"\.attn_[qk]\.", name) else own for name, own in tensors.items()}
+    return with_queries_and_keys(tensors, paired)
+
+
+def with_queries_and_keys(tensors: Tensors, change: Callable[[mx.array], mx.array]) -> Tensors:
+    return {name: change(own) if re.search(r"\.attn_[qk]\.", name) else own for name, own in tensors.items()}
+
+
+def with_patches_as_convolution(tensors: Tensors, side: int) -> Tensors:
+    """For a tower that embeds its patches with a linear layer."""
+    name = "v.patch_embd.weight"
+    return tensors | {name: tensors[name].reshape(-1, side, side, 3).transpose(0, 3, 1, 2)}

@@ -156,3 +156,14 @@ class GatedMLP(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.down_proj(gated(self.act, self.gate_proj(x), self.up_proj(x)))
+
+
+def convolved(history: mx.array, taps: mx.array) -> mx.array:
+    """(..., earlier tokens + tokens, channels) -> (..., tokens, channels)"""
+    length = history.shape[-2] - len(taps) + 1
+    if length == 1:  # a step of generation, in two launches
+        return (history * taps).sum(axis=-2, keepdims=True)
+    mixed = history[..., :length, :] * taps[0]
+    for shift in range(1, len(taps)):
+        mixed = mixed + history[..., shift : shift + length, :] * taps[shift]
+    return mixed

@@ -4,10 +4,12 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ...kernels.attention import attend
 from ...kernels.recompute import run_block
-from .basic import MLP, LayerNorm, Linear
+from .basic import MLP, Embedding, LayerNorm, Linear
+from .rotary import Rotation
 
 
 class Tower(nn.Module):
@@ -52,6 +54,12 @@ def average_squares(grid: mx.array, side: int) -> mx.array:
     return squares.mean(axis=(2, 4)).flatten(1, 2).astype(grid.dtype)
 
 
+def resized_table(table: mx.array, rows: np.ndarray, columns: np.ndarray) -> mx.array:
+    """(side², width), (down, side), (across, side) -> (down, across, width). No index can run past the table."""
+    (down, side), rows, columns = rows.shape, rows.astype(np.float32), columns.astype(np.float32)
+    return mx.array(columns) @ (mx.array(rows) @ table.reshape(side, -1)).reshape(down, side, -1)
+
+
 class PatchEmbedding(nn.Module):
     """A convolution whose stride is its size, which is one matrix product."""
 
@@ -79,9 +87,11 @@ class EncoderAttention(nn.Module):
         self.heads = heads
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (Linear(width, width, bias=True) for _ in range(4))
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, rotation: Rotation | None) -> mx.array:
         by_head = (*x.shape[:2], self.heads, -1)  # (crops, patches, heads, dim)
         q, k, v = self.q_proj(x).reshape(by_head), self.k_proj(x).reshape(by_head), self.v_proj(x).reshape(by_head)
+        if rotation:
+            q, k = rotation(q), rotation(k)
         return self.out_proj(attend(q, k, v).flatten(2))
 
 
@@ -95,8 +105,8 @@ class EncoderLayer(nn.Module):
         self.mlp = MLP(width, config.intermediate_size, width, config.hidden_act)
         self.layer_norm1, self.layer_norm2 = (LayerNorm(width, config.layer_norm_eps) for _ in range(2))
 
-    def __call__(self, x: mx.array) -> mx.array:
-        x = x + self.self_attn(self.layer_norm1(x))
+    def __call__(self, x: mx.array, rotation: Rotation | None = None) -> mx.array:
+        x = x + self.self_attn(self.layer_norm1(x), rotation)
         return x + self.mlp(self.layer_norm2(x))
 
 
@@ -125,3 +135,30 @@ class EncoderTower(Tower):
             f"The position table has {found[0]} rows ({stored} px images), but the config implies {expected[0]} rows "
             f"({implied} px). Set vision_config.image_size to {stored}."
         )
+
+
+class SiglipTower(EncoderTower):
+    """It stretches its position table over crops of any shape."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.embeddings: dict[str, Any] = {
+            "patch_embedding": PatchEmbedding(self.width, self.patch_size, bias=True),
+            "position_embedding": Embedding(self.side**2, self.width),
+        }
+        self.post_layernorm = LayerNorm(self.width, config.layer_norm_eps)
+
+    def __call__(self, pixels: mx.array) -> mx.array:
+        grid = self.embeddings["patch_embedding"](pixels)  # (crops, down, across, width)
+        positions = self._buckets(grid.shape[1])[:, None] * self.side + self._buckets(grid.shape[2])
+        grid = grid + self.embeddings["position_embedding"].lookup(mx.array(positions)).astype(grid.dtype)
+        x = grid.flatten(1, 2)
+        for block in self.active_blocks():
+            x = self.run(block, x)
+        return self.post_layernorm(x)
+
+    def _buckets(self, patches: int) -> np.ndarray:
+        # In float32, as transformers does it: rounding decides the bucket of a patch that lies on a boundary.
+        boundaries = (np.arange(1, self.side) / self.side).astype(np.float32)
+        fractions = np.arange(patches, dtype=np.float32) * (np.float32(1) / np.float32(patches))
+        return np.searchsorted(boundaries, fractions, side="right")

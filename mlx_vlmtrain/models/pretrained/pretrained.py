@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import mlx.core as mx
-from rapidfuzz.distance import JaroWinkler
 
+from ...config import DTYPES
 from ...data.encode import Capacity, Encoder, VideoBudget
 from ...data.filming import Filming
 from ...data.imaging import Imaging
 from ...data.render import Renderer
 from ...errors import InputError, RowError
 from ...system.files import read_json
-from ..families.registry import ALIASES, BY_MODEL_TYPE, FAMILIES
-from ..family import Family, ImageSettings
+from ..families.registry import ALIASES, BY_MODEL_TYPE, FAMILIES, nearest_supported
+from ..family import ImageSettings
 from ..layers.basic import Quantization
 from . import hub
 
@@ -51,7 +51,7 @@ class Pretrained:
         if self.model_type not in BY_MODEL_TYPE:
             raise InputError(
                 f"{self.config_file} has model_type {self.model_type!r}, which is not supported. "
-                f"{_nearest(self.model_type, self.name)}"
+                f"{nearest_supported(self.model_type, self.name)}"
             )
         self.family = BY_MODEL_TYPE[self.model_type]
         self._quantization = self.raw_config.get("quantization") or self.raw_config.get("quantization_config") or {}
@@ -184,7 +184,7 @@ class Pretrained:
         """What the config says of the weights, for use before they are fetched."""
         sections = (self.raw_config, self.raw_config.get("text_config") or {})
         names = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
-        return next((getattr(mx, name) for name in names if name in ("float32", "float16", "bfloat16")), mx.bfloat16)
+        return next((getattr(mx, name) for name in names if name in DTYPES), mx.bfloat16)
 
     @property
     def ties_head(self) -> bool:
@@ -251,20 +251,6 @@ class Pretrained:
             raise InputError(
                 f"The {what} of {self.name} cannot be read: {error}. Restore the published files."
             ) from None
-
-
-def _nearest(model_type: str, name: str) -> str:
-    """Which supported models to try, by how alike their types and names are."""
-    wanted = [re.sub(r"[^a-z0-9]", "", text.lower()) for text in (model_type, Path(name).name)]
-
-    def likeness(family: Family) -> float:
-        names = (re.sub(r"[^a-z0-9]", "", text) for text in (*family.model_types, *family.aliases))
-        return max(JaroWinkler.similarity(own, other) for own in names for other in wanted)
-
-    near = [family for family in sorted(FAMILIES, key=likeness, reverse=True)[:3] if likeness(family) >= 0.8]
-    choices = ", ".join(f"{next(iter(family.aliases))} ({family.model_types[0]})" for family in near)
-    others = f"The supported types are {', '.join(BY_MODEL_TYPE)}."
-    return f"The nearest that are: --model {choices}. {others}" if near else others
 
 
 def templates_in(folder: Path) -> Iterator[tuple[str, str]]:

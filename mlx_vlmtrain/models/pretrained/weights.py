@@ -20,6 +20,17 @@ def linears(network: nn.Module) -> dict[str, Linear]:
     return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, Linear)))
 
 
+def float_tensors(network: nn.Module) -> Tensors:
+    """All its tensors, with each quantized weight unpacked. None is evaluated."""
+    tensors = dict(tree_flatten(network.parameters()))
+    for path, linear in linears(network).items():
+        if linear.quantization:
+            tensors[f"{path}.weight"] = linear.dense()
+            del tensors[f"{path}.scales"]
+            tensors.pop(f"{path}.biases", None)
+    return tensors
+
+
 def outline_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None) -> Network:
     """The network that `load_network` would give, from the config alone. Nothing in it is evaluated.
 

@@ -195,7 +195,7 @@ class Footprint:
         together = len(crops) * device.images_per_encoding()
         patches = largest * min(together, max(PATCHES_PER_CALL // largest, 1))
         pixels = together * largest * 3 * tower.patch_size**2
-        scores = 0 if device.on_gpu() else largest**2
+        scores = device.forward_attention_values(largest)
         return (pixels + patches * (4 * self._tower_hidden + 4 * tower.width) + scores) * self.value_bytes
 
     def _trained_vision(self, crops: Sequence[Crop], recompute: bool) -> float:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ...config import SAMPLING_ALGORITHMS, TrainConfig
 from ...data.collate import Packing, pack
 from ...data.example import Example, TokenSequence
+from ...data.filming import Reel
 from ...data.imaging import Imaging
 from ...data.plan import Plan
 from ...errors import InputError
@@ -45,9 +46,9 @@ class MemoryPlan:
         self.freeze_prefixes, self._measures = config.fast, False
         # Rows would share the dropout mask of a prefix that they shared.
         self.share_prefixes = not config.lora_dropout
-        self.budget = int(config.max_memory_gb * device.GB) if config.max_memory_gb else device.memory_budget()
+        self.budget = device.memory_budget(config.max_memory_gb)
         self.room = self.budget - footprint.resident
-        rows = [self._pack(examples, [row]) for (row,) in largest(examples, [[row] for row in range(len(examples))])]
+        rows = [self._pack(examples, [row]) for row in largest_rows(examples)]
         plain, recomputed = (max(footprint.working(row.packing, choice) for row in rows) for choice in (False, True))
         self.recompute = plain > self.room
         self._token_limit = max(ENOUGH_TOKENS, 2 * max(len(row.packing.tokens) for row in rows))
@@ -129,8 +130,7 @@ class MemoryPlan:
         return self.footprint.working(part.packing, self.recompute)
 
     def _refusal(self, example: Example, needed: int, config: TrainConfig) -> InputError:
-        digits = 2 if needed > device.GB else 4
-        least = math.ceil(needed / device.GB * 10**digits) / 10**digits
+        least = enough_gb(needed)
         fixes = [f"--max-memory-gb {least:g} (if the machine has it)"]
         if config.train_type == "full":
             fixes.append("--train-type lora")
@@ -142,9 +142,12 @@ class MemoryPlan:
             fixes.append("leaving out --train-vision")
         if self.room > 0:
             share = self.room / (needed - self.footprint.resident)
-            tokens = max((image.geometry.tokens for image in example.images), default=0)
-            if tokens > self._imaging.fewest_image_tokens:
-                fixes.append(f"--max-image-tokens {max(int(tokens * share), self._imaging.fewest_image_tokens)}")
+            seen = max((image.geometry for image in example.images), key=lambda own: own.tokens, default=None)
+            kind, fewest = "image", self._imaging.fewest_image_tokens
+            if isinstance(seen, Reel):
+                kind, fewest = "video", seen.filming.fewest_tokens
+            if seen and seen.tokens > fewest:
+                fixes.append(f"--max-{kind}-tokens {max(int(seen.tokens * share), fewest)}")
             if config.algorithm in SAMPLING_ALGORITHMS:
                 fixes.append(f"--max-completion-length {max(int(config.max_completion_length * share), 1)}")
             else:
@@ -167,6 +170,16 @@ def fitting_runs(
         return [sequences] if sequences else []
     half = len(sequences) // 2
     return fitting_runs(sequences[:half], fits) + fitting_runs(sequences[half:], fits)
+
+
+def enough_gb(size: int) -> float:
+    """Rounded up, for a message."""
+    digits = 2 if size > device.GB else 4
+    return math.ceil(size / device.GB * 10**digits) / 10**digits
+
+
+def largest_rows(examples: Sequence[Example]) -> list[int]:
+    return [row for (row,) in largest(examples, [[row] for row in range(len(examples))])]
 
 
 def largest(examples: Sequence[Example], groups: list[list[int]]) -> list[list[int]]:

@@ -1,6 +1,5 @@
 """How many rows are scored or answered at once within the memory limit. The sizes never change a result."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -15,6 +14,7 @@ from ...generation.sampler import Sampling
 from ...kernels import device
 from ...models.network import Network
 from .inference import InferenceFootprint
+from .planning import enough_gb
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096  # more would take more memory and be little faster
 
@@ -35,7 +35,7 @@ class ScoringPlan:
     ) -> None:
         """`held` bytes are in use already. With `shares_prompts`, an example's sequences differ in their answers."""
         self._footprint, self._context = InferenceFootprint(network), context
-        self._budget = int(max_memory_gb * device.GB) if max_memory_gb else device.memory_budget()
+        self._budget = device.memory_budget(max_memory_gb)
         self._shares_prompts, self._held, self.room = shares_prompts, held, self._budget - held
         self._staying = self._passing = 0  # the bytes of the work that is planned
 
@@ -120,9 +120,7 @@ class ScoringPlan:
     def _require(self, size: int, work: str, other_fix: str = "") -> None:
         if size <= self.room:
             return
-        needed = (self._held + size) / device.GB
-        digits = 2 if needed > 1 else 4
-        least = math.ceil(needed * 10**digits) / 10**digits
+        least = enough_gb(self._held + size)
         refusal = _NoRoom(
             f"{work} does not fit even alone. Scoring needs about {least:g} GB, of which {self._held / device.GB:.3g} "
             f"GB is weights and other arrays in use; the limit is {self._budget / device.GB:.4g} GB. "

@@ -14,7 +14,7 @@ from ...loader import ModelSpec
 from ...models.head import Distribution
 from ...models.network import Network
 from ..memory.footprint import Footprint
-from ..memory.planning import MemoryPlan, largest
+from ..memory.planning import MemoryPlan, largest, largest_rows
 from ..memory.scoring import ScoringPlan
 from ..objectives.policy import GRPO, PPO, Policy
 from ..rewards.panel import Panel, choose_panel
@@ -57,7 +57,7 @@ class PracticePlan:
         self.has_reference = bool(config.beta) or bool(spec.tuning and spec.tuning.kind != "full")
 
         self._asked = [replace(example, sequences=(own.prompt,)) for example, own in zip(examples, self.prompts)]
-        heaviest = [row for (row,) in largest(self._asked, [[row] for row in range(len(examples))])]
+        heaviest = largest_rows(self._asked)
         footprint = Footprint(network, is_sampled=True)
         crops = (self.prompts[row].prompt.crops for row in heaviest)
         footprint.resident += config.batch_size * max(sum(map(footprint.held_bytes, own)) for own in crops)

@@ -11,7 +11,7 @@ from ...data.conversation import Conversation
 from ...data.example import Example
 from ...data.findings.classes import look_like_classes
 from ...data.imaging import Imaging
-from ...data.tokens import without_reasoning
+from ...data.tokens import references_of
 from ...errors import InputError
 from ...generation.schema import Schema
 from ...measures.answers import FENCED, folded, json_fields, score_answer
@@ -31,16 +31,16 @@ _SUITED = {"text": ("exact_match", "anls"), "json": ("exact_match", "field_accur
 
 
 def kind_of(row: Conversation) -> str:
-    if row.annotation and not row.annotation.inline:
+    if row.answer_is_boxes:
         return "boxes"
     if not row.is_answered:
         return "none"
-    return "text" if json_fields(_references(row)[0]) is None else "json"
+    return "text" if json_fields(references_of(row)[0]) is None else "json"
 
 
 def suited_to(examples: Sequence[Example]) -> list[str]:
     kinds = [kind_of(example.conversation) for example in examples]
-    texts = Counter(_references(example.conversation)[0] for example, kind in zip(examples, kinds) if kind == "text")
+    texts = Counter(references_of(example.conversation)[0] for example, kind in zip(examples, kinds) if kind == "text")
     # One class's name is no nearer to the truth for being spelled like it.
     suited = {**_SUITED, "boxes": ("box_overlap",)} | ({"text": ("exact_match",)} if look_like_classes(texts) else {})
     return list(dict.fromkeys(name for kind in dict.fromkeys(kinds) for name in suited.get(kind, ())))
@@ -75,7 +75,7 @@ class BuiltIn:
             return json_fields(text) is not None
         if self.name == "json_schema":
             return json_fields(text) is not None and self._is_valid(json.loads(FENCED.sub(r"\1", text)))
-        part, whole = score_answer(text, _references(row), {})[self.name]
+        part, whole = score_answer(text, references_of(row), {})[self.name]
         return part / whole
 
 
@@ -83,10 +83,6 @@ def _says_none(text: str) -> bool:
     """No box can be read from gibberish either, which must not tie with this."""
     said = folded(FENCED.sub(r"\1", text)).rstrip(".")
     return said in (folded(NO_OBJECTS).rstrip("."), "[]", "[ ]")
-
-
-def _references(row: Conversation) -> list[str]:
-    return [without_reasoning(text) for text in (row.turns[-1].text, *row.other_answers)]
 
 
 def _validator(schema: Schema | None) -> Any:

@@ -20,7 +20,7 @@ from ...loader import ModelSpec, describe, load_model, outline
 from ...models.network import Network
 from ...models.tensors import Tensors
 from ..memory.footprint import Footprint
-from ..memory.planning import fitting_runs, largest
+from ..memory.planning import fitting_runs, largest_rows
 from .reward import Answers, Replies
 
 
@@ -73,7 +73,7 @@ class RewardModel:
         # The pictures' sizes are settled now, so that a long answer is not judged on a smaller picture.
         self._prompts = {example: self._seen(example, reserved) for example in examples}
         seen = list(self._prompts.values())
-        self._longest = [seen[row].sequences[0] for (row,) in largest(seen, [[row] for row in range(len(seen))])]
+        self._longest = [seen[row].sequences[0] for row in largest_rows(seen)]
         self._reserved = reserved
         self._engine: Engine | None = None
         self._room = 0

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ....models.pretrained.pretrained import Pretrained
 from ....models.tensors import Tensors
-from ..recipe import BLOCK, LAYER, Keys, Names
+from ..recipe import BLOCK, LAYER, Keys, Names, with_patches_as_convolution
 from ..refusal import no_gguf
 from .gemma3 import Gemma
 
@@ -119,9 +119,7 @@ class Gemma4(Gemma):
     def vision_tensors(self, tensors: Tensors) -> Tensors:
         # A product's bounds lie beside its weight, and GGUF has no tensor without axes.
         plain = {name.replace(".product.", "."): own.reshape(own.shape or (1,)) for name, own in tensors.items()}
-        result, side = super().vision_tensors(plain), self.vision.patch_size
-        as_convolution = result["v.patch_embd.weight"].reshape(-1, side, side, 3).transpose(0, 3, 1, 2)
-        return result | {"v.patch_embd.weight": as_convolution}
+        return with_patches_as_convolution(super().vision_tensors(plain), self.vision.patch_size)
 
 
 RECIPE = Gemma4

@@ -1,11 +1,9 @@
 """GLM-OCR, whose tower llama.cpp reads as it does Qwen's."""
 
-import re
-
 import mlx.core as mx
 
 from ....models.tensors import Tensors
-from ..recipe import BLOCK, LAYER, Keys, Names
+from ..recipe import BLOCK, LAYER, Keys, Names, with_queries_and_keys
 from .qwen2_vl import Qwen2VL
 
 
@@ -46,8 +44,7 @@ class GlmOcr(Qwen2VL):
         def in_halves(rows: mx.array) -> mx.array:
             return rows.reshape(-1, self.head_width // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
-        renamed = super().decoder_tensors(tensors)
-        return {name: in_halves(own) if re.search(r"\.attn_[qk]\.", name) else own for name, own in renamed.items()}
+        return with_queries_and_keys(super().decoder_tensors(tensors), in_halves)
 
 
 RECIPE = GlmOcr

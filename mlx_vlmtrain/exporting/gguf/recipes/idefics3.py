@@ -1,10 +1,8 @@
 """SmolVLM and Idefics3."""
 
-from typing import Any
-
 import mlx.core as mx
-import numpy as np
 
+from ....models.layers.rotary import Rotary, inverse_frequencies
 from ....models.pretrained.pretrained import Pretrained
 from ....models.tensors import Tensors
 from ..recipe import Keys, Names, Recipe, paired_for_rotation
@@ -35,17 +33,9 @@ class Idefics3(Recipe):
     def decoder_tensors(self, tensors: Tensors) -> Tensors:
         result = super().decoder_tensors(tensors)
         if self.rope["rope_type"] == "llama3":
-            result["rope_freqs.weight"] = mx.array(_llama3_slowing(self.rope, self.head_width), mx.float32)
+            plain = inverse_frequencies(self.head_width, self.rope["rope_theta"])
+            result["rope_freqs.weight"] = mx.array(plain / Rotary(self.rope, self.head_width).frequencies, mx.float32)
         return paired_for_rotation(result, self.head_width) if self.architecture == "llama" else result
-
-
-def _llama3_slowing(rope: dict[str, Any], width: int) -> np.ndarray:
-    """What each frequency is divided by: nothing for short waves, `factor` for long ones, and a blend between."""
-    turns = rope["original_max_position_embeddings"] / (
-        2 * np.pi * rope["rope_theta"] ** (np.arange(0, width, 2) / width)
-    )
-    kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
-    return 1 / (kept + (1 - kept) / rope["factor"])
 
 
 RECIPE = Idefics3

@@ -2,7 +2,7 @@
 
 from ....models.families.lfm2_vl.network import mlp_width
 from ....models.tensors import Tensors
-from ..recipe import LAYER, Keys, Names, Recipe
+from ..recipe import LAYER, Keys, Names, Recipe, with_patches_as_convolution
 from ..refusal import no_gguf
 
 
@@ -60,9 +60,7 @@ class Lfm2VL(Recipe):
         return {name: own.squeeze(1) if ".shortconv.conv." in name else own for name, own in result.items()}
 
     def vision_tensors(self, tensors: Tensors) -> Tensors:
-        result, side = super().vision_tensors(tensors), self.vision.patch_size
-        as_convolution = result["v.patch_embd.weight"].reshape(-1, side, side, 3).transpose(0, 3, 1, 2)
-        return result | {"v.patch_embd.weight": as_convolution}
+        return with_patches_as_convolution(super().vision_tensors(tensors), self.vision.patch_size)
 
 
 RECIPE = Lfm2VL

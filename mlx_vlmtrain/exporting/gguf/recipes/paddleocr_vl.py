@@ -1,7 +1,7 @@
 """PaddleOCR-VL."""
 
 from ....models.pretrained.pretrained import Pretrained
-from ..recipe import Keys, Names
+from ..recipe import Keys, Names, Recipe
 from ..vocabulary import scored_piece_keys
 from .qwen2_vl import Qwen2VL
 
@@ -9,6 +9,7 @@ from .qwen2_vl import Qwen2VL
 class PaddleOcrVL(Qwen2VL):
     architecture = "paddleocr"
     projector = "paddleocr"
+    tower_sizes = Recipe.tower_sizes  # its config has SigLIP's names
 
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__(pretrained)

@@ -14,6 +14,12 @@ class Qwen2VL(Recipe):
     def vision_names(self) -> Names:
         return super().vision_names() | {r"projector\.ln_q": "v.post_ln", r"projector\.mlp\.([02])": r"mm.\1"}
 
+    def tower_sizes(self) -> tuple[int, int, int, int]:
+        vision = self.vision
+        if hasattr(vision, "embed_dim"):  # Qwen2-VL itself, whose hidden_size is that of its output
+            return vision.embed_dim, int(vision.embed_dim * vision.mlp_ratio), vision.depth, vision.num_heads
+        return vision.hidden_size, vision.intermediate_size, vision.depth, vision.num_heads
+
     def vision_keys(self, budget: int) -> Keys:
         limits = self.pretrained.imaging.budget_settings(budget)["size"]
         return super().vision_keys(budget) | {

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from PIL import Image
-
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
@@ -32,9 +30,6 @@ class SquashedImaging(Imaging):
                 f"{self._settings.config_file} is for {self._side} px. Set size to that."
             )
         return Geometry((Crop(self._side, self._side, self.fewest_image_tokens),))
-
-    def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
-        return [self.resize(image, self._side, self._side)]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         return f"\n\n<start_of_image>{self.image_token}<end_of_image>\n\n"

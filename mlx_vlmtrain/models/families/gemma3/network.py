@@ -9,9 +9,8 @@ from ....kernels.banded_attention import Reach
 from ...layers.basic import CenteredNorm
 from ...layers.decoder import SelfAttention
 from ...layers.sandwich import SandwichLayer, WindowedDecoder
-from ...layers.vision import average_squares
+from ...layers.vision import SiglipTower, average_squares
 from ...network import Network
-from ..idefics3.network import SiglipTower
 
 
 class Projector(nn.Module):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ...expert_files import fused_experts, read_experts
+from ...expert_files import read_experts, write_experts
 from ...family import DebugSize, Family, Naming, Prefix, Spelling, Tensors
 from .filming import CountedFilming
 from .imaging import BudgetImaging
@@ -53,7 +53,7 @@ FAMILY = Family(
     has_windows=True,
     unused_tensors=r"(^|\.)(audio_tower|embed_audio)\.",
     from_files=_from_files,
-    to_files=lambda tensors, naming: tensors if naming == "mlx" else fused_experts(tensors),
+    to_files=write_experts,
     for_export=_for_export,
     debug_size=DebugSize(
         vision={

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from PIL import Image
-
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
@@ -39,9 +37,6 @@ class BudgetImaging(Imaging):
         if max(width, height) // patch > self._vision.position_embedding_size:
             raise InputError(f"{self._settings.file} makes larger images than the tower has positions for. Restore it.")
         return Geometry((Crop(width, height, width * height // (patch * pool) ** 2),))
-
-    def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
-        return [self.resize(image, crop.width, crop.height) for crop in geometry.crops]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         return f"<|image>{self.image_token}<image|>"

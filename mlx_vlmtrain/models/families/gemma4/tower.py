@@ -76,11 +76,8 @@ class PoolingTower(Tower):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.patch_size, self.heads, self.pool = (
-            config.patch_size,
-            config.num_attention_heads,
-            config.pooling_kernel_size,
-        )
+        self.patch_size, self.heads = config.patch_size, config.num_attention_heads
+        self.pool = config.pooling_kernel_size
         self.width = self.output_width = config.hidden_size
         self.patches_per_output = self.pool**2
         self.frequencies = inverse_frequencies(config.head_dim // 2, config.rope_parameters["rope_theta"])

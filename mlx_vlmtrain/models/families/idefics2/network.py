@@ -5,8 +5,8 @@ import mlx.nn as nn
 
 from ....kernels.attention import attend
 from ...layers.basic import GatedMLP, Linear, Parts, RMSNorm
+from ...layers.vision import SiglipTower
 from ...network import Network
-from ..idefics3.network import SiglipTower
 from ..llava.network import build_decoder
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from ....data.boxes.box_style import BoxStyle
-from ....data.imaging import Crop, Geometry, Imaging
+from ....data.imaging import Crop, Geometry, Imaging, tiles_of
 from ....errors import InputError
 from ...family import ImageSettings
 from .boxes import DocTagBoxes
@@ -58,8 +58,7 @@ class TiledImaging(Imaging):
         image = self.resize(image, *self._first_size(*image.size))
         if rows:
             image = self.resize(image, columns * side, rows * side)
-        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
-        return [*(image.crop((x, y, x + side, y + side)) for x, y in corners), self.resize(image, side, side)]
+        return [*tiles_of(image, geometry.grid, side), self.resize(image, side, side)]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         return _markup(*geometry.grid, self.image_token)

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from ....data.boxes.box_style import BoxStyle
-from ....data.imaging import Crop, Geometry, Imaging
+from ....data.imaging import Crop, Geometry, Imaging, tiles_of, trimmed
 from ....data.media.resizing import FILTERS
 from ....errors import InputError
 from ...family import ImageSettings
@@ -57,11 +57,9 @@ class ThumbnailImaging(Imaging):
         if budget and geometry.tokens > budget:
             tighter = SimpleNamespace(**vars(self.processor) | self.budget_settings(budget))
             geometry = self._under(tighter, width, height)
-        if budget and geometry.tokens > budget:  # by rounding up, or by keeping one token across a strip
+        if budget and geometry.tokens > budget:
             whole = self._whole(tighter, width, height)
-            down, across = whole.height // self._side, whole.width // self._side
-            while down * across > budget:
-                down, across = (down - 1, across) if down > across else (down, across - 1)
+            down, across = trimmed(whole.height // self._side, whole.width // self._side, budget)
             geometry = Geometry((self._crop(down, across),))
         return geometry
 
@@ -71,8 +69,7 @@ class ThumbnailImaging(Imaging):
         if not rows:
             return whole
         sheet = self.resize(image, columns * side, rows * side)
-        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
-        return [*(sheet.crop((x, y, x + side, y + side)) for x, y in corners), *whole]
+        return [*tiles_of(sheet, geometry.grid, side), *whole]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         rows, columns = geometry.grid

@@ -9,11 +9,10 @@ from PIL import Image
 
 from ....data.media.resizing import weights
 from ....errors import InputError
-from ...layers.basic import Embedding, LayerNorm, Linear, Parts, RMSNorm, activation
+from ...layers.basic import Embedding, LayerNorm, Linear, Parts, RMSNorm, activation, convolved
 from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
-from ...layers.vision import EncoderLayer, Tower, in_squares, patches_of
+from ...layers.vision import EncoderLayer, Tower, in_squares, patches_of, resized_table
 from ...network import Network
-from ..qwen3_5.network import convolved
 
 State = tuple[mx.array, mx.array]  # the convolution's earlier inputs, and its latest one
 
@@ -44,12 +43,9 @@ class AnyShapeTower(Tower):
         return self.post_layernorm(x)
 
     def _positions(self, down: int, across: int) -> mx.array:
-        table = self.embeddings.position_embedding.dense().astype(mx.float32)
-        rows, columns = (
-            mx.array(weights(self.side, size, Image.Resampling.BILINEAR, range(size), range(self.side)), mx.float32)
-            for size in (down, across)
-        )
-        return columns @ (rows @ table.reshape(self.side, -1)).reshape(down, self.side, -1)
+        bilinear, known = Image.Resampling.BILINEAR, range(self.side)
+        rows, columns = (weights(self.side, size, bilinear, range(size), known) for size in (down, across))
+        return resized_table(self.embeddings.position_embedding.dense(), rows, columns)
 
 
 class Projector(nn.Module):

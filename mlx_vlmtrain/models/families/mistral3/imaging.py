@@ -4,8 +4,6 @@ import math
 from bisect import bisect_right
 from typing import Any
 
-from PIL import Image
-
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
@@ -30,9 +28,6 @@ class LinedImaging(Imaging):
             edge = edges[bisect_right(edges, budget, key=lambda own: math.prod(self._grid(width, height, own))) - 1]
         down, across = self._grid(width, height, edge)
         return Geometry((Crop(across * self._side, down * self._side, down * across),), lines=down)
-
-    def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
-        return [self.resize(image, crop.width, crop.height) for crop in geometry.crops]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         return "[IMG_BREAK]".join([self.image_token] * geometry.lines) + "[IMG_END]"

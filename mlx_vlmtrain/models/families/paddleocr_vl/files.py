@@ -7,10 +7,10 @@ import mlx.core as mx
 
 from ....errors import InputError
 from ...family import Tensors
+from ...tensors import EARLY_ADAPTER_NAMES
 
 PARTS = ("q_proj", "k_proj", "v_proj")
 _PROJECTION = re.compile(r"(tower\..*)\.([qkv]_proj)\.(.*)")
-_EARLY_NAMES = {"A": "lora_a", "B": "lora_b"}
 
 
 def join_for_mlx(tensors: Tensors) -> Tensors:
@@ -46,7 +46,7 @@ def _by_layer(tensors: Tensors) -> tuple[Tensors, dict[str, list[Tensors]]]:
     for name, tensor in tensors.items():
         if match := _PROJECTION.fullmatch(name):
             layer, part, leaf = match.groups()
-            layers.setdefault(layer, [{}, {}, {}])[PARTS.index(part)][_EARLY_NAMES.get(leaf, leaf)] = tensor
+            layers.setdefault(layer, [{}, {}, {}])[PARTS.index(part)][EARLY_ADAPTER_NAMES.get(leaf, leaf)] = tensor
         else:
             others[name] = tensor
     return others, layers

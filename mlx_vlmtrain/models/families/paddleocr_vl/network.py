@@ -4,55 +4,36 @@ import mlx.core as mx
 import numpy as np
 
 from ....errors import InputError
-from ....kernels.attention import attend
-from ...layers.basic import MLP, Embedding, LayerNorm
+from ...layers.basic import MLP, LayerNorm
 from ...layers.decoder import Decoder
-from ...layers.rotary import Rotation
-from ...layers.vision import EncoderLayer, EncoderTower, PatchEmbedding
+from ...layers.vision import SiglipTower, resized_table
 from ...network import Network
 from ..qwen2_vl.network import with_three_axes
 from ..qwen2_vl.tower import GridTower
 
 
-class RotaryLayer(EncoderLayer):
-    def __call__(self, x: mx.array, rotation: Rotation) -> mx.array:  # type: ignore[override]
-        x = x + self._attention(self.layer_norm1(x), rotation)
-        return x + self.mlp(self.layer_norm2(x))
-
-    def _attention(self, x: mx.array, rotation: Rotation) -> mx.array:
-        own = self.self_attn
-        by_head = (*x.shape[:2], own.heads, -1)  # (crops, patches, heads, dim)
-        q, k, v = (project(x).reshape(by_head) for project in (own.q_proj, own.k_proj, own.v_proj))
-        return own.out_proj(attend(rotation(q), rotation(k), v).flatten(2))
-
-
-class PaddleTower(EncoderTower, GridTower):
+class PaddleTower(SiglipTower, GridTower):
     """SigLIP with rotary positions as well as its table."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.merge, self.theta = config.spatial_merge_size, config.rope_parameters["rope_theta"]
-        self.encoder = {"layers": [RotaryLayer(config) for _ in range(self.depth)]}
-        self.embeddings: dict[str, Any] = {
-            "patch_embedding": PatchEmbedding(self.width, self.patch_size, bias=True),
-            "position_embedding": Embedding(self.side**2, self.width),
-        }
-        self.post_layernorm = LayerNorm(self.width, config.layer_norm_eps)
 
     def __call__(self, pixels: mx.array) -> mx.array:
         grid = self.embeddings["patch_embedding"](pixels)  # (crops, down, across, width)
         down, across = grid.shape[1:3]
-        table = self.embeddings["position_embedding"].dense().reshape(self.side, -1)
-        positions = self._stretch(across) @ (self._stretch(down) @ table).reshape(down, self.side, -1)
+        positions = resized_table(
+            self.embeddings["position_embedding"].dense(), self._stretch(down), self._stretch(across)
+        )
         x, rotation = self.arrange(grid + positions.astype(grid.dtype), self.merge_order(down, across))
         for block in self.active_blocks():
             x = self.run(block, x, rotation)
         return self.post_layernorm(x)
 
-    def _stretch(self, patches: int) -> mx.array:
+    def _stretch(self, patches: int) -> np.ndarray:
         """(patches, side): each patch's share of the table's rows, linear between their centres."""
         centres = np.clip((np.arange(patches) + 0.5) * self.side / patches - 0.5, 0, self.side - 1)
-        return mx.array(np.maximum(1 - np.abs(centres[:, None] - np.arange(self.side)), 0).astype(np.float32))
+        return np.maximum(1 - np.abs(centres[:, None] - np.arange(self.side)), 0)
 
 
 class Projector(MLP):

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ....data.boxes.box_style import BoxStyle
 from ....data.conversation import Resize
 from ....data.filming import Reel
-from ....data.imaging import Crop, Geometry, Imaging
+from ....data.imaging import Crop, Geometry, Imaging, trimmed
 from ....errors import InputError
 from ...family import ImageSettings
 
@@ -55,14 +54,8 @@ class GridImaging(Imaging):
         down, across = self._grid(width, height, least, most)
         if budget and down * across > budget:
             most = budget * self.side**2
-            down, across = self._grid(width, height, min(least, most), most)
-            # Rounding up, or keeping one token across a strip, can overshoot.
-            while down * across > budget:
-                down, across = (down - 1, across) if down > across else (down, across - 1)
+            down, across = trimmed(*self._grid(width, height, min(least, most), most), budget)
         return Geometry((Crop(across * self.side, down * self.side, down * across),))
-
-    def crop(self, image: Image.Image, geometry: Geometry) -> list[Image.Image]:
-        return [self.resize(image, crop.width, crop.height) for crop in geometry.crops]
 
     def positions(self, is_image: np.ndarray, geometries: Sequence[Geometry]) -> np.ndarray:
         """Text advances on all three axes. An image spreads over two and a video over three, and text resumes past."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ....kernels import device
 from ....kernels.sigmoid import sigmoid
-from ...layers.basic import CenteredNorm, Linear, Parts, RMSNorm, activation
+from ...layers.basic import CenteredNorm, Linear, Parts, RMSNorm, activation, convolved
 from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
 from ...network import Network
 from ..qwen3_vl.network import with_vision
@@ -76,17 +76,6 @@ class GatedDeltaNet(nn.Module):
         y, matrix = mx.fast.gated_delta_update(q, k, v, decay, beta, matrix)
         y = y.reshape(*sequences, length, self.heads, self.dim).astype(qkv.dtype)
         return y, (history[..., length:, :], matrix.reshape(*sequences, *matrix_shape))
-
-
-def convolved(history: mx.array, taps: mx.array) -> mx.array:
-    """(..., earlier tokens + tokens, channels) -> (..., tokens, channels)"""
-    length = history.shape[-2] - len(taps) + 1
-    if length == 1:  # a step of generation, in two launches
-        return (history * taps).sum(axis=-2, keepdims=True)
-    mixed = history[..., :length, :] * taps[0]
-    for shift in range(1, len(taps)):
-        mixed = mixed + history[..., shift : shift + length, :] * taps[shift]
-    return mixed
 
 
 def _unit_length(x: mx.array) -> mx.array:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from ...expert_files import fused_experts, read_experts
+from ...expert_files import read_experts, write_experts
 from ..qwen3_5 import FAMILY as DENSE
 from ..qwen3_5.network import build
 from ..qwen3_vl_moe import DEBUG_EXPERTS
@@ -18,7 +18,7 @@ FAMILY = replace(
     network=partial(build, mlp=SharedMixture),
     spellings=QWEN3_VL_MOE.spellings,
     from_files=read_experts,
-    to_files=lambda tensors, naming: tensors if naming == "mlx" else fused_experts(tensors),
+    to_files=write_experts,
     mlx_vision_types={"qwen3_5_moe_vision": "qwen3_5_moe"},
     debug_size=DENSE.debug_size._replace(
         text={**DENSE.debug_size.text, **DEBUG_EXPERTS, "shared_expert_intermediate_size": 64}

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...layers.basic import MLP, Embedding, LayerNorm, RMSNorm
 from ...layers.decoder import Decoder
+from ...layers.vision import resized_table
 from ...network import Network
 from ..qwen2_vl.tower import NORM_EPS, Block, QwenTower
 
@@ -38,15 +39,13 @@ class TappedTower(QwenTower):
         return mx.concatenate([x, *tapped], axis=-1)
 
     def _positions(self, down: int, across: int) -> mx.array:
-        """The square table, resized bilinearly. As two products it has no index to run past the table."""
+        """The square table, resized bilinearly from corner to corner."""
         side = math.isqrt(self.pos_embed.outputs)
 
-        def weights(size: int) -> mx.array:
-            distances = np.abs(np.linspace(0, side - 1, size)[:, None] - np.arange(side))
-            return mx.array(np.maximum(1 - distances, 0).astype(np.float32))
+        def weights(size: int) -> np.ndarray:
+            return np.maximum(1 - np.abs(np.linspace(0, side - 1, size)[:, None] - np.arange(side)), 0)
 
-        table = self.pos_embed.dense().reshape(side, -1)
-        return weights(across) @ (weights(down) @ table).reshape(down, side, -1)
+        return resized_table(self.pos_embed.dense(), weights(down), weights(across))
 
 
 class Merger(MLP):

@@ -1,9 +1,10 @@
 """Qwen3-VL with a mixture of experts in place of each MLP."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ...expert_files import fused_experts, read_experts
+from ...expert_files import read_experts, write_experts
 from ...family import Naming, Spelling
 from ..qwen3_vl import FAMILY as DENSE
 from .network import build
@@ -26,7 +27,7 @@ FAMILY = replace(
     network=build,
     spellings=(Spelling(".mlp.experts", ".mlp.switch_mlp", namings=("mlx",)),),
     from_files=read_experts,
-    to_files=lambda tensors, naming: tensors if naming == "mlx" else fused_experts(tensors, transposed=naming == "hub"),
+    to_files=partial(write_experts, published_transposed=True),
     for_export=_for_export,
     mlx_vision_types={"qwen3_vl_moe_vision": "qwen3_vl_moe"},
     debug_size=DENSE.debug_size._replace(text={**DENSE.debug_size.text, **DEBUG_EXPERTS}),

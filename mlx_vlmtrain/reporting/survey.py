@@ -1,0 +1,143 @@
+"""The facts of a summary, from a job."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..data.boxes.grounding import box_warnings
+from ..data.encode import Encoder
+from ..data.example import PlacedImage
+from ..data.filming import Reel
+from ..data.findings import classes, repeats, shrinking
+from ..data.media.documents import Pages
+from ..data.media.videos import Video
+from ..data.splits import Part
+from ..kernels import device
+from ..system.console import counted
+from ..system.garbage import uncollected
+from ..training.job import Job
+from ..training.practice.plan import PracticePlan
+from .rendered_row import marked_text
+from .summary import CHANGES, Summary
+
+
+@uncollected()
+def summarize(job: Job) -> Summary:
+    config, splits, course, memory, encoder = job.config, job.splits, job.course, job.memory, job.spec.encoder
+    footprint, tuning = memory.footprint, job.spec.tuning
+    assert tuning
+    everything = [*splits.train, *splits.validation]
+    shown = {image.key: image for example in everything for image in example.images}
+    images = {key: image for key, image in shown.items() if not image.is_video}
+    videos = [image for image in shown.values() if image.is_video]
+    sizes = {image.info.digest: (image.info.width, image.info.height, image.size) for image in images.values()}
+    over_budget = sum(
+        count
+        for (width, height, asked), count in Counter(sizes.values()).items()
+        if encoder.geometry(width, height, None, asked).tokens > config.max_image_tokens
+    )
+    peak, micro_batches = job.peak()
+    cache_gb = sum(job.cache_needs()) / device.GB if config.cache else 0
+    class_counts, class_warnings = classes.survey(splits)
+    warnings = [*splits.warnings, *repeats.warnings(splits.train, splits.validation), *class_warnings]
+    warnings += shrinking.small_text(list(images.values()), encoder) + box_warnings(splits.changes)
+    if cache_gb > config.cache_size_gb:
+        warnings.append(f"The cache needs {cache_gb:.3g} GB. Raise --cache-size-gb, or some pictures run each epoch.")
+    if config.fast and not splits.validation:
+        warnings.append("With no validation rows, nothing checks that --fast's adapter does as well when it is served.")
+    if config.fast and any(example.conversation.annotation for example in splits.train):
+        warnings.append("--fast learns where things are less well than exact training. For boxes or points, drop it.")
+    if not memory.share_prefixes and not config.fast:
+        warnings.append("With dropout, rows that start alike are computed separately, since each has its own masks.")
+    parts = (
+        [f"{tuning.kind} of rank {tuning.rank} on {counted(len(tuning.adapted), 'layer')}"] if tuning.adapted else []
+    )
+    tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
+    sample = marked_text(splits.train[0].sequences[0], encoder.renderer.vocabulary)
+    judge = job.practice.panel.model if job.practice else None
+    if job.practice:
+        sample = [*marked_text(job.practice.prompts[0].prompt, encoder.renderer.vocabulary), ("(sampled)", True)]
+    return Summary(
+        model=job.spec.pretrained.name,
+        device=device.name(),
+        data=splits.name,
+        layout=" + ".join(part.description for part in splits.parts),
+        rows=len(splits.train),
+        validation_rows=len(splits.validation),
+        validation_origin=splits.validation_origin,
+        skipped_rows=splits.skipped,
+        images=len(sizes),
+        images_over_budget=over_budget,
+        image_tokens=_spread([image.geometry.tokens for image in images.values()]),
+        length=_spread([row.sequences[0].prompt_length if job.practice else row.length for row in splits.train]),
+        target_share=sum(example.targets for example in splits.train) / tokens,
+        changes={key: splits.changes[key] for key in (*CHANGES, "dropped_exchanges")},
+        tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
+        trainable_parameters=footprint.trained // 4,
+        updates=course.steps,
+        batch_size=config.batch_size,
+        micro_batches=micro_batches,
+        recompute_layers=memory.recompute,
+        weights_gb=(footprint.weights + (judge.own_bytes if judge else 0)) / device.GB,
+        peak_memory_gb=peak / device.GB,
+        memory_limit_gb=memory.budget / device.GB,
+        feature_cache_gb=min(cache_gb, config.cache_size_gb),
+        warnings=warnings,
+        sample=sample,
+        fast=config.fast,
+        minutes=job.timing.remaining() / 60,
+        other_minutes=job.other_timing.remaining() / 60 if job.other_timing else None,
+        sources=[_source_facts(part) for part in splits.parts],
+        classes=class_counts,
+        shrinking=shrinking.survey(list(images.values()), encoder.imaging),
+        sampling=_sampling_facts(job.practice) if job.practice else {},
+        videos=_video_facts(videos, encoder) if videos else {},
+        documents=_document_facts(list(images.values())),
+        _preview=([*videos[:2], *list(images.values())[:: len(images) // 6 + 1]], encoder.imaging),
+    )
+
+
+def _video_facts(videos: Sequence[PlacedImage], encoder: Encoder) -> dict[str, Any]:
+    reels = [video.geometry for video in videos if isinstance(video.geometry, Reel)]
+    unbounded = [encoder.reel(v.source, v.info, None, v.size) for v in videos if isinstance(v.source, Video)]
+    return {
+        "count": len(reels),
+        "seconds": _spread([round(reel.clip.seconds) for reel in reels]),
+        "frames": _spread([len(reel.frames) for reel in reels]),
+        "tokens": _spread([reel.tokens for reel in reels]),
+        "with_fewer_frames": sum(len(own.frames) < len(free.frames) for own, free in zip(reels, unbounded)),
+        "with_smaller_frames": sum(own.crops[0].tokens < free.crops[0].tokens for own, free in zip(reels, unbounded)),
+    }
+
+
+def _document_facts(images: Sequence[PlacedImage]) -> dict[str, int]:
+    pages = {image.source for image in images if image.info.is_drawn or isinstance(image.source, Pages)}
+    return {"count": len({page.files for page in pages}), "pages": len(pages)} if pages else {}
+
+
+def _sampling_facts(practice: PracticePlan) -> dict[str, Any]:
+    names = ("algorithm", "group_size", "max_completion_length", "temperature", "beta")
+    facts = {name: getattr(practice.config, name) for name in names} | {"rewards": practice.panel.description()}
+    model = practice.panel.model
+    if model:
+        sizes = {"own_gb": model.own_bytes / device.GB, "shared_gb": model.shared_bytes / device.GB}
+        facts["reward_model"] = {"base": model.spec.pretrained.name, **sizes}
+    return facts
+
+
+def _source_facts(part: Part) -> dict[str, Any]:
+    return {
+        "name": part.name,
+        "layout": part.description,
+        "weight": part.train.weight,
+        "rows": len(part.train.rows),
+        "rows_per_epoch": part.train.rows_per_epoch,
+        "validation_rows": len(part.validation),
+    }
+
+
+def _spread(values: Sequence[int]) -> dict[str, int]:
+    points = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    return {name: round(np.percentile(values, point)) for name, point in points.items()} if values else {}
