@@ -49,6 +49,13 @@ class ModelSpec:
         return self.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
 
     @property
+    def has_trained_budgets(self) -> bool:
+        """Whether it is an adapter of ours that is used with the sizes that it was trained with."""
+        names = ("max_seq_length", "max_image_tokens", "max_video_tokens")
+        saved = self.adapter.record if self.adapter else Record()
+        return all(getattr(saved, name) == getattr(self.record, name) for name in names)
+
+    @property
     def base(self) -> "ModelSpec":
         return replace(self, adapter=None, tuning=None)
 

@@ -11,6 +11,7 @@ from ..data.media.images import image_source, video_source
 from ..data.readers import ReadOptions, read
 from ..errors import InputError
 from ..evaluation.asking import Asker, Form
+from ..leftovers import Leftovers
 from ..loader import LoadedModel
 
 
@@ -34,10 +35,11 @@ def answer_tokens(
     if max_tokens < 1 or temperature < 0 or seed < 0:
         raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
     record, encoder, engine = model.spec.record, model.spec.encoder, model.engine.for_inference()
-    asker = Asker(encoder, Form.of(json_schema, choices, thinking), max_tokens)
+    asker = Asker(encoder, Form.of(json_schema, choices, thinking), max_tokens, shrinks=model.spec.has_trained_budgets)
     prompt = (record.prompt or record.question) if prompt is None else prompt
     turns = _turns(prompt, _listed(images), _listed(videos), record.usual_system if system is None else system)
-    (found,) = inspected([Conversation(Place("the prompt"), tuple(turns))], None)
+    later_pages = not Leftovers(record.ignore).is_ignored("pages")
+    (found,) = inspected([Conversation(Place("the prompt"), tuple(turns))], None, later_pages)
     assert isinstance(found, Inspected)
     row, infos = found.sound()
     question = asker.question(row.where, row.turns, encoder.placed(row.turns, infos), thinking)

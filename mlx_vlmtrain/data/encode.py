@@ -1,7 +1,7 @@
 """From a conversation to an example within the budgets, never cutting through an image or an answer."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +13,6 @@ from .conversation import Conversation, Resize, Turn
 from .example import Example, PlacedImage, TokenSequence
 from .filming import Clip, Reel
 from .imaging import Geometry
-from .media.documents import Pages
 from .media.images import ImageInfo, ImageSource
 from .media.videos import FrameList, Video
 from .render import Renderer, Transcript
@@ -147,16 +146,29 @@ class Encoder:
             texts = transcripts if written is conversation else self._transcripts(written)
             return Example(written, tuple(self.renderer.tokenize(item, placed) for item in texts))
 
-        def capped(cap: int) -> Example:
-            return build([image._replace(geometry=self._shrink(image, cap)) for image in images])
-
         example = build(images)
+        if _needed(example, reserved) <= self.max_seq_length:
+            return example
+        return build(self.shrunk(images, lambda placed: _needed(build(placed), reserved)))
+
+    def shrunk(self, images: Sequence[PlacedImage], length: Callable[[list[PlacedImage]], int]) -> list[PlacedImage]:
+        """For images that make a row too long: as large as its `length` allows, or else as small as they may be."""
+
+        def capped(cap: int) -> list[PlacedImage]:
+            return [image._replace(geometry=self._shrink(image, cap)) for image in images]
+
         largest = max((image.geometry.tokens for image in images), default=0)
         caps = range(max(SHRINK_FLOOR, self.imaging.fewest_image_tokens), largest)
-        if _needed(example, reserved) <= self.max_seq_length or not caps:
-            return example
-        first_too_long = bisect_left(caps, True, key=lambda cap: _needed(capped(cap), reserved) > self.max_seq_length)
-        return capped(caps[max(first_too_long - 1, 0)])
+        first_too_long = bisect_left(caps, True, key=lambda cap: length(capped(cap)) > self.max_seq_length)
+        return capped(caps[max(first_too_long - 1, 0)]) if caps else list(images)
+
+    def fitted_to(self, transcript: Transcript, images: Sequence[PlacedImage]) -> Sequence[PlacedImage]:
+        """Shrunk as a training row's would be."""
+
+        def length(placed: Sequence[PlacedImage]) -> int:
+            return self.renderer.tokenize(transcript, placed).length
+
+        return images if length(images) <= self.max_seq_length else self.shrunk(images, length)
 
     def _shrink(self, image: PlacedImage, cap: int) -> Geometry:
         if isinstance(image.source, Video):
@@ -196,7 +208,7 @@ def _needed(example: Example, reserved: int) -> int:
 
 
 def _for_pages(images: Sequence[PlacedImage]) -> str:
-    pages = sum(isinstance(image.source, Pages) for image in images)
+    pages = sum(image.is_page for image in images)
     return f", with its {pages:,} pages" if pages > 1 else ""
 
 

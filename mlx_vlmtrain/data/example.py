@@ -10,6 +10,7 @@ import xxhash
 from .conversation import Conversation, Resize
 from .filming import Reel
 from .imaging import Crop, Geometry
+from .media.documents import Pages
 from .media.images import ImageInfo, ImageSource
 
 
@@ -27,6 +28,10 @@ class PlacedImage(NamedTuple):
     @property
     def is_video(self) -> bool:
         return isinstance(self.geometry, Reel)
+
+    @property
+    def is_page(self) -> bool:
+        return self.info.is_drawn or isinstance(self.source, Pages)
 
 
 class Expanded(NamedTuple):

@@ -70,6 +70,8 @@ class Asker:
     form: Form
     max_tokens: int
     max_memory_gb: float | None = None
+    shrinks: bool = False  # the pages and videos of a long question, as training did
+    _has_shrunk = False
 
     def __post_init__(self) -> None:
         if self.max_tokens < 1:
@@ -82,7 +84,25 @@ class Asker:
         return Grammar(self.form.schema, renderer.vocabulary, logits, renderer.stop_ids) if self.form.schema else None
 
     def question(self, where: Place, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool) -> Question:
-        return Question(where, turns, images, self.encoder.prompt(turns, images, thinking and not self.form.choices))
+        encoder, thinking = self.encoder, thinking and not self.form.choices
+        if self.shrinks and any(image.is_page or image.is_video for image in images):
+            whole, images = images, encoder.fitted_to(encoder.renderer.prompt(turns, thinking), images)
+            if images != whole and not self._has_shrunk:
+                self._has_shrunk = True
+                warn(
+                    f"The pages or video of {where}, and of any other as long, shrink to the "
+                    f"{encoder.max_seq_length:,} tokens that a row had in training. Another --max-image-tokens or "
+                    "--max-video-tokens turns that off."
+                )
+        return Question(where, turns, images, encoder.prompt(turns, images, thinking))
+
+    def require_room_for(self, engine: Engine, question: Question) -> None:
+        """Within the memory limit, for this one alone."""
+        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts=True)
+        if self.form.choices:
+            plan.groups([self._with_each_choice(question)])
+        else:
+            plan.sampling([question], self.max_tokens)
 
     def answers(
         self, engine: Engine, questions: Sequence[Question], on_token: Callable[[bool], None] = lambda is_first: None

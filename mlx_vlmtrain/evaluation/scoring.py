@@ -1,5 +1,6 @@
 """Run the variants of a model over held-out examples: a few rows at a time, and each result kept until the end."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -158,6 +159,7 @@ def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) ->
     """With these images in place of its own. Of a pair, the chosen side alone."""
     row = example.conversation.with_images([image.source] for image in images)  # a video may stand in for a picture
     transcripts = encoder.renderer.transcripts(row.turns)
+    images = encoder.fitted_to(transcripts[-1], images)  # a stand-in may be far larger
     return Example(row, tuple(encoder.renderer.tokenize(item, images) for item in transcripts))
 
 
@@ -179,14 +181,18 @@ class _Ring:
         distinct = list({image.info.digest: image for example in examples for image in example.images}.values())
         self.images = [distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))]
         self._places = {image.info.digest: index for index, image in enumerate(self.images)}
+        self._kinds = [[n for n, image in enumerate(self.images) if image.is_video == kind] for kind in (False, True)]
 
     def places_of(self, example: Example) -> list[int]:
         return [self._places[image.info.digest] for image in example.images]
 
     def stand_ins(self, example: Example) -> list[PlacedImage]:
-        """Each image gives way to the next in the ring, one from another row where there is one."""
+        """Each image gives way to the next in the ring, one of its kind and from another row where there is one."""
         own, stand_ins = self.places_of(example), []
         for place in own:
-            later = [(place + step) % len(self.images) for step in range(1, len(set(own)) + 1)]
+            alike = self._kinds[self.images[place].is_video]
+            ring = alike if any(other not in own for other in alike) else range(len(self.images))
+            start = bisect_left(ring, place)
+            later = [ring[(start + step) % len(ring)] for step in range(1, len(set(own)) + 1)]
             stand_ins.append(self.images[next((other for other in later if other not in own), later[0])])
         return stand_ins

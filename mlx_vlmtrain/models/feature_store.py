@@ -16,13 +16,19 @@ from ..system.console import warn
 from ..system.files import replacing
 
 FORMAT_VERSION = 1
+DIGESTED_BYTES = 2**28  # at a time. An axis cannot be longer than 2**31, and Gemma's tables have more bytes
 
 
 def digest_arrays(arrays: Iterable[mx.array]) -> str:
     digest = xxhash.xxh3_128()
     for array in arrays:
         digest.update(f"{array.shape}{array.dtype}".encode())
-        digest.update(np.array(mx.contiguous(array.reshape(-1)).view(mx.uint8), copy=False).data)
+        pieces = [array]
+        if array.nbytes > DIGESTED_BYTES:
+            rows = max(DIGESTED_BYTES * len(array) // array.nbytes, 1)
+            pieces = [array[start : start + rows] for start in range(0, len(array), rows)]
+        for piece in pieces:
+            digest.update(np.array(mx.contiguous(piece.reshape(-1)).view(mx.uint8), copy=False).data)
     return digest.hexdigest()
 
 

@@ -61,7 +61,7 @@ def predict(
     labeller: Labeller | Judge
     inspect = partial(inspected, cache_dir=cache_folder(config), later_pages=later_pages)
     if not spec.record.is_reward_model:
-        asker = Asker(spec.encoder, form, max_tokens, config.max_memory_gb)
+        asker = Asker(spec.encoder, form, max_tokens, config.max_memory_gb, spec.has_trained_budgets)
         labeller = Labeller(asker, thinking, spec.record.answers_are_boxes, inspect)
     elif form == Form():
         labeller = Judge(spec.encoder, config.max_memory_gb, inspect)

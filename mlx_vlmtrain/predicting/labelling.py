@@ -10,7 +10,7 @@ from ..data.conversation import BadRow
 from ..data.inspection import Inspect, Inspected
 from ..data.readers.questions import Row
 from ..engine import Engine
-from ..errors import RowError
+from ..errors import InputError, RowError
 from ..evaluation.asking import Answer, Asker, Question
 from ..system.console import counted, duration, progress, say
 from ..system.journal import Journal
@@ -32,7 +32,7 @@ class Labeller:
         forecast = Forecast(len(rows) - kept)
         layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
         with (
-            closing(self._questions(rows)) as questions,
+            closing(self._questions(engine, rows)) as questions,
             progress(total=len(rows), desc="Answering", bar_format=layout, leave=False) as bar,
         ):
             while round_rows := list(islice(questions, ROWS_A_ROUND)):
@@ -59,25 +59,33 @@ class Labeller:
                     forecast.answer()
                 yield describe_row(row) | self._fields(question, Answer(*journal.get(question.key)))
 
-    def _questions(self, rows: Sequence[Row]) -> Generator[tuple[Row, Question | RowError | BadRow], None, None]:
+    def _questions(
+        self, engine: Engine, rows: Sequence[Row]
+    ) -> Generator[tuple[Row, Question | RowError | BadRow], None, None]:
         for row, found in zip(rows, self._inspect(rows)):
             try:
-                yield row, self._question(found) if isinstance(found, Inspected) else found
+                yield row, self._question(engine, found) if isinstance(found, Inspected) else found
             except RowError as error:
                 yield row, error
 
-    def _question(self, found: Inspected) -> Question:
+    def _question(self, engine: Engine, found: Inspected) -> Question:
         encoder, (row, infos) = self._asker.encoder, found.sound()
         placed = encoder.placed(row.turns, infos)
         turns = with_boxes(row, placed, encoder.imaging).turns[:-1]
-        return self._asker.question(row.where, turns, placed, self._thinking)
+        question = self._asker.question(row.where, turns, placed, self._thinking)
+        if len(placed) > 1 and any(image.is_page for image in placed):  # one long document must not stop the rest
+            try:
+                self._asker.require_room_for(engine, question)
+            except InputError as error:
+                raise RowError("too long", str(error).rstrip("."), "do that, or give --per-page") from None
+        return question
 
     def _fields(self, question: Question, answer: Answer) -> Result:
         fields = {"answer": answer.text, "confidence": float(f"{answer.confidence:.6g}"), "truncated": answer.truncated}
         if not self._reads_boxes or len(question.images) != 1:
             return fields
         (image,) = question.images
-        sides = (image.info.width, image.info.height) * 2
+        sides = (image.info.stored_size or (image.info.width, image.info.height)) * 2
         boxes = [
             {"label": box.label, "bbox": [round(value * side, 1) for value, side in zip(box.corners, sides)]}
             for box in read_boxes(answer.text, image, self._asker.encoder.imaging)

@@ -11,7 +11,6 @@ from ..data.encode import Encoder
 from ..data.example import PlacedImage
 from ..data.filming import Reel
 from ..data.findings import classes, repeats, shrinking
-from ..data.media.documents import Pages
 from ..data.media.videos import Video
 from ..data.splits import Part
 from ..kernels import device
@@ -113,7 +112,7 @@ def _video_facts(videos: Sequence[PlacedImage], encoder: Encoder) -> dict[str, A
 
 
 def _document_facts(images: Sequence[PlacedImage]) -> dict[str, int]:
-    pages = {image.source for image in images if image.info.is_drawn or isinstance(image.source, Pages)}
+    pages = {image.source for image in images if image.is_page}
     return {"count": len({page.files for page in pages}), "pages": len(pages)} if pages else {}
 
 

@@ -55,7 +55,7 @@ def test_version_1_is_written(tiny):
     expected = version_1(tiny("qwen2_vl"))
     optional = dict.fromkeys(("prompt", "question", "subset", "box_format", "box_frame"))
     optional |= {"ignore": [], **dict.fromkeys(("list_answers", "blank_images", "first_option"))}
-    optional |= dict.fromkeys(("system_of_rows", "shows_options"))
+    optional |= dict.fromkeys(("system_of_rows", "shows_options", "video_fps", "max_video_tokens"))
     expected["mlx_vlmtrain"] |= {
         **optional,
         "algorithm": "sft",

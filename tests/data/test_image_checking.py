@@ -41,7 +41,7 @@ def test_only_new_and_changed_images_are_decoded(tmp_path, decoded):
     assert (decoded, second[sources[7]].width, second[sources[8]]) == ([sources[7]], 9, first[sources[8]])
 
 
-@pytest.mark.parametrize("damage", [lambda b: b"\xffunk" * 99, lambda b: b[:-9], lambda b: b.replace(b" 4 2", b" 5 2")])
+@pytest.mark.parametrize("damage", [lambda b: b"\xffunk" * 99, lambda b: b[:-9], lambda b: b.replace(b": 4,", b": 5,")])
 def test_a_damaged_index_heals(tmp_path, decoded, damage):
     sources = [image_source(PNG)]
     expected = inspect_images(sources, tmp_path)

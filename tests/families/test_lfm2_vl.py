@@ -72,7 +72,7 @@ def test_a_budget_is_kept_and_changes_only_what_it_must(tiny, budget):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"tile_size": 500}, {"encoder_patch_size": 14}, {"max_tiles": 1}, {"min_tiles": "2"}, {"resample": 1}]
+    "settings", [{"tile_size": 500}, {"encoder_patch_size": 14}, {"max_tiles": 1}, {"min_tiles": "2"}, {"resample": 0}]
 )
 def test_image_settings_that_cannot_be_followed_are_named(tiny, settings):
     with pytest.raises(InputError, match=rf"preprocessor_config\.json .*{next(iter(settings))}"):

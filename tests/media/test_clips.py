@@ -29,6 +29,8 @@ def numbers_at(video, wanted):
         ("a.mkv", {"g": "8"}),
         ("a.webm", {"codec": "libvpx", "g": "8"}),
         ("a.avi", {"codec": "mpeg4"}),
+        ("a.avi", {"g": "8"}),  # whose stamps are in the order of decoding
+        ("a.mpg", {}),  # in which most frames have none
         ("a.mts", {"g": "8"}),
     ],
 )
@@ -62,9 +64,16 @@ def test_a_varying_rate_gives_the_frame_that_is_on_screen_at_each_time():
     video = image_source(write_clip("a.mp4", greys(40), 30, times=times, bf="0", crf="1"))
     info = inspect_image(video)
     assert info.frames / info.fps == pytest.approx(2.9, abs=0.15)
-    expected = np.searchsorted(times, (np.arange(40) + 0.5) / info.fps) - 1
-    assert numbers_at(video, range(40)) == expected.tolist()
-    assert expected[20] > 30  # halfway through the time, and not through the frames
+    expected = np.searchsorted(times, (np.arange(info.frames) + 0.5) / info.fps) - 1
+    assert numbers_at(video, range(info.frames)) == expected.tolist()
+    assert expected[info.frames // 2] > 30  # halfway through the time, and not through the frames
+
+
+def test_a_burst_in_a_still_recording_keeps_its_frames():
+    times = [0, *60 + np.arange(30) / 30, 90]
+    write_clip("a.mp4", greys(32), 30, times=times, bf="0", crf="1")
+    burst = VideoFile(FileImage(str(Path("a.mp4").resolve())), start=60, end=61)
+    assert numbers_at(burst, range(30)) == list(range(1, 31))
 
 
 def test_a_part_of_a_clip():
@@ -83,11 +92,11 @@ def test_only_the_frames_near_those_that_are_kept_are_decoded(monkeypatch):
     assert 3 <= len(decoded) <= 30
 
 
-@pytest.mark.parametrize("muxing", [None, {"movflags": "faststart"}])
-def test_a_truncated_file_is_refused(muxing):
-    whole = Path(write_clip("a.mp4", moving(64, 48, 60), muxing=muxing, g="2")).read_bytes()
-    Path("a.mp4").write_bytes(whole[: len(whole) * 2 // 3])
-    assert_refused(lambda: inspect_image(image_source("a.mp4")), "a.mp4 is truncated", "copy it again")
+@pytest.mark.parametrize(("name", "muxing"), [("a.mp4", None), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", None)])
+def test_a_truncated_file_is_refused(name, muxing):
+    whole = Path(write_clip(name, moving(64, 48, 60), muxing=muxing, g="2")).read_bytes()
+    Path(name).write_bytes(whole[: len(whole) * 2 // 3])
+    assert_refused(lambda: inspect_image(image_source(name)), f"{name} is truncated", "copy it again")
 
 
 def test_a_playlist_is_not_followed():

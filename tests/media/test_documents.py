@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from PIL import Image
-from support.editing import assert_refused
+from support.editing import assert_refused, edit_json
 from support.media import write_pdf, write_scan
 from support.ours import losses
 from support.rows import picture, row
@@ -17,6 +18,10 @@ from mlx_vlmtrain.data import limits
 from mlx_vlmtrain.data.media import pdf
 from mlx_vlmtrain.data.media.images import image_source
 from mlx_vlmtrain.data.media.opening import inspect_image, open_image
+from mlx_vlmtrain.data.prepare import prepare_all
+from mlx_vlmtrain.data.readers import read
+from mlx_vlmtrain.evaluation import scoring
+from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
 RED_CORNER = "1 0 0 rg 0 50 50 50 re f"  # the top left of the page, as it is stored
 PAGES = [picture(84, 56, 1), picture(56, 112, 2), picture(84, 84, 3)]
@@ -139,3 +144,50 @@ def test_a_tiffs_previews_are_not_pages():
     assert inspect_image(image_source(scan)).pages == 2
     np.testing.assert_array_equal(open_image(image_source(f"{scan}#page=2")), PAGES[2])
     assert Image.open(scan).n_frames == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*(Corrupt|Truncated)")
+def test_a_tiff_that_has_lost_its_later_pages_is_refused():
+    first, *others = (page.copy() for page in PAGES)
+    first.save("a.tiff", save_all=True, append_images=others, compression="tiff_lzw")
+    whole = Path("a.tiff").read_bytes()
+    Path("a.tiff").write_bytes(whole[: len(whole) * 4 // 5])
+    assert_refused(lambda: inspect_image(image_source("a.tiff")), "a.tiff is truncated")
+
+
+def test_a_fax_has_the_shape_of_its_page_and_its_boxes_stay_put(tiny):
+    Image.new("1", (200, 100), 1).save("a.tiff", compression="group4", dpi=(200, 100))
+    assert open_image(image_source("a.tiff")).size == (200, 200)
+    item = {"image": "a.tiff", "boxes": [[50, 25, 100, 50]], "labels": ["total"]}
+    for _ in range(2):  # the second time, from the index
+        summary = checked(tiny, [item], box_format="xyxy")
+        assert summary.image_tokens["max"] == 7 * 7
+        assert "(250,250),(500,500)" in "".join(text for text, trained in summary.sample if trained)
+
+
+def test_an_adapter_sees_pages_at_the_size_that_it_learned_them(tiny, capsys):
+    scan = write_scan("a.tiff", [picture(336, 336, seed) for seed in range(3)])
+    model = load(tiny("qwen2_vl"))
+    model.add_adapters()
+    model.save_adapter("adapter")
+    record = json.loads(Path("adapter/adapter_config.json").read_text())["mlx_vlmtrain"]
+    edit_json("adapter/adapter_config.json", mlx_vlmtrain=record | {"max_seq_length": 300})
+
+    expected = load(tiny("qwen2_vl"), max_image_tokens=81).predict([scan], prompt="?", max_tokens=2)
+    assert load(adapter_path="adapter").predict([scan], prompt="?", max_tokens=2) == expected
+    assert "shrink to the 300 tokens" in capsys.readouterr().err
+    assert load(adapter_path="adapter", max_image_tokens=200).predict([scan], prompt="?", max_tokens=2) != expected
+
+
+def test_a_document_too_long_for_the_memory_limit_spoils_only_its_row(tiny):
+    model, scan = load(tiny("qwen2_vl")), write_scan("a.tiff", [picture(448, 448)] * 6)
+    limit = {"max_memory_gb": mx.get_active_memory() / 1e9 + 0.015}
+    first, second = model.predict([scan, picture(28, 28)], config=limit, prompt="?", max_tokens=2)
+    assert "--per-page" in first["error"] and "answer" in second
+
+
+def test_large_stand_ins_shrink_to_fit_a_row_of_many_pages(tiny):
+    encoder = Pretrained(tiny("qwen2_vl")).encoder(300, 1280)
+    rows = [asked(write_scan("a.tiff", PAGES)), asked(picture(448, 448))]
+    long, other = prepare_all(read(rows), encoder, None).examples
+    assert scoring._shown(long, other.images * 3, encoder).length <= 300

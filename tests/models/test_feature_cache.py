@@ -11,7 +11,7 @@ from support.rows import picture, row
 
 from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.kernels import device
-from mlx_vlmtrain.models import features
+from mlx_vlmtrain.models import feature_store, features
 from mlx_vlmtrain.models.families.qwen2_vl.tower import QwenTower
 from mlx_vlmtrain.models.feature_store import FeatureStore
 
@@ -91,8 +91,8 @@ def test_a_half_written_entry_counts_toward_the_cap_and_is_evicted(tmp_path):
 
 
 def test_images_are_decoded_in_worker_threads(tiny, monkeypatch):
-    threads, open_image = [], features.open_image
-    monkeypatch.setattr(features, "open_image", lambda s: threads.append(threading.current_thread()) or open_image(s))
+    threads, pixels_of = [], features.pixels_of
+    monkeypatch.setattr(features, "pixels_of", lambda *s: threads.append(threading.current_thread()) or pixels_of(*s))
     train(tiny("qwen2_vl"), ROWS, batch_size=2)
     assert len(threads) == 4 and threading.main_thread() not in threads
 
@@ -112,3 +112,10 @@ def test_images_that_are_stacked_as_on_a_gpu_give_the_features_they_give_alone(t
     alone = collate(rows).image_features
     monkeypatch.setattr(device, "images_per_encoding", lambda: 8)
     np.testing.assert_allclose(collate(rows).image_features, alone, atol=1e-4)
+
+
+def test_a_table_too_large_for_one_axis_is_digested_in_pieces(monkeypatch):
+    arrays = [mx.arange(700).reshape(100, 7).astype(mx.bfloat16), mx.array(1.0)]
+    whole = feature_store.digest_arrays(arrays)
+    monkeypatch.setattr(feature_store, "DIGESTED_BYTES", 100)
+    assert feature_store.digest_arrays(arrays) == whole

@@ -37,6 +37,8 @@ def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
         raise RowError("invalid box", "the row has boxes and a video", "give the frame that was labelled as an image")
     if info.is_drawn and annotation.scale is None:
         info = _as_labelled(annotation, info)
+    if info.stored_size:
+        info = replace(info, width=info.stored_size[0], height=info.stored_size[1])
     stored = _is_stored(annotation, info)
     size = _stored_size(info) if stored else (info.width, info.height)
     if annotation.scale is None and annotation.size is not None and annotation.size != size:

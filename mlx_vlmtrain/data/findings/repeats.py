@@ -1,9 +1,11 @@
 """Rows that repeat or contradict each other, and what validation shares with training."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from ...system.console import counted
 from ..example import Example
+from ..media.videos import VideoFile
 from ..plan import content_key
 from .lookalikes import MOST_COMPARED, lookalikes
 
@@ -59,6 +61,21 @@ def _shared_images(train: Sequence[Example], validation: Sequence[Example]) -> l
     same = [image.source.name for digest, image in held.items() if digest in trained]
     alike = lookalikes([image for digest, image in held.items() if digest not in trained], list(trained.values()))
     found = [f"{counted(len(same), 'image')} in both training and validation, kept, such as {same[0]}."] if same else []
+    parts = [
+        [image.source for image in side.values() if isinstance(image.source, VideoFile)] for side in (held, trained)
+    ]
+    by_file = defaultdict(list)
+    for part in parts[1]:
+        by_file[part.file].append(part)
+    shared = [
+        part.name
+        for part in parts[0]
+        if any(part.name != other.name and part.overlaps(other) for other in by_file[part.file])
+    ]
+    if shared:
+        found.append(
+            f"{counted(len(shared), 'clip')} in validation with frames of a training clip, kept, such as {shared[0]}."
+        )
     if alike:
         count = f"{'At least ' * (len(alike) == MOST_COMPARED)}{counted(len(alike), 'image')}"
         copy, original = (image.source.name for image in alike[0])

@@ -1,11 +1,12 @@
 """A video file's frames, upright, through PyAV. One frame is in memory at a time.
 
-A phone varies its frame rate with the light. Every clip is therefore read as if it had its mean rate throughout: frame
-i is the one on screen at i / fps seconds. Where the rate is constant, that is the file's own frame i.
+A phone varies its frame rate with the light. Such a clip is read as if it had its usual rate throughout: frame i is the
+one on screen at i / fps seconds. Where the rate is constant, that is the file's own frame i.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from PIL import Image
 
 from ...errors import RowError
 from . import pixels
+from .image_sources import ImageSource
 from .videos import VideoFile
 
 # FFmpeg also reads playlists, which name other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,ogg,flv,gif,apng"
+_HIGHEST_FPS = 240
 # The signs of a display matrix's first two rows, as an EXIF orientation.
 _ORIENTATIONS: dict[tuple[int, ...], int] = {
     **{(1, 0, 0, 1): 1, (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4},
@@ -29,6 +32,7 @@ class Timeline(NamedTuple):
     fps: float
     shown: np.ndarray  # the time stamp of the file's frame that stands for each of ours
     keyframes: np.ndarray  # time stamps at which decoding can start
+    is_counted: bool  # the file's stamps cannot be trusted, and each frame's is its number
 
 
 def survey(video: VideoFile) -> tuple[Image.Image, int, float]:
@@ -44,17 +48,17 @@ def frames_of(video: VideoFile, numbers: Sequence[int]) -> Iterator[Image.Image]
 
 
 @contextmanager
-def _opened(video: VideoFile) -> Iterator[tuple[Any, Any]]:
-    name = video.file.name
+def _opened(file: ImageSource) -> Iterator[tuple[Any, Any]]:
+    name = file.name
     try:
         import av
     except ImportError:
         cause = f"{name} is a video, and PyAV, which decodes videos, is not installed"
         raise RowError("PyAV missing", cause, "run `pip install av`, or install this project's `video` extra") from None
-    with video.open() as file:
+    with file.open() as bytes_:
         try:
             with av.open(
-                file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="replace"
+                bytes_, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="replace"
             ) as container:
                 streams = [
                     item for item in container.streams.video if item.disposition.attached_pic not in item.disposition
@@ -66,61 +70,83 @@ def _opened(video: VideoFile) -> Iterator[tuple[Any, Any]]:
                 pixels.check_sides(streams[0].width, streams[0].height, name)
                 yield container, streams[0]
         except av.FFmpegError as error:
-            raise _damaged(video, error.strerror) from None
+            raise _damaged(file, error.strerror) from None
 
 
-def _damaged(video: VideoFile, how: str | None) -> RowError:
-    cause = f"{video.file.name} is truncated, damaged or not a video ({how})"
+def _damaged(file: ImageSource, how: str | None) -> RowError:
+    cause = f"{file.name} is truncated, damaged or not a video ({how})"
     return RowError("damaged video", cause, "copy it again, or save it as MP4")
 
 
 def _timeline(video: VideoFile) -> Timeline:
-    """From the packets alone, since the number of frames that a file states may be absent or wrong."""
-    stamps, keyframes, packets, end = [], [], 0, 0
-    with _opened(video) as (container, stream):
-        for packet in container.demux(stream):
-            stamp = packet.dts if packet.pts is None else packet.pts
-            if packet.is_corrupt:
-                raise _damaged(video, "a frame is incomplete")
-            packets += bool(packet.size)
-            if packet.size and stamp is not None:
-                keyframes += [stamp] * packet.is_keyframe
-                if not packet.is_discard:  # a phone trims a clip by marking frames as not shown
-                    stamps.append(stamp)
-                    end = max(end, stamp + (packet.duration or 0))
-        tick, stated_rate = float(stream.time_base), float(stream.average_rate or stream.guessed_rate or 0)
-        stated_seconds = float(stream.duration or 0) * tick
-    if not stamps:
-        raise _damaged(video, "it has no frames")
-    ordered = np.sort(stamps)
-    seconds = (ordered - ordered[0]) * tick
-    length = (end - ordered[0]) * tick
-    if stated_seconds > length + 1:
-        raise _damaged(video, f"it holds {length:.1f} of its {stated_seconds:.1f} seconds")
-    is_as_stated = stated_rate and abs(len(ordered) - length * stated_rate) <= 1  # stamps are rounded, and it is not
-    fps = stated_rate if is_as_stated or not length else len(ordered) / length
-    middles = (np.arange(len(ordered)) + 0.5) / (fps or 1)
-    chosen = middles[(middles >= video.start) & (middles < (video.end or np.inf))]
-    if not len(chosen):
-        cause = f"{video.name} asks for a part of the video that has no frame: it lasts {length:.1f} seconds"
+    whole = _whole_timeline(video.file, video.file.stamp())
+    middles = (np.arange(len(whole.shown)) + 0.5) / whole.fps
+    shown = whole.shown[(middles >= video.start) & (middles < (video.end or np.inf))]
+    if not len(shown):
+        cause = (
+            f"{video.name} asks for a part that has no frame: the video lasts {len(middles) / whole.fps:.1f} seconds"
+        )
         raise RowError("missing frames", cause, "correct video_start and video_end")
-    return Timeline(fps or 1, ordered[np.searchsorted(seconds, chosen) - 1], np.sort(keyframes))
+    return whole._replace(shown=shown)
+
+
+@lru_cache(16)
+def _whole_timeline(file: ImageSource, stamp: str) -> Timeline:
+    """From the packets alone, since the number of frames that a file states may be absent or wrong."""
+    stamps, keyframes, last_end = [], [], 0
+    reached = 0.0  # seconds, by any stream
+    with _opened(file) as (container, stream):
+        for packet in container.demux():
+            end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
+            reached = max(reached, float(end * (packet.time_base or 0)))
+            if packet.stream.index != stream.index or not packet.size:
+                continue
+            if packet.is_corrupt:
+                raise _damaged(file, "a frame is incomplete")
+            keyframes += [packet.pts] * packet.is_keyframe
+            if not packet.is_discard:  # a phone trims a clip by marking frames as not shown
+                stamps.append(packet.pts)
+                last_end = max(last_end, end)
+        tick, stated_rate = float(stream.time_base), float(stream.average_rate or stream.guessed_rate or 25)
+        stated_seconds = (container.duration or 0) / 1e6
+        is_counted = None in stamps or container.format.name == "avi"  # where they are in the order of decoding
+    if not stamps:
+        raise _damaged(file, "it has no frames")
+    ordered = np.arange(len(stamps)) if is_counted else np.sort(stamps)
+    seconds = ordered / stated_rate if is_counted else (ordered - ordered[0]) * tick
+    if stated_seconds > max(reached, seconds[-1]) + max(np.diff(seconds).max(initial=0), 1):
+        raise _damaged(file, f"it holds {reached:.1f} of its {stated_seconds:.1f} seconds")
+    if is_counted:
+        return Timeline(stated_rate, ordered, ordered[:1], True)
+    fps, shown = _evened(seconds, (last_end - ordered[0]) * tick, stated_rate)
+    return Timeline(fps, ordered[shown], np.sort([key for key in keyframes if key is not None]), False)
+
+
+def _evened(seconds: np.ndarray, length: float, stated_rate: float) -> tuple[float, np.ndarray]:
+    """A constant rate for frames at these times, and which of them is on screen in the middle of each step."""
+    numbers = np.arange(len(seconds))
+    if np.abs(seconds * stated_rate - numbers).max() < 0.5 and length * stated_rate < len(seconds) + 1.5:
+        return stated_rate, numbers
+    gaps = np.diff(seconds, append=max(length, seconds[-1]))
+    usual_gap = max(float(np.median(gaps)), 1 / _HIGHEST_FPS)
+    middles = (np.arange(round(max(length, seconds[-1] + usual_gap) / usual_gap)) + 0.5) * usual_gap
+    return 1 / usual_gap, np.searchsorted(seconds, middles) - 1
 
 
 def _decoded(video: VideoFile, timeline: Timeline, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    with _opened(video) as (container, stream):
-        can_seek = "mp4" in container.format.name or "matroska" in container.format.name  # others have no exact index
-        frames, frame = container.decode(stream), None
+    with _opened(video.file) as (container, stream):
+        has_index = "mp4" in container.format.name or "matroska" in container.format.name
+        frames, frame, reached = container.decode(stream), None, None
         for wanted in timeline.shown[list(numbers)].tolist():
-            reached = timeline.shown.min() if frame is None else frame.pts
-            skipped = timeline.keyframes[(timeline.keyframes > reached) & (timeline.keyframes <= wanted)]
-            if can_seek and (len(skipped) or (frame is None and video.start)):
-                frames, frame = _rewound(container, stream, timeline.keyframes, wanted), None
-            while frame is None or frame.pts < wanted:
+            passed = timeline.keyframes[timeline.keyframes <= wanted]
+            if has_index and len(passed) > 1 and (reached is None or passed[-1] > reached):
+                frames, reached = _rewound(container, stream, timeline.keyframes, wanted), None
+            while reached is None or reached < wanted:
                 frame = next(frames, None)
-                if frame is None or frame.pts is None:
-                    raise _damaged(video, "a frame cannot be decoded")
-            yield _upright(frame, stream.sample_aspect_ratio or 1)
+                if frame is None or (frame.pts is None and not timeline.is_counted):
+                    raise _damaged(video.file, "a frame cannot be decoded")
+                reached = frame.pts if not timeline.is_counted else 0 if reached is None else reached + 1
+            yield _upright(frame, float(stream.sample_aspect_ratio or 1))
 
 
 def _rewound(container: Any, stream: Any, keyframes: np.ndarray, wanted: int) -> Iterator[Any]:
@@ -135,9 +161,9 @@ def _rewound(container: Any, stream: Any, keyframes: np.ndarray, wanted: int) ->
 
 
 def _upright(frame: Any, pixel_aspect: float) -> Image.Image:
-    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
-    if pixel_aspect != 1:
-        image = image.resize((round(image.width * pixel_aspect), image.height), Image.Resampling.BICUBIC)
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    image = pixels.to_rgb(Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24")))
+    image = pixels.stretched(image, pixel_aspect)
     matrix = frame.side_data.get("DISPLAYMATRIX")
     signs = np.sign(np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]).tolist() if matrix else (1, 0, 0, 1)
     return pixels.turned(image, _ORIENTATIONS.get(tuple(signs), 1))

@@ -1,7 +1,6 @@
 """The pages of a PDF or a TIFF, each of which is a picture."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import IO
 
 import xxhash
@@ -9,7 +8,7 @@ import xxhash
 from ...errors import RowError
 from ...system.console import counted
 from .. import limits
-from .image_sources import ImageSource
+from .image_sources import ImageSource, remembered_digest
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +35,8 @@ class Pages(ImageSource):
 
     def content_digest(self) -> str:
         """A first page is the same picture as a document of that page alone."""
-        whole = _digest_of_whole(self.document, self.document.stamp())
+        whole = remembered_digest(self.document, self.document.stamp())
         return whole if self.first == 1 else xxhash.xxh3_128_hexdigest(f"{whole} {self.first}".encode())
-
-
-@lru_cache(64)
-def _digest_of_whole(document: ImageSource, stamp: str) -> str:
-    """Remembered, or a document would be read whole for each of its pages."""
-    return document.content_digest()
 
 
 def first_page(source: ImageSource) -> int:

@@ -1,11 +1,12 @@
 """Checks every distinct image once, in threads, and remembers the result between runs."""
 
+import json
 import os
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import xxhash
@@ -18,8 +19,9 @@ from .image_sources import ImageSource, RemoteImage
 from .images import ImageInfo
 from .opening import inspect_image
 
-_INDEX_FILE = "images-v4.txt"  # a new name whenever inspect_image would answer differently
+_INDEX_FILE = "images-v5.txt"  # a new name whenever inspect_image would answer differently
 _NOT_THE_FILES_FAULT = ("missing page", "missing frames", "PyAV missing")  # so its download is kept
+_FACTS = [spec.name for spec in fields(ImageInfo) if spec.compare]
 _MAX_THREADS = 8
 _AHEAD = 256  # images, which is also how many are checked between saves
 
@@ -76,18 +78,14 @@ class _Index:
         key = _hash(source.stamp())
         text, _, seal = self._lines.get(key, "").strip().rpartition(" ")
         if seal == _hash(text):
-            _, digest, thumbprint, *numbers = text.split()
-            width, height, orientation, pages, is_animated = map(int, numbers[:5])
-            info = ImageInfo(digest, width, height, orientation, pages, bool(is_animated), bytes.fromhex(thumbprint))
-            if numbers[5:]:  # of a PDF or a video
-                return replace(info, is_drawn=numbers[5] == "1", frames=int(numbers[6]), fps=float(numbers[7]))
-            return info
+            _, thumbprint, facts = text.split(" ", 2)
+            known = json.loads(facts)
+            known["stored_size"] = known.get("stored_size") and tuple(known["stored_size"])
+            return ImageInfo(**known, thumbprint=bytes.fromhex(thumbprint))
         info = inspect_image(source)
         if not ImageFile.LOAD_TRUNCATED_IMAGES:  # a host program that set this hid any truncation
-            facts = f"{info.width} {info.height} {info.orientation} {info.pages} {info.is_animated:d}"
-            if info.is_drawn or info.frames:
-                facts += f" {info.is_drawn:d} {info.frames} {info.fps!r}"
-            text = f"{key} {info.digest} {info.thumbprint.hex()} {facts}"
+            facts = json.dumps({name: value for name in _FACTS if (value := getattr(info, name))})
+            text = f"{key} {info.thumbprint.hex()} {facts}"
             self._unsaved.append(f"\n{text} {_hash(text)}")  # the break comes first: the file may have been cut short
         return info
 

@@ -9,7 +9,7 @@ import threading
 import unicodedata
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -54,6 +54,12 @@ class ImageSource(ABC):
     def content_digest(self) -> str:
         with self.open() as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
+
+
+@lru_cache(64)
+def remembered_digest(file: ImageSource, stamp: str) -> str:
+    """Or a file would be read whole for each of its pages or parts."""
+    return file.content_digest()
 
 
 def check_byte_count(name: str, size: int) -> None:

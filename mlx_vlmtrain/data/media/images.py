@@ -42,6 +42,7 @@ class ImageInfo:
     is_drawn: bool = False  # a PDF's page, which can have any size
     frames: int = 0  # of a video
     fps: float = 0  # of a video file
+    stored_size: tuple[int, int] | None = None  # if its pixels are not square, and so it is shown stretched
     each_page: "tuple[ImageInfo, ...]" = field(default=(), compare=False, repr=False)
 
 
@@ -59,7 +60,8 @@ def image_source(value: Any, root: Path | None = None) -> ImageSource:
     if isinstance(value, os.PathLike):
         return _named(os.fsdecode(value), lambda text: _from_path(text, root))
     if isinstance(value, bytes | bytearray | memoryview):
-        return spool(bytes(value), name)
+        embedded = spool(bytes(value), name)
+        return as_video(embedded) if name.lower().rstrip("'\"").endswith(VIDEO_SUFFIXES) else embedded
     if isinstance(value, Image.Image):
         with pixels.decoding("the PIL image"):
             data = _encode(value)

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import IO
 
 from PIL import Image, ImageFile
@@ -27,7 +28,9 @@ def open_image(source: ImageSource, needed: pdf.Size | None = None) -> Image.Ima
             name, number = source.files[0].name, first_page(source)
             with pdf.opened(file, name) as document:
                 return pdf.draw(document, number, needed or pdf.page_size(document, number, name))
-        return pixels.as_seen(_at_page(file, source), in_place=True)
+        image = _at_page(file, source)
+        aspect = pixels.pixel_aspect(image)
+        return pixels.stretched(pixels.as_seen(image, in_place=True), aspect)
 
 
 def open_frames(video: Video, numbers: Sequence[int]) -> Iterator[Image.Image]:
@@ -57,17 +60,24 @@ def _is_pdf(file: IO[bytes]) -> bool:
 def _at_page(file: IO[bytes], source: ImageSource) -> ImageFile.ImageFile:
     image = pixels.open_header(file, source.name)
     if isinstance(source, Pages):
-        frames = pixels.page_frames(image)
+        frames = _page_frames(source.document, source.document.stamp())
         chosen_pages(source, len(frames))
         image.seek(frames[source.first - 1])
         pixels.check_size(image, source.name)
     return image
 
 
+@lru_cache(64)
+def _page_frames(document: ImageSource, stamp: str) -> list[int]:
+    """Remembered, or each page would walk through all the others."""
+    with document.open() as file:
+        return pixels.page_frames(pixels.open_header(file, document.name))
+
+
 def _inspect_picture(file: IO[bytes], source: ImageSource) -> ImageInfo:
     """Decodes the whole image, which is the only way to find a truncated one."""
     image = _at_page(file, source)
-    width, height = image.size
+    (width, height), aspect = image.size, pixels.pixel_aspect(image)
     with _room_to_decode(width * height), contextlib.closing(image):
         extent = None
         if image.format in ("JPEG", "MPO"):
@@ -80,10 +90,12 @@ def _inspect_picture(file: IO[bytes], source: ImageSource) -> ImageInfo:
         orientation = pixels.orientation(image)
         thumbprint = pixels.thumbprint(image, extent)  # which also fails on a mode that cannot be converted
         is_animated = image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
-        pages = chosen_pages(source, len(pixels.page_frames(image)))
+        (document,), is_tiff = source.files, image.format == "TIFF"
+    pages = chosen_pages(source, len(_page_frames(document, document.stamp())) if is_tiff else 1)
     if orientation >= 5:
         width, height = height, width
-    return ImageInfo(source.content_digest(), width, height, orientation, pages, is_animated, thumbprint)
+    shown, stored = pixels.shown_size(width, height, aspect), None if aspect == 1 else (width, height)
+    return ImageInfo(source.content_digest(), *shown, orientation, pages, is_animated, thumbprint, stored_size=stored)
 
 
 def _inspect_pdf(file: IO[bytes], source: ImageSource) -> ImageInfo:

@@ -4,11 +4,12 @@ import contextlib
 import io
 import struct
 from collections.abc import Iterator
+from itertools import count
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL.TiffImagePlugin import X_RESOLUTION, Y_RESOLUTION, TiffImageFile
 
 from ...errors import RowError
 from .. import limits
@@ -114,11 +115,40 @@ def page_frames(image: Image.Image) -> list[int]:
     if not isinstance(image, TiffImageFile) or not image.is_animated:
         return [0]
     pages = []
-    with contextlib.suppress(SyntaxError, ValueError, TypeError, OSError):  # a later image in a mode that Pillow lacks
-        for _ in ImageSequence.Iterator(image):
-            if not image.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
-                pages.append(image.tell())
+    for frame in count():
+        try:
+            image.seek(frame)
+        except EOFError:
+            break
+        except (SyntaxError, ValueError, TypeError, OSError):
+            if _is_page(image):  # a mask may be in a mode that Pillow lacks
+                raise
+        pages += [frame] * _is_page(image)
     return pages or [0]
+
+
+def _is_page(image: TiffImageFile) -> bool:
+    return not image.tag_v2.get(_NEW_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK
+
+
+def pixel_aspect(image: Image.Image) -> float:
+    """Of an image that is not yet loaded. A fax has half as many dots down as across, and viewers stretch it."""
+    if not isinstance(image, TiffImageFile):
+        return 1
+    across, down = (float(image.tag_v2.get(tag) or 0) for tag in (X_RESOLUTION, Y_RESOLUTION))
+    if image.tag_v2.get(ExifTags.Base.Orientation, 1) >= 5:
+        across, down = down, across
+    is_plausible = min(across, down) > 1 and 1.2 < max(across, down) / min(across, down) < 5
+    return down / across if is_plausible else 1
+
+
+def shown_size(width: int, height: int, aspect: float) -> tuple[int, int]:
+    """For pixels that are `aspect` times as wide as high."""
+    return (round(width * aspect), height) if aspect >= 1 else (width, round(height / aspect))
+
+
+def stretched(image: Image.Image, aspect: float) -> Image.Image:
+    return image if aspect == 1 else image.resize(shown_size(*image.size, aspect), Image.Resampling.BICUBIC)
 
 
 def turned(image: Image.Image, turn: int) -> Image.Image:

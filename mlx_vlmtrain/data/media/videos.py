@@ -1,13 +1,17 @@
 """A video as a row names it: a file, or a list of frames. In a row it stands where an image can."""
 
+import math
 from dataclasses import dataclass
 from typing import IO
 
 import xxhash
 
-from .image_sources import ImageSource
+from .image_sources import ImageSource, remembered_digest
 
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".3gp", ".ogv")
+VIDEO_SUFFIXES = (
+    *(".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts"),
+    *(".wmv", ".flv", ".3gp", ".ogv"),
+)
 
 
 class Video(ImageSource):
@@ -37,7 +41,12 @@ class VideoFile(Video):
         return f"video {self.file.stamp()}{self._part}"
 
     def content_digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(f"video {self.file.content_digest()}{self._part}".encode())
+        whole = remembered_digest(self.file, self.file.stamp())
+        return xxhash.xxh3_128_hexdigest(f"video {whole}{self._part}".encode())
+
+    def overlaps(self, other: "VideoFile") -> bool:
+        """In time."""
+        return max(self.start, other.start) < min(self.end or math.inf, other.end or math.inf)
 
     @property
     def _part(self) -> str:

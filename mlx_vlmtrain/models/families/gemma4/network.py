@@ -149,6 +149,7 @@ class SharingDecoder(WindowedDecoder):
         by_layer = (len(x), len(self.layers), self.narrow)
         is_image = mx.array(np.isin(np.arange(len(x)), stream.image_slots).tolist())
         looked_up = self.embed_tokens_per_layer.lookup(mx.where(is_image, self.pad_token, tokens))
+        looked_up = mx.where(is_image[:, None], mx.stop_gradient(looked_up), looked_up)  # padding is never trained
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         both = self.per_layer_projection_norm(projected.reshape(by_layer))
         both = (both + looked_up.astype(x.dtype).reshape(by_layer) * self.narrow**0.5) * 0.5**0.5
