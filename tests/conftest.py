@@ -22,6 +22,21 @@ ON_GPU = device.on_gpu
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-branches", action="store_true", help="take the GPU's branches and dtypes on a CPU")
+    parser.addoption("--all", action="store_true", help="also run what is marked slow, and every case of first_case")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The usual run has to end within a quarter of an hour on two cores."""
+    if config.getoption("--all"):
+        return
+    seen, left_out = set(), []
+    for item in items:
+        is_repeat = item.get_closest_marker("first_case") and item.function in seen
+        if is_repeat or item.get_closest_marker("slow"):
+            left_out.append(item)
+        seen.add(item.function)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

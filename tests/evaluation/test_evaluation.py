@@ -21,6 +21,7 @@ def answers(evaluation, variant):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.first_case
 def test_batched_answers_equal_one_at_a_time(tiny, family):
     model, rows = tuned(tiny(family)), [*ragged_rows(), *ROWS[:2]]
     together = model.evaluate(rows, max_tokens=5)

@@ -31,6 +31,7 @@ EVERYWHERE = {"train_projector": True, "train_vision": True}
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|Unexpected keyword)")
 @pytest.mark.parametrize(("family", "train_type"), [("qwen2_vl", "lora"), ("qwen3_5", "full"), ("idefics2", "full")])
+@pytest.mark.first_case
 def test_each_consumer_has_our_loss(tiny, family, train_type):
     assert_each_consumer_has_our_loss(tiny, family, train_type)
 
@@ -51,6 +52,7 @@ def test_base_that_transformers_saved_again(tiny, family):
     ("family", "stored", "train_type"),
     [("qwen2_vl", False, "dora"), ("llava", False, "full"), ("qwen3_5", True, "lora"), ("idefics3", True, "dora")],
 )
+@pytest.mark.first_case
 def test_fuses_onto_the_quantized_weights_that_training_saw(tiny, family, stored, train_type):
     base = convert(tiny(family), "base", bits=4, quantize_tower=family == "idefics3") if stored else tiny(family)
     model = trained(base, quantization_bits=None if stored else 4, train_type=train_type, **EVERYWHERE)

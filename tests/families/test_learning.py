@@ -26,6 +26,7 @@ def test_adapter_loads_in_mlx_vlm(tiny, family, train_type):
     assert np.abs(losses(model, [item]) - losses(load(tiny(family)), [item])).max() > 0.05
 
 
+@pytest.mark.first_case
 def test_learns_from_the_image_and_stops(tiny, family):
     red, blue = picture(64, 64, 1), picture(64, 64, 2)
     rows = [row([red, "Colour?"], "red"), row([blue, "Colour?"], "blue")]

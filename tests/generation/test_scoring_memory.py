@@ -27,6 +27,7 @@ def peak_and_results(model, rows, limit, max_tokens):
     [("qwen3_vl", PICTURES), ("llava", LONG_REFERENCES), ("qwen3_5", SHORT_ROWS[:4])],
     ids=["pictures", "long references", "recurrent"],
 )
+@pytest.mark.first_case
 def test_the_least_limit_is_kept_and_changes_no_result(tiny, family, rows):
     model = tuned(tiny(family))
     unlimited, answers, losses = peak_and_results(model, rows, None, 2)
@@ -39,6 +40,7 @@ def test_the_least_limit_is_kept_and_changes_no_result(tiny, family, rows):
     assert own_answers == answers and own_losses == pytest.approx(losses, abs=1e-5)
 
 
+@pytest.mark.first_case
 def test_the_cache_of_long_answers_counts(tiny, monkeypatch):
     monkeypatch.setattr("mlx_vlmtrain.generation.cache.GROWTH", 4096)  # 2.1 MB a lane, as if they were long
     model = load(tiny("qwen2_vl"))

@@ -25,6 +25,7 @@ TIGHT = SCHEMA | {"x-guidance": {"whitespace_flexible": False}}  # a random mode
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llava"])
+@pytest.mark.first_case
 def test_every_finished_answer_validates(tiny, family):
     model, rows = load(tiny(family)), ragged_rows()
     results = model.predict(rows, json_schema=SCHEMA, max_tokens=200)

@@ -263,6 +263,7 @@ def test_the_same_command_continues_after_a_kill(model, tiny, monkeypatch):
     assert len(asked) <= 60 - kept
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(model, monkeypatch, on_cpu):
     monkeypatch.setattr(labelling, "ROWS_A_ROUND", 24)
     paths, peaks = pictures(96), []

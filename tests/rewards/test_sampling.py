@@ -37,6 +37,7 @@ def test_the_held_out_reward_rises(tiny, algorithm):
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "qwen3_5"])
+@pytest.mark.first_case
 def test_a_picture_is_encoded_once_and_a_prompt_is_computed_twice(tiny, monkeypatch, family):
     encoded = count_calls(monkeypatch, Network, "encode", lambda _, crops, *__: len(crops))
     passes = count_calls(monkeypatch, Network, "__call__", lambda _, batch, *__: len(batch.packing.image_slots))
@@ -103,6 +104,7 @@ def test_the_kl_term_holds_no_second_copy_of_the_model(tiny, on_cpu):
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+@pytest.mark.first_case
 def test_a_tight_limit_is_kept_and_changes_nothing(tiny, monkeypatch, on_cpu, algorithm):
     rows = [{"image": picture(300, 300, seed), "question": "Colour?"} for seed in range(3)]
     settings = {"algorithm": algorithm, "iters": 1, "ppo_epochs": 1, "group_size": 8, "max_completion_length": 40}
@@ -124,6 +126,7 @@ def test_a_tight_limit_is_kept_and_changes_nothing(tiny, monkeypatch, on_cpu, al
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+@pytest.mark.first_case
 def test_a_resumed_run_is_the_same_to_the_bit(tiny, on_cpu, algorithm):
     class Pause(Callback):
         def on_update(self, metrics):

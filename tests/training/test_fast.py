@@ -59,6 +59,7 @@ def pictures(count=4):
     ("family", "settings"),
     [("qwen2_vl", {"quantization_bits": 8, "train_type": "dora"}), ("qwen3_5", {"lora_dropout": 0.2})],
 )
+@pytest.mark.first_case
 def test_the_result_does_not_depend_on_what_was_cached(on_cpu, tiny, computed, family, settings):
     def run(name, **cache):
         computed.update(prefixes=0, images=0)

@@ -65,7 +65,9 @@ def launch(jobs, size=2):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def test_two_and_three_ranks_give_one_ranks_losses(runs):
+@pytest.mark.first_case
+@pytest.mark.parametrize("size", [2, 3])
+def test_several_ranks_give_one_ranks_losses(runs, size):
     texts = [row(f"How many {'more ' * number}are there?", f"{number} dogs") for number in range(4)]
     mixed = str(Path(write_rows([*texts, ragged_rows()[1]])).resolve())
     vision = {"data": mixed, "batch_size": 4, "iters": 4, "learning_rate": 1e-3}
@@ -78,14 +80,12 @@ def test_two_and_three_ranks_give_one_ranks_losses(runs):
     assert exit_codes(jobs) == [[0] * 4]
     os.rename("rank0", "alone")
     assert [line["rows"] for line in metrics("alone/vision")] == [4, 1, 4, 1]  # so some ranks have no row
-    for size in (2, 3):
-        assert exit_codes(jobs, size) == [[0] * 4] * size
-        for name in ("plain", "vision", "poisoned", "fast"):
-            assert_same_losses(f"rank0/{name}", f"alone/{name}")
-            assert record(f"rank0/{name}")["ranks"] == size
-        assert [line["step"] for line in metrics("rank0/poisoned", "skipped_rows")] == [2]
-        assert not any(list(Path(f"rank{rank}").iterdir()) for rank in range(1, size))
-        shutil.rmtree("rank0")
+    assert exit_codes(jobs, size) == [[0] * 4] * size
+    for name in ("plain", "vision", "poisoned", "fast"):
+        assert_same_losses(f"rank0/{name}", f"alone/{name}")
+        assert record(f"rank0/{name}")["ranks"] == size
+    assert [line["step"] for line in metrics("rank0/poisoned", "skipped_rows")] == [2]
+    assert not any(list(Path(f"rank{rank}").iterdir()) for rank in range(1, size))
 
 
 def test_ranks_start_stop_and_refuse_together(runs):
@@ -116,6 +116,7 @@ def test_ranks_start_stop_and_refuse_together(runs):
 
 
 @pytest.mark.parametrize(("size", "victim"), [(3, 1), (2, 0)])
+@pytest.mark.first_case
 def test_killing_one_rank_ends_the_rest(runs, size, victim):
     with children([{"flags": runs.flags(), "signal": [victim, 6, "SIGKILL"]}], size) as started:
         codes = [process.wait(PATIENCE) for process in started]
@@ -148,6 +149,7 @@ def test_a_rank_that_never_starts_ends_the_rest_and_spares_the_run_that_is_there
     runs.assert_resumes("rank0/run")
 
 
+@pytest.mark.slow
 def test_under_mlx_launch_the_outcome_is_in_the_folder(runs):
     launch([{"flags": runs.flags(), "flags_of": {1: ["--data", "./absent.jsonl"]}}])
     assert "absent.jsonl" in log()

@@ -68,6 +68,7 @@ def test_a_missing_extra_is_named_before_any_work(runs, monkeypatch, name, modul
         runs.trainer(report_to=[name])
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_each_step_once_after_a_kill_and_after_overwriting(runs):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 

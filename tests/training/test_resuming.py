@@ -42,6 +42,7 @@ def crash(runs, step, **settings):
     ],
     ids=["vision", "quantized-dora", "full"],
 )
+@pytest.mark.first_case
 def test_a_resumed_run_is_the_unbroken_one_and_a_checkpoint_loads_alone(runs, settings):
     settings = {**settings, "iters": 4}
     runs.trainer(output_path="whole", **settings).train()
@@ -53,6 +54,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_a_checkpoint_loads_alone(runs, se
     assert outcome("run") == outcome("whole")
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_rename_or_removal_costs_nothing(runs, monkeypatch):
     """Copies the folder as a kill would leave it, all through a run that overwrites another, and reruns each copy."""
     small = {"data": ragged_rows()[:1], "steps_per_save": 1, "steps_per_eval": 2, "keep_checkpoints": 2, "iters": 3}
@@ -181,6 +183,7 @@ def test_a_disk_with_no_locks_is_refused(runs, monkeypatch):
         ("state.json", lambda data: b""),
     ],
 )
+@pytest.mark.first_case
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(runs, capsys, name, damage):
     crash(runs, 5)
     assert (record()["status"], record()["error"]) == ("failed", "ZeroDivisionError: division by zero")

@@ -19,6 +19,7 @@ from mlx_vlmtrain import Callback, InputError, TrainingError
 from mlx_vlmtrain.system import macos, signals
 
 
+@pytest.mark.slow
 def test_sigkill_at_seeded_moments_then_a_rerun_gives_the_identical_run(runs):
     script = Path(__file__).parents[2] / "scripts" / "kill_test.py"
     command = [sys.executable, script, "--kills", "4", "--seed", "1", "--model", runs.model, "--data", runs.data]
