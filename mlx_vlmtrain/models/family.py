@@ -51,6 +51,7 @@ class DebugSize(NamedTuple):
     images: Mapping[str, Any]
     text: Mapping[str, Any] = {}
     other: Mapping[str, Any] = {}
+    fixed_weights: Mapping[str, float] = {}  # by how their names end; the rest are random
 
 
 @dataclass(frozen=True)

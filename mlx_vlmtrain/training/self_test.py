@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_map_with_path
 from PIL import Image
 
 from ..adapters.tuning import apply_tuning, choose_tuning
@@ -95,18 +95,21 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     imaging, network = family.imaging(config, ImageSettings({**sizes.images}, "", "")), family.network(config)
     random = np.random.default_rng(0)
 
-    def drawn(like: mx.array) -> mx.array:
+    def drawn(name: str, like: mx.array) -> mx.array:
+        for ending, value in sizes.fixed_weights.items():
+            if name.endswith(ending):
+                return mx.full(like.shape, value)
         spread = (like.size / like.shape[0]) ** -0.5 if like.ndim > 1 else 0.5
         return mx.array(random.normal(0, spread, like.shape).astype(np.float32))
 
-    network.update(tree_map(drawn, network.parameters()))
+    network.update(tree_map_with_path(drawn, network.parameters()))
     for path, linear in linears(network).items():
         if case.bits and is_quantized_with_decoder(path, linear, Quantization(GROUP_SIZE, case.bits)):
             linear.quantize(Quantization(GROUP_SIZE, case.bits))  # before the cast, so that both sides round alike
     cast_network(network, family, getattr(mx, case.dtype))
     settings = TrainConfig(train_projector=True, train_vision=True, lora_alpha=0.8, weight_decay=0.1, grad_clip=0)
     apply_tuning(network, choose_tuning(settings, family, network))
-    network.update(tree_map(drawn, network.trainable_parameters()))
+    network.update(tree_map_with_path(drawn, network.trainable_parameters()))
 
     examples = _examples(imaging, random)
     engine = Engine(network, imaging, Ending(frozenset(), 0))

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from itertools import takewhile
 from types import SimpleNamespace
 
@@ -42,7 +42,31 @@ def cpu_branches():
         yield
 
 
-@cache
+@contextmanager
+def routing(choose):
+    """Routers pick their experts with `mx.argpartition`, which nothing else calls."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mx, "argpartition", choose)
+        yield
+
+
+class Routes(list):
+    """Rounding may send a token to another expert, which changes its gradient outright. Float32 then follows it."""
+
+    partition = staticmethod(mx.argpartition)
+
+    def record(self, logits, first_chosen, axis):
+        self.append(self.partition(logits, first_chosen, axis))
+        return self[-1]
+
+    def follow(self, dtype, logits, first_chosen, axis):
+        order, values = self.pop(0), np.array(logits)
+        taken = np.take_along_axis(values, np.array(order), axis)[:, first_chosen:]
+        shortfall = np.sort(values, axis)[:, first_chosen:].sum(axis) - taken.sum(axis)
+        assert (shortfall < 2 * LOSS_EPSILONS * epsilon(dtype) * np.abs(values).max(axis)).all(), "not a near tie"
+        return order
+
+
 def results(folder, dtype):
     """The engine, its examples, their log-probabilities with no gradient, and the gradient of each part."""
     model = tuned(folder, dtype=dtype, train_projector=True, train_vision=True)
@@ -71,10 +95,14 @@ def with_answer(example, tokens):
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_losses_gradients_and_answers(tiny, family, dtype):
-    found = results(tiny(family), dtype)
+    routes = Routes()
+    with routing(routes.record):
+        found = results(tiny(family), dtype)
     (answer,) = found.engine.complete([found.prompt], Sampling(found.example.targets))
     answer = list(takewhile(lambda token: token != found.prompt.image_token_id, answer))
-    with cpu_branches():
+    with routing(routes.record):
+        found.engine.logits(with_answer(found.example, answer))
+    with cpu_branches(), routing(partial(routes.follow, dtype)):
         expected = results(tiny(family), "float32")
         logits = np.array(expected.engine.logits(with_answer(expected.example, answer)))[: len(answer)]
 

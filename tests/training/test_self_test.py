@@ -20,7 +20,9 @@ def test_it_notices_a_wrong_gradient(monkeypatch, capsys):
     assert capsys.readouterr().out.startswith("FAILED qwen2_vl")
 
 
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_types[0])
 @pytest.mark.parametrize("case", self_test.CASES[1:], ids=str)
-def test_the_16_bit_cases_are_within_their_tolerance(case):
-    comparison = self_test._compare(FAMILIES[0], case)
+def test_the_16_bit_cases_are_within_their_tolerance(family, case):
+    comparison = self_test._compare(family, case)
     assert comparison.passed and comparison.errors["gradients"] > 0, comparison

@@ -67,5 +67,6 @@ FAMILY = Family(
             **{"num_kv_shared_layers": 2, "sliding_window": 80, "use_bidirectional_attention": "vision"},
             **{"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 128, "final_logit_softcapping": 30.0},
         },
+        fixed_weights={"q_norm.weight": 0.125},  # nothing else scales the scores down, and sharp ones magnify rounding
     ),
 )

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from ....data.imaging import Crop, Geometry, Imaging
 from ....errors import InputError
 from ...family import ImageSettings
@@ -37,6 +40,10 @@ class BudgetImaging(Imaging):
         if max(width, height) // patch > self._vision.position_embedding_size:
             raise InputError(f"{self._settings.file} makes larger images than the tower has positions for. Restore it.")
         return Geometry((Crop(width, height, width * height // (patch * pool) ** 2),))
+
+    def pixels(self, image: Image.Image, geometry: Geometry) -> list[np.ndarray]:
+        """The processor leaves them between 0 and 1. They are centred here, before 16 bits round them."""
+        return [2 * crop - 1 for crop in super().pixels(image, geometry)]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
         return f"<|image>{self.image_token}<image|>"

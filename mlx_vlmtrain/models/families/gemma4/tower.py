@@ -93,7 +93,7 @@ class PoolingTower(Tower):
         return self.encoder["layers"]
 
     def __call__(self, pixels: mx.array) -> mx.array:
-        grid = self.patch_embedder.input_proj(patches_of(2 * pixels - 1, self.patch_size))
+        grid = self.patch_embedder.input_proj(patches_of(pixels, self.patch_size))
         down, across = grid.shape[1:3]
         table = self.patch_embedder.position_embedding_table
         x = (grid + (table[0, :across] + table[1, :down, None]).astype(grid.dtype)).flatten(1, 2)
