@@ -47,7 +47,7 @@ def summarize(job: Job) -> Summary:
     if config.fast and not splits.validation:
         warnings.append("With no validation rows, nothing checks that --fast's adapter does as well when it is served.")
     if config.fast and any(example.conversation.annotation for example in splits.train):
-        warnings.append("--fast learns where things are less well than exact training. For boxes or points, drop it.")
+        warnings.append("--fast is unproven at learning where things are. For boxes or points, drop it or try both.")
     if not memory.share_prefixes and not config.fast:
         warnings.append("With dropout, rows that start alike are computed separately, since each has its own masks.")
     parts = (
