@@ -10,22 +10,22 @@ from typing import Any
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from .adapters.adapter_file import AdapterFiles, Record, read_export_record, read_head, save_adapter, save_part
+from .adapters.adapter_file import AdapterFiles, AdapterMetadata, read_export_record, read_head, save_adapter, save_part
 from .adapters.adapter_loading import apply_adapter, read_adapter
-from .adapters.neighbours import check_neighbours
+from .adapters.sibling_files import check_sibling_files
 from .adapters.tuning import Tuning, apply_tuning, materialize, without_adapters
 from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, DEFAULT_MAX_VIDEO_TOKENS, StrPath, TrainConfig
-from .data.encode import Encoder, VideoBudget
-from .data.trained_on import TrainedOn, read_trained_on
-from .engine import Engine
+from .data.example_builder import ExampleBuilder, VideoBudget
 from .errors import BaseModelError, InputError
-from .generation.sampler import Ending
+from .inference.engine import Engine
+from .inference.sampler import Ending
 from .models.feature_store import digest_arrays
 from .models.head import ScoreHead
 from .models.network import Network
 from .models.pretrained.pretrained import Pretrained
-from .models.pretrained.weights import attach_weights, load_network, outline_network
+from .models.pretrained.weights import attach_weights, build_lazy_network, load_network
 from .models.tensors import Tensors
+from .preprocessing.trained_on import TrainedOn, read_trained_on
 from .system.console import warn
 from .system.own_files import HEAD_FILE, TERMS_FILE, TRAINED_ON_FILE
 
@@ -33,21 +33,23 @@ from .system.own_files import HEAD_FILE, TERMS_FILE, TRAINED_ON_FILE
 @dataclass(frozen=True)
 class ModelSpec:
     pretrained: Pretrained
-    record: Record  # its precision, its budgets and how it is asked: all that an adapter saved from it will say
+    record: (
+        AdapterMetadata  # its precision, its budgets and how it is asked: all that an adapter saved from it will say
+    )
     adapter: AdapterFiles | None = None
     tuning: Tuning | None = None  # what is trainable, which may be more than the adapter holds
     seed: int = 0  # for adapters that are new
     trained_on: TrainedOn | None = None  # of a run in this process; a stored adapter's is in its folder
 
     @cached_property
-    def encoder(self) -> Encoder:
+    def example_builder(self) -> ExampleBuilder:
         record = self.record
         videos = VideoBudget(record.video_fps, record.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS)
         max_seq_length = record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
-        return self.pretrained.encoder(max_seq_length, self.max_image_tokens, videos)
+        return self.pretrained.example_builder(max_seq_length, self.max_image_tokens, videos)
 
     @cached_property
-    def saved(self) -> Record:
+    def saved(self) -> AdapterMetadata:
         """The record as it is stored, with no setting of this command's in it."""
         return self.adapter.record if self.adapter else read_export_record(self.pretrained.folder)
 
@@ -92,9 +94,11 @@ def describe(
     model: StrPath | None, adapter: AdapterFiles | None = None, ignore: Sequence[str] = (), /, **settings: Any
 ) -> ModelSpec:
     """`settings` are fields of Record. Those that are None or absent, and the model itself, come from the adapter."""
-    pretrained = _recorded_base(adapter.record if adapter else Record()) if model is None else Pretrained(model)
+    pretrained = (
+        _recorded_base(adapter.record if adapter else AdapterMetadata()) if model is None else Pretrained(model)
+    )
     saved = adapter.record if adapter else read_export_record(pretrained.folder)
-    check_neighbours(pretrained, adapter, TrainConfig(ignore=ignore).ignore)
+    check_sibling_files(pretrained, adapter, TrainConfig(ignore=ignore).ignore)
     if adapter and saved.is_reward_model:
         read_head(adapter.folder, pretrained.width)  # so that it is refused before the weights load
     images = pretrained.image_settings
@@ -115,7 +119,7 @@ def describe(
     return ModelSpec(pretrained, replace(record, **given), adapter)
 
 
-def _checked_base_digest(pretrained: Pretrained, saved: Record, is_named: bool) -> str | None:
+def _checked_base_digest(pretrained: Pretrained, saved: AdapterMetadata, is_named: bool) -> str | None:
     """Returns the digest of a base in a local folder. Unlike a revision on the hub, such a base can be replaced."""
     if pretrained.revision or not any(pretrained.folder.glob("*.safetensors")):
         return None
@@ -131,14 +135,14 @@ def _checked_base_digest(pretrained: Pretrained, saved: Record, is_named: bool) 
     return digest
 
 
-def other_image_settings(saved: Record, pretrained: Pretrained) -> list[str]:
+def other_image_settings(saved: AdapterMetadata, pretrained: Pretrained) -> list[str]:
     images = pretrained.image_settings
     if not saved.image_settings or saved.image_settings == images.values:
         return []
     return [f"{images.file} differs from the image settings that the adapter was trained with. The file's are used."]
 
 
-def _recorded_base(record: Record) -> Pretrained:
+def _recorded_base(record: AdapterMetadata) -> Pretrained:
     if record.base_model is None:
         raise InputError("No model is named, and no adapter records one. Give --model, such as smolvlm.")
     try:
@@ -147,19 +151,24 @@ def _recorded_base(record: Record) -> Pretrained:
         raise BaseModelError(str(error)) from None
 
 
-def outline(spec: ModelSpec) -> Network:
+def build_lazy(spec: ModelSpec) -> Network:
     """The network that `load_model` would give, with nothing in it evaluated and no weights fetched."""
-    network = outline_network(spec.pretrained, spec.record.quantization_bits, spec.record.dtype)
+    network = build_lazy_network(spec.pretrained, spec.record.quantization_bits, spec.record.dtype)
     _tune(network, spec)
     return network
 
 
 def load_model(spec: ModelSpec, loaded: Tensors | None = None) -> "LoadedModel":
     """`loaded` are tensors of its base that another model holds already."""
-    pretrained, encoder = spec.pretrained, spec.encoder  # first, so that a wrong budget is refused before the wait
+    pretrained, example_builder = (
+        spec.pretrained,
+        spec.example_builder,
+    )  # first, so that a wrong budget is refused before the wait
     network = load_network(pretrained, spec.record.quantization_bits, spec.record.dtype, loaded)
-    ending = Ending(encoder.renderer.stop_ids, encoder.capacity.context)
-    engine = Engine(network, encoder.imaging, ending, (pretrained.raw_config, pretrained.image_settings.values))
+    ending = Ending(example_builder.renderer.stop_ids, example_builder.capacity.context)
+    engine = Engine(
+        network, example_builder.image_processor, ending, (pretrained.raw_config, pretrained.image_settings.values)
+    )
     model = LoadedModel(spec.base, engine)
     model.tune(spec)
     return model

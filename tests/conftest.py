@@ -110,3 +110,12 @@ def use_gpu_branch(monkeypatch):
     mx.disable_compile()
     yield lambda chosen=True: monkeypatch.setattr(device, "on_gpu", lambda: chosen)
     mx.enable_compile()
+
+
+@pytest.fixture(params=[False, True], ids=["cpu", "gpu-branches"])
+def branches(request, monkeypatch):
+    """Runs a test on the CPU's branches, and again on the GPU's."""
+    monkeypatch.setattr(device, "on_gpu", lambda: request.param)
+    mx.disable_compile()  # which on a CPU runs a C++ compiler
+    yield
+    mx.enable_compile()

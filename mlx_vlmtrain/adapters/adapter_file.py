@@ -30,7 +30,7 @@ ASKING_SETTINGS = (  # those of Record that turn data into rows
 
 
 @dataclass(frozen=True)
-class Record:
+class AdapterMetadata:
     """All that is needed to use an adapter. Other programs' adapters say little of this."""
 
     base_model: str | None = None
@@ -72,30 +72,32 @@ class Record:
         return self.system or self.system_of_rows
 
 
-def write_export_record(folder: Path, record: Record) -> None:
+def write_export_record(folder: Path, record: AdapterMetadata) -> None:
     """Writes how an export is to be asked. Its base and its precision are in its other files."""
     others = ("base_model", "base_revision", "model_type", "quantization_bits", "image_settings")
     values = {name: value for name, value in asdict(record).items() if name not in others}
     write_json(folder / EXPORT_FILE, {"format_version": EXPORT_VERSION, **values})
 
 
-def read_export_record(folder: Path) -> Record:
+def read_export_record(folder: Path) -> AdapterMetadata:
     """Returns an empty record for a folder that is no export of ours."""
     file = folder / EXPORT_FILE
-    return _record_of(read_json(file), EXPORT_VERSION, file) if file.exists() else Record()
+    return _record_of(read_json(file), EXPORT_VERSION, file) if file.exists() else AdapterMetadata()
 
 
-def _record_of(values: dict[str, Any], version: int, file: Path) -> Record:
+def _record_of(values: dict[str, Any], version: int, file: Path) -> AdapterMetadata:
     require_version(values.get("format_version"), version, file)
-    return Record(**{key: value for key, value in values.items() if key in Record.__dataclass_fields__})
+    return AdapterMetadata(
+        **{key: value for key, value in values.items() if key in AdapterMetadata.__dataclass_fields__}
+    )
 
 
 def recorded_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that an adapter carries."""
-    return {name: value for name, value in vars(config).items() if name in Record.__dataclass_fields__}
+    return {name: value for name, value in vars(config).items() if name in AdapterMetadata.__dataclass_fields__}
 
 
-def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: Record) -> None:
+def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: AdapterMetadata) -> None:
     # mlx-vlm loads a full fine-tune strictly, so that holds the frozen tensors too.
     tensors = float_tensors(network) if tuning.kind == "full" else trained_tensors(network)
     if tuning.kind == "dora":
@@ -182,7 +184,7 @@ class AdapterFiles:
     weights_file: Path
     config_file: Path
     config: dict[str, Any]
-    record: Record
+    record: AdapterMetadata
 
     @property
     def folder(self) -> Path:

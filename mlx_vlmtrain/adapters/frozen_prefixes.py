@@ -4,9 +4,9 @@ import mlx.core as mx
 import xxhash
 from mlx.utils import tree_flatten
 
-from ..data.collate import Packing, Past, pack
+from ..data.collate import KVCache, Packing, pack
 from ..data.example import TokenSequence
-from ..data.imaging import Imaging
+from ..data.image_processor import ImageProcessor
 from ..kernels import device
 from ..models.feature_store import digest_arrays
 from ..models.features import Features
@@ -21,7 +21,7 @@ class _Recording(Stream):
 
     def __init__(self, packing: Packing) -> None:
         super().__init__(packing.offsets, [None], packing.output_slots, image_slots=packing.image_slots)
-        self.past: Past = {}
+        self.past: KVCache = {}
 
     def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
         self.past[layer] = k, v
@@ -34,8 +34,8 @@ class _Recording(Stream):
 class FrozenPrefixes:
     """Kept beside the features, in up to `allowance` bytes: those cost more to make again, and get the rest."""
 
-    def __init__(self, network: Network, imaging: Imaging, features: Features, allowance: int) -> None:
-        self._network, self._imaging, self._features = network, imaging, features
+    def __init__(self, network: Network, image_processor: ImageProcessor, features: Features, allowance: int) -> None:
+        self._network, self._image_processor, self._features = network, image_processor, features
         self._store, self._allowance = features.store, allowance
         self._counted: set[str] = set()
         mixers = {index: layer.mixer for index, layer in enumerate(network.decoder.layers) if layer.mixer.remembers}
@@ -50,7 +50,7 @@ class FrozenPrefixes:
     def __contains__(self, prefix: TokenSequence) -> bool:
         return self._store is not None and self._key(prefix) in self._store
 
-    def of(self, prefix: TokenSequence) -> Past:
+    def of(self, prefix: TokenSequence) -> KVCache:
         if self._store is None:
             return self._compute(prefix)
         key = self._key(prefix)
@@ -65,9 +65,9 @@ class FrozenPrefixes:
             self._store.put(key, arrays)
         return past
 
-    def _compute(self, prefix: TokenSequence) -> Past:
+    def _compute(self, prefix: TokenSequence) -> KVCache:
         """Always alone, so that it is the same to the bit whichever of its neighbours were in the cache."""
-        batch = self._features.batch(pack([prefix], self._imaging))
+        batch = self._features.batch(pack([prefix], self._image_processor))
         recording = _Recording(batch.packing)
         self._network.eval()
         with without_adapters(self._network), device.gradient_free():

@@ -6,13 +6,13 @@ from typing import Any
 
 from ..arguments import checked_call, wrong_type
 from ..data.conversation import Conversation, Place, Turn
-from ..data.inspection import Inspected, inspected
-from ..data.media.images import image_source, video_source
-from ..data.readers import ReadOptions, read
 from ..errors import InputError
-from ..evaluation.asking import Asker, Form
-from ..leftovers import Leftovers
+from ..inference.generator import Generator, OutputConstraint
+from ..ingest import ReadOptions, read
 from ..loader import LoadedModel
+from ..media.images import image_source, video_source
+from ..preprocessing.prepare import Inspected, inspected
+from ..unused_inputs import UnusedInputs
 
 
 @partial(checked_call, title="generate")
@@ -34,16 +34,21 @@ def answer_tokens(
     model.spec.require_answers()
     if max_tokens < 1 or temperature < 0 or seed < 0:
         raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
-    record, encoder, engine = model.spec.record, model.spec.encoder, model.engine.for_inference()
-    asker = Asker(encoder, Form.of(json_schema, choices, thinking), max_tokens, shrinks=model.spec.has_trained_budgets)
+    record, example_builder, engine = model.spec.record, model.spec.example_builder, model.engine.for_inference()
+    generator = Generator(
+        example_builder,
+        OutputConstraint.of(json_schema, choices, thinking),
+        max_tokens,
+        shrinks=model.spec.has_trained_budgets,
+    )
     prompt = (record.prompt or record.question) if prompt is None else prompt
     turns = _turns(prompt, _listed(images), _listed(videos), record.usual_system if system is None else system)
-    later_pages = not Leftovers(record.ignore).is_ignored("pages")
+    later_pages = not UnusedInputs(record.ignore).is_ignored("pages")
     (found,) = inspected([Conversation(Place("the prompt"), tuple(turns))], None, later_pages)
     assert isinstance(found, Inspected)
     row, infos = found.sound()
-    question = asker.question(row.where, row.turns, encoder.placed(row.turns, infos), thinking)
-    yield from asker.tokens(engine, question, temperature, seed)
+    question = generator.question(row.where, row.turns, example_builder.placed(row.turns, infos), thinking)
+    yield from generator.tokens(engine, question, temperature, seed)
 
 
 def _listed(given: Any) -> list[Any]:

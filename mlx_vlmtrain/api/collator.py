@@ -7,10 +7,10 @@ from typing import Any
 from ..arguments import checked_call
 from ..config import PAIR_ALGORITHMS, StrPath, TrainConfig, as_config, cache_folder
 from ..data.collate import Batch
-from ..data.prepare import prepare_all
-from ..data.readers import read
 from ..evaluation.held_out import read_as_trained
+from ..ingest import read
 from ..models.feature_store import open_store
+from ..preprocessing.prepare import prepare_all
 from ..system.console import counted, warn
 from .model import Model, loaded_of
 
@@ -48,13 +48,13 @@ class Collator:
         options = replace(read_as_trained(spec.record, self._config), either_kind=True, every_row=True)
         options = replace(options, sampled=False, only_scored=False)  # a batch is of the rows' own answers
         source = read([rows] if isinstance(rows, Mapping) else rows, options)
-        prepared = prepare_all(source, spec.encoder, cache_folder(self._config))
-        for warning in source.leftovers.warnings():
+        prepared = prepare_all(source, spec.example_builder, cache_folder(self._config))
+        for warning in source.unused_inputs.warnings():
             if warning not in self._warned:
                 self._warned.add(warning)
                 warn(warning)
         if dropped := prepared.changes["dropped_exchanges"]:
-            warn(f"Dropped {counted(dropped, 'exchange')} to fit {spec.encoder.max_seq_length} tokens.")
+            warn(f"Dropped {counted(dropped, 'exchange')} to fit {spec.example_builder.max_seq_length} tokens.")
         if not (self._expects_pairs or options.preferences) and any(row.rejected for row in source.rows):
             warn("Each pair gives two sequences, so the mean of their losses would train the rejected answer too.")
             self._expects_pairs = True

@@ -13,14 +13,14 @@ from ..arguments import checked_call, wrong_type
 from ..config import StrPath, TrainConfig, as_config, changed_settings
 from ..data.collate import Batch, Cut
 from ..errors import InputError
-from ..evaluation.asking import Form
 from ..evaluation.audit import audited_rows, suspects
 from ..evaluation.held_out import HeldOut, held_out, untrained
 from ..evaluation.pairing import Pair, pair_up, score_both
 from ..evaluation.scoring import Scoring, score
-from ..generation.streaming import pieces, stripped
+from ..inference.generator import OutputConstraint
+from ..inference.streaming import pieces, stripped
 from ..loader import LoadedModel, ModelSpec, describe, load_model
-from ..measures.answers import Metric
+from ..metrics.answers import Metric
 from ..models.network import Network
 from ..predicting.job import predict
 from ..reporting.audit import Audit
@@ -65,7 +65,7 @@ class Model:
         a file) and `choices` (a list of answers).
         """
         tokens = list(answer_tokens(self._loaded, prompt, images, **options))
-        return self._loaded.spec.encoder.renderer.vocabulary.decode(tokens).strip()
+        return self._loaded.spec.example_builder.renderer.vocabulary.decode(tokens).strip()
 
     @checked_call
     def stream(self, prompt: Prompt = None, images: Any = (), **options: Any) -> Iterator[str]:
@@ -98,7 +98,7 @@ class Model:
         """
         given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
-        form = Form.of(json_schema, choices, bool(thinking))
+        form = OutputConstraint.of(json_schema, choices, bool(thinking))
         asking: dict[str, Any] = {"max_tokens": max_tokens, "thinking": thinking, "per_page": per_page}
         return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, form=form, **asking))
 
@@ -123,7 +123,7 @@ class Model:
         """
         spec = self._loaded.spec
         rows = untrained(held_out(spec, data, _scoring_settings(config, include_trained)), spec)
-        scoring = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices))
+        scoring = Scoring(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
         return evaluation_of(self._loaded, rows, scoring)
 
     @checked_call
@@ -144,7 +144,7 @@ class Model:
 
         Rows that either run trained on are left out, unless `include_trained`.
         """
-        scoring = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices))
+        scoring = Scoring(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
         pair = pair_up(self._loaded.spec, spec_of(None, against), data, _scoring_settings(config, include_trained))
         return comparison_of(pair, lambda: self._loaded, scoring)
 
@@ -207,7 +207,7 @@ def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: Scoring) -> Evalua
         **vars(scores),
         caveats=list(map(respelled, rows.caveats)),
         _verdict=verdict_on(scores, unscored, losses),
-        _imaging=model.engine.imaging,
+        _image_processor=model.engine.image_processor,
         _inputs=rows.inputs(model.spec),
     )
 
@@ -217,7 +217,7 @@ def comparison_of(pair: Pair, load_first: Callable[[], LoadedModel], scoring: Sc
 
 
 def audit_of(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> Audit:
-    return Audit(suspects(model, rows, max_tokens), model.engine.imaging, rows.inputs(model.spec))
+    return Audit(suspects(model, rows, max_tokens), model.engine.image_processor, rows.inputs(model.spec))
 
 
 @checked_call

@@ -11,14 +11,14 @@ from typing import Any
 from ..adapters.adapter_file import AdapterFiles, find_adapter
 from ..arguments import checked_call, instances
 from ..config import REWARD_ALGORITHMS, StrPath, TrainConfig, as_config, changed_settings
-from ..data.unchecked import selection_caveat
 from ..errors import InputError
-from ..evaluation.asking import Form
 from ..evaluation.held_out import HeldOut, held_out, untrained
 from ..evaluation.scoring import Scoring
+from ..inference.generator import OutputConstraint
 from ..kernels import device
 from ..loader import LoadedModel, load_model
-from ..measures.answers import Metric
+from ..metrics.answers import Metric
+from ..preprocessing.unchecked import selection_caveat
 from ..reporting.closing import Report
 from ..reporting.evaluation import Evaluation
 from ..reporting.notebook import notebook_callbacks
@@ -41,7 +41,7 @@ from ..training.job import prepare_job
 from ..training.new_tokens import require_trained_tokens
 from ..training.objectives.terms import LossTerm
 from ..training.progress import FINAL
-from ..training.ranks import Ranks
+from ..training.ranks import ProcessGroup
 from .model import Model, evaluation_of, loaded_of
 
 
@@ -67,7 +67,7 @@ class Trainer:
         callbacks, terms = instances("callbacks", callbacks, Callback), instances("loss_terms", loss_terms, LossTerm)
         if config.relax_gpu_watchdog:
             macos.relax_gpu_watchdog()
-        self._ranks = Ranks(config.rank_timeout)
+        self._ranks = ProcessGroup(config.rank_timeout)
         named_folder = RunFolder(Path(config.output_path).expanduser()) if config.output_path else None
         with failure_noted(named_folder, self._ranks):
             self._ranks.join()
@@ -80,7 +80,7 @@ class Trainer:
                 )
             self._run = Run(self._job, self._ranks, _name(model), as_sources(data), _name(val_data))
         self.config, self.output_path = self._job.config, self._run.folder.path
-        self._report = Report(self.output_path, self._job.spec.pretrained.imaging, self._job.practice)
+        self._report = Report(self.output_path, self._job.spec.pretrained.image_processor, self._job.practice)
         self._callbacks = [
             self._report,
             *callbacks,
@@ -114,7 +114,7 @@ class Trainer:
         rows = self._job.splits.train
         if not -len(rows) <= index < len(rows):
             raise InputError(f"There is no training row {index}. Give a number from 0 to {len(rows) - 1}.")
-        return RenderedRow(rows[index], self._job.spec.encoder)
+        return RenderedRow(rows[index], self._job.spec.example_builder)
 
     def train(self) -> TrainResult:
         """Continues the run in the output folder, if there is one. An interrupt saves, and is then raised."""
@@ -172,7 +172,7 @@ class Trainer:
         """`Model.evaluate`, on the run's validation rows unless `data` is given."""
         if not self._is_tuned():
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
-        scoring = Scoring(max_rows, max_tokens, metrics or {}, Form.of(json_schema, choices))
+        scoring = Scoring(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
         model = loaded_of(self.model)
         config, splits = self.config, self._job.splits
         if data is None:

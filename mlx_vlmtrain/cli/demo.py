@@ -39,8 +39,10 @@ def shelf_tag(number: int) -> dict[str, Any]:
 def trainer(model: str | None, config: TrainConfig) -> Trainer:
     say("No --data was given, so this is the built-in demo: drawn shelf tags, to be read into JSON.")
     if "max_image_tokens" not in changed_settings(config):
-        imaging = describe(model, find_adapter(config.adapter_path) if config.adapter_path else None).pretrained.imaging
-        config = replace(config, max_image_tokens=max(IMAGE_TOKENS, imaging.fewest_image_tokens))
+        image_processor = describe(
+            model, find_adapter(config.adapter_path) if config.adapter_path else None
+        ).pretrained.image_processor
+        config = replace(config, max_image_tokens=max(IMAGE_TOKENS, image_processor.fewest_image_tokens))
     tags = [shelf_tag(number) for number in range(TRAINING_TAGS + HELD_OUT_TAGS)]
     own_validation = config.val_data or config.val_fraction is not None
     return Trainer(model, tags[:TRAINING_TAGS], config, val_data=None if own_validation else tags[TRAINING_TAGS:])

@@ -30,15 +30,15 @@ def command(argv: Arguments) -> None:
     given = parser.parse_args(argv)
 
     from ..api.model import comparison_of, evaluation_of, spec_of
-    from ..evaluation.asking import Form
     from ..evaluation.held_out import held_out, untrained
     from ..evaluation.pairing import pair_up
     from ..evaluation.scoring import Scoring
+    from ..inference.generator import OutputConstraint
     from ..loader import load_model
     from ..reporting.comparison import Comparison
     from ..reporting.evaluation import Evaluation
 
-    scoring = Scoring(given.max_rows, given.max_tokens, form=Form.of(given.json_schema, given.choices))
+    scoring = Scoring(given.max_rows, given.max_tokens, form=OutputConstraint.of(given.json_schema, given.choices))
     settings = {name: getattr(given, name) for name in _SETTINGS if name in given}
     data, ignore = data_of(list(filter(None, given.data or ()))), settings.get("ignore", ())
     spec = spec_of(given.model, given.adapter_path, dtype=given.dtype, ignore=ignore)

@@ -17,7 +17,7 @@ from ..options import flag, item_type, value_type
 from ..sources import source_from
 from ..system.console import warn
 from ..system.files import require_version
-from . import habits
+from . import foreign_flags as habits
 
 FORMAT_VERSION = 1
 # What --help lists first, for training, and the order of the rest.

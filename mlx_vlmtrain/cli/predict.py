@@ -32,12 +32,12 @@ def command(argv: Arguments) -> None:
     given = vars(parser.parse_args(argv))
 
     from ..api.model import spec_of
-    from ..evaluation.asking import Form
+    from ..inference.generator import OutputConstraint
     from ..loader import load_model
     from ..predicting.job import predict
 
     config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
-    form = Form.of(given["json_schema"], given["choices"], given["thinking"])
+    form = OutputConstraint.of(given["json_schema"], given["choices"], given["thinking"])
     asking = {name: given[name] for name in ("max_tokens", "thinking", "per_page")}
     spec, path = spec_of(**{name: given[name] for name in LOADING}, ignore=config.ignore), given["output_path"]
     answered, first_error = 0, None

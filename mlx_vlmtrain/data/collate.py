@@ -9,13 +9,13 @@ import mlx.core as mx
 import numpy as np
 
 from .example import Expanded, PlacedImage, TokenSequence
-from .imaging import Imaging
+from .image_processor import ImageProcessor
 from .prefixes import picture_prefix, segments_of
 
 # Where the frozen part of the vision side ends: what a batch carries for each crop.
 Cut = Literal["pixels", "tower", "projector"]
 # What each layer remembers of some tokens: keys and values, each (tokens, key heads, dim), or a recurrence's state.
-Past = dict[int, tuple[mx.array, mx.array]]
+KVCache = dict[int, tuple[mx.array, mx.array]]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Packing:
 
 def pack(
     sequences: Sequence[TokenSequence],
-    imaging: Imaging,
+    image_processor: ImageProcessor,
     share_prefixes: bool = False,
     all_slots: bool = False,
     freeze_prefixes: bool = False,
@@ -60,7 +60,9 @@ def pack(
 
     What has been computed already is left out: each sequence's frozen prefix, or an `opening` that all begin with.
     """
-    frozen = [picture_prefix(item, imaging.closing_tokens) if freeze_prefixes else opening for item in sequences]
+    frozen = [
+        picture_prefix(item, image_processor.closing_tokens) if freeze_prefixes else opening for item in sequences
+    ]
     prefixes = {prefix.key: prefix for prefix in frozen if prefix}
     roots = [list(prefixes).index(prefix.key) if prefix else None for prefix in frozen]
     expanded, own_positions = [], []
@@ -68,7 +70,7 @@ def pack(
         whole, start = sequence.expand(), prefix.length if prefix else 0
         expanded.append(Expanded(*(column[start:] for column in whole)))
         geometries = [image.geometry for image in sequence.images]
-        own_positions.append(imaging.positions(whole.image_index >= 0, geometries)[:, start:])
+        own_positions.append(image_processor.positions(whole.image_index >= 0, geometries)[:, start:])
     # The last target is predicted, but nothing is predicted from it.
     inputs = [
         Expanded(*(column[:-1] for column in item)) if sequence.targets else item
@@ -83,7 +85,7 @@ def pack(
             sequence_slots[member][segment.start : segment.end] = offset + np.arange(segment.end - segment.start)
 
     tokens = np.empty(offsets[-1], np.int32)
-    positions = np.empty((imaging.position_axes, offsets[-1]), np.int32)
+    positions = np.empty((image_processor.position_axes, offsets[-1]), np.int32)
     images: dict[int, tuple[PlacedImage, np.ndarray]] = {}  # by first slot, so that a shared image counts once
     predicting = []
     for sequence, whole, item, slots, own in zip(sequences, expanded, inputs, sequence_slots, own_positions):
@@ -133,7 +135,7 @@ class Batch:
 
     def __init__(self, packing: Packing, crops: Sequence[mx.array], cut: Cut) -> None:
         self.packing, self.cut = packing, cut
-        self.pasts: list[Past] = []  # of packing.prefixes
+        self.kv_caches: list[KVCache] = []  # of packing.prefixes
         self.tokens = mx.array(packing.tokens)
         self.sequence_offsets = packing.offsets
         self.positions = mx.array(packing.positions)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
-from .boxes.annotation import Annotation
-from .media.images import ImageSource
+from ..media.images import ImageSource
+from .boxes import Annotation
 
 Role = Literal["system", "user", "assistant"]
 Part = str | ImageSource

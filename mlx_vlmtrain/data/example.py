@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from ..media.documents import Pages
+from ..media.images import ImageInfo, ImageSource
 from .conversation import Conversation, Resize
-from .filming import Reel
-from .imaging import Crop, Geometry
-from .media.documents import Pages
-from .media.images import ImageInfo, ImageSource
+from .image_processor import Crop, Geometry
+from .video_processor import VideoGeometry
 
 
 class PlacedImage(NamedTuple):
@@ -27,7 +27,7 @@ class PlacedImage(NamedTuple):
 
     @property
     def is_video(self) -> bool:
-        return isinstance(self.geometry, Reel)
+        return isinstance(self.geometry, VideoGeometry)
 
     @property
     def is_page(self) -> bool:
@@ -65,7 +65,10 @@ class TokenSequence:
         if not any(image.is_video for image in self.images):
             return self.ids
         ids, geometries = self.ids.copy(), [image.geometry for image in self.images]
-        own = [item.filming.token_id if isinstance(item, Reel) else self.image_token_id for item in geometries]
+        own = [
+            item.video_processor.token_id if isinstance(item, VideoGeometry) else self.image_token_id
+            for item in geometries
+        ]
         ids[ids == self.image_token_id] = np.repeat(own, [len(item.runs) for item in geometries])
         return ids
 

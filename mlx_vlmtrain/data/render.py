@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InputError, RowError
+from ..media.videos import Video
 from .chat_template import ChatTemplate, Message
 from .conversation import END_THINK, THINK, Part, Turn
 from .example import PlacedImage, TokenSequence
-from .filming import Filming, Reel
-from .imaging import Imaging
-from .media.videos import Video
+from .image_processor import ImageProcessor
 from .tokens import Vocabulary
+from .video_processor import VideoGeometry, VideoProcessor
 
 Span = tuple[int, int]
 _WINDOW = 6  # answers that are rendered together, in a long conversation
@@ -46,32 +46,34 @@ class Renderer:
         self,
         tokenizer: Any,
         template: str,
-        imaging: Imaging,
+        image_processor: ImageProcessor,
         eos_ids: Collection[int],
-        filming: Callable[[], Filming],
+        video_processor: Callable[[], VideoProcessor],
     ) -> None:
-        """`filming` is only asked for by a row that has a video, and may refuse it."""
-        self.imaging, self.filming = imaging, filming
-        self.template = ChatTemplate(template, tokenizer, imaging.switches_thinking)
-        self.vocabulary = Vocabulary(tokenizer, template, imaging, eos_ids)
-        image_token_id = self.vocabulary.token_id(imaging.image_token)
+        """`video_processor` is only asked for by a row that has a video, and may refuse it."""
+        self.image_processor, self.video_processor = image_processor, video_processor
+        self.template = ChatTemplate(template, tokenizer, image_processor.switches_thinking)
+        self.vocabulary = Vocabulary(tokenizer, template, image_processor, eos_ids)
+        image_token_id = self.vocabulary.token_id(image_processor.image_token)
         if image_token_id is None:
             raise InputError(
-                f"The tokenizer in {tokenizer.name_or_path} has no image token {imaging.image_token}. "
+                f"The tokenizer in {tokenizer.name_or_path} has no image token {image_processor.image_token}. "
                 "Use the tokenizer files that were published with the model."
             )
         self.image_token_id = image_token_id
 
-        ids = {tokenizer.eos_token_id, self.vocabulary.token_id(imaging.end_of_turn or ""), *eos_ids}
+        ids = {tokenizer.eos_token_id, self.vocabulary.token_id(image_processor.end_of_turn or ""), *eos_ids}
         spellings = {token_id: self.vocabulary.token(token_id) for token_id in ids if token_id is not None}
         stops = {token_id: token for token_id, token in spellings.items() if token}
         self.stop_ids = frozenset(stops)
         self._stop = re.compile("|".join(map(re.escape, stops.values())))
         template_ends_turns = self._stop.search(template) or "eos_token" in template
-        self._answer_suffix = "" if template_ends_turns or not imaging.template_writes_answers else tokenizer.eos_token
+        self._answer_suffix = (
+            "" if template_ends_turns or not image_processor.template_writes_answers else tokenizer.eos_token
+        )
         self._never_targets = self.vocabulary.control_ids - self.stop_ids
         self._encode_opening = lru_cache(256)(lambda text: self.vocabulary.encode(text).ids)
-        self._mark = imaging.template_token or imaging.image_token
+        self._mark = image_processor.template_token or image_processor.image_token
         self._system_is_text = False
         self._require_conversations()
         with suppress(RowError):  # some templates print a system message's list of parts as it is
@@ -160,8 +162,8 @@ class Renderer:
         thoughts, reply = _split_thoughts(messages[-1])
         thinking = thinking or bool(thoughts)
         prompt = self._render(messages[:-1], generation_prompt=True, thinking=thinking)
-        if not self.imaging.template_writes_answers:
-            return f"{prompt}{reply}{self.imaging.end_of_turn}", len(prompt), bool(thoughts)
+        if not self.image_processor.template_writes_answers:
+            return f"{prompt}{reply}{self.image_processor.end_of_turn}", len(prompt), bool(thoughts)
         text = self._render(messages, generation_prompt=False, thinking=thinking)
         start = len(prompt) if text.startswith(prompt) else _shorter_opening(prompt, text, reply)
         stop = None if start is None else self._stop.search(text, start)
@@ -186,7 +188,7 @@ class Renderer:
         # What precedes the last image is mostly the same in every row, so its tokens are remembered.
         first_answer = in_answer.find(1)
         split = self.vocabulary.last_boundary(
-            text, self.imaging.image_token, len(text) if first_answer < 0 else first_answer
+            text, self.image_processor.image_token, len(text) if first_answer < 0 else first_answer
         )
         opening = [*self.vocabulary.opening(text), *self._encode_opening(text[:split])]
         in_answer = in_answer[split:]
@@ -221,14 +223,18 @@ class Renderer:
         text, *rest = transcript.text.split(self._mark)
         for image, after in zip(images, rest, strict=True):
             seen = image.geometry
-            markup = seen.filming.markup(seen) if isinstance(seen, Reel) else self.imaging.markup(seen, text, after)
+            markup = (
+                seen.video_processor.markup(seen)
+                if isinstance(seen, VideoGeometry)
+                else self.image_processor.markup(seen, text, after)
+            )
             flags[len(text) : len(text) + len(self._mark)] = bytes(len(markup))
             text += markup + after
         return text, flags
 
     def _message(self, turn: Turn) -> Message:
         guard = self.vocabulary.guard
-        if turn.role == "assistant" and self.imaging.end_of_reasoning != END_THINK and END_THINK in turn.text:
+        if turn.role == "assistant" and self.image_processor.end_of_reasoning != END_THINK and END_THINK in turn.text:
             # Its template has marks of its own, and would take the usual ones for the answer's text.
             block, _, reply = turn.text.rpartition(END_THINK)
             turn = replace(
@@ -253,14 +259,14 @@ class Renderer:
             return {"type": "text", "text": self.vocabulary.guard(part)}
         if not isinstance(part, Video):
             return {"type": "image"}
-        return {"type": "video"} if self.filming().template_text else {"type": "text", "text": self._mark}
+        return {"type": "video"} if self.video_processor().template_text else {"type": "text", "text": self._mark}
 
     def _render(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
         """With a video marked as an image is."""
         text = self.template.render(messages, generation_prompt=generation_prompt, thinking=thinking)
         parts = (part for message in messages if not isinstance(message["content"], str) for part in message["content"])
         if any(part["type"] == "video" for part in parts):
-            return text.replace(self.filming().template_text or self._mark, self._mark)
+            return text.replace(self.video_processor().template_text or self._mark, self._mark)
         return text
 
     def _count_images(self, text: str, turns: Sequence[Turn]) -> int:

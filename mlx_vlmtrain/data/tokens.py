@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
 from ..errors import RowError
 from .conversation import END_THINK, THINK, Conversation
-from .imaging import Imaging
+from .image_processor import ImageProcessor
 
 # A Unicode noncharacter. Set inside a control token's spelling, it stops the tokenizer from matching that token, and
 # is removed before the text is split into ordinary tokens.
@@ -30,7 +30,9 @@ class Vocabulary:
     The others were added to be read and written, such as a document's tags, and stay single tokens.
     """
 
-    def __init__(self, tokenizer: Any, template: str, imaging: Imaging, eos_ids: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Any, template: str, image_processor: ImageProcessor, eos_ids: Collection[int]
+    ) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -43,15 +45,17 @@ class Vocabulary:
         added_by_id = self._tokenizer.get_added_tokens_decoder()
         added = added_by_id.values()
         reserved = {*eos_ids, *(getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk"))}
-        published = re.compile(f"{_PUBLISHED}|{imaging.markup_tokens}")
+        published = re.compile(f"{_PUBLISHED}|{image_processor.markup_tokens}")
         control = {
             token.content
             for token_id, token in added_by_id.items()
             if token.special
             and (token_id in reserved or token.content in template or published.fullmatch(token.content))
         }
-        control.update(filter(None, (imaging.image_token, imaging.template_token, imaging.end_of_turn)))
-        control -= {*imaging.content_tokens, THINK, END_THINK}
+        control.update(
+            filter(None, (image_processor.image_token, image_processor.template_token, image_processor.end_of_turn))
+        )
+        control -= {*image_processor.content_tokens, THINK, END_THINK}
         matched_late = [token.content for token in added if token.normalized and token.content in control]
         self._tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in matched_late])
         steps = [normalizers.Replace(GUARD, ""), self._tokenizer.normalizer]
@@ -59,7 +63,7 @@ class Vocabulary:
 
         self._takes_neighbours = {token.content for token in added if token.lstrip or token.single_word}
         self.control_ids = frozenset(id_ for id_ in map(self._tokenizer.token_to_id, control) if id_ is not None)
-        self.end_of_reasoning = imaging.end_of_reasoning
+        self.end_of_reasoning = image_processor.end_of_reasoning
         # A part that ends with the start of a control token could be completed by the next part.
         starts = {token[:size] for token in control for size in range(1, len(token))}
         whole, unfinished = _any_of(control), _any_of(starts)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.findings.classes import look_like_classes
-from ..measures.answers import composed
+from ..metrics.answers import composed
+from ..preprocessing.findings import look_like_classes
 from .scores import Prediction
 
 OTHER = "(other)"  # the column of answers that are no class

@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import Record
+from ..adapters.adapter_file import AdapterMetadata
 from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig
 from ..data.example import Example
-from ..data.loading import load_held_out
-from ..data.mixing import read_options
-from ..data.readers import ReadOptions
-from ..data.splits import Splits, assembled
-from ..data.unchecked import selection_caveat
 from ..errors import InputError
+from ..ingest import ReadOptions
 from ..loader import ModelSpec
+from ..preprocessing.loading import load_held_out, read_options
+from ..preprocessing.splits import Splits, assembled
+from ..preprocessing.unchecked import selection_caveat
 from ..runs.adapters import run_of
 from ..runs.record import RunRecord
 from ..runs.rows import data_of, trained_on
@@ -38,7 +37,7 @@ class HeldOut:
         return [*self.files, *_pictures(self.examples), *spec.files(), *of_the_run]
 
 
-def read_as_trained(record: Record, config: TrainConfig) -> ReadOptions:
+def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions:
     """What `config` says, and else what the adapter's run did."""
     options = read_options(config)
     return replace(
@@ -76,7 +75,9 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
     spec.require_answers()
     if data is not None:
         config = TrainConfig(**with_sampling_settings(settings, spec))
-        examples, files = load_held_out(data, spec.encoder, config, read_as_trained(spec.record, config), validation)
+        examples, files = load_held_out(
+            data, spec.example_builder, config, read_as_trained(spec.record, config), validation
+        )
         checked = [example for example in examples if not example.conversation.is_unchecked]
         return HeldOut(examples, files, config, selection_caveat(examples, checked))
     folder, record = recorded_run(spec)

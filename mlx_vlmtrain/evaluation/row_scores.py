@@ -2,23 +2,27 @@
 
 from collections.abc import Mapping
 
-from ..data.boxes.grounding import read_boxes
 from ..data.example import Example
-from ..data.imaging import Imaging
+from ..data.grounding import read_boxes
+from ..data.image_processor import ImageProcessor
 from ..errors import InputError
-from ..measures.answers import Metric, Ratio, score_answer
-from ..measures.boxes import score_boxes
+from ..metrics.answers import Metric, Ratio, score_answer
+from ..metrics.boxes import score_boxes
 from .scores import Prediction
 
 
 def score_prediction(
-    prediction: Prediction, variant: str, example: Example, imaging: Imaging, metrics: Mapping[str, Metric]
+    prediction: Prediction,
+    variant: str,
+    example: Example,
+    image_processor: ImageProcessor,
+    metrics: Mapping[str, Metric],
 ) -> dict[str, Ratio]:
     """A detection row's boxes are read in the geometry of the image that was shown, and kept in `prediction`."""
     answer, truth = prediction.answers[variant], example.conversation.annotation
     if truth is None or truth.inline:
         return score_answer(answer, prediction.references, metrics)
-    found = read_boxes(answer, example.images[0], imaging)
+    found = read_boxes(answer, example.images[0], image_processor)
     prediction.boxes.update({"reference": list(truth.boxes), variant: found})
     scores = score_boxes(found, truth)
     taken = [name for name in metrics if name in scores]

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..data.boxes.annotation import Box
-from ..data.contents import files_in, linked
+from ..data.boxes import Box
 from ..data.example import PlacedImage
-from ..measures.answers import FIELD, Ratio, summed
-from ..measures.intervals import difference_interval, ratio
+from ..inference.generator import Answer
+from ..metrics.answers import FIELD, Ratio, summed
+from ..metrics.intervals import difference_interval, ratio
+from ..preprocessing.digests import files_in, linked
 from ..system.files import finite
-from .asking import Answer
 
 VARIANTS = ("base", "tuned", "swapped")
 # A swap hurts if it costs this much exact match, or adds this much loss, absolutely and as a share.

@@ -11,19 +11,19 @@ import numpy as np
 import xxhash
 
 from ..config import TrainConfig, cache_folder
-from ..data.encode import Encoder
+from ..data.batch_sampler import chunks
 from ..data.example import Example, PlacedImage, examples_digest
-from ..data.plan import chunks
+from ..data.example_builder import ExampleBuilder
 from ..data.tokens import references_of
-from ..engine import Engine
 from ..errors import InputError
+from ..inference.engine import Engine
+from ..inference.generator import Answer, Generator, OutputConstraint, Question
 from ..loader import LoadedModel
-from ..measures.answers import Metric, check_names, total
+from ..memory.scoring import ROWS_AT_ONCE, ScoringPlan
+from ..metrics.answers import Metric, check_names, total
 from ..models.feature_store import open_store
 from ..system.console import counted, progress, say, warn
 from ..system.journal import Journal, opened_journal
-from ..training.memory.scoring import ROWS_AT_ONCE, ScoringPlan
-from .asking import Answer, Asker, Form, Question
 from .breakdowns import by_class, by_confidence, class_names
 from .row_scores import score_prediction
 from .scores import VARIANTS, Prediction, Scores, groups_of
@@ -38,7 +38,7 @@ class Scoring:
     max_rows: int | None = None
     max_tokens: int | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
-    form: Form = field(default_factory=Form)
+    form: OutputConstraint = field(default_factory=OutputConstraint)
 
     def __post_init__(self) -> None:
         if any(limit is not None and limit < 1 for limit in (self.max_rows, self.max_tokens)):
@@ -72,31 +72,36 @@ def predictions_of(
     examples = answered(examples)
     examples = [examples[row] for row in scoring.sample(len(examples))]
     limit = scoring.max_tokens or room_for_answers(examples)
-    asker = Asker(model.spec.encoder, scoring.form, limit, config.max_memory_gb)
+    generator = Generator(model.spec.example_builder, scoring.form, limit, config.max_memory_gb)
     ring = _Ring(examples)
     variants = [variant for variant in variants if variant != "swapped" or len(ring.images) > 1]
-    own = [_shown(example, example.images, asker.encoder) for example in examples]
-    questions = [_asked(example, asker) for example in own]
+    own = [_shown(example, example.images, generator.example_builder) for example in examples]
+    questions = [_asked(example, generator) for example in own]
     ScoringPlan.now(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
 
     predictions, store = [_blank(example) for example in own], open_store(config)
     tuned = model.engine.for_inference(store)
-    file = _journal_file(config, model, own, asker)
+    file = _journal_file(config, model, own, generator)
     with opened_journal(file, "scoring the same rows with the same model", is_optional=True) as journal:
 
         def run(variant: str, rows: list[int]) -> None:
             pictures = ring.stand_ins if variant == "swapped" else None
-            shown = {row: _shown(own[row], pictures(own[row]), asker.encoder) if pictures else own[row] for row in rows}
+            shown = {
+                row: _shown(own[row], pictures(own[row]), generator.example_builder) if pictures else own[row]
+                for row in rows
+            }
             missing = {f"{variant} {row}": shown[row] for row in rows if not journal.get(f"{variant} {row}")}
             if missing:
                 with model.untuned() if variant == "base" else nullcontext() as base:
-                    _measure(base.for_inference(store) if base else tuned, missing, asker, journal)
+                    _measure(base.for_inference(store) if base else tuned, missing, generator, journal)
                 del base  # it may be a second copy of the weights
                 mx.clear_cache()
             for row in rows:
                 loss, predictions[row].surprises[variant], answer = journal.get(f"{variant} {row}")
                 predictions[row].add(variant, Answer(*answer))
-                scores = score_prediction(predictions[row], variant, shown[row], asker.encoder.imaging, scoring.metrics)
+                scores = score_prediction(
+                    predictions[row], variant, shown[row], generator.example_builder.image_processor, scoring.metrics
+                )
                 predictions[row].scores[variant] = {"loss": tuple(loss), **scores}
 
         # Every round does all the variants, so the first already tells how long the rest will take.
@@ -135,7 +140,9 @@ def room_for_answers(examples: Sequence[Example]) -> int:
     return 2 * max(sequence.targets for example in examples for sequence in example.sequences) + 16
 
 
-def _journal_file(config: TrainConfig, model: LoadedModel, examples: Sequence[Example], asker: Asker) -> Path | None:
+def _journal_file(
+    config: TrainConfig, model: LoadedModel, examples: Sequence[Example], generator: Generator
+) -> Path | None:
     folder = cache_folder(config)
     if folder is None:
         return None
@@ -143,30 +150,36 @@ def _journal_file(config: TrainConfig, model: LoadedModel, examples: Sequence[Ex
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:  # the feature store warns of that
         return None
-    facts = model.digest(), model.engine.vision_settings, examples_digest(examples), asker.form, asker.max_tokens
+    facts = (
+        model.digest(),
+        model.engine.vision_settings,
+        examples_digest(examples),
+        generator.form,
+        generator.max_tokens,
+    )
     return folder / f"scores-{xxhash.xxh3_64_hexdigest(ascii(facts).encode())}.cache"
 
 
-def _measure(engine: Engine, examples: dict[str, Example], asker: Asker, journal: Journal) -> None:
+def _measure(engine: Engine, examples: dict[str, Example], generator: Generator, journal: Journal) -> None:
     """Puts each one's loss, its largest loss of one token, and its answer in the journal, under its key."""
     keys, rows = list(examples), list(examples.values())
-    losses = [-np.concatenate(sequences) for sequences in asker.log_probabilities(engine, rows)]
-    for index, answer in asker.answers(engine, [_asked(example, asker) for example in rows]):
+    losses = [-np.concatenate(sequences) for sequences in generator.log_probabilities(engine, rows)]
+    for index, answer in generator.answers(engine, [_asked(example, generator) for example in rows]):
         own = losses[index]
         journal.put(keys[index], [(float(own.sum()), len(own)), float(own.max()), answer])
 
 
-def _shown(example: Example, images: Sequence[PlacedImage], encoder: Encoder) -> Example:
+def _shown(example: Example, images: Sequence[PlacedImage], example_builder: ExampleBuilder) -> Example:
     """With these images in place of its own. Of a pair, the chosen side alone."""
     row = example.conversation.with_images([image.source] for image in images)  # a video may stand in for a picture
-    transcripts = encoder.renderer.transcripts(row.turns)
-    images = encoder.fitted_to(transcripts[-1], images)  # a stand-in may be far larger
-    return Example(row, tuple(encoder.renderer.tokenize(item, images) for item in transcripts))
+    transcripts = example_builder.renderer.transcripts(row.turns)
+    images = example_builder.fitted_to(transcripts[-1], images)  # a stand-in may be far larger
+    return Example(row, tuple(example_builder.renderer.tokenize(item, images) for item in transcripts))
 
 
-def _asked(example: Example, asker: Asker) -> Question:
+def _asked(example: Example, generator: Generator) -> Question:
     *history, answer = example.conversation.turns
-    return asker.question(example.conversation.where, history, example.images, answer.thinks)
+    return generator.question(example.conversation.where, history, example.images, answer.thinks)
 
 
 def _blank(example: Example) -> Prediction:

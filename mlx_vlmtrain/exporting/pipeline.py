@@ -144,7 +144,7 @@ def _write_weights(
 
 def _system_warnings(spec: ModelSpec) -> list[str]:
     system = spec.record.usual_system or ""
-    if spec.encoder.renderer.vocabulary.guard(system) == system:
+    if spec.example_builder.renderer.vocabulary.guard(system) == system:
         return []
     return [
         "The system message spells one of the model's special tokens. Training read that as text, and other programs "

@@ -8,10 +8,10 @@ from PIL import Image
 
 from ..config import DEFAULT_MAX_SEQ_LENGTH
 from ..data.example import Example
-from ..data.prepare import prepare_all
-from ..data.readers import read
+from ..ingest import read
 from ..loader import LoadedModel
 from ..models.pretrained.pretrained import Pretrained
+from ..preprocessing.prepare import prepare_all
 
 IMAGE_TOKENS = 64
 _QUESTION = "What is in the image?"
@@ -20,11 +20,13 @@ _ANSWER = "It is a photo of red, green and blue bands, with no text and 0 people
 
 def probe_example(pretrained: Pretrained) -> Example:
     """Every network gets the same tokens and pixels, so what differs is the weights alone."""
-    encoder = pretrained.encoder(DEFAULT_MAX_SEQ_LENGTH, max(IMAGE_TOKENS, pretrained.imaging.fewest_image_tokens))
+    example_builder = pretrained.example_builder(
+        DEFAULT_MAX_SEQ_LENGTH, max(IMAGE_TOKENS, pretrained.image_processor.fewest_image_tokens)
+    )
     y, x = np.indices((224, 224))
     picture = Image.fromarray(np.stack([x, y, 4 * (x + y) % 256], axis=-1).astype(np.uint8))
     source = read([{"image": picture, "question": _QUESTION, "answer": _ANSWER}])
-    return prepare_all(source, encoder, None).examples[0]
+    return prepare_all(source, example_builder, None).examples[0]
 
 
 def probe_logits(model: LoadedModel, probe: Example) -> np.ndarray:

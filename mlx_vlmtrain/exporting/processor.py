@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import Record
+from ..adapters.adapter_file import AdapterMetadata
 from ..config import DEFAULT_MAX_VIDEO_TOKENS
 from ..models.pretrained.pretrained import BASE_VIDEO_SETTINGS, Pretrained
 from ..system.files import write_json
@@ -18,7 +18,7 @@ _COPIED = (
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
 
 
-def write_processor(folder: Path, pretrained: Pretrained, record: Record, has_videos: bool) -> None:
+def write_processor(folder: Path, pretrained: Pretrained, record: AdapterMetadata, has_videos: bool) -> None:
     """Where `record` has no budget, the settings stay the base's."""
     for pattern in _COPIED:
         for file in filter(Path.is_file, pretrained.folder.glob(pattern)):
@@ -30,9 +30,9 @@ def write_processor(folder: Path, pretrained: Pretrained, record: Record, has_vi
             write_json(folder / name, values | {"chat_template": template})
 
     budget = record.max_image_tokens
-    images = pretrained.image_settings.values | (pretrained.imaging.budget_settings(budget) if budget else {})
-    if pretrained.imaging.processor_type:
-        images["image_processor_type"] = pretrained.imaging.processor_type
+    images = pretrained.image_settings.values | (pretrained.image_processor.budget_settings(budget) if budget else {})
+    if pretrained.image_processor.processor_type:
+        images["image_processor_type"] = pretrained.image_processor.processor_type
     processor = pretrained.optional_json("processor_config.json")
     for settings in (images, processor):
         settings.pop("auto_map", None)  # it names code that an export does not hold
@@ -53,14 +53,14 @@ def write_processor(folder: Path, pretrained: Pretrained, record: Record, has_vi
     write_json(folder / "generation_config.json", generation | greedy)
 
 
-def _video_settings(pretrained: Pretrained, record: Record) -> dict[str, Any]:
+def _video_settings(pretrained: Pretrained, record: AdapterMetadata) -> dict[str, Any]:
     own = {key: value for key, value in pretrained.video_settings.values.items() if key != "auto_map"}
     budget = record.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS
-    return own | pretrained.filming.budget_settings(record.video_fps, budget) | {BASE_VIDEO_SETTINGS: own}
+    return own | pretrained.video_processor.budget_settings(record.video_fps, budget) | {BASE_VIDEO_SETTINGS: own}
 
 
 def stop_tokens(pretrained: Pretrained) -> list[int]:
     """The end of a turn comes first, for programs that take only one."""
     renderer = pretrained.renderer
-    end = renderer.vocabulary.token_id(pretrained.imaging.end_of_turn or pretrained.tokenizer.eos_token)
+    end = renderer.vocabulary.token_id(pretrained.image_processor.end_of_turn or pretrained.tokenizer.eos_token)
     return sorted(renderer.stop_ids, key=lambda token: (token != end, token))

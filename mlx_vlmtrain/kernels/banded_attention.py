@@ -20,7 +20,7 @@ import numpy as np
 
 from . import device
 from .attention import attend
-from .recompute import recomputed_call
+from .checkpointing import recomputed_call
 from .split import split
 from .stacked_attention import Span, StackedAttention
 
@@ -29,13 +29,13 @@ WIDEST_FUSED_HEAD = 256
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionWindow:
     window: int | None = None  # a query sees this many tokens, itself among them
     two_way: bool = False  # a picture's tokens also see its later ones
     is_fused: bool = True  # Metal has a kernel for the gradient at this width of head
 
 
-CAUSAL = Reach()
+CAUSAL = AttentionWindow()
 
 
 class Band(NamedTuple):
@@ -46,7 +46,7 @@ class Band(NamedTuple):
     last: np.ndarray
 
     @classmethod
-    def of(cls, span: Span, ahead: np.ndarray, reach: Reach) -> "Band":
+    def of(cls, span: Span, ahead: np.ndarray, reach: AttentionWindow) -> "Band":
         """`ahead` counts, for each query, the later tokens of its picture."""
         first = np.maximum(span.places - reach.window + 1, 0) if reach.window else np.zeros_like(span.places)
         return cls(span, first, span.places + ahead * reach.two_way)
@@ -64,12 +64,12 @@ class _Piece(NamedTuple):
         return len(self.queries), len(self.keys), self.is_causal, self.visible is not None and self.visible.tobytes()
 
 
-def is_plain(bands: Sequence[Band], reach: Reach) -> bool:
+def is_plain(bands: Sequence[Band], reach: AttentionWindow) -> bool:
     """Whether causal attention is all that these need."""
     return reach.is_fused and not any(band.first.any() or (band.last > band.span.places).any() for band in bands)
 
 
-def banded_values(reach: Reach, heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
+def banded_values(reach: AttentionWindow, heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
     """As `device.attention_values`. A block's scores are never kept, but all the blocks of a layer pass together."""
     window = (reach.window or int(keys.max())) * reach.is_fused
     fused = np.clip(window - (keys - queries), 0, queries)  # the queries within the first window
@@ -90,7 +90,7 @@ def plain_attend_bands(bands: Sequence[Band], q: mx.array, k: mx.array, v: mx.ar
 class BandedAttention:
     """Its indices are worked out once a batch, and serve every layer of one reach."""
 
-    def __init__(self, bands: Sequence[Band], reach: Reach) -> None:
+    def __init__(self, bands: Sequence[Band], reach: AttentionWindow) -> None:
         spans: list[Span] = []
         order: list[int] = []  # the queries, as they are computed
         alike: dict[Hashable, list[_Piece]] = {}

@@ -15,6 +15,7 @@ from ..system import blas
 from ..system.console import say
 
 GB = 1e9
+UPDATE_BYTES = 2**25  # of parameters that the optimizer updates at a time, since it makes several copies of them
 _HEADROOM = 0.9  # Macs have rebooted with all of the recommended working set wired
 _assumed_gpu = ContextVar("assumed_gpu", default=False)
 _gradient_free = ContextVar("gradient_free", default=False)

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
-from ..data.filming import Filming
-from ..data.imaging import Imaging
+from ..data.image_processor import ImageProcessor
+from ..data.video_processor import VideoProcessor
 from .network import Network
 
 Naming = Literal["hub", "transformers", "mlx"]
@@ -58,12 +58,12 @@ class DebugSize(NamedTuple):
 class Family:
     model_types: tuple[str, ...]
     aliases: Mapping[str, str]
-    imaging: Callable[[Any, ImageSettings], Imaging]  # from transformers' config
+    image_processor: Callable[[Any, ImageSettings], ImageProcessor]  # from transformers' config
     network: Callable[[Any], Network]
     prefixes: tuple[Prefix, ...]
     debug_size: DebugSize
     # For each of its model types that takes video.
-    filming: Mapping[str, Callable[[Any, ImageSettings], Filming]] = field(default_factory=dict)
+    video_processor: Mapping[str, Callable[[Any, ImageSettings], VideoProcessor]] = field(default_factory=dict)
     decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
     has_windows: bool = False  # its decoder computes the sliding window that its config gives
     spellings: tuple[Spelling, ...] = ()

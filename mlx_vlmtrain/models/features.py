@@ -14,8 +14,8 @@ from mlx.utils import tree_flatten
 
 from ..data.collate import Batch, Cut, Packing
 from ..data.example import PlacedImage
-from ..data.imaging import Imaging
-from ..data.seeing import pixels_of
+from ..data.image_processor import ImageProcessor
+from ..data.load_pixels import pixels_of
 from ..kernels import device
 from .feature_store import FeatureStore, digest_arrays
 from .network import Network
@@ -29,9 +29,14 @@ class Features:
     """Valid for as long as the weights before `cut` stay as they are."""
 
     def __init__(
-        self, network: Network, imaging: Imaging, cut: Cut, store: FeatureStore | None, settings: tuple[object, ...]
+        self,
+        network: Network,
+        image_processor: ImageProcessor,
+        cut: Cut,
+        store: FeatureStore | None,
+        settings: tuple[object, ...],
     ) -> None:
-        self._network, self._imaging, self.cut = network, imaging, cut
+        self._network, self._image_processor, self.cut = network, image_processor, cut
         self.store = None if cut == "pixels" else store
         self._decoding: dict[Hashable, Future[list[np.ndarray]]] = {}
         self._held: dict[Hashable, list[mx.array]] = {}
@@ -55,7 +60,7 @@ class Features:
                 return
             is_at_hand = image.key in self._decoding or image.key in self._held
             if not is_at_hand and not (self.store and self.key(image) in self.store):
-                self._decoding[image.key] = _DECODERS.submit(pixels_of, image, self._imaging)
+                self._decoding[image.key] = _DECODERS.submit(pixels_of, image, self._image_processor)
 
     def hold(self, images: Sequence[PlacedImage]) -> None:
         self._held = {image.key: self._held[image.key] for image in images if image.key in self._held}
@@ -87,7 +92,7 @@ class Features:
         pixels = []
         for image in images:
             future = self._decoding.pop(image.key, None)
-            crops = future.result() if future else pixels_of(image, self._imaging)
+            crops = future.result() if future else pixels_of(image, self._image_processor)
             pixels += [mx.array(crop).astype(self._network.dtype) for crop in crops]
         with device.gradient_free():
             encoded = self._network.encode(pixels, "pixels", self.cut)

@@ -38,7 +38,7 @@ class Network(nn.Module):
     def tie_head(self) -> None:
         del self["lm_head"]
 
-    def set_recompute(self, enabled: bool) -> None:
+    def set_gradient_checkpointing(self, enabled: bool) -> None:
         self.recompute = self.tower.recompute = enabled
 
     def frozen_cut(self) -> Cut:
@@ -81,8 +81,8 @@ class Network(nn.Module):
             x[batch.image_rows] = first  # the whole merge
             additions = [(batch.image_rows, values) for values in deeper]
         if stream is None:
-            pasts = [None if index is None else batch.pasts[index] for index in packing.segment_prefixes]
-            stream = Stream(packing.offsets, packing.parents, packing.output_slots, pasts, packing.image_slots)
+            kv_caches = [None if index is None else batch.kv_caches[index] for index in packing.segment_prefixes]
+            stream = Stream(packing.offsets, packing.parents, packing.output_slots, kv_caches, packing.image_slots)
         recompute = self.recompute and self.training
         return self.decoder(
             x, batch.tokens, packing.positions, stream, additions, recompute, self.lowest_trained_layer()

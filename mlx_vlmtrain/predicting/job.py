@@ -10,23 +10,23 @@ from typing import Any
 
 from ..config import StrPath, TrainConfig, cache_folder
 from ..data.conversation import Conversation
-from ..data.inspection import inspected, page_by_page
-from ..data.media.image_sources import FileImage, RemoteImage
-from ..data.media.videos import Video
-from ..data.readers.own_output import originals
-from ..data.readers.questions import Row, read_questions
 from ..errors import InputError
-from ..evaluation.asking import Asker, Form
 from ..evaluation.held_out import read_as_trained
-from ..leftovers import Leftovers
+from ..inference.generator import Generator, OutputConstraint
+from ..ingest.questions import Row, read_questions
 from ..loader import LoadedModel, ModelSpec
+from ..media.image_sources import FileImage, RemoteImage
+from ..media.videos import Video
+from ..preprocessing.prepare import inspected, page_by_page
+from ..results import originals
 from ..system import macos
 from ..system.console import counted, warn
 from ..system.files import check_output
 from ..system.journal import Journal, digest_of, opened_journal
 from ..system.own_files import journal_of
+from ..unused_inputs import UnusedInputs
 from .judging import Judge
-from .labelling import Labeller, Result
+from .labelling import Predictor, Result
 from .output import SUFFIXES, Output
 
 
@@ -37,7 +37,7 @@ def predict(
     output_path: StrPath | None,
     config: TrainConfig,
     *,
-    form: Form,
+    form: OutputConstraint,
     max_tokens: int,
     thinking: bool | None,
     per_page: bool,
@@ -54,27 +54,27 @@ def predict(
     rows, files, warnings = read_questions(data, options, to_judge=spec.record.is_reward_model)
     for warning in warnings:
         warn(warning)
-    later_pages = not Leftovers(options.ignore).is_ignored("pages")
+    later_pages = not UnusedInputs(options.ignore).is_ignored("pages")
     if per_page:
         rows = list(page_by_page(rows, cache_folder(config)))
     images = [image for row in rows if isinstance(row, Conversation) for image in row.images]
     if path:
         pictures = (Path(file.name) for image in images for file in image.files)
         check_output(path, [*files, *pictures, *spec.files()], "--output-path")
-    labeller: Labeller | Judge
+    labeller: Predictor | Judge
     inspect = partial(inspected, cache_dir=cache_folder(config), later_pages=later_pages)
     if not spec.record.is_reward_model:
-        asker = Asker(spec.encoder, form, max_tokens, config.max_memory_gb, spec.has_trained_budgets)
-        labeller = Labeller(asker, thinking, spec.record.answers_are_boxes, inspect)
-    elif form == Form():
-        labeller = Judge(spec.encoder, config.max_memory_gb, inspect)
+        generator = Generator(spec.example_builder, form, max_tokens, config.max_memory_gb, spec.has_trained_budgets)
+        labeller = Predictor(generator, thinking, spec.record.answers_are_boxes, inspect)
+    elif form == OutputConstraint():
+        labeller = Judge(spec.example_builder, config.max_memory_gb, inspect)
     else:
         raise InputError("A reward model scores the rows' own answers. Drop --json-schema and --choices.")
     settings: dict[str, Any] = {
         "--split": options.split,
         "--prompt": options.prompt,
         "--system": options.system,
-        "--max-image-tokens": spec.encoder.max_image_tokens,
+        "--max-image-tokens": spec.example_builder.max_image_tokens,
         "--max-tokens": max_tokens,
         "--json-schema": json.dumps(form.schema),  # as text, since the order of its keys counts
         "--choices": list(form.choices),
@@ -82,7 +82,10 @@ def predict(
         "--per-page": per_page,
     }
     if any(isinstance(image, Video) for image in images):
-        settings |= {"--video-fps": spec.encoder.videos.fps, "--max-video-tokens": spec.encoder.videos.tokens}
+        settings |= {
+            "--video-fps": spec.example_builder.videos.fps,
+            "--max-video-tokens": spec.example_builder.videos.tokens,
+        }
 
     with _journal(path) as journal, macos.awake():
         keys = originals.keys_of(rows)

@@ -5,23 +5,23 @@ from contextlib import closing
 from itertools import islice
 
 from ..data.conversation import BadRow
-from ..data.encode import Encoder
 from ..data.example import Example
-from ..data.inspection import Inspect, Inspected
-from ..data.readers.questions import Row
-from ..engine import Engine
+from ..data.example_builder import ExampleBuilder
 from ..errors import RowError
+from ..inference.engine import Engine
+from ..ingest.questions import Row
+from ..memory.footprint import Footprint
+from ..memory.scoring import ROWS_AT_ONCE, ScoringPlan
+from ..preprocessing.prepare import Inspect, Inspected
 from ..system.console import progress
 from ..system.journal import Journal
-from ..training.memory.footprint import Footprint
-from ..training.memory.scoring import ROWS_AT_ONCE, ScoringPlan
 from ..training.rewards.reward_model import scores_of
 from .labelling import Result, describe_row
 
 
 class Judge:
-    def __init__(self, encoder: Encoder, max_memory_gb: float | None, inspect: Inspect) -> None:
-        self._encoder, self._max_memory_gb, self._inspect = encoder, max_memory_gb, inspect
+    def __init__(self, example_builder: ExampleBuilder, max_memory_gb: float | None, inspect: Inspect) -> None:
+        self._example_builder, self._max_memory_gb, self._inspect = example_builder, max_memory_gb, inspect
 
     def results(self, engine: Engine, rows: Sequence[Row], journal: Journal) -> Iterator[Result]:
         with (
@@ -40,7 +40,7 @@ class Judge:
             return found
         try:
             row, infos = found.sound()
-            return self._encoder.encode(row.last_question(), infos).example
+            return self._example_builder.encode(row.last_question(), infos).example
         except RowError as error:
             return error
 

@@ -1,17 +1,18 @@
 """From rows to their results, in order and with flat memory. A row that cannot be used gives its cause."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from ..data.boxes.grounding import read_boxes, with_boxes
 from ..data.conversation import BadRow
-from ..data.inspection import Inspect, Inspected
-from ..data.readers.questions import Row
-from ..engine import Engine
+from ..data.grounding import read_boxes, with_boxes
 from ..errors import InputError, RowError
-from ..evaluation.asking import Answer, Asker, Question
+from ..inference.engine import Engine
+from ..inference.generator import Answer, Generator, Question
+from ..ingest.questions import Row
+from ..preprocessing.prepare import Inspect, Inspected
 from ..system.console import counted, duration, progress, say
 from ..system.journal import Journal
 from .forecast import Forecast
@@ -21,9 +22,9 @@ Result = dict[str, Any]
 ROWS_A_ROUND = 256  # whose prompts are held at once. The last answers of a round have the device to themselves
 
 
-class Labeller:
-    def __init__(self, asker: Asker, thinking: bool, reads_boxes: bool, inspect: Inspect) -> None:
-        self._asker, self._thinking, self._reads_boxes, self._inspect = asker, thinking, reads_boxes, inspect
+class Predictor:
+    def __init__(self, generator: Generator, thinking: bool, reads_boxes: bool, inspect: Inspect) -> None:
+        self._generator, self._thinking, self._reads_boxes, self._inspect = generator, thinking, reads_boxes, inspect
 
     def results(self, engine: Engine, rows: Sequence[Row], journal: Journal) -> Iterator[Result]:
         kept = min(journal.get("answers") or 0, len(rows))
@@ -47,7 +48,7 @@ class Labeller:
     ) -> Iterator[Result]:
         questions = {question.key: question for _, question in rows if isinstance(question, Question)}
         new = [question for key, question in questions.items() if not journal.get(key)]
-        with closing(self._asker.answers(engine, new, forecast.token)) as answers:
+        with closing(self._generator.answers(engine, new, forecast.token)) as answers:
             for row, question in rows:
                 if not isinstance(question, Question):
                     yield describe_row(row) | {"error": f"{question.cause}. Fix: {question.fix}."}
@@ -61,7 +62,7 @@ class Labeller:
 
     def _questions(
         self, engine: Engine, rows: Sequence[Row]
-    ) -> Generator[tuple[Row, Question | RowError | BadRow], None, None]:
+    ) -> abc.Generator[tuple[Row, Question | RowError | BadRow], None, None]:
         for row, found in zip(rows, self._inspect(rows)):
             try:
                 yield row, self._question(engine, found) if isinstance(found, Inspected) else found
@@ -69,13 +70,13 @@ class Labeller:
                 yield row, error
 
     def _question(self, engine: Engine, found: Inspected) -> Question:
-        encoder, (row, infos) = self._asker.encoder, found.sound()
-        placed = encoder.placed(row.turns, infos)
-        turns = with_boxes(row, placed, encoder.imaging).turns[:-1]
-        question = self._asker.question(row.where, turns, placed, self._thinking)
+        example_builder, (row, infos) = self._generator.example_builder, found.sound()
+        placed = example_builder.placed(row.turns, infos)
+        turns = with_boxes(row, placed, example_builder.image_processor).turns[:-1]
+        question = self._generator.question(row.where, turns, placed, self._thinking)
         if len(placed) > 1 and any(image.is_page for image in placed):  # one long document must not stop the rest
             try:
-                self._asker.require_room_for(engine, question)
+                self._generator.require_room_for(engine, question)
             except InputError as error:
                 raise RowError("too long", str(error).rstrip("."), "do that, or give --per-page") from None
         return question
@@ -88,7 +89,7 @@ class Labeller:
         sides = (image.info.stored_size or (image.info.width, image.info.height)) * 2
         boxes = [
             {"label": box.label, "bbox": [round(value * side, 1) for value, side in zip(box.corners, sides)]}
-            for box in read_boxes(answer.text, image, self._asker.encoder.imaging)
+            for box in read_boxes(answer.text, image, self._generator.example_builder.image_processor)
         ]
         return fields | {"boxes": boxes}
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.readers.own_output.originals import decoded, journal_key
 from ..errors import InputError
+from ..results.originals import decoded, journal_key
 from ..system.files import replacing
 from ..system.journal import Journal, digest_of, is_as_written
 from .result_files import CsvFile, JsonLines, Row

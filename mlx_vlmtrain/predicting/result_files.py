@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.readers.formats import csv_files
-from ..data.readers.formats.data_file import DataFile
-from ..data.readers.own_output.cells import FIRST, LAST, csv_line, field_cells, paths_cell
-from ..data.readers.source import Reading, ReadOptions
 from ..errors import InputError, RowError
-from ..leftovers import Leftovers
+from ..ingest.formats import csv_files
+from ..ingest.formats.data_file import DataFile
+from ..ingest.source import Reading, ReadOptions
+from ..results.cells import FIRST, LAST, csv_line, field_cells, paths_cell
 from ..system.console import warn
+from ..unused_inputs import UnusedInputs
 
 Row = dict[str, Any]
 MOST_COLUMNS = 200  # what has no column is still in `answer`
@@ -73,7 +73,7 @@ class CsvFile:
             if isinstance(row, RowError):
                 raise _unreadable(where, row.cause)
             rows.append({name.removeprefix("'"): cell for name, cell in row.items()})
-        for warning in file.reading.leftovers.warnings():
+        for warning in file.reading.unused_inputs.warnings():
             warn(warning)
         if rows:
             self._columns = list(rows[0])
@@ -85,7 +85,7 @@ class CsvFile:
 
 
 def _opened(path: Path) -> DataFile:
-    return DataFile(path, path.name, Reading(ReadOptions(unanswered=True), Leftovers()))
+    return DataFile(path, path.name, Reading(ReadOptions(unanswered=True), UnusedInputs()))
 
 
 def _unreadable(where: object, cause: str) -> InputError:

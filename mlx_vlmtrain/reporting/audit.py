@@ -9,12 +9,12 @@ from typing import Any
 from ..arguments import checked_call
 from ..config import StrPath
 from ..data.conversation import Conversation
-from ..data.imaging import Imaging
-from ..data.readers.own_output import originals
-from ..data.readers.own_output.cells import csv_line, paths_cell, unguarded
+from ..data.image_processor import ImageProcessor
 from ..errors import InputError
 from ..evaluation.scores import Prediction
 from ..predicting.result_files import CsvFile
+from ..results import originals
+from ..results.cells import csv_line, paths_cell, unguarded
 from ..system.console import counted
 from ..system.files import check_output, replacing
 from ..system.journal import digest_of, is_predicted, opened_journal
@@ -29,10 +29,13 @@ class Audit:
     """`rows` has a dict for each answer, the most suspect first."""
 
     def __init__(
-        self, suspects: Sequence[tuple[Prediction, Conversation]], imaging: Imaging, inputs: Sequence[Path]
+        self,
+        suspects: Sequence[tuple[Prediction, Conversation]],
+        image_processor: ImageProcessor,
+        inputs: Sequence[Path],
     ) -> None:
         self._suspects, self._asked = [row for row, _ in suspects], [row for _, row in suspects]
-        self._imaging, self._inputs = imaging, inputs
+        self._image_processor, self._inputs = image_processor, inputs
         self.rows = [_line(rank, row) for rank, row in enumerate(self._suspects, 1)]
 
     @property
@@ -54,7 +57,7 @@ class Audit:
         columns = [name for name in cells[0] if name != "system" or any(row[name] for row in cells)]
         text = "".join(map(csv_line, [columns, *([row[name] for name in columns] for row in cells)]))
         encoded = codecs.BOM_UTF8 * (not text.isascii()) + text.encode(errors="backslashreplace")
-        html = fragment("checks.jinja", "audit_page", self, self._shown(ROWS_ON_THE_PAGE), self._imaging)
+        html = fragment("checks.jinja", "audit_page", self, self._shown(ROWS_ON_THE_PAGE), self._image_processor)
         for path, content in ((page, html.encode()), (table, encoded)):
             with replacing(path) as scratch:
                 scratch.write_bytes(content)
@@ -72,7 +75,7 @@ class Audit:
         return f"{aligned([('row', 'given', 'the model', 'suspicion'), *top])}\n{self.verdict}"
 
     def _repr_html_(self) -> str:
-        return fragment("checks.jinja", "audit_cell", self, self._shown(6), self._imaging)
+        return fragment("checks.jinja", "audit_cell", self, self._shown(6), self._image_processor)
 
 
 def output_files(output_path: StrPath, inputs: Sequence[Path]) -> tuple[Path, Path]:

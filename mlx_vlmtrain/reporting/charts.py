@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..runs.metrics import MetricsFile
-from .parting import parting_of
+from .fast_gap import parting_of
 
 MOST_POINTS, MOST_DOTS = 240, 30  # of a line
 _MACHINE = {

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ..data.imaging import Imaging
+from ..data.image_processor import ImageProcessor
 from ..system.console import say, warn
 from ..system.macos import gpu_failures_explained
 from ..system.own_files import PREDICTIONS_FILE, REPORT_FILE
 from ..training.callbacks import Callback
-from ..training.practice.plan import PracticePlan
+from ..training.rl.plan import PracticePlan
 from .evaluation import Evaluation
 from .report import write_report
 
@@ -16,8 +16,8 @@ from .report import write_report
 class Report(Callback):
     """Leaves report.html however a run ends."""
 
-    def __init__(self, folder: Path, imaging: Imaging, practice: PracticePlan | None = None) -> None:
-        self._folder, self._imaging = folder, imaging
+    def __init__(self, folder: Path, image_processor: ImageProcessor, practice: PracticePlan | None = None) -> None:
+        self._folder, self._image_processor = folder, image_processor
         self._examples = practice.examples if practice else ()
         self.file = folder / REPORT_FILE
 
@@ -52,7 +52,7 @@ class Report(Callback):
 
     def _write(self, evaluation: Evaluation | None) -> None:
         try:
-            write_report(self._folder, evaluation, self._imaging, self._examples)
+            write_report(self._folder, evaluation, self._image_processor, self._examples)
         except Exception as error:
             warn(
                 f"{self.file} could not be written ({type(error).__name__}: {error}). The run is not affected. To try "

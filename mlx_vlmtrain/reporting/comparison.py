@@ -79,9 +79,9 @@ class Comparison:
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
-        imaging = self._pair.specs[0].pretrained.imaging
+        image_processor = self._pair.specs[0].pretrained.image_processor
         return fragment(
-            "checks.jinja", "comparison_cell", self, self._table(), self._tally(), self._changed[:6], imaging
+            "checks.jinja", "comparison_cell", self, self._table(), self._tally(), self._changed[:6], image_processor
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..arguments import checked_call
 from ..config import StrPath
-from ..data.imaging import Imaging
+from ..data.image_processor import ImageProcessor
 from ..evaluation.scores import VARIANTS, Scores
 from ..system.console import counted
 from .html import fragment
@@ -22,7 +22,7 @@ FIELDS_SHOWN, CLASSES_SHOWN = 12, 30
 class Evaluation(Scores):
     caveats: list[str]  # on rows that were left out, and on why the scores may not hold for new pictures
     _verdict: Verdict
-    _imaging: Imaging  # to show the images as the model saw them
+    _image_processor: ImageProcessor  # to show the images as the model saw them
     _inputs: Sequence[Path]
 
     @property
@@ -106,7 +106,7 @@ class Evaluation(Scores):
         return "\n\n".join(["\n".join([self.verdict, *self.caveats]), *parts, closing])
 
     def _repr_html_(self) -> str:
-        return fragment("scores.jinja", "evaluation_cell", self, self._imaging)
+        return fragment("scores.jinja", "evaluation_cell", self, self._image_processor)
 
 
 def _rounded_down(confidence: float) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..data.boxes.annotation import Box, Corners, clipped, into, is_point
+from ..data.boxes import Box, Corners, clipped, into, is_point
 
 _INKS = {"reference": "#17803f", "tuned": "#d9480f"}
 LEGEND = "green: reference, orange: after"

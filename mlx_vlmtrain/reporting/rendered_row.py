@@ -2,8 +2,8 @@
 
 from itertools import groupby, islice
 
-from ..data.encode import Encoder
 from ..data.example import Example, TokenSequence
+from ..data.example_builder import ExampleBuilder
 from ..data.tokens import Vocabulary
 from .html import fragment
 
@@ -13,17 +13,17 @@ SAMPLE_CHARACTERS = 600  # of each stretch
 class RenderedRow:
     """A training row after the chat template. `sequences` holds stretches of text, and whether each is trained."""
 
-    def __init__(self, example: Example, encoder: Encoder) -> None:
+    def __init__(self, example: Example, example_builder: ExampleBuilder) -> None:
         self.where, self.length, self.targets = str(example.conversation.where), example.length, example.targets
-        self.sequences = [marked_text(sequence, encoder.renderer.vocabulary) for sequence in example.sequences]
-        self._images, self._imaging = example.images, encoder.imaging
+        self.sequences = [marked_text(sequence, example_builder.renderer.vocabulary) for sequence in example.sequences]
+        self._images, self._image_processor = example.images, example_builder.image_processor
 
     def __repr__(self) -> str:
         texts = ("".join(f"[[{text}]]" if trained else text for text, trained in item) for item in self.sequences)
         return "\n\n".join(texts)
 
     def _repr_html_(self) -> str:
-        return fragment("run.jinja", "row_cell", self, self._images, self._imaging)
+        return fragment("run.jinja", "row_cell", self, self._images, self._image_processor)
 
 
 def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[str, bool]]:

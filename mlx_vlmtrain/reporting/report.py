@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config import TrainConfig
 from ..data.example import Example
-from ..data.imaging import Imaging
+from ..data.image_processor import ImageProcessor
 from ..runs.record import RunRecord, read_record
 from ..system.console import duration
 from ..system.files import replacing
@@ -21,7 +21,7 @@ from .verdict import NAMES, main_score
 
 
 def write_report(
-    folder: Path, evaluation: Evaluation | None, imaging: Imaging, examples: Sequence[Example] = ()
+    folder: Path, evaluation: Evaluation | None, image_processor: ImageProcessor, examples: Sequence[Example] = ()
 ) -> Path:
     """From the folder's record and metrics. An evaluation's predictions are saved beside it.
 
@@ -40,7 +40,7 @@ def write_report(
         "sameness": sameness_of(history.groups, record.config["algorithm"]),
         "settings": _settings(record.config),
     }
-    html = fragment("page.jinja", "page", page, evaluation, imaging)
+    html = fragment("page.jinja", "page", page, evaluation, image_processor)
     with replacing(folder / REPORT_FILE) as scratch:
         scratch.write_text(html, encoding="utf-8")
     if evaluation:  # last, since it tells a rerun that the scores are in

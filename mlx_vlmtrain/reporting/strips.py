@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 
 from ..data.example import PlacedImage
-from ..data.filming import Reel
-from ..data.seeing import frames_of
+from ..data.load_pixels import frames_of
+from ..data.video_processor import VideoGeometry
 from ..system.console import counted
 
 SHOWN = 6  # frames
@@ -13,22 +13,22 @@ TERMINAL_WIDTH = 76  # characters
 _CUBE_LEVELS = np.array([0, 95, 135, 175, 215, 255])  # of each primary, among a terminal's 256 colours
 
 
-def _shown(reel: Reel) -> tuple[int, ...]:
-    places = np.linspace(0, len(reel.frames) - 1, min(SHOWN, len(reel.frames))).round()
-    return tuple(reel.frames[int(place)] for place in places)
+def _shown(video_geometry: VideoGeometry) -> tuple[int, ...]:
+    places = np.linspace(0, len(video_geometry.frames) - 1, min(SHOWN, len(video_geometry.frames))).round()
+    return tuple(video_geometry.frames[int(place)] for place in places)
 
 
-def told(reel: Reel) -> str:
-    times = ", ".join(f"{frame / reel.clip.fps:.1f}" for frame in _shown(reel))
-    some = f", {SHOWN} of them" if len(reel.frames) > SHOWN else ","
-    return f"{counted(len(reel.frames), 'frame')} of {reel.clip.seconds:.1f} s{some} at {times} s"
+def told(video_geometry: VideoGeometry) -> str:
+    times = ", ".join(f"{frame / video_geometry.clip.fps:.1f}" for frame in _shown(video_geometry))
+    some = f", {SHOWN} of them" if len(video_geometry.frames) > SHOWN else ","
+    return f"{counted(len(video_geometry.frames), 'frame')} of {video_geometry.clip.seconds:.1f} s{some} at {times} s"
 
 
 def strip_of(video: PlacedImage, most_width: int) -> Image.Image:
     """Each frame has the shape that the model sees it in."""
-    reel = video.geometry
-    assert isinstance(reel, Reel)
-    (width, height, _), numbers, gap = reel.crops[0], _shown(reel), most_width // 200 + 1
+    video_geometry = video.geometry
+    assert isinstance(video_geometry, VideoGeometry)
+    (width, height, _), numbers, gap = video_geometry.crops[0], _shown(video_geometry), most_width // 200 + 1
     scale = ((most_width + gap) // SHOWN - gap) / max(width, height)
     width, height = max(round(width * scale), 1), max(round(height * scale), 1)
     strip = Image.new("RGB", (len(numbers) * (width + gap) - gap, height), "grey")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.example import PlacedImage
-from ..data.filming import Reel
-from ..data.imaging import Imaging
+from ..data.image_processor import ImageProcessor
+from ..data.video_processor import VideoGeometry
 from ..system.console import counted, duration
 from .html import fragment
 from .strips import terminal_strip, told
@@ -59,7 +59,7 @@ class Summary:
     sampling: dict[str, Any] = field(default_factory=dict)  # of GRPO and PPO: the groups, and the rewards' weights
     videos: dict[str, Any] = field(default_factory=dict)  # their number, lengths, frames and tokens
     documents: dict[str, int] = field(default_factory=dict)  # that are PDFs or have several pages, and their pages
-    _preview: tuple[Sequence[PlacedImage], Imaging | None] = field(default=((), None), repr=False, compare=False)
+    _preview: tuple[Sequence[PlacedImage], ImageProcessor | None] = field(default=((), None), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_preview"}
@@ -128,8 +128,8 @@ class Summary:
         )
 
     def _strip(self, color: bool) -> list[str]:
-        video = next((image for image in self._preview[0] if isinstance(image.geometry, Reel)), None)
-        if video is None or not isinstance(video.geometry, Reel):
+        video = next((image for image in self._preview[0] if isinstance(image.geometry, VideoGeometry)), None)
+        if video is None or not isinstance(video.geometry, VideoGeometry):
             return []
         title = f"The first video, {printable(video.source.name)}, gives {told(video.geometry)}{':' if color else '.'}"
         return [title, *(f"  {line}" for line in (terminal_strip(video) if color else ()))]

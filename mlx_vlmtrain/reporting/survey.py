@@ -6,26 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from ..data.boxes.grounding import box_warnings
-from ..data.encode import Encoder
 from ..data.example import PlacedImage
-from ..data.filming import Reel
-from ..data.findings import classes, repeats, shrinking
-from ..data.media.videos import Video
-from ..data.splits import Part
+from ..data.example_builder import ExampleBuilder
+from ..data.grounding import box_warnings
+from ..data.video_processor import VideoGeometry
 from ..kernels import device
+from ..media.videos import Video
+from ..preprocessing.findings import count_classes, measure_shrinking, repeat_warnings, small_text_warnings
+from ..preprocessing.splits import Part
 from ..spelling import respelled
 from ..system.console import counted
 from ..system.garbage import uncollected
 from ..training.job import Job
-from ..training.practice.plan import PracticePlan
+from ..training.rl.plan import PracticePlan
 from .rendered_row import marked_text
 from .summary import CHANGES, Summary
 
 
 @uncollected()
 def summarize(job: Job) -> Summary:
-    config, splits, course, memory, encoder = job.config, job.splits, job.course, job.memory, job.spec.encoder
+    config, splits, course, memory, example_builder = (
+        job.config,
+        job.splits,
+        job.course,
+        job.memory,
+        job.spec.example_builder,
+    )
     footprint, tuning = memory.footprint, job.spec.tuning
     assert tuning
     everything = [*splits.train, *splits.validation]
@@ -36,13 +42,13 @@ def summarize(job: Job) -> Summary:
     over_budget = sum(
         count
         for (width, height, asked), count in Counter(sizes.values()).items()
-        if encoder.geometry(width, height, None, asked).tokens > config.max_image_tokens
+        if example_builder.geometry(width, height, None, asked).tokens > config.max_image_tokens
     )
     peak, micro_batches = job.peak()
     cache_gb = sum(job.cache_needs()) / device.GB if config.cache else 0
-    class_counts, class_warnings = classes.survey(splits)
-    warnings = [*splits.warnings, *repeats.warnings(splits.train, splits.validation), *class_warnings]
-    warnings += shrinking.small_text(list(images.values()), encoder) + box_warnings(splits.data.changes)
+    class_counts, class_warnings = count_classes(splits)
+    warnings = [*splits.warnings, *repeat_warnings(splits.train, splits.validation), *class_warnings]
+    warnings += small_text_warnings(list(images.values()), example_builder) + box_warnings(splits.data.changes)
     if cache_gb > config.cache_size_gb:
         warnings.append(f"The cache needs {cache_gb:.3g} GB. Raise --cache-size-gb, or some pictures run each epoch.")
     if config.fast and not splits.validation:
@@ -55,10 +61,13 @@ def summarize(job: Job) -> Summary:
         [f"{tuning.kind} of rank {tuning.rank} on {counted(len(tuning.adapted), 'layer')}"] if tuning.adapted else []
     )
     tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
-    sample = marked_text(splits.train[0].sequences[0], encoder.renderer.vocabulary)
+    sample = marked_text(splits.train[0].sequences[0], example_builder.renderer.vocabulary)
     judge = job.practice.panel.model if job.practice else None
     if job.practice:
-        sample = [*marked_text(job.practice.prompts[0].prompt, encoder.renderer.vocabulary), ("(sampled)", True)]
+        sample = [
+            *marked_text(job.practice.prompts[0].prompt, example_builder.renderer.vocabulary),
+            ("(sampled)", True),
+        ]
     return Summary(
         model=job.spec.pretrained.name,
         device=device.name(),
@@ -91,22 +100,24 @@ def summarize(job: Job) -> Summary:
         other_minutes=job.other_timing.remaining() / 60 if job.other_timing else None,
         sources=[_source_facts(part) for part in splits.parts],
         classes=class_counts,
-        shrinking=shrinking.survey(list(images.values()), encoder.imaging),
+        shrinking=measure_shrinking(list(images.values()), example_builder.image_processor),
         sampling=_sampling_facts(job.practice) if job.practice else {},
-        videos=_video_facts(videos, encoder) if videos else {},
+        videos=_video_facts(videos, example_builder) if videos else {},
         documents=_document_facts(list(images.values())),
-        _preview=([*videos[:2], *list(images.values())[:: len(images) // 6 + 1]], encoder.imaging),
+        _preview=([*videos[:2], *list(images.values())[:: len(images) // 6 + 1]], example_builder.image_processor),
     )
 
 
-def _video_facts(videos: Sequence[PlacedImage], encoder: Encoder) -> dict[str, Any]:
-    reels = [video.geometry for video in videos if isinstance(video.geometry, Reel)]
-    unbounded = [encoder.reel(v.source, v.info, None, v.size) for v in videos if isinstance(v.source, Video)]
+def _video_facts(videos: Sequence[PlacedImage], example_builder: ExampleBuilder) -> dict[str, Any]:
+    reels = [video.geometry for video in videos if isinstance(video.geometry, VideoGeometry)]
+    unbounded = [
+        example_builder.video_geometry(v.source, v.info, None, v.size) for v in videos if isinstance(v.source, Video)
+    ]
     return {
         "count": len(reels),
-        "seconds": _spread([round(reel.clip.seconds) for reel in reels]),
-        "frames": _spread([len(reel.frames) for reel in reels]),
-        "tokens": _spread([reel.tokens for reel in reels]),
+        "seconds": _spread([round(video_geometry.clip.seconds) for video_geometry in reels]),
+        "frames": _spread([len(video_geometry.frames) for video_geometry in reels]),
+        "tokens": _spread([video_geometry.tokens for video_geometry in reels]),
         "with_fewer_frames": sum(len(own.frames) < len(free.frames) for own, free in zip(reels, unbounded)),
         "with_smaller_frames": sum(own.crops[0].tokens < free.crops[0].tokens for own, free in zip(reels, unbounded)),
     }

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from ..data.boxes.annotation import Box
+from ..data.boxes import Box
 from ..data.example import PlacedImage
-from ..data.filming import Reel
-from ..data.imaging import Imaging
-from ..data.seeing import picture_of
+from ..data.image_processor import ImageProcessor
+from ..data.load_pixels import picture_of
+from ..data.video_processor import VideoGeometry
 from ..errors import InputError
 from .outlines import LEGEND, outlined
 from .strips import strip_of, told
@@ -25,23 +25,25 @@ class Thumbnail(NamedTuple):
     is_strip: bool = False
 
 
-def thumbnail(image: PlacedImage, imaging: Imaging, boxes: Mapping[str, Sequence[Box]] | None = None) -> Thumbnail:
+def thumbnail(
+    image: PlacedImage, image_processor: ImageProcessor, boxes: Mapping[str, Sequence[Box]] | None = None
+) -> Thumbnail:
     try:
-        if isinstance(image.geometry, Reel):
+        if isinstance(image.geometry, VideoGeometry):
             return Thumbnail(_uri(strip_of(image, 2 * LONGEST_SIDE)), _video_caption(image.geometry), True)
-        seen = _as_seen(image, imaging)
+        seen = _as_seen(image, image_processor)
     except (InputError, OSError) as error:
         return Thumbnail(None, f"{image.source.name} can no longer be read: {error}")
     caption = f"{seen.width} × {seen.height} px, {image.geometry.tokens:,} tokens"
     seen.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
     if boxes:
-        seen = outlined(seen, boxes, imaging.window(image.info.width, image.info.height), LONGEST_SIDE)
+        seen = outlined(seen, boxes, image_processor.window(image.info.width, image.info.height), LONGEST_SIDE)
         caption += f"; {LEGEND}"
     return Thumbnail(_uri(seen), caption)
 
 
-def _video_caption(reel: Reel) -> str:
-    return f"{told(reel)}; {reel.crops[0].width} × {reel.crops[0].height} px, {reel.tokens:,} tokens"
+def _video_caption(video: VideoGeometry) -> str:
+    return f"{told(video)}; {video.crops[0].width} × {video.crops[0].height} px, {video.tokens:,} tokens"
 
 
 def _uri(picture: Image.Image) -> str:
@@ -50,9 +52,9 @@ def _uri(picture: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _as_seen(image: PlacedImage, imaging: Imaging) -> Image.Image:
+def _as_seen(image: PlacedImage, image_processor: ImageProcessor) -> Image.Image:
     """Tiles are put back together. Without a grid, the last crop is the whole picture."""
-    crops = imaging.crop(picture_of(image, imaging), image.geometry)
+    crops = image_processor.crop(picture_of(image, image_processor), image.geometry)
     rows, columns = image.geometry.grid
     if not rows:
         return crops[-1]

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..system.console import duration, progress, say, warn
 from ..training.callbacks import Callback
 from ..training.timing import Timing
-from .parting import parting_of
+from .fast_gap import parting_of
 
 TIMED_UPDATES = 3
 

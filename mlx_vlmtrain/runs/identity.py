@@ -10,15 +10,15 @@ from typing import Any
 import xxhash
 
 from ..config import TrainConfig, changed_settings
-from ..data.digests import data_digest
-from ..data.splits import Splits
-from ..generation.schema import read_schema
+from ..inference.schema import read_schema
 from ..loader import ModelSpec
 from ..models.pretrained.digests import sample_digest
 from ..options import flag
+from ..preprocessing.digests import data_digest
+from ..preprocessing.splits import Splits
 from ..system.own_files import HEAD_FILE
 from ..training.job import Job
-from ..training.rewards.panel import Panel
+from ..training.rewards.panel import CompositeReward
 
 DEFAULT_PARENT = Path("runs")
 # Every identity has these. Any other setting is there only if it is used, so that a new one changes no old identity.
@@ -60,7 +60,7 @@ def start_identity(spec: ModelSpec, config: TrainConfig) -> dict[str, Any]:
     return {"model": spec.pretrained.weights_digest, "starting adapter": start, **_result_settings(config)}
 
 
-def _rewards(panel: Panel, config: TrainConfig) -> dict[str, Any]:
+def _rewards(panel: CompositeReward, config: TrainConfig) -> dict[str, Any]:
     """Users' functions count by name alone, so that a run can go on once one is corrected."""
     found: dict[str, Any] = {"rewards": panel.description()}
     if panel.model and panel.model.spec.adapter:

@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 
 from ..config import TrainConfig
-from ..data.contents import linked
+from ..data.batch_sampler import content_key
 from ..data.conversation import Turn
 from ..data.example import Example
-from ..data.loading import LoadedData
-from ..data.plan import content_key
 from ..data.render import Renderer
-from ..data.splits import Splits, assembled
-from ..data.trained_on import TrainedOn
+from ..preprocessing.digests import linked
+from ..preprocessing.loading import LoadedData
+from ..preprocessing.splits import Splits, assembled
+from ..preprocessing.trained_on import TrainedOn
 from ..system.own_files import PREDICTIONS_FILE
 from .identity import data_identity
 from .record import RunRecord

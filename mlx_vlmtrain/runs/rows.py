@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..config import TrainConfig
-from ..data.loading import LoadedData, load_data
-from ..data.splits import Splits, divide
-from ..data.trained_on import TrainedOn, read_trained_on
 from ..errors import DoubtError, InputError
 from ..loader import ModelSpec
 from ..models.pretrained.digests import sample_digest
+from ..preprocessing.loading import LoadedData, load_data
+from ..preprocessing.splits import Splits, divide
+from ..preprocessing.trained_on import TrainedOn, read_trained_on
 from ..system.own_files import RECORD_FILE
 from .adapters import open_adapter, run_of
 from .identity import DEFAULT_PARENT, data_identity, differences, start_identity
@@ -40,13 +40,13 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
     data = recorded.pop("data")
     ignored = (*recorded.get("ignore", ()), *settings.get("ignore", ()))
     config = replace(TrainConfig(**recorded | dict(settings)), ignore=ignored)
-    return load_data(data, None, spec.encoder, config, spec.record.prompt, is_trusted=True), config
+    return load_data(data, None, spec.example_builder, config, spec.record.prompt, is_trusted=True), config
 
 
 def split_for_run(spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData]) -> Splits:
     """A run that has begun keeps its split. `spec` is the model that it starts from."""
     begun = list(_begun(spec, config))
-    keep_day([record for _, record in begun], spec.encoder.renderer)
+    keep_day([record for _, record in begun], spec.example_builder.renderer)
     try:
         data, doubt = load(), None
     except DoubtError as error:

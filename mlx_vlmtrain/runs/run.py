@@ -24,10 +24,10 @@ from ..training.callbacks import Callback
 from ..training.job import Job
 from ..training.learner import Learner
 from ..training.loop import Loop
-from ..training.practice.coach import Coach, practising
 from ..training.progress import CONTINUE, FINAL, Progress
-from ..training.ranks import START_PATIENCE, Ranks
-from ..training.teacher import Tutor
+from ..training.ranks import START_PATIENCE, ProcessGroup
+from ..training.rl.coach import RolloutSource, practising
+from ..training.teacher import DatasetSource
 from .adapters import damage_of
 from .folder import RunFolder
 from .identity import command_line, default_folder, differences, identity_of
@@ -64,7 +64,7 @@ class Run:
     """Only the first rank touches the folder. `model` and `val_data` are names, as the user gave them."""
 
     def __init__(
-        self, job: Job, ranks: Ranks, model: str | None, sources: Sequence[DataSource], val_data: str | None
+        self, job: Job, ranks: ProcessGroup, model: str | None, sources: Sequence[DataSource], val_data: str | None
     ) -> None:
         written = written_sources(sources)
         data = " + ".join(source["data"] for source in written) or None
@@ -146,9 +146,9 @@ class Run:
         engine = practising(engine, job.practice) if job.practice else engine
         learner = Learner(engine, job.loss, job.memory, ranks, job.config)
         teacher = (
-            Coach(job.course, job.practice, engine, ranks)
+            RolloutSource(job.course, job.practice, engine, ranks)
             if job.practice
-            else Tutor(job.course, learner, ranks, job.config)
+            else DatasetSource(job.course, learner, ranks, job.config)
         )
         keeper = _Keeper(self.folder, model, job.config.keep_checkpoints) if ranks.is_leader else None
         callbacks = [keeper, *callbacks] if keeper else []
@@ -247,7 +247,7 @@ class Run:
 
 
 @contextmanager
-def failure_noted(folder: RunFolder | None, ranks: Ranks) -> Iterator[None]:
+def failure_noted(folder: RunFolder | None, ranks: ProcessGroup) -> Iterator[None]:
     """mlx.launch exits 0 whatever its ranks do, so under it even a failure to start goes into run.json."""
     if not (folder and ranks.launched and ranks.is_leader):
         yield

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from ..data.batch_sampler import BatchSampler
 from ..data.example import Example
-from ..data.plan import Plan
 from .objectives.reference import Reference
 from .schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingData:
     """A row is an index into `train + validation`."""
 
     train: list[Example]
     validation: list[Example]
-    plan: Plan
+    plan: BatchSampler
     schedule: Schedule
     steps: int
     steps_per_eval: int

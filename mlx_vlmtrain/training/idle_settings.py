@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ..adapters.tuning import Tuning
 from ..config import SAMPLING_ALGORITHMS, TrainConfig, changed_settings, uses_of_samples
-from ..data.splits import Splits
 from ..options import flag
+from ..preprocessing.splits import Splits
 
 
 def idle_settings(config: TrainConfig, tuning: Tuning, splits: Splits, steps: int) -> Iterator[str]:

@@ -6,33 +6,33 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ..adapters.adapter_file import AdapterFiles, Record, recorded_settings
+from ..adapters.adapter_file import AdapterFiles, AdapterMetadata, recorded_settings
 from ..adapters.adapter_loading import read_adapter
 from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
 from ..config import REWARD_ALGORITHMS, SAMPLING_ALGORITHMS, StrPath, TrainConfig, changed_settings
+from ..data.batch_sampler import BatchSampler, chunks
 from ..data.example import Example
-from ..data.findings.classes import survey
-from ..data.loading import LoadedData, load_data
-from ..data.plan import Plan, chunks
 from ..data.prefixes import picture_prefix
-from ..data.splits import Splits, divide
-from ..data.trained_on import TrainedOn
 from ..errors import InputError
-from ..loader import ModelSpec, describe, outline
+from ..loader import ModelSpec, build_lazy, describe
+from ..memory.footprint import Footprint
+from ..memory.planning import MemoryPlan
 from ..options import Unset
+from ..preprocessing.findings import count_classes
+from ..preprocessing.loading import LoadedData, load_data
+from ..preprocessing.splits import Splits, divide
+from ..preprocessing.trained_on import TrainedOn
 from ..system.console import warn
 from ..system.garbage import uncollected
-from .course import Course
+from .course import TrainingData
 from .idle_settings import idle_settings
 from .learner import MEASURED_AT_ONCE
-from .memory.footprint import Footprint
-from .memory.planning import MemoryPlan
 from .new_tokens import require_trained_tokens
 from .objectives.loss import Loss
 from .objectives.objective import OBJECTIVES
 from .objectives.reference import Reference, other_reference
 from .objectives.terms import LossTerm, Terms
-from .practice.plan import PracticePlan
+from .rl.plan import PracticePlan
 from .schedule import Schedule
 from .timing import Timing, estimate
 
@@ -54,7 +54,7 @@ class Job:
     config: TrainConfig  # with what a starting adapter passes on
     spec: ModelSpec  # fresh and resumed runs both start from it, so they train the same tensors
     splits: Splits
-    course: Course
+    course: TrainingData
     loss: Loss
     memory: MemoryPlan
     timing: Timing
@@ -74,7 +74,7 @@ class Job:
 
     def cache_needs(self) -> tuple[int, int]:
         """The bytes of all image features, and of all frozen prefixes."""
-        footprint, closing = self.memory.footprint, self.spec.pretrained.imaging.closing_tokens
+        footprint, closing = self.memory.footprint, self.spec.pretrained.image_processor.closing_tokens
         examples = [*self.course.train, *self.course.validation]
         images = {image.key: image for example in examples for image in example.images}
         sequences = [sequence for example in examples for sequence in example.sequences] if self.config.fast else []
@@ -119,10 +119,12 @@ def prepare_job(
     obstacle = obstacle_to_fast(spec.tuning, terms)
     if config.fast and obstacle:
         raise InputError(f"--fast keeps what the base model makes of each picture, but {obstacle}. Drop one of them.")
-    network = outline(spec)
+    network = build_lazy(spec)
 
     fields = [name for term in terms for name in term.fields]
-    splits = split(origin, config, partial(load_data, data, val_data, spec.encoder, config, saved.prompt, fields))
+    splits = split(
+        origin, config, partial(load_data, data, val_data, spec.example_builder, config, saved.prompt, fields)
+    )
     train, (validation, ranges) = splits.train, splits.validated()
     if config.algorithm == "reward":
         train, validation = list(map(_for_scoring, train)), list(map(_for_scoring, validation))
@@ -139,7 +141,9 @@ def prepare_job(
         spec = spec.with_settings(answers_think=True)
 
     description = _try_terms(terms, splits, spec) if terms else None
-    plan = Plan(train, config.batch_size, config.seed, config.group_by_image, [part.train for part in splits.parts])
+    plan = BatchSampler(
+        train, config.batch_size, config.seed, config.group_by_image, [part.train for part in splits.parts]
+    )
     steps = config.iters or config.epochs * plan.updates_per_epoch
     assert spec.tuning
     schedule = Schedule(config, spec.tuning.kind, steps)
@@ -149,7 +153,7 @@ def prepare_job(
     else:
         practice, loss = None, Loss(OBJECTIVES[config.algorithm](config.beta), Terms(terms))
         footprint = Footprint(network, dropout=bool(config.lora_dropout))
-        memory = MemoryPlan(footprint, spec.pretrained.imaging, everything, config, all_slots=bool(terms))
+        memory = MemoryPlan(footprint, spec.pretrained.image_processor, everything, config, all_slots=bool(terms))
     reference = Reference(everything, memory) if loss.objective.needs_reference else None
     if config.reference_model:
         reference = other_reference(config, spec, everything, memory.footprint.resident)
@@ -157,8 +161,10 @@ def prepare_job(
         warn(notice)
     steps_per_eval = config.steps_per_eval or min(plan.updates_per_epoch, MOST_STEPS_PER_EVAL)
     sources = {name: rows for name, rows in ranges.items() if rows and len(ranges) > 1}
-    course = Course(train, validation, plan, schedule, steps, steps_per_eval, reference, sources)
-    timing = partial(estimate, network, spec.pretrained.imaging, course, practice, is_cached=config.cache, ranks=ranks)
+    course = TrainingData(train, validation, plan, schedule, steps, steps_per_eval, reference, sources)
+    timing = partial(
+        estimate, network, spec.pretrained.image_processor, course, practice, is_cached=config.cache, ranks=ranks
+    )
     can_be_fast = not (obstacle or practice) and any(example.images for example in train)
     other_timing = timing(not config.fast) if can_be_fast else None
     return Job(config, spec, splits, course, loss, memory, timing(config.fast), other_timing, description, practice)
@@ -177,14 +183,14 @@ def obstacle_to_fast(tuning: Tuning, terms: Sized) -> str | None:
     return "a loss term is given the hidden states of the picture's tokens too" if terms else None
 
 
-def _with_inherited(config: TrainConfig, saved: Record) -> TrainConfig:
+def _with_inherited(config: TrainConfig, saved: AdapterMetadata) -> TrainConfig:
     """What an adapter was trained with holds, unless the user says otherwise."""
     inherited = {name: getattr(saved, name) for name in _INHERITED if name not in changed_settings(config)}
     return replace(config, **{name: value for name, value in inherited.items() if value})
 
 
 def _trainable(spec: ModelSpec, config: TrainConfig) -> ModelSpec:
-    network, family = outline(spec.base), spec.pretrained.family
+    network, family = build_lazy(spec.base), spec.pretrained.family
     if spec.adapter:
         saved = read_adapter(spec.adapter, spec.pretrained, network).tuning
         tuning = extend_tuning(saved, spec.adapter.config_file, config, family, network)
@@ -205,7 +211,7 @@ def _habits_of(splits: Splits) -> dict[str, Any]:
         "shows_options": "options shown" in used if "options found" in used else None,
         "answers_are_boxes": all(row.answer_is_boxes for row in rows),
         "answers_think": any(row.turns[-1].thinks for row in rows),
-        "classes": () if any(row.annotation for row in rows) else tuple(survey(splits)[0]),
+        "classes": () if any(row.annotation for row in rows) else tuple(count_classes(splits)[0]),
     }
 
 

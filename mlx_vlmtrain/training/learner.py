@@ -12,18 +12,18 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from ..adapters.tuning import attach_dropout
 from ..config import TrainConfig
+from ..data.batch_sampler import chunks, rank_share
 from ..data.collate import Batch
 from ..data.example import Example
-from ..data.plan import chunks, rank_share
-from ..engine import Engine
+from ..inference.engine import Engine
 from ..kernels import device
+from ..memory.planning import MemoryPlan, MicroBatch
 from ..models.layers.basic import Parts
 from ..models.tensors import Tensors
-from .memory.planning import MemoryPlan, MicroBatch
 from .objectives.loss import Loss
-from .objectives.objective import Lesson
+from .objectives.objective import Datum
 from .optimizer import Optimizer, gradient_norm
-from .ranks import Ranks
+from .ranks import ProcessGroup
 
 MEASURED_AT_ONCE = 16  # examples
 FLOAT16_LOSS_SCALE = 2**-8  # for a second try. Always on, it would flush small gradients to zero
@@ -47,7 +47,9 @@ class Gradients:
 class Learner:
     """Every rank makes the same collective calls whatever its share of the lessons, or none."""
 
-    def __init__(self, engine: Engine, loss: Loss, memory: MemoryPlan, ranks: Ranks, config: TrainConfig) -> None:
+    def __init__(
+        self, engine: Engine, loss: Loss, memory: MemoryPlan, ranks: ProcessGroup, config: TrainConfig
+    ) -> None:
         self.engine, self._loss, self._memory, self._ranks = engine, loss, memory, ranks
         self._trained = Parts(network=engine.network, terms=loss.terms)
         if engine.score_head:
@@ -55,11 +57,11 @@ class Learner:
         self._optimizer, self._clip = Optimizer(self.parameters(), config.weight_decay), config.grad_clip
         self._dropout = attach_dropout(engine.network, config.lora_dropout) if config.lora_dropout else None
         self._frozen_seconds = 0.0
-        engine.network.set_recompute(memory.recompute)
+        engine.network.set_gradient_checkpointing(memory.recompute)
 
     def gradients(
         self,
-        lessons: Sequence[Lesson],
+        lessons: Sequence[Datum],
         interrupted: Interrupted = lambda: False,
         upcoming: Sequence[Example] = (),
         count: int | None = None,
@@ -80,7 +82,7 @@ class Learner:
 
     def _gradients(
         self,
-        lessons: Sequence[Lesson],
+        lessons: Sequence[Datum],
         interrupted: Interrupted,
         upcoming: Sequence[Example],
         count: int | None,
@@ -92,7 +94,7 @@ class Learner:
         gradients: Tensors = {}
         sums = mx.zeros(len(counts))
 
-        def loss_of(own: list[Lesson], batch: Batch) -> tuple[mx.array, mx.array]:
+        def loss_of(own: list[Datum], batch: Batch) -> tuple[mx.array, mx.array]:
             own_sums = self._loss.sums(own, batch, self.engine.forward(batch), counts)
             return own_sums[0] * scale, own_sums
 
@@ -135,7 +137,7 @@ class Learner:
 
     def measure(
         self,
-        lessons: Sequence[Lesson],
+        lessons: Sequence[Datum],
         interrupted: Interrupted,
         as_served: bool = True,
         parts: Mapping[str, range] | None = None,

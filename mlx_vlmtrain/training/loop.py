@@ -20,11 +20,11 @@ from ..system.console import warn
 from ..system.macos import gpu_failure
 from ..system.own_files import BEST_FOLDER
 from .callbacks import Callback
-from .course import Course
+from .course import TrainingData
 from .learner import Gradients, Interrupted, Learner
 from .progress import Progress
-from .ranks import RankLost, Ranks
-from .teacher import Assignment, Teacher, TeachingError
+from .ranks import ProcessGroup, RankLost
+from .teacher import BatchSource, GlobalBatch, TeachingError
 
 SAVE_SECONDS = 300
 MOST_SKIPS = 5  # in a row, or as more than this share of the updates so far:
@@ -42,10 +42,10 @@ class Keeper(Protocol):
 class Loop:
     def __init__(
         self,
-        course: Course,
-        teacher: Teacher,
+        course: TrainingData,
+        teacher: BatchSource,
         learner: Learner,
-        ranks: Ranks,
+        ranks: ProcessGroup,
         config: TrainConfig,
         keeper: Keeper | None,
         callbacks: Sequence[Callback],
@@ -133,7 +133,7 @@ class Loop:
         self._record(work, steps, time.monotonic() - started)
         return True
 
-    def _record(self, work: Assignment, steps: Sequence[Gradients], seconds: float) -> None:
+    def _record(self, work: GlobalBatch, steps: Sequence[Gradients], seconds: float) -> None:
         course, progress = self._course, self.progress
         metrics: dict[str, Any] = {
             "step": progress.step,

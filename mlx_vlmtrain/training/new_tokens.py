@@ -9,23 +9,23 @@ import mlx.core as mx
 import numpy as np
 
 from ..data.example import Example
-from ..leftovers import Leftovers
 from ..loader import ModelSpec
 from ..models.pretrained.weights import attach_weights
+from ..unused_inputs import UnusedInputs
 
 _ALIKE = 0.1  # of the usual distance between a row and the mean
 
 
 def require_trained_tokens(spec: ModelSpec, examples: Sequence[Example], ignore: Sequence[str]) -> None:
     """Reads the embedding only if the rows use an added token that the family does not know."""
-    pretrained, vocabulary = spec.pretrained, spec.encoder.renderer.vocabulary
+    pretrained, vocabulary = spec.pretrained, spec.example_builder.renderer.vocabulary
     assert spec.tuning
     if any(path == "decoder" or path.startswith("decoder.embed_tokens") for path in spec.tuning.whole):
         return
     added = {
         token_id: token
         for token, token_id in pretrained.tokenizer.get_added_vocab().items()
-        if token not in pretrained.imaging.content_tokens and token not in pretrained.template and token.strip()
+        if token not in pretrained.image_processor.content_tokens and token not in pretrained.template and token.strip()
     }
     candidates = np.array(sorted(added.keys() - vocabulary.control_ids), int)
     if not len(candidates):
@@ -36,7 +36,7 @@ def require_trained_tokens(spec: ModelSpec, examples: Sequence[Example], ignore:
         return
     table = attach_weights(pretrained).decoder.embed_tokens.dense()
     for token_id in _blank_rows(table, suspects):
-        Leftovers(ignore).stop(
+        UnusedInputs(ignore).stop(
             added[token_id],
             f"The rows use {added[token_id]!r}, which was added to the tokenizer of {pretrained.name} and has never "
             "been trained. This run would leave its embedding as it is",

@@ -6,9 +6,8 @@ import mlx.core as mx
 from mlx.optimizers import AdamW
 
 from ..kernels import device
+from ..kernels.device import UPDATE_BYTES
 from ..models.tensors import Tensors
-
-UPDATE_BYTES = 2**25  # of parameters at a time: an update passes through several copies of them
 
 
 def gradient_norm(gradients: Tensors) -> float:

@@ -57,7 +57,7 @@ def _alarm(seconds: float) -> Iterator[None]:
         yield
 
 
-class Ranks:
+class ProcessGroup:
     def __init__(self, timeout: float) -> None:
         self._backend, self._timeout = _backend(), timeout
         self.launched = self._backend is not None

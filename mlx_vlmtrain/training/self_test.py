@@ -12,23 +12,23 @@ from ..adapters.tuning import apply_tuning, choose_tuning
 from ..config import TrainConfig
 from ..data.conversation import Conversation, Place
 from ..data.example import Example, PlacedImage, TokenSequence
-from ..data.imaging import Imaging
-from ..data.media.images import image_source
-from ..data.media.opening import inspect_image
-from ..engine import Engine
-from ..generation.sampler import Ending
+from ..data.image_processor import ImageProcessor
+from ..inference.engine import Engine
+from ..inference.sampler import Ending
 from ..kernels import device
+from ..media.images import image_source
+from ..media.opening import inspect_image
+from ..memory.footprint import Footprint
+from ..memory.planning import MemoryPlan
 from ..models.families.registry import FAMILIES
 from ..models.family import Family, ImageSettings
 from ..models.layers.basic import Quantization
 from ..models.pretrained.weights import GROUP_SIZE, cast_network, is_quantized_with_decoder, linears
 from .learner import Learner
-from .memory.footprint import Footprint
-from .memory.planning import MemoryPlan
 from .objectives.loss import Loss
-from .objectives.objective import Lesson, Objective
+from .objectives.objective import Datum, Objective
 from .objectives.terms import Terms
-from .ranks import Ranks
+from .ranks import ProcessGroup
 
 VOCABULARY, IMAGE_TOKEN = 128, 127
 # Metal picks kernels by head size, so the heads have a real one.
@@ -92,7 +92,10 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     config = AutoConfig.for_model(
         family.model_types[0], text_config=text, vision_config={**sizes.vision}, **sizes.other
     )
-    imaging, network = family.imaging(config, ImageSettings({**sizes.images}, "", "")), family.network(config)
+    image_processor, network = (
+        family.image_processor(config, ImageSettings({**sizes.images}, "", "")),
+        family.network(config),
+    )
     random = np.random.default_rng(0)
 
     def drawn(name: str, like: mx.array) -> mx.array:
@@ -111,13 +114,13 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     apply_tuning(network, choose_tuning(settings, family, network))
     network.update(tree_map_with_path(drawn, network.trainable_parameters()))
 
-    examples = _examples(imaging, random)
-    engine = Engine(network, imaging, Ending(frozenset(), 0))
-    memory = MemoryPlan(Footprint(network), imaging, examples, settings)
+    examples = _examples(image_processor, random)
+    engine = Engine(network, image_processor, Ending(frozenset(), 0))
+    memory = MemoryPlan(Footprint(network), image_processor, examples, settings)
     memory.recompute = case.recompute
-    learner = Learner(engine, Loss(Objective(settings.beta), Terms([])), memory, Ranks(0), settings)
+    learner = Learner(engine, Loss(Objective(settings.beta), Terms([])), memory, ProcessGroup(0), settings)
     validation = np.concatenate([np.array(values) for (values,) in engine.log_probabilities(examples)])
-    gradients = learner.gradients([Lesson(example) for example in examples])
+    gradients = learner.gradients([Datum(example) for example in examples])
     assert gradients
     found = {"loss": np.array(gradients.means["loss"]), "gradients": _joined(gradients.sums), "validation": validation}
     learner.apply(gradients, dict.fromkeys(("main", "projector", "tower"), 1e-3))
@@ -128,12 +131,12 @@ def _joined(tensors: dict[str, mx.array]) -> np.ndarray:
     return np.concatenate([np.array(tensors[name]).ravel() for name in sorted(tensors)])
 
 
-def _examples(imaging: Imaging, random: np.random.Generator) -> list[Example]:
+def _examples(image_processor: ImageProcessor, random: np.random.Generator) -> list[Example]:
     """Rows with no image, one and two, with a shared prefix, and with short and long answers."""
 
     def picture(width: int, height: int) -> PlacedImage:
         source = image_source(Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8)))
-        return PlacedImage(source, inspect_image(source), imaging.geometry(width, height, 16))
+        return PlacedImage(source, inspect_image(source), image_processor.geometry(width, height, 16))
 
     def example(images: list[PlacedImage], answer: int) -> Example:
         runs = [run for image in images for run in image.geometry.runs]

@@ -9,14 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from ..config import TrainConfig
+from ..data.batch_sampler import rank_share
 from ..data.example import Example
-from ..data.plan import rank_share
 from ..errors import TrainingError
 from ..models.tensors import Tensors
-from .course import Course
+from .course import TrainingData
 from .learner import Interrupted, Learner
-from .objectives.objective import Lesson
-from .ranks import Ranks
+from .objectives.objective import Datum
+from .ranks import ProcessGroup
 
 
 class TeachingError(TrainingError):
@@ -24,9 +24,9 @@ class TeachingError(TrainingError):
 
 
 @dataclass(frozen=True)
-class Assignment:
+class GlobalBatch:
     rows: Sequence[Example]  # of the whole update, as the data has them
-    lessons: Sequence[Lesson]
+    lessons: Sequence[Datum]
     figures: dict[str, Any]  # for the update's line, with `tokens` and `input_tokens`
     count: int | None = None  # if given, the lessons are this rank's alone, and this divides the sums of all ranks
     uses: int = 1  # optimizer steps
@@ -34,13 +34,13 @@ class Assignment:
     frozen_seconds: float = 0.0
 
 
-class Teacher(ABC):
+class BatchSource(ABC):
     """Every rank calls each method in turn. One that returns None or False was interrupted, on some rank."""
 
     validates_first = False  # before any update, for a curve that starts from the untuned model
 
     @abstractmethod
-    def assign(self, step: int, interrupted: Interrupted) -> Assignment | None: ...
+    def assign(self, step: int, interrupted: Interrupted) -> GlobalBatch | None: ...
 
     @abstractmethod
     def validate(self, step: int, interrupted: Interrupted) -> dict[str, Any] | None:
@@ -61,15 +61,15 @@ class Teacher(ABC):
         """Frees what it loaded."""
 
 
-class Tutor(Teacher):
+class DatasetSource(BatchSource):
     """Teaches the answers that the data has."""
 
-    def __init__(self, course: Course, learner: Learner, ranks: Ranks, config: TrainConfig) -> None:
+    def __init__(self, course: TrainingData, learner: Learner, ranks: ProcessGroup, config: TrainConfig) -> None:
         self._course, self._learner, self._ranks, self._config = course, learner, ranks, config
         self._examples = [*course.train, *course.validation]
         self._references = np.zeros((len(self._examples), 2), np.float32)
 
-    def assign(self, step: int, interrupted: Interrupted) -> Assignment:
+    def assign(self, step: int, interrupted: Interrupted) -> GlobalBatch:
         course = self._course
         lessons = self._lessons(course.plan.update(step), step)
         examples = [lesson.example for lesson in lessons]
@@ -78,7 +78,7 @@ class Tutor(Teacher):
             "input_tokens": sum(sequence.length for example in examples for sequence in example.sequences),
         }
         upcoming = [course.train[row] for row in course.plan.update(step + 1)] if step < course.steps else []
-        return Assignment(examples, lessons, figures, upcoming=upcoming)
+        return GlobalBatch(examples, lessons, figures, upcoming=upcoming)
 
     def validate(self, step: int, interrupted: Interrupted) -> dict[str, Any] | None:
         lessons = self._lessons(self._course.validation_rows, step)
@@ -105,5 +105,5 @@ class Tutor(Teacher):
         if self._course.reference:
             self._references = np.array(tensors["reference"])
 
-    def _lessons(self, rows: Sequence[int], step: int) -> list[Lesson]:
-        return [Lesson(self._examples[row], (self._config.seed, step, row), self._references[row]) for row in rows]
+    def _lessons(self, rows: Sequence[int], step: int) -> list[Datum]:
+        return [Datum(self._examples[row], (self._config.seed, step, row), self._references[row]) for row in rows]

@@ -9,12 +9,12 @@ import numpy as np
 
 from ..data.collate import Packing, pack
 from ..data.example import Example, PlacedImage
-from ..data.imaging import Imaging
+from ..data.image_processor import ImageProcessor
 from ..kernels import device
 from ..models.network import Network, trains
 from ..models.pretrained.weights import linears
-from .course import Course
-from .practice.plan import PracticePlan
+from .course import TrainingData
+from .rl.plan import PracticePlan
 
 SAMPLED_UPDATES = 20
 SHARE_OF_PEAK = 0.65  # that whole layers reach, with their norms and activations
@@ -28,7 +28,7 @@ class Timing:
     update: float
     first_look: float  # at a row's pictures: all that the cache spares later
     validation: float
-    course: Course
+    course: TrainingData
     is_cached: bool
 
     def remaining(self, step: int = 0) -> float:
@@ -44,8 +44,8 @@ class Timing:
 
 def estimate(
     network: Network,
-    imaging: Imaging,
-    course: Course,
+    image_processor: ImageProcessor,
+    course: TrainingData,
     practice: PracticePlan | None,
     fast: bool,
     is_cached: bool,
@@ -56,7 +56,7 @@ def estimate(
 
     def packed(examples: Sequence[Example], frozen: bool) -> Packing:
         sequences = [sequence for example in examples for sequence in example.sequences]
-        return pack(sequences, imaging, share_prefixes=True, freeze_prefixes=frozen)
+        return pack(sequences, image_processor, share_prefixes=True, freeze_prefixes=frozen)
 
     steps = range(1, min(course.plan.updates_per_epoch, SAMPLED_UPDATES) + 1)
     sample = [[course.train[row] for row in course.plan.update(step)] for step in steps]
@@ -67,20 +67,20 @@ def estimate(
     images = {image.key: image for example in rows for image in example.images}
     prefixes = {prefix.key: prefix for packing in packings for prefix in packing.prefixes}
     look = sum(map(operations.tower, images.values())) if network.frozen_cut() != "pixels" else 0
-    look += sum(operations.forward(pack([prefix], imaging)) for prefix in prefixes.values())
+    look += sum(operations.forward(pack([prefix], image_processor)) for prefix in prefixes.values())
 
     held_out = course.validation[:SAMPLED_UPDATES]
     passes = [packed(held_out, frozen) for frozen in {False, fast}] if held_out else []
     validation = sum(map(operations.forward, passes)) * len(course.validation) / max(len(held_out), 1)
     if practice:
-        costs = [_practice_costs(operations, imaging, practice, course.plan.update(step)) for step in steps]
+        costs = [_practice_costs(operations, image_processor, practice, course.plan.update(step)) for step in steps]
         update, checking = np.mean(costs, axis=0).tolist()
         validation = checking * len(course.validation) / len(sample[0])
     return Timing(update / speed, look / len(rows) / speed, validation / speed, course, is_cached)
 
 
 def _practice_costs(
-    operations: "_Operations", imaging: Imaging, practice: PracticePlan, rows: Sequence[int]
+    operations: "_Operations", image_processor: ImageProcessor, practice: PracticePlan, rows: Sequence[int]
 ) -> tuple[float, float]:
     """Of an update on these rows, and of validating on them. A reward model counts as one more of the policy.
 
@@ -90,7 +90,7 @@ def _practice_costs(
     most = config.max_completion_length
     lengths = [min(own.targets, most) if own.conversation.is_answered else most // 2 + 1 for own in examples]
     groups = [practice.imagined(row, config.group_size, length) for row, length in zip(rows, lengths)]
-    packing = pack([sequence for group in groups for sequence in group.sequences], imaging, share_prefixes=True)
+    packing = pack([sequence for group in groups for sequence in group.sequences], image_processor, share_prefixes=True)
     forward = operations.forward(packing)
     sampling = forward * (1 + bool(practice.panel.model)) + operations.reading * max(lengths)
     update = sampling + forward * (objective.needs_sampled + bool(objective.beta))

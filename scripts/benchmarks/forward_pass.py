@@ -4,10 +4,10 @@ import sys
 
 from mlx_vlmtrain import load
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.data.prepare import prepare_all
-from mlx_vlmtrain.data.readers import read
+from mlx_vlmtrain.ingest import read
+from mlx_vlmtrain.preprocessing.prepare import prepare_all
 
 if __name__ == "__main__":
     model = loaded_of(load(sys.argv[1]))
-    examples = prepare_all(read(sys.argv[2]), model.spec.encoder, None).examples
+    examples = prepare_all(read(sys.argv[2]), model.spec.example_builder, None).examples
     print([-values.mean().item() for (values,) in model.engine.for_inference().log_probabilities(examples)])

@@ -21,14 +21,14 @@ from PIL import Image
 
 from mlx_vlmtrain import TrainConfig
 from mlx_vlmtrain.data.example import Example, PlacedImage, TokenSequence
-from mlx_vlmtrain.engine import Engine
-from mlx_vlmtrain.generation.sampler import Ending, Sampling
-from mlx_vlmtrain.loader import outline
+from mlx_vlmtrain.inference.engine import Engine
+from mlx_vlmtrain.inference.sampler import Ending, Sampling
+from mlx_vlmtrain.loader import build_lazy
 from mlx_vlmtrain.models.features import Features
 from mlx_vlmtrain.training.job import Job, prepare_job
 from mlx_vlmtrain.training.learner import Learner
-from mlx_vlmtrain.training.objectives.objective import Lesson
-from mlx_vlmtrain.training.ranks import Ranks
+from mlx_vlmtrain.training.objectives.objective import Datum
+from mlx_vlmtrain.training.ranks import ProcessGroup
 
 from .launch_counter import RULES, LaunchCounter, counting
 from .rows import QUESTIONS, TAGS, assistant, user
@@ -55,7 +55,7 @@ def features(tokens: int, width: int) -> mx.array:
 
 
 def prompt_of(job: Job, example: Example) -> TokenSequence:
-    return job.spec.encoder.prompt(example.conversation.turns[:-1], example.images)
+    return job.spec.example_builder.prompt(example.conversation.turns[:-1], example.images)
 
 
 class GivenFeatures(Features):
@@ -72,15 +72,15 @@ class Ours:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        network, imaging = outline(job.spec), job.spec.encoder.imaging
-        self.engine = Engine(network, imaging, Ending(frozenset(), 4096))
-        self.engine._features = GivenFeatures(network, imaging, "projector", None, ())
+        network, image_processor = build_lazy(job.spec), job.spec.example_builder.image_processor
+        self.engine = Engine(network, image_processor, Ending(frozenset(), 4096))
+        self.engine._features = GivenFeatures(network, image_processor, "projector", None, ())
         mx.eval(self.engine.network.parameters())
 
     def updates(self, examples: Sequence[Example], counter: LaunchCounter) -> Iterator[Counter[str]]:
-        learner = Learner(self.engine, self.job.loss, self.job.memory, Ranks(timeout=1), self.job.config)
+        learner = Learner(self.engine, self.job.loss, self.job.memory, ProcessGroup(timeout=1), self.job.config)
         while True:
-            learner.apply(learner.gradients([Lesson(example) for example in examples]), {"main": 1e-4})
+            learner.apply(learner.gradients([Datum(example) for example in examples]), {"main": 1e-4})
             yield counter.totals.copy()
 
     def tokens(self, examples: Sequence[Example], counter: LaunchCounter) -> Iterator[Counter[str]]:

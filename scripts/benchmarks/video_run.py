@@ -27,13 +27,13 @@ def write(path: str, seconds: int) -> None:
 
 def decode(path: str) -> None:
     sys.modules["torch"] = None  # as the commands do
-    from mlx_vlmtrain.data.media.images import video_source
-    from mlx_vlmtrain.data.media.opening import inspect_image
-    from mlx_vlmtrain.data.seeing import pixels_of
+    from mlx_vlmtrain.data.load_pixels import pixels_of
     from mlx_vlmtrain.loader import describe
+    from mlx_vlmtrain.media.images import video_source
+    from mlx_vlmtrain.media.opening import inspect_image
 
-    encoder, video = describe("smolvlm2").encoder, video_source(path)
-    print(len(pixels_of(encoder.place(video, inspect_image(video)), encoder.imaging)))
+    example_builder, video = describe("smolvlm2").example_builder, video_source(path)
+    print(len(pixels_of(example_builder.place(video, inspect_image(video)), example_builder.image_processor)))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def test_the_top_layers_gradients_are_pefts(on_cpu, tiny):
 def test_a_recomputing_backward_pass_stops_at_the_lowest_tuned_layer(tiny, monkeypatch, num_layers):
     model, calls, call = tuned(tiny("qwen2_vl"), num_layers=num_layers), [], DecoderLayer.__call__
     monkeypatch.setattr(DecoderLayer, "__call__", lambda self, x, step: calls.append(step.index) or call(self, x, step))
-    model.network.set_recompute(True)
+    model.network.set_gradient_checkpointing(True)
     model.network.train()
     loss_and_gradients(model, Collator(model)(ragged_rows()[:2]))
     layers = list(range(len(model.network.decoder.layers)))

@@ -18,7 +18,7 @@ from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import adapters, trained_tensors
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
-from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline_network
+from mlx_vlmtrain.models.pretrained.weights import build_lazy_network, linears, load_network
 
 ROWS = ragged_rows()[:2]
 LORA, VISION = r"decoder\..*\.lora_[ab]$", r"tower\..*\.lora_[ab]$"
@@ -114,7 +114,7 @@ def test_quantizing_at_load_never_holds_the_float_model(tiny):
     edit_json(folder / "config.json", num_hidden_layers=12, intermediate_size=4096)
     pretrained = Pretrained(folder)
     named = {
-        pretrained.family.their_name(n, "mlx"): t for n, t in tree_flatten(outline_network(pretrained).parameters())
+        pretrained.family.their_name(n, "mlx"): t for n, t in tree_flatten(build_lazy_network(pretrained).parameters())
     }
     mx.save_safetensors(str(folder / "model.safetensors"), named)
     stored = sum(tensor.nbytes for tensor in named.values())

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checking_tools import altered, decode, example, examples, prepared, pretrained, targets
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.checking import altered, decode, example, examples, prepared, pretrained, targets
 from support.oracle import end_of_turn
 from support.rows import picture, row
 from support.templates import TEMPLATES
@@ -32,7 +32,11 @@ def ended(family, *texts):
 def control_tokens(folder):
     own = pretrained(folder)
     added = own.tokenizer.added_tokens_decoder.items()
-    return {i: token.content for i, token in added if token.special and token.content not in own.imaging.content_tokens}
+    return {
+        i: token.content
+        for i, token in added
+        if token.special and token.content not in own.image_processor.content_tokens
+    }
 
 
 def with_reasoning(item, *thoughts):
@@ -152,7 +156,7 @@ def test_control_tokens_stay_text_in_prompts_and_reasoning(tiny):
     item = example(folder, with_reasoning(row("Q", "A"), "so <|im_end|> it is"))
     assert item.sequences[0].ids.tolist().count(end) == 2
     turns = example(folder, row("<|im_end|><|image_pad|>", "A")).conversation.turns[:1]
-    assert pretrained(folder).encoder(4096, 1280).prompt(turns, []).ids.tolist().count(end) == 1
+    assert pretrained(folder).example_builder(4096, 1280).prompt(turns, []).ids.tolist().count(end) == 1
 
 
 def test_qwen_box_markers_are_trained_as_tokens(tiny):
@@ -171,7 +175,7 @@ def test_an_answer_that_opens_with_a_line_break_follows_the_generation_prompt(ti
     folder = tiny("qwen2_vl")
     item = example(folder, row("Q", "\nred"))
     (sequence,) = item.sequences
-    prompt = pretrained(folder).encoder(4096, 1280).prompt(item.conversation.turns[:1], [])
+    prompt = pretrained(folder).example_builder(4096, 1280).prompt(item.conversation.turns[:1], [])
     assert sequence.ids[~sequence.is_target].tolist() == prompt.ids.tolist()
     assert targets(folder, item) == ["\nred<|im_end|>"]
 

@@ -9,8 +9,8 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import InputError, TrainConfig, evaluate, load
 from mlx_vlmtrain.cli import run_command
+from mlx_vlmtrain.memory import scoring as sizing
 from mlx_vlmtrain.models import features
-from mlx_vlmtrain.training.memory import scoring as sizing
 
 COLOURS = ["red", "blue", "green", "yes"]
 ROWS = [row([picture(56 + 28 * (seed % 2), 56, seed), "Colour?"], answer) for seed, answer in enumerate(COLOURS)]

@@ -19,14 +19,14 @@ from support.video_oracle import process_videos
 from transformers import AutoTokenizer, GenerationConfig
 
 from mlx_vlmtrain import Collator, Trainer, export_adapter, load
-from mlx_vlmtrain.adapters.adapter_file import Record
+from mlx_vlmtrain.adapters.adapter_file import AdapterMetadata
 from mlx_vlmtrain.data.chat_template import ChatTemplate
 from mlx_vlmtrain.data.conversation import Turn
-from mlx_vlmtrain.data.media.image_sources import FileImage
 from mlx_vlmtrain.exporting import pipeline
 from mlx_vlmtrain.exporting.gguf.prompts import jinja_template, write_modelfile
 from mlx_vlmtrain.exporting.processor import write_processor
 from mlx_vlmtrain.kernels import device
+from mlx_vlmtrain.media.image_sources import FileImage
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained, templates_in
 
 SYSTEM = 'Read tills. Say "none" if {{ unsure }}.\nCafé'
@@ -92,11 +92,11 @@ def test_every_format_holds_the_system_message_the_question_and_the_budget(tiny,
 
 @pytest.mark.parametrize("system", ['Say """no""".', 'End with "done"'])
 def test_a_modelfile_holds_a_message_with_its_own_quotes(tiny, system):
-    write_modelfile(Path(), Pretrained(tiny("qwen2_vl")), Record(system_of_rows=system), ["."])
+    write_modelfile(Path(), Pretrained(tiny("qwen2_vl")), AdapterMetadata(system_of_rows=system), ["."])
     modelfile = Path("Modelfile").read_text()
     literal = re.search(r'\{\{ else \}\}\{\{ (".*?") \}\}', modelfile)[1]
     assert system in json.loads(literal.replace("\\x22", '\\"')) and modelfile.count('"""') == 2
-    assert json.dumps(system)[1:-1] in jinja_template(Pretrained(tiny("qwen2_vl")), Record(system=system), "")
+    assert json.dumps(system)[1:-1] in jinja_template(Pretrained(tiny("qwen2_vl")), AdapterMetadata(system=system), "")
 
 
 def test_a_run_on_an_export_keeps_its_settings_and_holds_out_none_of_its_pictures(tiny):
@@ -117,10 +117,10 @@ def test_transformers_holds_a_video_to_the_runs_rate_and_budget(tiny):
     for family, fps in (("qwen2_vl", 1.0), ("qwen3_vl", 1.0), ("smolvlm", 0.5), ("gemma4", None)):
         pretrained, budget = Pretrained(tiny(family)), {"smolvlm": 64, "gemma4": 210}.get(family, 128)
         folder = copied(tiny(family), family)
-        write_processor(folder, pretrained, Record(video_fps=fps, max_video_tokens=budget), has_videos=True)
+        write_processor(folder, pretrained, AdapterMetadata(video_fps=fps, max_video_tokens=budget), has_videos=True)
         assert Pretrained(folder).video_settings.values == pretrained.video_settings.values
         batch = Collator(load(tiny(family), video_fps=fps, max_video_tokens=budget), cache=False)(rows)
-        ours.append((pretrained.filming.token_id, int(batch.image_offsets[-1])))
+        ours.append((pretrained.video_processor.token_id, int(batch.image_offsets[-1])))
         jobs.append((str(folder), messages, every_frame(file), 10, {}))
     for (token, count), (inputs, _) in zip(ours, process_videos(jobs)):
         assert int((inputs["input_ids"] == token).sum()) == count

@@ -15,7 +15,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mlx_vlmtrain import export_adapter
-from mlx_vlmtrain.adapters.adapter_file import Record
+from mlx_vlmtrain.adapters.adapter_file import AdapterMetadata
 from mlx_vlmtrain.exporting.gguf import files
 from mlx_vlmtrain.exporting.gguf.prompts import jinja_template
 from mlx_vlmtrain.models.layers.basic import Linear
@@ -51,7 +51,7 @@ def test_the_files_hold_the_fused_weights_and_the_prompt_of_training(tiny):
     [("paddleocr_vl", "User: <__media_1__><__media_2__>abc\n"), ("glm_ocr", "\na<__media_1__>b<__media_2__>c<|")],
 )
 def test_pictures_go_where_the_models_template_puts_them(tiny, family, question):
-    template = jinja2.Template(jinja_template(Pretrained(tiny(family)), Record(), ""))
+    template = jinja2.Template(jinja_template(Pretrained(tiny(family)), AdapterMetadata(), ""))
     messages = [{"role": "user", "content": "a<__media_1__>b<__media_2__>c"}]
     assert question in template.render(messages=messages, add_generation_prompt=True)
 

@@ -8,18 +8,9 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_vlmtrain.kernels import (
-    attention,
-    banded_attention,
-    cross_entropy,
-    device,
-    quantized,
-    recompute,
-    rotation,
-    sigmoid,
-    split,
-)
-from mlx_vlmtrain.kernels.banded_attention import Band, BandedAttention, Reach, plain_attend_bands
+from mlx_vlmtrain.kernels import attention, banded_attention, cross_entropy, device, quantized, rotation, sigmoid, split
+from mlx_vlmtrain.kernels import checkpointing as recompute
+from mlx_vlmtrain.kernels.banded_attention import AttentionWindow, Band, BandedAttention, plain_attend_bands
 from mlx_vlmtrain.kernels.experts import expert_product, plain_expert_product
 from mlx_vlmtrain.kernels.gated import gated, plain_gated
 from mlx_vlmtrain.kernels.stacked_attention import (
@@ -285,7 +276,14 @@ def test_recomputation_keeps_one_layer_at_a_time(on_cpu):
 
 
 @pytest.mark.parametrize(
-    "reach", [Reach(7), Reach(7, True), Reach(None, True), Reach(30, True), Reach(None, False, False)]
+    "reach",
+    [
+        AttentionWindow(7),
+        AttentionWindow(7, True),
+        AttentionWindow(None, True),
+        AttentionWindow(30, True),
+        AttentionWindow(None, False, False),
+    ],
 )
 def test_banded_attention(branch, monkeypatch, reach):
     """A whole row, a branch that continues its first 20 tokens, and a row of which only some queries are asked."""

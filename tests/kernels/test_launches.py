@@ -61,10 +61,10 @@ def test_launches_do_not_grow_with_rows(tiny, launches):
 def test_a_layers_launches_do_not_grow_with_pasts(launches):
     def in_a_later_layer(rows):
         x = mx.zeros((30 * rows, 2, 8))
-        pasts = [
+        kv_caches = [
             joined(dict.fromkeys((0, 1), (mx.zeros((100 + 2 * index, 2, 8)),) * 2), (0, 1)) for index in range(rows)
         ]
-        stream = Stream(range(0, len(x) + 1, 30), [None] * rows, np.arange(len(x)), pasts)
+        stream = Stream(range(0, len(x) + 1, 30), [None] * rows, np.arange(len(x)), kv_caches)
         launches(lambda: stream.attend(0, x, x, x, outputs_only=False))
         return launches(lambda: mx.grad(lambda x: stream.attend(1, x, x, x, outputs_only=False).sum())(x))
 

@@ -14,15 +14,15 @@ from support.rows import picture, row
 
 from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
 from mlx_vlmtrain.cli import predict, run_command
-from mlx_vlmtrain.data import limits
-from mlx_vlmtrain.data.media import pdf
-from mlx_vlmtrain.data.media.image_index import inspections
-from mlx_vlmtrain.data.media.images import image_source
-from mlx_vlmtrain.data.media.opening import inspect_image, open_image
-from mlx_vlmtrain.data.prepare import prepare_all
-from mlx_vlmtrain.data.readers import read
 from mlx_vlmtrain.evaluation import scoring
+from mlx_vlmtrain.ingest import read
+from mlx_vlmtrain.media import pdf
+from mlx_vlmtrain.media.image_index import inspections
+from mlx_vlmtrain.media.images import image_source
+from mlx_vlmtrain.media.opening import inspect_image, open_image
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
+from mlx_vlmtrain.preprocessing.prepare import prepare_all
+from mlx_vlmtrain.system import limits
 
 RED_CORNER = "1 0 0 rg 0 50 50 50 re f"  # the top left of the page, as it is stored
 PAGES = [picture(84, 56, 1), picture(56, 112, 2), picture(84, 84, 3)]
@@ -188,10 +188,10 @@ def test_a_document_too_long_for_the_memory_limit_spoils_only_its_row(tiny):
 
 
 def test_large_stand_ins_shrink_to_fit_a_row_of_many_pages(tiny):
-    encoder = Pretrained(tiny("qwen2_vl")).encoder(300, 1280)
+    example_builder = Pretrained(tiny("qwen2_vl")).example_builder(300, 1280)
     rows = [asked(write_scan("a.tiff", PAGES)), asked(picture(448, 448))]
-    long, other = prepare_all(read(rows), encoder, None).examples
-    assert scoring._shown(long, other.images * 3, encoder).length <= 300
+    long, other = prepare_all(read(rows), example_builder, None).examples
+    assert scoring._shown(long, other.images * 3, example_builder).length <= 300
 
 
 @pytest.mark.parametrize("name", ["long.tiff", "long.pdf"])

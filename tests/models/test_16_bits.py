@@ -15,10 +15,10 @@ from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import Collator
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.data.prepare import prepare_all
-from mlx_vlmtrain.data.readers import read
-from mlx_vlmtrain.generation.sampler import Sampling
+from mlx_vlmtrain.inference.sampler import Sampling
+from mlx_vlmtrain.ingest import read
 from mlx_vlmtrain.kernels import device
+from mlx_vlmtrain.preprocessing.prepare import prepare_all
 
 pytestmark = [pytest.mark.gpu_only, pytest.mark.parametrize("dtype", ["bfloat16", "float16"])]
 
@@ -71,12 +71,12 @@ def results(folder, dtype):
     """The engine, its examples, their log-probabilities with no gradient, and the gradient of each part."""
     model = tuned(folder, dtype=dtype, train_projector=True, train_vision=True)
     assert model.network.dtype == getattr(mx, dtype)
-    engine, encoder = loaded_of(model).engine.for_inference(), loaded_of(model).spec.encoder
-    examples = prepare_all(read(ROWS), encoder, None).examples
+    engine, example_builder = loaded_of(model).engine.for_inference(), loaded_of(model).spec.example_builder
+    examples = prepare_all(read(ROWS), example_builder, None).examples
     _, gradients = loss_and_gradients(model, Collator(model, cache=False)(ROWS))
     return SimpleNamespace(
         engine=engine,
-        prompt=encoder.prompt(examples[1].conversation.turns[:-1], examples[1].images, False),
+        prompt=example_builder.prompt(examples[1].conversation.turns[:-1], examples[1].images, False),
         example=examples[1],
         losses=np.concatenate([values for (values,) in engine.log_probabilities(examples)]),
         gradients={

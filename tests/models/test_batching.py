@@ -12,7 +12,8 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Collator, InputError, TrainConfig, load
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.kernels import cross_entropy, device, gated, quantized, recompute
+from mlx_vlmtrain.kernels import checkpointing as recompute
+from mlx_vlmtrain.kernels import cross_entropy, device, gated, quantized
 from mlx_vlmtrain.models.layers import decoder
 from mlx_vlmtrain.models.layers.basic import Linear
 from mlx_vlmtrain.models.layers.stream import Stream, joined
@@ -58,7 +59,7 @@ def test_stacked_attention_is_exact(tiny, use_gpu_branch):
     expected_loss, expected = loss_and_gradients(model, batch)
     use_gpu_branch()
     for enabled in (False, True):
-        model.network.train().set_recompute(enabled)
+        model.network.train().set_gradient_checkpointing(enabled)
         loss, gradients = loss_and_gradients(model, batch)
         assert loss == pytest.approx(expected_loss, abs=1e-5)
         assert_close(gradients, expected)
@@ -75,8 +76,8 @@ def test_a_past_stands_for_the_tokens_that_it_was_made_from(use_gpu_branch, on_g
 
     use_gpu_branch(on_gpu)
     state = mx.zeros(1), mx.zeros(1)
-    pasts = [{0: (v[part], k[part]), 1: state, 2: (k[part], v[part])} for part in (slice(0, 20), slice(20, 33))]
-    first, second = (joined(past, [0, 2]) if join else past for past in pasts)
+    kv_caches = [{0: (v[part], k[part]), 1: state, 2: (k[part], v[part])} for part in (slice(0, 20), slice(20, 33))]
+    first, second = (joined(past, [0, 2]) if join else past for past in kv_caches)
     rest = [offset - 33 for offset in offsets[2:]]
     stream = Stream(rest, [None, None, None, 0, None], outputs - 33, [first, second, first, first, None])
     assert mx.allclose(stream.attend(2, q[33:], k[33:], v[33:], outputs_only=False), expected[33:], atol=1e-5)
@@ -118,7 +119,11 @@ def test_work_that_no_target_needs_is_skipped(tiny, monkeypatch):
     last = model.network.decoder.layers[-1]
     assert slots_seen[id(last.self_attn.k_proj)] == len(batch.tokens)
     assert slots_seen[id(last.self_attn.q_proj)] == slots_seen[id(last.mlp.up_proj)] == len(batch.labels)
-    assert [id(block.mlp.fc1) in slots_seen for block in model.network.tower.encoder["layers"]] == [True, True, False]
+    assert [id(block.mlp.fc1) in slots_seen for block in model.network.tower.example_builder["layers"]] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_features_added_after_the_last_layer_reach_their_slots(tiny):
@@ -154,7 +159,7 @@ def test_layers_below_the_lowest_trained_one_prepare_no_backward_pass(tiny, monk
     monkeypatch.setattr(recompute, "recomputed", lambda layer, *rest: redone.append(layer) or recomputed(layer, *rest))
     loss_and_gradients(model, batch)
     assert len(slopes) == len(layers) - 2
-    model.network.train().set_recompute(True)
+    model.network.train().set_gradient_checkpointing(True)
     loss_and_gradients(model, batch)
     assert list(map(id, redone)) == list(map(id, layers[2:]))
 

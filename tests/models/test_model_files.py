@@ -15,7 +15,7 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Collator, load
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
-from mlx_vlmtrain.models.pretrained.weights import linears, load_network, outline_network
+from mlx_vlmtrain.models.pretrained.weights import build_lazy_network, linears, load_network
 
 ROWS = ragged_rows()[:2]
 
@@ -35,7 +35,7 @@ def shapes(network):
 def test_the_other_way_of_tying(tiny, family, tied):
     pretrained = Pretrained(tiny(family, tied=tied))
     assert ("lm_head" not in load_network(pretrained)) == tied
-    assert shapes(outline_network(pretrained)) == shapes(load_network(pretrained))
+    assert shapes(build_lazy_network(pretrained)) == shapes(load_network(pretrained))
     assert_matches_transformers(pretrained.folder)
 
 

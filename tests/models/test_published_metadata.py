@@ -8,10 +8,10 @@ from support.editing import assert_refused, copied
 from support.oracle import end_of_turn
 
 from mlx_vlmtrain.data.conversation import Turn
-from mlx_vlmtrain.data.media.images import image_source
 from mlx_vlmtrain.data.render import Renderer
+from mlx_vlmtrain.media.images import image_source
 from mlx_vlmtrain.models.pretrained.pretrained import INDEX_FILE, Pretrained
-from mlx_vlmtrain.models.pretrained.weights import outline_network
+from mlx_vlmtrain.models.pretrained.weights import build_lazy_network
 
 # Each with its billions of parameters.
 INDEXED = {
@@ -38,7 +38,7 @@ TOKENS = {
 
 
 def parameters(pretrained):
-    return dict(tree_flatten(outline_network(pretrained).parameters()))
+    return dict(tree_flatten(build_lazy_network(pretrained).parameters()))
 
 
 @pytest.mark.parametrize("name", SIZES)
@@ -58,20 +58,20 @@ def test_index_and_network_name_the_same_tensors(shared, name):
 
 
 def test_config_of_an_mlx_conversion(shared):
-    network = outline_network(Pretrained(shared / "mlx-qwen3.5-9b-8bit"))
+    network = build_lazy_network(Pretrained(shared / "mlx-qwen3.5-9b-8bit"))
     assert network.lm_head.quantization == (64, 8, "affine")
     assert [layer.mixer_name for layer in network.decoder.layers] == (["linear_attn"] * 3 + ["self_attn"]) * 8
 
 
 @pytest.mark.parametrize("name", [*TOKENS, "derived-qwen2-vl-7b-ain"])
 def test_image_settings(shared, name):
-    assert Pretrained(shared / name).imaging.geometry(672, 448, None).tokens == TOKENS.get(name, 24 * 16)
+    assert Pretrained(shared / name).image_processor.geometry(672, 448, None).tokens == TOKENS.get(name, 24 * 16)
 
 
 def assert_template_works(pretrained, tiny):
     """With a stand-in vocabulary, since most of the folders have none."""
     renderer = Renderer(
-        Pretrained(tiny(pretrained.model_type)).tokenizer, pretrained.template, pretrained.imaging, [], None
+        Pretrained(tiny(pretrained.model_type)).tokenizer, pretrained.template, pretrained.image_processor, [], None
     )
     turns = [Turn("user", (image_source(b"never read"), "What?")), Turn("assistant", ("a cat",))]
     (transcript,) = renderer.transcripts(turns)
@@ -89,12 +89,12 @@ def test_processor_saved_by_transformers_5(shared, tiny):
     folder = copied(shared / "derived-qwen2-vl-2b-v5-processor")
     folder.chmod(0o755)
     (folder / "config.json").symlink_to(shared / "qwen2-vl-2b" / "config.json")
-    assert Pretrained(folder).imaging.geometry(672, 448, None).tokens == 24 * 16
+    assert Pretrained(folder).image_processor.geometry(672, 448, None).tokens == 24 * 16
     assert_template_works(Pretrained(folder), tiny)
 
 
 def test_published_tokenizer_agrees_with_its_config(shared):
-    assert Pretrained(shared / "qwen2-vl-2b").encoder(4096, 1280).renderer.image_token_id == 151655
+    assert Pretrained(shared / "qwen2-vl-2b").example_builder(4096, 1280).renderer.image_token_id == 151655
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_published_tokenizer_agrees_with_its_config(shared):
 def test_an_answer_follows_the_prompt_that_it_is_generated_after(shared, tiny, name, family):
     stand_in = Pretrained(tiny(family))
     renderer = Renderer(
-        stand_in.tokenizer, (shared / name / "chat_template.jinja").read_text(), stand_in.imaging, [], None
+        stand_in.tokenizer, (shared / name / "chat_template.jinja").read_text(), stand_in.image_processor, [], None
     )
     turns = [Turn("user", (image_source(b"never read"), "What?")), Turn("assistant", ("a cat",))]
     turns += [Turn("user", ("Sure?",)), Turn("assistant", ("yes",))]

@@ -127,7 +127,7 @@ def test_length_past_the_context_or_the_window(tiny, limit):
 def test_a_window_counts_only_if_a_layer_uses_it(tiny, used, full_layers, context):
     folder = copied(tiny("qwen2_vl"))
     edit_json(folder / "config.json", sliding_window=48, use_sliding_window=used, max_window_layers=full_layers)
-    assert Pretrained(folder).encoder(4096, 1280).capacity.context == context
+    assert Pretrained(folder).example_builder(4096, 1280).capacity.context == context
 
 
 @pytest.mark.parametrize("damage", ["missing", "missing, no index", "truncated", "pointer"])

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from predict_tools import ASK, lines, pictures, scripted, table
 from support.editing import assert_refused
 from support.ours import train, tuned
+from support.predicting import ASK, lines, pictures, scripted, table
 from support.rows import picture, row
 
 from mlx_vlmtrain import Trainer, load
-from mlx_vlmtrain.data.readers import read
+from mlx_vlmtrain.ingest import read
 from mlx_vlmtrain.predicting import output
 from mlx_vlmtrain.predicting.output import Output
 
@@ -49,7 +49,7 @@ def save(file, rows, delimiter=",", encoding="utf-8-sig"):
 
 def read_back(file):
     source = read(file)
-    assert not source.bad and not source.leftovers.warnings()
+    assert not source.bad and not source.unused_inputs.warnings()
     return [(row.turns[-1].text, not row.is_unchecked) for row in source.rows]
 
 
@@ -108,7 +108,7 @@ def test_an_answer_that_was_cut_is_never_trained_unless_it_was_edited(model):
     save("answers.csv", rows)
     source = read("answers.csv")
     assert [row.turns[-1].text for row in source.rows] == ["red"]
-    assert "2 rows whose answer stopped at the limit" in source.leftovers.warnings()[0]
+    assert "2 rows whose answer stopped at the limit" in source.unused_inputs.warnings()[0]
 
 
 def test_a_conversation_and_its_system_message_read_back(model, monkeypatch):
@@ -174,7 +174,7 @@ def test_a_file_that_has_lost_our_columns_is_known_by_its_journal_or_says_what_i
     assert read_back("answers.csv") == [('{"total": 2}', True), ('{"total": 1}', False)]
     save("copy.csv", [{name: cell for name, cell in rows[1].items() if name != "original"}])
     source = read("copy.csv")
-    assert source.rows[0].is_unchecked and "`original` is missing" in source.leftovers.warnings()[0]
+    assert source.rows[0].is_unchecked and "`original` is missing" in source.unused_inputs.warnings()[0]
     assert not read([{"images": first["images"], "question": "Q", "answer": "A", "confidence": 3}]).rows[0].is_unchecked
 
 

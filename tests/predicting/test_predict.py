@@ -10,15 +10,15 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from predict_tools import ASK, lines, pictures, scripted, table
 from support.oracle import Oracle
 from support.ours import train, write_rows
+from support.predicting import ASK, lines, pictures, scripted, table
 from support.rows import picture, ragged_rows, row
 
 from mlx_vlmtrain import InputError, load, predict
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.data.readers import ReadOptions, read
-from mlx_vlmtrain.evaluation.asking import Asker
+from mlx_vlmtrain.inference.generator import Generator
+from mlx_vlmtrain.ingest import ReadOptions, read
 from mlx_vlmtrain.predicting import forecast, labelling
 
 
@@ -193,8 +193,8 @@ def test_pictures_with_no_file_of_their_own_are_answered_too(model):
 def test_options_and_the_system_message_are_as_the_training_rows_had_them(tiny, monkeypatch, answer, asked):
     bare = {"image": pictures(1)[0], "question": "Price?", "options": "sunroof; leather"}
     train(tiny("qwen2_vl"), [bare | {"answer": answer, "system": "Be brief."}], iters=1)
-    answers, questions = Asker.answers, []
-    monkeypatch.setattr(Asker, "answers", lambda *given: questions.extend(given[2]) or answers(*given))
+    answers, questions = Generator.answers, []
+    monkeypatch.setattr(Generator, "answers", lambda *given: questions.extend(given[2]) or answers(*given))
     load(adapter_path="run").predict([bare], max_tokens=1)
     assert [turn.text for turn in questions[0].turns] == ["Be brief.", asked]
 
@@ -221,8 +221,8 @@ def test_the_same_command_continues_after_a_kill(model, tiny, monkeypatch):
     assert 0 < kept < 60
     with open("out.jsonl", "ab") as file:
         file.write(b'{"where": "00')
-    expected, answers, asked = model.predict("pictures", **ASK), Asker.answers, []
-    monkeypatch.setattr(Asker, "answers", lambda *given: asked.extend(given[2]) or answers(*given))
+    expected, answers, asked = model.predict("pictures", **ASK), Generator.answers, []
+    monkeypatch.setattr(Generator, "answers", lambda *given: asked.extend(given[2]) or answers(*given))
     assert run_command(predict.command, words) == 0
     assert [(line["where"], line["answer"]) for line in lines("out.jsonl")] == [
         (r["where"], r["answer"]) for r in expected

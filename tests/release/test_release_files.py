@@ -19,7 +19,7 @@ from support import ours
 from mlx_vlmtrain import Trainer, export_adapter, load
 from mlx_vlmtrain import predict as predict_command
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.evaluation.asking import Asker
+from mlx_vlmtrain.inference.generator import Generator
 
 FIRST, SECOND = "4f15151", "976bd51"
 ROUNDING = 1e-5  # another CPU's BLAS adds in another order
@@ -209,13 +209,13 @@ def predicted():
 @pytest.fixture
 def answered(monkeypatch):
     """Collects the questions that are put to the model."""
-    asked, answers = [], Asker.answers
+    asked, answers = [], Generator.answers
 
-    def noting(asker, engine, questions, *others):
+    def noting(generator, engine, questions, *others):
         asked.extend(questions)
-        return answers(asker, engine, questions, *others)
+        return answers(generator, engine, questions, *others)
 
-    monkeypatch.setattr(Asker, "answers", noting)
+    monkeypatch.setattr(Generator, "answers", noting)
     return asked
 
 

@@ -11,8 +11,8 @@ from mlx.utils import tree_flatten
 from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import set_tensors, trained_tensors
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.data.prepare import prepare_all
-from mlx_vlmtrain.data.readers import read
+from mlx_vlmtrain.ingest import read
+from mlx_vlmtrain.preprocessing.prepare import prepare_all
 
 
 def tuned(folder, seed=0, **settings):
@@ -80,11 +80,11 @@ def assert_close(ours, theirs, tolerance=1e-4):
 
 def batch_of(model, rows, share):
     loaded = loaded_of(model)
-    examples = prepare_all(read(rows), loaded.spec.encoder, None).examples
+    examples = prepare_all(read(rows), loaded.spec.example_builder, None).examples
     return loaded.engine.batch(loaded.engine.pack(examples, share))
 
 
 def frozen_batch(model, rows):
     loaded = loaded_of(model)
-    examples = prepare_all(read(rows), loaded.spec.encoder, None).examples
+    examples = prepare_all(read(rows), loaded.spec.example_builder, None).examples
     return loaded.engine.batch(loaded.engine.pack(examples, freeze_prefixes=True))

@@ -13,7 +13,7 @@ from support.rows import picture, ragged_rows, row
 from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.frozen_prefixes import FrozenPrefixes
 from mlx_vlmtrain.models.features import Features
-from mlx_vlmtrain.reporting.parting import parting_of
+from mlx_vlmtrain.reporting.fast_gap import parting_of
 
 FAST = {"fast": True, "learning_rate": 0.01, "batch_size": 3, "epochs": 2}
 

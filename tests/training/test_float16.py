@@ -12,7 +12,7 @@ from support.rows import ragged_rows
 
 from mlx_vlmtrain import TrainingError, evaluate, export_adapter, load, lora
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.loader import describe, outline
+from mlx_vlmtrain.loader import build_lazy, describe
 from mlx_vlmtrain.models.layers import basic
 from mlx_vlmtrain.training import learner
 
@@ -108,5 +108,5 @@ def test_a_log_stays_in_float32(tiny, dtype):
     export_adapter("adapter", "mlx", "out")
     for tensors in (tree_flatten(model.network.parameters()), mx.load("out/model.safetensors")):
         assert [tensor.tolist() for tensor in decays(tensors)] == [tensor.tolist() for tensor in stored] != []
-    planned = tree_flatten(outline(describe(folder, dtype=dtype)).parameters())
+    planned = tree_flatten(build_lazy(describe(folder, dtype=dtype)).parameters())
     assert {tensor.dtype for tensor in decays(planned)} == {mx.float32}

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from survival_tools import record, runs, saved_steps  # noqa: F401
+from support.survival import record, runs, saved_steps  # noqa: F401
 
 from mlx_vlmtrain import TrainingError, generate, lora
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.engine import Engine
+from mlx_vlmtrain.inference.engine import Engine
 from mlx_vlmtrain.runs.checkpoints import Checkpoints
 from mlx_vlmtrain.system import files
 from mlx_vlmtrain.training import optimizer

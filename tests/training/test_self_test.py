@@ -2,7 +2,7 @@ import pytest
 
 from mlx_vlmtrain import check
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.kernels import recompute
+from mlx_vlmtrain.kernels import checkpointing as recompute
 from mlx_vlmtrain.models.families.registry import FAMILIES
 from mlx_vlmtrain.training import self_test
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from survival_tools import CHILD, PATIENCE, At, children, exit_codes, files, log, outcome, record, runs, saved_steps  # noqa: F401
+from support.survival import CHILD, PATIENCE, At, children, exit_codes, files, log, outcome, record, runs, saved_steps  # noqa: F401
 
 from mlx_vlmtrain import Callback, InputError, TrainingError
 from mlx_vlmtrain.system import macos, signals

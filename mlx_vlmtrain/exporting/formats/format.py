@@ -70,5 +70,5 @@ class Format(ABC):
     def _has_videos(self) -> bool:
         record, run = self.files.record, run_of(self.files.folder)
         has_own_budget = record.video_fps or record.max_video_tokens not in (None, DEFAULT_MAX_VIDEO_TOKENS)
-        takes_videos = self.pretrained.model_type in self.pretrained.family.filming
+        takes_videos = self.pretrained.model_type in self.pretrained.family.video_processor
         return takes_videos and bool(has_own_budget or (run and run[1].summary.get("videos")))

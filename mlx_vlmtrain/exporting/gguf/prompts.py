@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...adapters.adapter_file import Record
+from ...adapters.adapter_file import AdapterMetadata
 from ...data.conversation import Part, Role, Turn
-from ...data.media.image_sources import FileImage
 from ...data.tokens import GUARD
+from ...media.image_sources import FileImage
 from ...models.pretrained.pretrained import Pretrained
 from ..processor import stop_tokens
 
@@ -31,7 +31,7 @@ class Wording(NamedTuple):
     closing: str  # after the last question
 
     @classmethod
-    def of(cls, pretrained: Pretrained, record: Record) -> "Wording":
+    def of(cls, pretrained: Pretrained, record: AdapterMetadata) -> "Wording":
         """Found by rendering marks."""
 
         def written(*turns: tuple[Role, Part]) -> str:
@@ -49,7 +49,7 @@ class Wording(NamedTuple):
         return cls(shared, before_system, after_system, gap, before_answer, after_answer, closing)
 
 
-def jinja_template(pretrained: Pretrained, record: Record, around_image: str) -> str:
+def jinja_template(pretrained: Pretrained, record: AdapterMetadata, around_image: str) -> str:
     texts = Wording.of(pretrained, record)._asdict() | {"around_image": around_image}
     texts["images_lead"] = _images_lead(pretrained)
     return (
@@ -96,7 +96,7 @@ _GO = (
 )
 
 
-def write_modelfile(folder: Path, pretrained: Pretrained, record: Record, sources: Sequence[str]) -> None:
+def write_modelfile(folder: Path, pretrained: Pretrained, record: AdapterMetadata, sources: Sequence[str]) -> None:
     wording, system = Wording.of(pretrained, record), record.usual_system or ""
     template = _GO % wording._replace(opening=_go_text(wording.opening))._asdict()
     lines = [*(f"FROM {source}" for source in sources), f'TEMPLATE """{template}"""']

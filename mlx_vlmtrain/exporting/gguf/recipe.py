@@ -102,7 +102,7 @@ class Recipe:
         }
         if "mrope_section" in rope:
             keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
-        elif self.pretrained.imaging.position_axes > 1:
+        elif self.pretrained.image_processor.position_axes > 1:
             raise no_gguf(self.pretrained, "its config.json has no mrope_section")
         return keys
 
@@ -117,7 +117,7 @@ class Recipe:
 
     def vision_keys(self, budget: int) -> Keys:
         """Under `clip.vision`. A recipe adds `image_size`."""
-        vision, processor = self.vision, self.pretrained.imaging.processor
+        vision, processor = self.vision, self.pretrained.image_processor.processor
         width, hidden, blocks, heads = self.tower_sizes()
         return {
             "patch_size": vision.patch_size,

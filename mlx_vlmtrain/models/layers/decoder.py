@@ -10,7 +10,7 @@ import numpy as np
 
 from ...kernels import device
 from ...kernels.banded_attention import BLOCK, CAUSAL, banded_values
-from ...kernels.recompute import run_layer
+from ...kernels.checkpointing import run_layer
 from ...kernels.stacked_attention import computed_sizes
 from .basic import Embedding, GatedMLP, Linear, RMSNorm
 from .rotary import Rotary, Rotation, head_dim
@@ -18,7 +18,7 @@ from .stream import Stream
 
 
 @dataclass(frozen=True)
-class Pass:
+class LayerContext:
     """What a layer needs to know besides its input."""
 
     stream: Stream
@@ -58,11 +58,11 @@ class SelfAttention(nn.Module):
         if head_norm:
             self.q_norm, self.k_norm = (head_norm(self.dim, config.rms_norm_eps) for _ in range(2))
 
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         q = self.q_proj(step.keep(x)).reshape(-1, self.heads, self.dim)
         return self.o_proj(self.mix(q, x, step))
 
-    def mix(self, q: mx.array, x: mx.array, step: Pass) -> mx.array:
+    def mix(self, q: mx.array, x: mx.array, step: LayerContext) -> mx.array:
         """q holds the kept slots, and x all. Returns (kept slots, heads x dim)."""
         k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
         v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
@@ -120,7 +120,7 @@ class DecoderLayer(nn.Module):
         """Of all the MLPs that a token goes through, side by side."""
         return sum(getattr(module, "token_values", 0) for module in self.modules())
 
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         x = step.keep(x) + self.mixer(self.input_layernorm(x), step)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -169,7 +169,7 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers):
             kept_slots = output_slots if trims_last_layer and layer is self.layers[-1] else None
             with device.backward_unlikely(index < lowest_trained):
-                x = run_layer(layer, x, Pass(stream, rotations[index], index, kept_slots), recompute=recompute)
+                x = run_layer(layer, x, LayerContext(stream, rotations[index], index, kept_slots), recompute=recompute)
             if index < len(additions):
                 slots, values = additions[index]
                 x = x.at[slots].add(values)

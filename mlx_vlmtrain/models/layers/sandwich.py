@@ -7,7 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from .basic import GatedMLP, RMSNorm
-from .decoder import Decoder, DecoderLayer, Pass
+from .decoder import Decoder, DecoderLayer, LayerContext
 from .rotary import Rotary, Rotation
 
 
@@ -20,7 +20,7 @@ class SandwichLayer(DecoderLayer):
         self.pre_feedforward_layernorm = norm(width, config.rms_norm_eps)
         self.post_feedforward_layernorm = norm(width, config.rms_norm_eps)
 
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         x = step.keep(x) + self.post_attention_layernorm(self.mixer(self.input_layernorm(x), step))
         return x + self.post_feedforward_layernorm(self.feed_forward(x))
 

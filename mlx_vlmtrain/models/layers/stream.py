@@ -12,10 +12,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...data.collate import Past
+from ...data.collate import KVCache
 from ...kernels import device
 from ...kernels.attention import attend
-from ...kernels.banded_attention import CAUSAL, Band, BandedAttention, Reach, is_plain
+from ...kernels.banded_attention import CAUSAL, AttentionWindow, Band, BandedAttention, is_plain
 from ...kernels.split import split
 from ...kernels.stacked_attention import Span, StackedAttention
 
@@ -24,7 +24,7 @@ Recurrence = Callable[..., tuple[mx.array, Any]]
 JOINED = -1  # in a Past, stands for every attention layer: each array is then (layers, tokens, key heads, dim)
 
 
-def joined(past: Past, attention_layers: Sequence[int]) -> Past:
+def joined(past: KVCache, attention_layers: Sequence[int]) -> KVCache:
     """The past with all its keys in one array and all its values in another, which a GPU can copy at one go."""
     if not attention_layers:
         return past
@@ -32,7 +32,7 @@ def joined(past: Past, attention_layers: Sequence[int]) -> Past:
     return {JOINED: (keys, values)} | {layer: state for layer, state in past.items() if layer not in attention_layers}
 
 
-def _remembered(past: Past, layer: int) -> tuple[mx.array, mx.array]:
+def _remembered(past: KVCache, layer: int) -> tuple[mx.array, mx.array]:
     """One attention layer's keys and values."""
     if JOINED not in past:
         return past[layer]
@@ -47,23 +47,23 @@ class Stream:
         offsets: Sequence[int],
         parents: Sequence[int | None],
         output_slots: np.ndarray,
-        pasts: Sequence[Past | None] = (),
+        kv_caches: Sequence[KVCache | None] = (),
         image_slots: Sequence[int] | np.ndarray = (),
     ) -> None:
-        """`pasts[i]` stands for tokens that were computed earlier, and come before segment i and its ancestors."""
+        """`kv_caches[i]` stands for tokens that were computed earlier, and come before segment i and its ancestors."""
         self.offsets, self.output_slots = offsets, output_slots
-        self.pasts = list(pasts) or [None] * len(parents)
+        self.kv_caches = list(kv_caches) or [None] * len(parents)
         self.sizes: list[int] = np.diff(offsets).tolist()
         self.paths: list[list[int]] = []  # for each segment: its ancestors, then itself
         for index, parent in enumerate(parents):
             self.paths.append([index] if parent is None else [*self.paths[parent], index])
-        self._distinct_pasts = {id(past): past for past in self.pasts if past}
+        self._distinct_pasts = {id(past): past for past in self.kv_caches if past}
         self._stacked: dict[bool, StackedAttention] = {}  # by `outputs_only`
-        self._banded: dict[tuple[bool, Reach], BandedAttention | None] = {}
+        self._banded: dict[tuple[bool, AttentionWindow], BandedAttention | None] = {}
         self.image_slots = np.sort(image_slots).astype(int)
 
     def attend(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: Reach = CAUSAL
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: AttentionWindow = CAUSAL
     ) -> mx.array:
         """All are (slots, heads, dim). With `outputs_only`, q holds the output slots alone."""
         self.remember(layer, k, v)
@@ -72,7 +72,9 @@ class Stream:
     def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
         """For streams whose sequences will be continued."""
 
-    def read(self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: Reach) -> mx.array:
+    def read(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: AttentionWindow
+    ) -> mx.array:
         """`attend`, to the keys and values that `layer` has given already. A later layer may ask too."""
         slots = self.output_slots if outputs_only else np.arange(self.offsets[-1])
         if reach != CAUSAL and (outputs_only, reach) not in self._banded:
@@ -109,14 +111,14 @@ class Stream:
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         """Runs each sequence from its own state, so that nothing crosses from one to the next."""
         results = []
-        for size, past, *history in zip(self.sizes, self.pasts, *map(self._with_ancestors, inputs)):
+        for size, past, *history in zip(self.sizes, self.kv_caches, *map(self._with_ancestors, inputs)):
             outputs, _ = recurrence(past[layer] if past else None, *history)
             results.append(outputs[-size:])
         return mx.concatenate(results)
 
     def _histories(self, layer: int, k: mx.array, v: mx.array) -> tuple[list[mx.array], list[mx.array]]:
         keys, values = self._with_ancestors(k), self._with_ancestors(v)
-        for index, past in enumerate(self.pasts):
+        for index, past in enumerate(self.kv_caches):
             if past:
                 past_keys, past_values = _remembered(past, layer)
                 keys[index] = mx.concatenate([past_keys, keys[index]])
@@ -144,7 +146,7 @@ class Stream:
         past_keys = {identity: np.arange(*bound) for identity, bound in zip(self._distinct_pasts, bounds)}
         own_keys = [np.arange(start, end) for start, end in pairwise(self.offsets)]
         spans = []
-        for past, path, (start, end) in zip(self.pasts, self.paths, pairwise(self.offsets)):
+        for past, path, (start, end) in zip(self.kv_caches, self.paths, pairwise(self.offsets)):
             queries = np.arange(*np.searchsorted(slots, [start, end]))
             if len(queries):
                 keys = np.concatenate([*([past_keys[id(past)]] if past else []), *(own_keys[i] for i in path)])
@@ -153,10 +155,10 @@ class Stream:
         return spans
 
     @cached_property
-    def _past_pieces(self) -> list[Past]:
+    def _past_pieces(self) -> list[KVCache]:
         """Joined pasts become one, so that a layer copies one piece however many there are."""
-        pasts = list(self._distinct_pasts.values())
-        if not pasts or any(JOINED not in past for past in pasts):
-            return pasts
-        keys, values = (mx.concatenate(list(arrays), axis=1) for arrays in zip(*(past[JOINED] for past in pasts)))
-        return [pasts[0] | {JOINED: (keys, values)}]
+        kv_caches = list(self._distinct_pasts.values())
+        if not kv_caches or any(JOINED not in past for past in kv_caches):
+            return kv_caches
+        keys, values = (mx.concatenate(list(arrays), axis=1) for arrays in zip(*(past[JOINED] for past in kv_caches)))
+        return [kv_caches[0] | {JOINED: (keys, values)}]

@@ -7,7 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ...kernels.attention import attend
-from ...kernels.recompute import run_block
+from ...kernels.checkpointing import run_block
 from .basic import MLP, Embedding, LayerNorm, Linear
 from .rotary import Rotation
 

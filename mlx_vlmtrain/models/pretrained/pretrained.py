@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from ...config import DTYPES
-from ...data.encode import Capacity, Encoder, VideoBudget
-from ...data.filming import Filming
-from ...data.imaging import Imaging
+from ...data.example_builder import Capacity, ExampleBuilder, VideoBudget
+from ...data.image_processor import ImageProcessor
 from ...data.render import Renderer
+from ...data.video_processor import VideoProcessor
 from ...errors import InputError, RowError
 from ...system.files import read_json
 from ..families.registry import ALIASES, BY_MODEL_TYPE, FAMILIES, nearest_supported
@@ -123,14 +123,14 @@ class Pretrained:
         return token in self.tokenizer.get_added_vocab()
 
     @cached_property
-    def imaging(self) -> Imaging:
-        return self._made(self.family.imaging, self.image_settings)
+    def image_processor(self) -> ImageProcessor:
+        return self._made(self.family.image_processor, self.image_settings)
 
     @cached_property
-    def filming(self) -> Filming:
-        make = self.family.filming.get(self.model_type)
+    def video_processor(self) -> VideoProcessor:
+        make = self.family.video_processor.get(self.model_type)
         if make is None:
-            able = ", ".join(model_type for family in FAMILIES for model_type in family.filming)
+            able = ", ".join(model_type for family in FAMILIES for model_type in family.video_processor)
             cause = f"the row has a video, and {self.name} is of type {self.model_type}, which takes none"
             raise RowError("video", cause, f"give some frames as images, or use a model of type {able}")
         return self._made(make, self.video_settings)
@@ -165,24 +165,30 @@ class Pretrained:
     def renderer(self) -> Renderer:
         eos = self.optional_json("generation_config.json").get("eos_token_id", [])
         renderer = Renderer(
-            self.tokenizer, self.template, self.imaging, eos if isinstance(eos, list) else [eos], lambda: self.filming
+            self.tokenizer,
+            self.template,
+            self.image_processor,
+            eos if isinstance(eos, list) else [eos],
+            lambda: self.video_processor,
         )
         if renderer.image_token_id != self.config.image_token_id:
             raise InputError(
-                f"The tokenizer in {self.folder} gives {self.imaging.image_token} id {renderer.image_token_id}, but "
-                f"{self.config_file} has image_token_id {self.config.image_token_id}. Use the tokenizer files that "
-                "belong to these weights, or correct the config."
+                f"The tokenizer in {self.folder} gives {self.image_processor.image_token} id "
+                f"{renderer.image_token_id}, but {self.config_file} has image_token_id {self.config.image_token_id}. "
+                "Use the tokenizer files that belong to these weights, or correct the config."
             )
         return renderer
 
-    def encoder(self, max_seq_length: int, max_image_tokens: int, videos: VideoBudget | None = None) -> Encoder:
+    def example_builder(
+        self, max_seq_length: int, max_image_tokens: int, videos: VideoBudget | None = None
+    ) -> ExampleBuilder:
         text = self.config.text_config
         # A decoder that ignores its config's window is exact only for sequences that fit in one.
         slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
         window = getattr(text, "sliding_window", None) if slides and not self.family.has_windows else None
         limit = "sliding_window" if window and window < text.max_position_embeddings else "max_position_embeddings"
         capacity = Capacity(text.vocab_size, getattr(text, limit), str(self.config_file), limit)
-        return Encoder(self.renderer, capacity, max_seq_length, max_image_tokens, videos or VideoBudget())
+        return ExampleBuilder(self.renderer, capacity, max_seq_length, max_image_tokens, videos or VideoBudget())
 
     @property
     def width(self) -> int:

@@ -31,7 +31,7 @@ def float_tensors(network: nn.Module) -> Tensors:
     return tensors
 
 
-def outline_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None) -> Network:
+def build_lazy_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None) -> Network:
     """The network that `load_network` would give, from the config alone. Nothing in it is evaluated.
 
     Weights that are already on disk are checked first, so that a wrong config is not blamed on the data.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ...data.collate import Batch
-from ...engine import Output
-from .objective import Lesson, Objective
+from ...inference.engine import Output
+from .objective import Datum, Objective
 from .terms import Terms
 
 
@@ -21,13 +21,13 @@ class Loss:
         """Of the sums. The first is minimized, and the others are only reported."""
         return [*self.objective.names, *(f"{name}_loss" for name in self.terms)]
 
-    def counts(self, lessons: Sequence[Lesson]) -> list[int]:
+    def counts(self, lessons: Sequence[Datum]) -> list[int]:
         """What each sum is divided by. These need no network, so all ranks agree on them without a message."""
         examples = [lesson.example for lesson in lessons]
         count = sum(self.objective.count(example) for example in examples)
         return [count] * len(self.objective.names) + self.terms.counts(examples)
 
-    def sums(self, lessons: Sequence[Lesson], batch: Batch, output: Output, counts: Sequence[int]) -> mx.array:
+    def sums(self, lessons: Sequence[Datum], batch: Batch, output: Output, counts: Sequence[int]) -> mx.array:
         """Over one micro-batch. `counts` are those of the whole update."""
         loss, *reported = self.objective.sums(lessons, output, batch.packing)
         term_sums = self.terms.sums([lesson.example for lesson in lessons], batch, output.hidden, output.features)

@@ -9,13 +9,13 @@ import numpy as np
 
 from ...data.collate import Packing
 from ...data.example import Example, TokenSequence
-from ...engine import Output
+from ...inference.engine import Output
 
 CENTRING = 0.001  # the weight of what keeps a reward model's scores near zero
 
 
 @dataclass
-class Attempt:
+class Rollout:
     """A sampled answer, and what is found out about it on the way to the learner."""
 
     sequence: TokenSequence  # the prompt, and the answer as its targets
@@ -25,13 +25,13 @@ class Attempt:
     per_token: dict[str, np.ndarray] = field(default_factory=dict)
 
 
-class Lesson(NamedTuple):
+class Datum(NamedTuple):
     """An example, with what else is needed to learn from it."""
 
     example: Example
     seed: tuple[int, ...] = ()  # of its dropout masks
     reference: np.ndarray | None = None  # the log-probability of each of its sequences under the reference
-    attempts: tuple[Attempt, ...] = ()  # one for each of its sequences, if they were sampled
+    attempts: tuple[Rollout, ...] = ()  # one for each of its sequences, if they were sampled
 
 
 class Objective:
@@ -46,7 +46,7 @@ class Objective:
     def count(self, example: Example) -> int:
         return example.targets
 
-    def sums(self, lessons: Sequence[Lesson], output: Output, packing: Packing) -> list[mx.array]:
+    def sums(self, lessons: Sequence[Datum], output: Output, packing: Packing) -> list[mx.array]:
         """Over one micro-batch, whose sequences are those of the lessons, in order."""
         return [output.losses.sum()]
 
@@ -71,7 +71,7 @@ class _Preference(Objective):
 class DPO(_Preference):
     needs_reference = True
 
-    def sums(self, lessons: Sequence[Lesson], output: Output, packing: Packing) -> list[mx.array]:
+    def sums(self, lessons: Sequence[Datum], output: Output, packing: Packing) -> list[mx.array]:
         reference = mx.array(np.array([lesson.reference for lesson in lessons]))
         rewards = self.beta * (_pair_log_probabilities(output, packing) - reference)
         return self._with_rewards(_sigmoid_loss(rewards), rewards)
@@ -80,16 +80,16 @@ class DPO(_Preference):
 class ORPO(_Preference):
     """The chosen answer's mean loss, plus beta times a sigmoid loss on the log odds of the two answers."""
 
-    def sums(self, lessons: Sequence[Lesson], output: Output, packing: Packing) -> list[mx.array]:
+    def sums(self, lessons: Sequence[Datum], output: Output, packing: Packing) -> list[mx.array]:
         means = _pair_log_probabilities(output, packing) / mx.array(np.diff(packing.target_offsets).reshape(-1, 2))
         log_odds = means - mx.log(-mx.expm1(mx.minimum(means, -1e-7)))  # a certain answer would have infinite odds
         return self._with_rewards(self.beta * _sigmoid_loss(log_odds) - means[:, 0], self.beta * means)
 
 
-class Ranking(_Preference):
+class BradleyTerryLoss(_Preference):
     """A reward model's. Each sequence has one output, after its whole answer, which the score head reads."""
 
-    def sums(self, lessons: Sequence[Lesson], output: Output, packing: Packing) -> list[mx.array]:
+    def sums(self, lessons: Sequence[Datum], output: Output, packing: Packing) -> list[mx.array]:
         assert output.scores is not None
         scores = output.scores.reshape(-1, 2)
         # Of each pair, and not of the batch's mean, which would make the loss depend on how an update is split.
@@ -100,4 +100,4 @@ def _sigmoid_loss(scores: mx.array) -> mx.array:
     return mx.logaddexp(0, scores[:, 1] - scores[:, 0])
 
 
-OBJECTIVES: dict[str, type[Objective]] = {"sft": Objective, "dpo": DPO, "orpo": ORPO, "reward": Ranking}
+OBJECTIVES: dict[str, type[Objective]] = {"sft": Objective, "dpo": DPO, "orpo": ORPO, "reward": BradleyTerryLoss}

@@ -8,10 +8,10 @@ import numpy as np
 
 from ...config import TrainConfig, uses_of_samples
 from ...data.collate import Packing
-from ...engine import Output
-from .objective import Attempt, Lesson, Objective
+from ...inference.engine import Output
+from .objective import Datum, Objective, Rollout
 
-Group = Sequence[Attempt]  # the answers to one prompt
+Group = Sequence[Rollout]  # the answers to one prompt
 Gather = Callable[[list[float]], list[list[float]]]  # every rank's numbers
 SPREAD_FLOOR = 1e-4  # added to a group's deviation
 VALUE_WEIGHT, VALUE_CLIP = 0.1, 0.2
@@ -39,14 +39,14 @@ class Policy(Objective):
         return self.uses > 1 or self.has_values
 
     @abstractmethod
-    def worth_learning(self, group: Group) -> list[Attempt]:
+    def worth_learning(self, group: Group) -> list[Rollout]:
         """Those that have any gradient. The others cost no pass."""
 
     @abstractmethod
     def set_advantages(self, groups: Sequence[Group], gather: Gather) -> None:
         """Of this rank's groups."""
 
-    def _clipped(self, lessons: Sequence[Lesson], output: Output) -> tuple[mx.array, mx.array, list[mx.array]]:
+    def _clipped(self, lessons: Sequence[Datum], output: Output) -> tuple[mx.array, mx.array, list[mx.array]]:
         """Each token's loss and its ratio to the probability that it was sampled with, and the sums to report."""
         now, advantages = -output.losses, _per_token(lessons, "advantages")
         ratios = mx.exp(now - (_per_token(lessons, "sampled") if self.uses > 1 else mx.stop_gradient(now)))
@@ -65,7 +65,7 @@ def divergence(log_probabilities: mx.array, reference: mx.array) -> mx.array:
 class GRPO(Policy):
     """An answer is measured against the others to its prompt."""
 
-    def worth_learning(self, group: Group) -> list[Attempt]:
+    def worth_learning(self, group: Group) -> list[Rollout]:
         advantages = _within_group(group)
         return [attempt for attempt, advantage in zip(group, advantages) if advantage or self.beta]
 
@@ -74,7 +74,7 @@ class GRPO(Policy):
             for attempt, advantage in zip(group, _within_group(group)):
                 attempt.per_token["advantages"] = np.full(attempt.sequence.targets, advantage)
 
-    def sums(self, lessons: Sequence[Lesson], output: Output, packing: Packing) -> list[mx.array]:
+    def sums(self, lessons: Sequence[Datum], output: Output, packing: Packing) -> list[mx.array]:
         losses, ratios, reported = self._clipped(lessons, output)
         if not self.beta:
             return [losses.sum(), *reported]
@@ -101,7 +101,7 @@ class PPO(Policy):
         super().__init__(config)
         self._gamma, self._lambda = config.gamma, config.gae_lambda
 
-    def worth_learning(self, group: Group) -> list[Attempt]:
+    def worth_learning(self, group: Group) -> list[Rollout]:
         return [attempt for attempt in group if attempt.reward is not None]
 
     def set_advantages(self, groups: Sequence[Group], gather: Gather) -> None:
@@ -118,7 +118,7 @@ class PPO(Policy):
         for own in tables:
             own["advantages"] = (own["advantages"] - mean) / spread
 
-    def _estimate(self, attempt: Attempt) -> np.ndarray:
+    def _estimate(self, attempt: Rollout) -> np.ndarray:
         """Generalized advantage estimation, from the last token back."""
         own = attempt.per_token
         values = own["values"]
@@ -130,7 +130,7 @@ class PPO(Policy):
             advantages[index] = later = surprises[index] + self._gamma * self._lambda * later
         return advantages
 
-    def sums(self, lessons: Sequence[Lesson], output: Output, packing: Packing) -> list[mx.array]:
+    def sums(self, lessons: Sequence[Datum], output: Output, packing: Packing) -> list[mx.array]:
         assert output.scores is not None
         losses, _, reported = self._clipped(lessons, output)
         before, returns = _per_token(lessons, "values"), _per_token(lessons, "returns")
@@ -142,6 +142,6 @@ class PPO(Policy):
         return [losses.sum() + VALUE_WEIGHT * value_loss, *reported, value_loss]
 
 
-def _per_token(lessons: Sequence[Lesson], name: str) -> mx.array:
+def _per_token(lessons: Sequence[Datum], name: str) -> mx.array:
     columns = [attempt.per_token[name] for lesson in lessons for attempt in lesson.attempts]
     return mx.array(np.concatenate(columns).astype(np.float32))

@@ -7,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 
 from ...config import TrainConfig
+from ...data.batch_sampler import chunks
 from ...data.example import Example
-from ...data.plan import chunks
-from ...engine import Engine
 from ...errors import InputError, RowError
-from ...loader import ModelSpec, describe, load_model, outline
+from ...inference.engine import Engine
+from ...loader import ModelSpec, build_lazy, describe, load_model
+from ...memory.footprint import Footprint
+from ...memory.planning import MemoryPlan
 from ...system.console import progress
-from ..memory.footprint import Footprint
-from ..memory.planning import MemoryPlan
 
 PAIRS_AT_ONCE = 8
 
@@ -54,7 +54,7 @@ def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[E
     spec = describe(config.reference_model, dtype=config.dtype, max_seq_length=config.max_seq_length)
     pretrained = spec.pretrained
     spec = spec.with_settings(
-        max_image_tokens=max(config.max_image_tokens, pretrained.imaging.fewest_image_tokens),
+        max_image_tokens=max(config.max_image_tokens, pretrained.image_processor.fewest_image_tokens),
         video_fps=config.video_fps,
         max_video_tokens=config.max_video_tokens,
         quantization_bits=None if pretrained.quantization() else config.quantization_bits,
@@ -63,7 +63,7 @@ def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[E
     for example in examples:
         where, infos = example.conversation.where, {image.source: image.info for image in example.images}
         try:
-            theirs.append(spec.encoder.encode(example.conversation, infos).example)
+            theirs.append(spec.example_builder.encode(example.conversation, infos).example)
         except RowError as error:
             raise InputError(f"{where}, as --reference-model {pretrained.name} sees it: {error}") from None
         own, other = _target_tokens(policy, example), _target_tokens(spec, theirs[-1])
@@ -73,11 +73,13 @@ def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[E
                 f"--reference-model {pretrained.name} makes {other[:12]}. DPO compares their probabilities of the "
                 "same tokens, so use a reference with the same tokenizer and chat template."
             )
-    footprint = Footprint(outline(spec))
+    footprint = Footprint(build_lazy(spec))
     footprint.resident += in_use
-    return Reference(theirs, MemoryPlan(footprint, pretrained.imaging, theirs, replace(config, fast=False)), spec)
+    return Reference(
+        theirs, MemoryPlan(footprint, pretrained.image_processor, theirs, replace(config, fast=False)), spec
+    )
 
 
 def _target_tokens(spec: ModelSpec, example: Example) -> list[str | None]:
-    vocabulary = spec.encoder.renderer.vocabulary
+    vocabulary = spec.example_builder.renderer.vocabulary
     return [vocabulary.token(i) for sequence in example.sequences for i in sequence.ids[sequence.is_target].tolist()]

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...config import FORM_REWARDS
-from ...data.boxes.grounding import NO_OBJECTS, read_boxes
 from ...data.conversation import Conversation
 from ...data.example import Example
-from ...data.findings.classes import look_like_classes
-from ...data.imaging import Imaging
+from ...data.grounding import NO_OBJECTS, read_boxes
+from ...data.image_processor import ImageProcessor
 from ...data.tokens import references_of
 from ...errors import InputError
-from ...generation.schema import Schema
-from ...measures.answers import FENCED, folded, json_fields, score_answer
-from ...measures.boxes import overlap
+from ...inference.schema import Schema
+from ...metrics.answers import FENCED, folded, json_fields, score_answer
+from ...metrics.boxes import overlap
+from ...preprocessing.findings import look_like_classes
 from .reward import Answers
 
 # The kinds of row that each can score. A row with no reference is of the kind "none".
@@ -49,9 +49,9 @@ def suited_to(examples: Sequence[Example]) -> list[str]:
 class BuiltIn:
     """It scores what follows any reasoning."""
 
-    def __init__(self, name: str, imaging: Imaging, schema: Schema | None, is_named: bool) -> None:
+    def __init__(self, name: str, image_processor: ImageProcessor, schema: Schema | None, is_named: bool) -> None:
         """One that the user has not named was chosen for some rows' references."""
-        self.name, self._imaging = name, imaging
+        self.name, self._image_processor = name, image_processor
         # JSON references are no reason to pay for JSON in the rows that want text.
         self._kinds = ("json", "none") if name == "json_valid" and not is_named else _KINDS[name]
         if name == "json_schema":
@@ -69,7 +69,7 @@ class BuiltIn:
         row = example.conversation
         if self.name == "box_overlap":
             assert row.annotation
-            found = read_boxes(text, example.images[0], self._imaging)
+            found = read_boxes(text, example.images[0], self._image_processor)
             return overlap(found, row.annotation) if found or _says_none(text) else 0
         if self.name == "json_valid":
             return json_fields(text) is not None

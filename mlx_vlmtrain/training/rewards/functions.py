@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from ...data.conversation import Conversation, Turn
-from ...data.media.videos import Video
-from ...data.readers.columns import listed
 from ...errors import InputError
+from ...ingest.columns import listed
+from ...media.videos import Video
 from .compute_score import answer_argument, calls_for, score_in
-from .neighbours import Neighbours
 from .reward import Answers, RewardFault
+from .sibling_modules import Neighbours
 
 Function = Callable[..., Any]
 

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from ...arguments import suggestion
 from ...config import BUILT_IN_REWARDS, TrainConfig
-from ...data.encode import Encoder
 from ...data.example import Example
+from ...data.example_builder import ExampleBuilder
 from ...errors import InputError
-from ...generation.schema import read_schema
+from ...inference.schema import read_schema
 from ...system.console import counted, warn
 from .built_in import BuiltIn, kind_of, suited_to
 from .functions import Function, UsersFunction, functions_in, name_of, rewards_among
-from .neighbours import Neighbours
 from .reward import Answers, Reward
 from .reward_model import RewardModel
+from .sibling_modules import Neighbours
 
 
 @dataclass(frozen=True)
-class Panel:
+class CompositeReward:
     rewards: Sequence[Reward]
     weights: Sequence[float]
     model: RewardModel | None  # which is also the last of `rewards`
@@ -43,8 +43,8 @@ class Panel:
 
 
 def choose_panel(
-    config: TrainConfig, encoder: Encoder, examples: Sequence[Example], model: RewardModel | None
-) -> Panel:
+    config: TrainConfig, example_builder: ExampleBuilder, examples: Sequence[Example], model: RewardModel | None
+) -> CompositeReward:
     schema = read_schema(config.reward_schema, "--reward-schema") if config.reward_schema else None
     columns = list(dict.fromkeys(name for example in examples for name in example.conversation.fields))
     file = Path(config.reward_functions_file).expanduser() if config.reward_functions_file else None
@@ -53,7 +53,7 @@ def choose_panel(
     rewards: list[Reward] = [
         UsersFunction(name, function, columns, neighbours)
         if function
-        else BuiltIn(name, encoder.imaging, schema, is_named=name in config.reward_functions)
+        else BuiltIn(name, example_builder.image_processor, schema, is_named=name in config.reward_functions)
         for name, function in _chosen(config, defined, examples, has_model=model is not None).items()
     ]
     if all(isinstance(reward, BuiltIn) for reward in rewards) and model is None:
@@ -68,7 +68,7 @@ def choose_panel(
             f"--reward-weights has {counted(len(config.reward_weights), 'number')}, and the rewards are "
             f"{', '.join(reward.name for reward in rewards)}. Give one for each, in that order."
         )
-    return Panel(rewards, config.reward_weights or [1.0] * len(rewards), model)
+    return CompositeReward(rewards, config.reward_weights or [1.0] * len(rewards), model)
 
 
 def _chosen(

@@ -10,17 +10,17 @@ from ...adapters.adapter_file import AdapterFiles
 from ...adapters.tuning import base_tensors
 from ...data.collate import pack
 from ...data.conversation import NO_ANSWER, Turn
-from ...data.encode import Encoder
 from ...data.example import Example, PlacedImage, TokenSequence
+from ...data.example_builder import ExampleBuilder
 from ...data.tokens import GUARD
-from ...engine import Engine
 from ...errors import BaseModelError, InputError, RowError
-from ...generation.sampler import require_finite
-from ...loader import ModelSpec, describe, load_model, outline
+from ...inference.engine import Engine
+from ...inference.sampler import require_finite
+from ...loader import ModelSpec, build_lazy, describe, load_model
+from ...memory.footprint import Footprint
+from ...memory.planning import fitting_runs, largest_rows
 from ...models.network import Network
 from ...models.tensors import Tensors
-from ..memory.footprint import Footprint
-from ..memory.planning import fitting_runs, largest_rows
 from .reward import Answers
 
 
@@ -29,9 +29,9 @@ def scores_of(engine: Engine, footprint: Footprint, room: int, sequences: Sequen
     scored = [sequence.for_scoring() for sequence in sequences]
 
     def fits(run: Sequence[TokenSequence]) -> bool:
-        return footprint.measuring(pack(run, engine.imaging, share_prefixes=True)) <= room
+        return footprint.measuring(pack(run, engine.image_processor, share_prefixes=True)) <= room
 
-    passes = (pack(run, engine.imaging, share_prefixes=True) for run in fitting_runs(scored, fits))
+    passes = (pack(run, engine.image_processor, share_prefixes=True) for run in fitting_runs(scored, fits))
     scores = np.concatenate([np.array(engine.read(packing).scores) for packing in passes])
     require_finite(scores, engine.network)
     return scores.tolist()
@@ -59,7 +59,7 @@ class RewardModel:
                 f"base_model in {files.config_file}."
             ) from None
         self._shares_base = self.spec.shares_base_with(policy)
-        own = outline(self.spec)
+        own = build_lazy(self.spec)
         self._footprint = Footprint(own)
         self.shared_bytes = sum(tensor.nbytes for tensor in self._shared(network, own).values())
         self.own_bytes = self._footprint.weights - self.shared_bytes
@@ -73,14 +73,14 @@ class RewardModel:
 
     def room_for(self, answers: int) -> int:
         """The bytes that scoring so many of the longest answers in one pass needs."""
-        imaging, needs = self.spec.pretrained.imaging, []
+        image_processor, needs = self.spec.pretrained.image_processor, []
         for prompt in self._longest:
             group = [answer.for_scoring() for answer in prompt.imagined_answers(answers, self._reserved)]
-            needs.append(self._footprint.measuring(pack(group, imaging, share_prefixes=True)))
+            needs.append(self._footprint.measuring(pack(group, image_processor, share_prefixes=True)))
         return max(needs)
 
     def load(self, policy: Engine, room: int) -> None:
-        loaded = self._shared(policy.network, outline(self.spec))
+        loaded = self._shared(policy.network, build_lazy(self.spec))
         self._engine, self._room = load_model(self.spec, loaded).engine.for_inference(policy.store), room
 
     def unload(self) -> None:
@@ -89,13 +89,13 @@ class RewardModel:
     def __call__(self, answers: Answers) -> list[float | None]:
         """None for an answer that its template cannot write, or that its context cannot hold."""
         assert self._engine
-        seen, encoder = self._prompts[answers.example], self.spec.encoder
+        seen, example_builder = self._prompts[answers.example], self.spec.example_builder
         replies = [reply.replace(GUARD, "") for reply in answers.replies]
         sequences = {}
         for reply in dict.fromkeys(replies):
             with suppress(RowError):
-                sequences[reply] = _answered(encoder, seen.conversation.turns[:-1], seen.images, reply)
-        readable = {reply: item for reply, item in sequences.items() if item.length <= encoder.capacity.context}
+                sequences[reply] = _answered(example_builder, seen.conversation.turns[:-1], seen.images, reply)
+        readable = {reply: item for reply, item in sequences.items() if item.length <= example_builder.capacity.context}
         scores = scores_of(self._engine, self._footprint, self._room, list(readable.values())) if readable else []
         return list(map(dict(zip(readable, scores)).get, replies))
 
@@ -114,7 +114,7 @@ class RewardModel:
         asked = replace(row, turns=(*turns, NO_ANSWER), annotation=None)
         try:
             infos = {image.source: image.info for image in example.images}
-            return self.spec.encoder.encode(asked, infos, reserved).example
+            return self.spec.example_builder.encode(asked, infos, reserved).example
         except RowError as error:
             fixes = {  # this run's --max-seq-length does not reach it
                 "too long": "shorten the row, or train the reward model again with a higher limit",
@@ -128,6 +128,8 @@ class RewardModel:
             ) from None
 
 
-def _answered(encoder: Encoder, turns: Sequence[Turn], images: Sequence[PlacedImage], reply: str) -> TokenSequence:
-    (transcript,) = encoder.renderer.transcripts((*turns, Turn("assistant", (reply,))))
-    return encoder.renderer.tokenize(transcript, images)
+def _answered(
+    example_builder: ExampleBuilder, turns: Sequence[Turn], images: Sequence[PlacedImage], reply: str
+) -> TokenSequence:
+    (transcript,) = example_builder.renderer.transcripts((*turns, Turn("assistant", (reply,))))
+    return example_builder.renderer.tokenize(transcript, images)

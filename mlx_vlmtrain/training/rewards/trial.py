@@ -11,7 +11,7 @@ from ...data.render import Renderer
 from ...errors import InputError
 from ...system.console import warn
 from .functions import UsersFunction
-from .panel import Panel
+from .panel import CompositeReward
 from .reward import Answers, Reward, RewardFault, Stage
 
 STRAY_ANSWER = "I am not sure."  # as sampling gives them: a function has to cope with any text
@@ -24,7 +24,13 @@ class _Sample(NamedTuple):
 
 
 def try_rewards(
-    panel: Panel, renderer: Renderer, example: Example, thinks: bool, opening: str, group_size: int, steps: int
+    panel: CompositeReward,
+    renderer: Renderer,
+    example: Example,
+    thinks: bool,
+    opening: str,
+    group_size: int,
+    steps: int,
 ) -> None:
     """Refuses a function that fails, and warns of one that does not prefer the reference.
 

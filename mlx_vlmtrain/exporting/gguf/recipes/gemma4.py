@@ -106,7 +106,7 @@ class Gemma4(Gemma):
         }
 
     def image_flags(self, budget: int) -> str:
-        most = self.pretrained.imaging.budget_settings(budget)["max_soft_tokens"]
+        most = self.pretrained.image_processor.budget_settings(budget)["max_soft_tokens"]
         # llama.cpp rounds a small picture's sides up, where we round down. This brings a square one to our size.
         flags = f"--image-min-tokens {math.isqrt(most) ** 2 - 1} --image-max-tokens {most}"
         return f"{flags} --ubatch-size {most}" if most > _DEFAULT_UBATCH else flags  # it reads a picture in one go

@@ -21,7 +21,10 @@ class Idefics3(Recipe):
         return super().vision_names() | {r"projector\.modality_projection\.proj": "mm.model.fc"}
 
     def vision_keys(self, budget: int) -> Keys:
-        processor, settings = self.pretrained.imaging.processor, self.pretrained.imaging.budget_settings(budget)
+        processor, settings = (
+            self.pretrained.image_processor.processor,
+            self.pretrained.image_processor.budget_settings(budget),
+        )
         side, is_tiled = processor.max_image_size["longest_edge"], "size" in settings and processor.do_image_splitting
         return super().vision_keys(budget) | {
             "image_size": side,

@@ -52,7 +52,7 @@ class Lfm2VL(Recipe):
 
     def image_flags(self, budget: int) -> str:
         """They hold for a whole picture or a thumbnail, and not for tiles."""
-        settings = self.pretrained.imaging.budget_settings(budget)
+        settings = self.pretrained.image_processor.budget_settings(budget)
         return f"--image-min-tokens {settings['min_image_tokens']} --image-max-tokens {settings['max_image_tokens']}"
 
     def decoder_tensors(self, tensors: Tensors) -> Tensors:

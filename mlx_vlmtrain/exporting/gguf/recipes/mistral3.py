@@ -66,7 +66,7 @@ class Mistral3(Recipe):
 
     def image_flags(self, budget: int) -> str:
         """llama.cpp limits a picture's area, and not its longest edge. Untold, it enlarges a small one."""
-        largest = self.pretrained.imaging.geometry(2**16, 2**16, None).tokens
+        largest = self.pretrained.image_processor.geometry(2**16, 2**16, None).tokens
         return f"--image-min-tokens 1 --image-max-tokens {min(budget, largest)}"
 
     def decoder_tensors(self, tensors: Tensors) -> Tensors:

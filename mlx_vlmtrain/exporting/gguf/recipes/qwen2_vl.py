@@ -21,7 +21,7 @@ class Qwen2VL(Recipe):
         return vision.hidden_size, vision.intermediate_size, vision.depth, vision.num_heads
 
     def vision_keys(self, budget: int) -> Keys:
-        limits = self.pretrained.imaging.budget_settings(budget)["size"]
+        limits = self.pretrained.image_processor.budget_settings(budget)["size"]
         return super().vision_keys(budget) | {
             "image_size": 40 * self.vision.patch_size,  # llama.cpp only sizes its buffers by this
             "spatial_merge_size": self.vision.spatial_merge_size,

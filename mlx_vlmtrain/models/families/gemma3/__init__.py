@@ -4,8 +4,8 @@ from typing import Any
 
 from ...family import DebugSize, Family, Naming
 from ..llava import FAMILY as LLAVA
-from .imaging import SquashedImaging
 from .network import build
+from .processing import SquashedImageProcessor
 
 DEBUG_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
 
@@ -29,7 +29,7 @@ FAMILY = Family(
         "gemma3-12b": "google/gemma-3-12b-it",
         "gemma3-27b": "google/gemma-3-27b-it",
     },
-    imaging=SquashedImaging,
+    image_processor=SquashedImageProcessor,
     network=build,
     prefixes=LLAVA.prefixes,
     decoders=(),

@@ -5,7 +5,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ....errors import InputError
-from ....kernels.banded_attention import Reach
+from ....kernels.banded_attention import AttentionWindow
 from ...layers.basic import CenteredNorm
 from ...layers.decoder import SelfAttention
 from ...layers.sandwich import SandwichLayer, WindowedDecoder
@@ -37,7 +37,7 @@ def build(config: Any) -> Network:
     layers = []
     for kind in text.layer_types:
         attention = SelfAttention(text, head_norm=CenteredNorm)
-        attention.reach = Reach(text.sliding_window if kind == "sliding_attention" else None, two_way=True)
+        attention.reach = AttentionWindow(text.sliding_window if kind == "sliding_attention" else None, two_way=True)
         attention.query_scale = (attention.dim / text.query_pre_attn_scalar) ** 0.5
         layers.append(SandwichLayer(text, attention, text.intermediate_size, CenteredNorm))
     return Network(SiglipTower(vision), Projector(config), WindowedDecoder(text, layers, CenteredNorm))

@@ -5,9 +5,8 @@ from typing import Any
 
 from ...expert_files import read_experts, write_experts
 from ...family import DebugSize, Family, Naming, Prefix, Spelling, Tensors
-from .filming import CountedFilming
-from .imaging import BudgetImaging
 from .network import build
+from .processing import BudgetImageProcessor, CountedVideoProcessor
 
 _KEYS_AND_VALUES = re.compile(r"decoder\.layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.")
 _CLIPPED = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
@@ -35,8 +34,8 @@ FAMILY = Family(
         "gemma4-26b-a4b": "google/gemma-4-26B-A4B-it",
         "gemma4-31b": "google/gemma-4-31B-it",
     },
-    imaging=BudgetImaging,
-    filming={"gemma4": CountedFilming},
+    image_processor=BudgetImageProcessor,
+    video_processor={"gemma4": CountedVideoProcessor},
     network=build,
     prefixes=(
         Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),

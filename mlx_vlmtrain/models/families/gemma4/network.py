@@ -9,12 +9,12 @@ import numpy as np
 
 from ....errors import InputError
 from ....kernels import device
-from ....kernels.banded_attention import WIDEST_FUSED_HEAD, Reach
+from ....kernels.banded_attention import WIDEST_FUSED_HEAD, AttentionWindow
+from ....kernels.checkpointing import run_with_arrays
 from ....kernels.gated import gated
-from ....kernels.recompute import run_with_arrays
 from ....kernels.split import split
 from ...layers.basic import Embedding, Linear, RMSNorm, activation
-from ...layers.decoder import Pass, SelfAttention
+from ...layers.decoder import LayerContext, SelfAttention
 from ...layers.experts import Experts, Router, choose_experts
 from ...layers.sandwich import SandwichLayer, WindowedDecoder
 from ...layers.stream import Stream
@@ -29,19 +29,21 @@ class Attention(SelfAttention):
         super().__init__(config.per_layer_config[index], head_norm=RMSNorm)
         is_sliding = config.layer_types[index] == "sliding_attention"
         two_way = is_sliding and config.use_bidirectional_attention == "vision"
-        self.reach = Reach(config.sliding_window if is_sliding else None, two_way, self.dim <= WIDEST_FUSED_HEAD)
+        self.reach = AttentionWindow(
+            config.sliding_window if is_sliding else None, two_way, self.dim <= WIDEST_FUSED_HEAD
+        )
         self.source, self.remembers, self.eps = source, source == index, config.rms_norm_eps
         if not self.remembers:
             del self["k_proj"], self["v_proj"], self["k_norm"]
         elif config.attention_k_eq_v and not is_sliding:
             del self["v_proj"]
 
-    def keys_and_values(self, x: mx.array, step: Pass) -> tuple[mx.array, mx.array]:
+    def keys_and_values(self, x: mx.array, step: LayerContext) -> tuple[mx.array, mx.array]:
         k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
         v = self.v_proj(x).reshape(k.shape) if "v_proj" in self else k
         return step.rotation(self.k_norm(k)), mx.fast.rms_norm(v, None, self.eps)
 
-    def read(self, x: mx.array, k: mx.array, v: mx.array, step: Pass) -> mx.array:
+    def read(self, x: mx.array, k: mx.array, v: mx.array, step: LayerContext) -> mx.array:
         q = self.q_proj(step.keep(x)).reshape(-1, self.heads, self.dim)
         q = step.kept_rotation(self.q_norm(q, self.dim**0.5))  # the scores are not scaled down
         if self.remembers:
@@ -81,7 +83,7 @@ class Layer(SandwichLayer):
             self.post_feedforward_layernorm_1, self.post_feedforward_layernorm_2 = norm(), norm()
             self.width_copies += 4
 
-    def compute(self, step: Pass, x: mx.array, own_input: mx.array, *shared: mx.array) -> list[mx.array]:
+    def compute(self, step: LayerContext, x: mx.array, own_input: mx.array, *shared: mx.array) -> list[mx.array]:
         """Its output, and the keys and values that it made, unless it was given some."""
         normed = self.input_layernorm(x)
         k, v = shared or self.self_attn.keys_and_values(normed, step)
@@ -134,7 +136,7 @@ class SharingDecoder(WindowedDecoder):
         inputs, rotations = self._layer_inputs(x, tokens, stream), self.rotations(positions, x.dtype)
         made: dict[int, list[mx.array]] = {}
         for index, (layer, own_input, rotation) in enumerate(zip(self.layers, inputs, rotations)):
-            step = Pass(stream, rotation, index, slots if index >= self.trimmed_from else None)
+            step = LayerContext(stream, rotation, index, slots if index >= self.trimmed_from else None)
             own_input = step.keep(own_input) if self.narrow else own_input
             step = replace(step, is_trimmed=index > self.trimmed_from)
             arrays = [x, own_input, *made.get(layer.self_attn.source, ())]

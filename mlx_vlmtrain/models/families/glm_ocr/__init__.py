@@ -4,8 +4,8 @@ from typing import Any
 
 from ...family import DebugSize, Family, Naming, Prefix, Tensors
 from ..qwen2_vl import FAMILY as QWEN2_VL
-from .imaging import GlmImaging
 from .network import build
+from .processing import GlmImageProcessor
 
 _DRAFT_LAYERS = "num_nextn_predict_layers"
 
@@ -25,7 +25,7 @@ def _for_export(config: dict[str, Any], naming: Naming) -> None:
 FAMILY = Family(
     model_types=("glm_ocr",),
     aliases={"glm-ocr": "zai-org/GLM-OCR"},
-    imaging=GlmImaging,
+    image_processor=GlmImageProcessor,
     network=build,
     prefixes=(
         Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),

@@ -6,7 +6,7 @@ import mlx.nn as nn
 from ....errors import InputError
 from ....kernels.gated import gated
 from ...layers.basic import GatedMLP, LayerNorm, Linear, Parts, RMSNorm, activation
-from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
+from ...layers.decoder import Decoder, DecoderLayer, LayerContext, SelfAttention
 from ...layers.rotary import Rotation
 from ...network import Network
 from ..qwen2_vl.network import with_three_axes
@@ -65,7 +65,7 @@ class Projector(nn.Module):
 class AdjacentAttention(SelfAttention):
     """Its rotary pairs are neighbours. Putting queries and keys in the usual order leaves their products the same."""
 
-    def mix(self, q: mx.array, x: mx.array, step: Pass) -> mx.array:
+    def mix(self, q: mx.array, x: mx.array, step: LayerContext) -> mx.array:
         k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
         v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
         q, k = step.kept_rotation(_evens_first(q)), step.rotation(_evens_first(k))
@@ -102,7 +102,7 @@ class GlmLayer(DecoderLayer):
         self.post_self_attn_layernorm = RMSNorm(width, config.rms_norm_eps)
         self.post_mlp_layernorm = RMSNorm(width, config.rms_norm_eps)
 
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         x = step.keep(x) + self.post_self_attn_layernorm(self.mixer(self.input_layernorm(x), step))
         return x + self.post_mlp_layernorm(self.mlp(self.post_attention_layernorm(x)))
 

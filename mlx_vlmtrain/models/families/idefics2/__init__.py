@@ -2,13 +2,13 @@
 
 from ...family import DebugSize, Family
 from ..idefics3 import FAMILY as IDEFICS3
-from .imaging import ResampledImaging
 from .network import build
+from .processing import ResampledImageProcessor
 
 FAMILY = Family(
     model_types=("idefics2",),
     aliases={"idefics2": "HuggingFaceM4/idefics2-8b"},
-    imaging=ResampledImaging,
+    image_processor=ResampledImageProcessor,
     network=build,
     prefixes=IDEFICS3.prefixes,
     mlx_ties_head=False,

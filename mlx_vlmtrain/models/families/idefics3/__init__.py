@@ -2,9 +2,8 @@
 
 from ...family import DebugSize, Family, Prefix
 from ..llava import FAMILY as LLAVA
-from .filming import NarratedFilming
-from .imaging import TiledImaging
 from .network import build
+from .processing import NarratedVideoProcessor, TiledImageProcessor
 
 FAMILY = Family(
     model_types=("idefics3", "smolvlm"),
@@ -18,8 +17,8 @@ FAMILY = Family(
         "granite-docling": "ibm-granite/granite-docling-258M",
         "idefics3": "HuggingFaceM4/Idefics3-8B-Llama3",
     },
-    imaging=TiledImaging,
-    filming={"smolvlm": NarratedFilming},
+    image_processor=TiledImageProcessor,
+    video_processor={"smolvlm": NarratedVideoProcessor},
     network=build,
     prefixes=(
         Prefix("decoder", "model.text_model", "model.text_model", "language_model"),

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...family import DebugSize, Family, Naming, Prefix, Spelling, Tensors
-from .imaging import ThumbnailImaging
 from .network import build
+from .processing import ThumbnailImageProcessor
 
 _TOWER = "model.vision_tower"
 
@@ -38,7 +38,7 @@ FAMILY = Family(
         "lfm2-vl-1.6b": "LiquidAI/LFM2-VL-1.6B",
         "lfm2-vl-3b": "LiquidAI/LFM2-VL-3B",
     },
-    imaging=ThumbnailImaging,
+    image_processor=ThumbnailImageProcessor,
     network=build,
     prefixes=(
         Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),

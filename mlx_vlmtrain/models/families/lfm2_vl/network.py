@@ -7,10 +7,10 @@ import mlx.nn as nn
 import numpy as np
 from PIL import Image
 
-from ....data.media.resizing import weights
 from ....errors import InputError
+from ....media.resizing import weights
 from ...layers.basic import Embedding, LayerNorm, Linear, Parts, RMSNorm, activation, convolved
-from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
+from ...layers.decoder import Decoder, DecoderLayer, LayerContext, SelfAttention
 from ...layers.vision import EncoderLayer, Tower, in_squares, patches_of, resized_table
 from ...network import Network
 
@@ -89,7 +89,7 @@ class ShortConvolution(nn.Module):
         repeated = int(keys.sum() - queries.sum())  # a shared prefix is convolved again for each branch
         return 0, 3 * repeated * width
 
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         in_gate, out_gate, values = mx.split(self.in_proj(x), 3, axis=-1)
         y = step.keep(step.stream.recur(step.index, self._scan, in_gate * values))
         if "bias" in self.conv:

@@ -1,8 +1,8 @@
 """LLaVA 1.5: one square crop through CLIP, and a two-layer projector."""
 
 from ...family import DebugSize, Family, Prefix
-from .imaging import SquareImaging
 from .network import build
+from .processing import SquareImageProcessor
 
 _TOWER = "vision_tower.vision_model"
 
@@ -14,7 +14,7 @@ FAMILY = Family(
         "llava-1.5-7b": "llava-hf/llava-1.5-7b-hf",
         "llava-1.5-13b": "llava-hf/llava-1.5-13b-hf",
     },
-    imaging=SquareImaging,
+    image_processor=SquareImageProcessor,
     network=build,
     prefixes=(
         Prefix("decoder", "language_model.model", "model.language_model", "language_model.model"),

@@ -4,8 +4,8 @@ from typing import Any
 
 from ...family import DebugSize, Family, Naming, Prefix, Spelling
 from ..llava import FAMILY as LLAVA
-from .imaging import LinedImaging
 from .network import build
+from .processing import LinedImageProcessor
 
 _MINISTRAL = "mistralai/Ministral-3-{}-Instruct-2512-BF16"  # without the suffix, the weights are FP8
 
@@ -25,7 +25,7 @@ FAMILY = Family(
         "ministral3-14b": _MINISTRAL.format("14B"),
         "mistral-small-3.1": "mistralai/Mistral-Small-3.1-24B-Instruct-2503",
     },
-    imaging=LinedImaging,
+    image_processor=LinedImageProcessor,
     network=build,
     prefixes=(
         *(prefix for prefix in LLAVA.prefixes if prefix.ours != "tower"),

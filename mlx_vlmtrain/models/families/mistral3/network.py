@@ -7,7 +7,7 @@ import numpy as np
 from ....errors import InputError
 from ....kernels.attention import attend
 from ...layers.basic import GatedMLP, Linear, Parts, RMSNorm, activation
-from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
+from ...layers.decoder import Decoder, DecoderLayer, LayerContext, SelfAttention
 from ...layers.rotary import Rotary, Rotation, head_dim, inverse_frequencies
 from ...layers.vision import PatchEmbedding, Tower, in_squares
 from ...network import Network
@@ -95,7 +95,7 @@ class SharpeningRotary(Rotary):
 
 
 class SharpenedAttention(SelfAttention):
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         q, scales = self.q_proj(step.keep(x)), step.rotation.query_scales
         if scales is not None:
             q = q * step.keep(scales)

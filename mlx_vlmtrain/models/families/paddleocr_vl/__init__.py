@@ -3,8 +3,8 @@
 from ...family import DebugSize, Family, Prefix, Spelling
 from ..qwen2_vl import FAMILY as QWEN2_VL
 from .files import PARTS, join_for_mlx, split_joined
-from .imaging import PaddleImaging
 from .network import build
+from .processing import PaddleImageProcessor
 
 _HUB, _TRANSFORMERS = "visual.vision_model", "model.visual.vision_model"
 
@@ -15,7 +15,7 @@ FAMILY = Family(
         "paddleocr-vl-1.5": "PaddlePaddle/PaddleOCR-VL-1.5",
         "paddleocr-vl-1.6": "PaddlePaddle/PaddleOCR-VL-1.6",
     },
-    imaging=PaddleImaging,
+    image_processor=PaddleImageProcessor,
     network=build,
     prefixes=(
         Prefix("decoder", "model", "model.language_model", "language_model.model"),

@@ -2,10 +2,9 @@
 
 from ...family import DebugSize, Family
 from ..qwen2_vl import FAMILY as QWEN2_VL
-from ..qwen2_vl.imaging import QwenImaging
-from .boxes import PixelBoxes
-from .filming import TimedFilming
+from ..qwen2_vl.processing import QwenImageProcessor
 from .network import build
+from .processing import PixelBoxes, TimedVideoProcessor
 
 DEBUG_TOWER = {"depth": 2, "intermediate_size": 64, "num_heads": 1, "out_hidden_size": 128}
 
@@ -16,8 +15,8 @@ FAMILY = Family(
         "qwen2.5-vl-3b": "Qwen/Qwen2.5-VL-3B-Instruct",
         "qwen2.5-vl-7b": "Qwen/Qwen2.5-VL-7B-Instruct",
     },
-    imaging=lambda config, settings: QwenImaging(config, settings, PixelBoxes()),
-    filming={"qwen2_5_vl": TimedFilming},
+    image_processor=lambda config, settings: QwenImageProcessor(config, settings, PixelBoxes()),
+    video_processor={"qwen2_5_vl": TimedVideoProcessor},
     network=build,
     prefixes=QWEN2_VL.prefixes,
     overflows_float16=True,

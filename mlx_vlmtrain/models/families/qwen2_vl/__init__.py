@@ -1,10 +1,8 @@
 """Qwen2-VL: a native-resolution tower and M-RoPE."""
 
 from ...family import DebugSize, Family, Prefix
-from .boxes import TokenBoxes
-from .filming import PairFilming
-from .imaging import QwenImaging
 from .network import build
+from .processing import PairVideoProcessor, QwenImageProcessor, TokenBoxes
 
 FAMILY = Family(
     model_types=("qwen2_vl",),
@@ -13,8 +11,8 @@ FAMILY = Family(
         "qwen2-vl-2b": "Qwen/Qwen2-VL-2B-Instruct",
         "qwen2-vl-7b": "Qwen/Qwen2-VL-7B-Instruct",
     },
-    imaging=lambda config, settings: QwenImaging(config, settings, TokenBoxes()),
-    filming={"qwen2_vl": PairFilming},
+    image_processor=lambda config, settings: QwenImageProcessor(config, settings, TokenBoxes()),
+    video_processor={"qwen2_vl": PairVideoProcessor},
     network=build,
     prefixes=(
         Prefix("decoder", "model", "model.language_model", "language_model.model"),

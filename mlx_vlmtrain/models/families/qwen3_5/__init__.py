@@ -2,7 +2,7 @@
 
 from ...family import DebugSize, Family
 from ..qwen3_vl import FAMILY as QWEN3_VL
-from ..qwen3_vl.filming import StampedFilming
+from ..qwen3_vl.processing import StampedVideoProcessor
 from .network import build
 
 FAMILY = Family(
@@ -17,8 +17,8 @@ FAMILY = Family(
         "qwen3.6-27b": "Qwen/Qwen3.6-27B",
         "qwen3.8-27b": "Qwen/Qwen3.8-27B",
     },
-    imaging=QWEN3_VL.imaging,
-    filming={"qwen3_5": StampedFilming},
+    image_processor=QWEN3_VL.image_processor,
+    video_processor={"qwen3_5": StampedVideoProcessor},
     network=build,
     prefixes=QWEN3_VL.prefixes,
     unused_tensors=r"(^|\.)mtp\.",  # a head for speculative decoding

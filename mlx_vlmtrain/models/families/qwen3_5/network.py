@@ -8,7 +8,7 @@ import numpy as np
 from ....kernels import device
 from ....kernels.sigmoid import sigmoid
 from ...layers.basic import CenteredNorm, Linear, Parts, RMSNorm, activation, convolved
-from ...layers.decoder import Decoder, DecoderLayer, Pass, SelfAttention
+from ...layers.decoder import Decoder, DecoderLayer, LayerContext, SelfAttention
 from ...network import Network
 from ..qwen3_vl.network import with_vision
 
@@ -20,7 +20,7 @@ class GatedAttention(SelfAttention):
         super().__init__(config, head_norm=CenteredNorm)
         self.q_proj = Linear(config.hidden_size, 2 * self.heads * self.dim, config.attention_bias)
 
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         q, gate = mx.split(self.q_proj(step.keep(x)).reshape(-1, self.heads, 2 * self.dim), 2, axis=-1)
         return self.o_proj(self.mix(q, x, step) * sigmoid(gate.flatten(1)))
 
@@ -49,7 +49,7 @@ class GatedDeltaNet(nn.Module):
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
         return device.recurrence_values(self.heads * self.dim * self.key_dim, int(keys.sum()))
 
-    def __call__(self, x: mx.array, step: Pass) -> mx.array:
+    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
         time_step = mx.logaddexp(self.in_proj_a(x).astype(mx.float32) + self.dt_bias, 0)
         decay = mx.exp(-mx.exp(self.A_log.astype(mx.float32)) * time_step)  # (slots, heads)
         beta = mx.sigmoid(self.in_proj_b(x))  # how strongly each token writes to the state

@@ -14,7 +14,7 @@ FAMILY = replace(
     DENSE,
     model_types=("qwen3_5_moe",),
     aliases={"qwen3.5-35b-a3b": "Qwen/Qwen3.5-35B-A3B", "qwen3.6-35b-a3b": "Qwen/Qwen3.6-35B-A3B"},
-    filming={"qwen3_5_moe": DENSE.filming["qwen3_5"]},
+    video_processor={"qwen3_5_moe": DENSE.video_processor["qwen3_5"]},
     network=partial(build, mlp=SharedMixture),
     spellings=QWEN3_VL_MOE.spellings,
     from_files=read_experts,

@@ -1,11 +1,11 @@
 """Qwen3-VL: interleaved M-RoPE, and features from inside the tower added to the first decoder layers (DeepStack)."""
 
-from ....data.boxes.box_style import BoxStyle
+from ....data.boxes import BoxStyle
 from ...family import DebugSize, Family, Prefix
 from ..qwen2_5_vl import DEBUG_TOWER
-from ..qwen2_vl.imaging import QwenImaging
-from .filming import StampedFilming
+from ..qwen2_vl.processing import QwenImageProcessor
 from .network import build
+from .processing import StampedVideoProcessor
 
 _TAPS = "deepstack_merger_list"
 
@@ -17,8 +17,8 @@ FAMILY = Family(
         "qwen3-vl-4b": "Qwen/Qwen3-VL-4B-Instruct",
         "qwen3-vl-8b": "Qwen/Qwen3-VL-8B-Instruct",
     },
-    imaging=lambda config, settings: QwenImaging(config, settings, BoxStyle()),  # JSON, from 0 to 1000
-    filming={"qwen3_vl": StampedFilming},
+    image_processor=lambda config, settings: QwenImageProcessor(config, settings, BoxStyle()),  # JSON, from 0 to 1000
+    video_processor={"qwen3_vl": StampedVideoProcessor},
     network=build,
     prefixes=(
         Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),

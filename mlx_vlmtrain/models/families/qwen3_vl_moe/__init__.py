@@ -23,7 +23,7 @@ FAMILY = replace(
     DENSE,
     model_types=("qwen3_vl_moe",),
     aliases={"qwen3-vl-30b-a3b": "Qwen/Qwen3-VL-30B-A3B-Instruct"},
-    filming={"qwen3_vl_moe": DENSE.filming["qwen3_vl"]},
+    video_processor={"qwen3_vl_moe": DENSE.video_processor["qwen3_vl"]},
     network=build,
     spellings=(Spelling(".mlp.experts", ".mlp.switch_mlp", namings=("mlx",)),),
     from_files=read_experts,

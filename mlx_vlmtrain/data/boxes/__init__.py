@@ -1,1 +1,0 @@
-"""Boxes: as the data gives them, and as a model writes them."""

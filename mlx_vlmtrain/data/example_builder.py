@@ -1,0 +1,251 @@
+"""From a conversation to an example within the budgets, never cutting through an image or an answer."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..config import DEFAULT_MAX_VIDEO_TOKENS
+from ..errors import InputError, RowError
+from ..media.images import ImageInfo, ImageSource
+from ..media.videos import FrameList, Video
+from .conversation import Conversation, Resize, Turn
+from .example import Example, PlacedImage, TokenSequence
+from .grounding import with_boxes
+from .image_processor import Geometry
+from .render import Renderer, Transcript
+from .video_processor import Clip, VideoGeometry
+
+SHRINK_FLOOR = 64  # tokens an image
+VIDEO_FLOOR = 4  # times that, for a video
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the network can index. MLX does not bounds-check a gather, so it is checked here."""
+
+    vocabulary: int
+    context: int
+    config_file: str
+    context_key: str = "max_position_embeddings"
+
+
+class VideoBudget(NamedTuple):
+    fps: float | None = None  # the model's own
+    tokens: int = DEFAULT_MAX_VIDEO_TOKENS
+
+
+@dataclass(frozen=True)
+class Encoded:
+    example: Example
+    shrunk: bool
+    dropped_exchanges: int
+    lost_reasoning: bool
+
+
+class ExampleBuilder:
+    def __init__(
+        self, renderer: Renderer, capacity: Capacity, max_seq_length: int, max_image_tokens: int, videos: VideoBudget
+    ) -> None:
+        self.renderer, self.image_processor, self.capacity = renderer, renderer.image_processor, capacity
+        self.max_seq_length, self.max_image_tokens = max_seq_length, max_image_tokens
+        self.videos = videos
+        fewest = self.image_processor.fewest_image_tokens
+        if max_image_tokens < fewest:
+            raise InputError(
+                f"--max-image-tokens is {max_image_tokens}, but this model makes at least {fewest} tokens of an "
+                f"image. Use --max-image-tokens {fewest} or more."
+            )
+        self.geometry = lru_cache(maxsize=2**16)(self._geometry)
+
+    def place(self, source: ImageSource, info: ImageInfo, size: Resize | None = None) -> PlacedImage:
+        if isinstance(source, Video):
+            return PlacedImage(source, info, self.video_geometry(source, info, self.videos.tokens, size), size)
+        return PlacedImage(source, info, self.geometry(info.width, info.height, self.max_image_tokens, size), size)
+
+    def placed(self, turns: Sequence[Turn], infos: Mapping[ImageSource, ImageInfo]) -> list[PlacedImage]:
+        return [self.place(source, infos[source], size) for turn in turns for source, size in turn.sized_images]
+
+    def video_geometry(self, video: Video, info: ImageInfo, budget: int | None, size: Resize | None) -> VideoGeometry:
+        video_processor, fps = self.renderer.video_processor(), video.fps or self.videos.fps
+        if budget and budget < video_processor.fewest_tokens:
+            raise InputError(
+                f"--max-video-tokens is {budget}, but this model makes {video_processor.fewest_tokens} tokens of "
+                "one frame. "
+                f"Use --max-video-tokens {VIDEO_FLOOR * video_processor.fewest_tokens} or more."
+            )
+        clip = Clip(
+            info.width,
+            info.height,
+            info.frames,
+            info.fps or fps or video_processor.usual_fps,
+            isinstance(video, FrameList),
+        )
+        return video_processor.video_geometry(clip, fps, budget, size)
+
+    def prompt(self, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool = False) -> TokenSequence:
+        sequence = self.renderer.tokenize(self.renderer.prompt(turns, thinking), images)
+        self._check_capacity(sequence)
+        return sequence
+
+    def encode(
+        self,
+        conversation: Conversation,
+        infos: Mapping[ImageSource, ImageInfo],
+        reserved: int = 0,
+        thinking: bool = False,
+    ) -> Encoded:
+        """Shrinks the images first, then drops whole exchanges from the end.
+
+        With `reserved`, an answer of so many tokens must fit in place of the row's only one, which is never trained.
+        With `thinking`, it must fit after the prompt that lets the model think, which can be longer.
+        """
+        images = self.placed(conversation.turns, infos)
+        ends = [index + 1 for index, turn in enumerate(conversation.turns) if turn.is_target]
+        tries: dict[int, Encoded] = {}
+
+        def fits(dropped: int) -> bool:
+            tries[dropped] = self._through(conversation, ends[-1 - dropped], dropped, images, reserved, thinking)
+            return _needed(tries[dropped].example, reserved) <= self.max_seq_length
+
+        # A search, since each try renders every exchange that it keeps.
+        dropped = 0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits)
+        encoded = tries.get(dropped) or self._through(
+            conversation, ends[-1 - dropped], dropped, images, reserved, thinking
+        )
+        length = _needed(encoded.example, reserved)
+        if length > self.max_seq_length:
+            raise RowError(
+                "too long",
+                f"it needs {length} tokens at the least{_for_pages(images)}, and --max-seq-length is "
+                f"{self.max_seq_length}",
+                f"use --max-seq-length {length} or more, or {_fewer_pages(images) or 'shorten the row'}"
+                + _shorter_answers(reserved),
+            )
+        for sequence in encoded.example.sequences:
+            self._check_capacity(sequence, reserved)
+        return encoded
+
+    def _through(
+        self,
+        conversation: Conversation,
+        end: int,
+        dropped: int,
+        images: list[PlacedImage],
+        reserved: int,
+        thinking: bool,
+    ) -> Encoded:
+        """With the turns before `end`."""
+        if end < len(conversation.turns):
+            others = () if dropped else conversation.other_answers
+            conversation = replace(conversation, turns=conversation.turns[:end], other_answers=others)
+        transcripts = self._transcripts(conversation, thinking)
+        example = self._fit(conversation, transcripts, images, reserved, thinking)
+        shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
+        return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
+
+    def _geometry(self, width: int, height: int, budget: int | None, size: Resize | None = None) -> Geometry:
+        if size:
+            return self.image_processor.sized_geometry(width, height, budget, size)
+        return self.image_processor.geometry(width, height, budget)
+
+    def _transcripts(self, conversation: Conversation, thinking: bool) -> list[Transcript]:
+        transcripts = self.renderer.transcripts(conversation.turns, thinking)
+        if conversation.rejected:
+            transcripts += self.renderer.transcripts((*conversation.turns[:-1], conversation.rejected))
+        return transcripts
+
+    def _fit(
+        self,
+        conversation: Conversation,
+        transcripts: list[Transcript],
+        images: list[PlacedImage],
+        reserved: int,
+        thinking: bool,
+    ) -> Example:
+        """The example with the largest images that fit, or with the smallest allowed if none do."""
+
+        def build(placed: list[PlacedImage]) -> Example:
+            written = with_boxes(
+                conversation, placed, self.image_processor
+            )  # their numbers can depend on the image's size
+            texts = transcripts if written is conversation else self._transcripts(written, thinking)
+            return Example(written, tuple(self.renderer.tokenize(item, placed) for item in texts))
+
+        example = build(images)
+        if _needed(example, reserved) <= self.max_seq_length:
+            return example
+        return build(self.shrunk(images, lambda placed: _needed(build(placed), reserved)))
+
+    def shrunk(self, images: Sequence[PlacedImage], length: Callable[[list[PlacedImage]], int]) -> list[PlacedImage]:
+        """For images that make a row too long: as large as its `length` allows, or else as small as they may be."""
+
+        def capped(cap: int) -> list[PlacedImage]:
+            return [image._replace(geometry=self._shrink(image, cap)) for image in images]
+
+        largest = max((image.geometry.tokens for image in images), default=0)
+        caps = range(max(SHRINK_FLOOR, self.image_processor.fewest_image_tokens), largest)
+        first_too_long = bisect_left(caps, True, key=lambda cap: length(capped(cap)) > self.max_seq_length)
+        return capped(caps[max(first_too_long - 1, 0)]) if caps else list(images)
+
+    def fitted_to(self, transcript: Transcript, images: Sequence[PlacedImage]) -> Sequence[PlacedImage]:
+        """Shrunk as a training row's would be."""
+
+        def length(placed: Sequence[PlacedImage]) -> int:
+            return self.renderer.tokenize(transcript, placed).length
+
+        return images if length(images) <= self.max_seq_length else self.shrunk(images, length)
+
+    def _shrink(self, image: PlacedImage, cap: int) -> Geometry:
+        if isinstance(image.source, Video):
+            floor = VIDEO_FLOOR * max(SHRINK_FLOOR, self.renderer.video_processor().fewest_tokens)
+            is_small = image.geometry.tokens <= max(cap, floor)
+            return (
+                image.geometry
+                if is_small
+                else self.video_geometry(image.source, image.info, max(cap, floor), image.size)
+            )
+        # Sizes come in steps, so a cap at the floor can give fewer tokens than the floor.
+        for budget in range(cap, image.geometry.tokens):
+            geometry = self.geometry(image.info.width, image.info.height, budget, image.size)
+            if geometry.tokens >= SHRINK_FLOOR:
+                return geometry
+        return image.geometry
+
+    def _check_capacity(self, sequence: TokenSequence, reserved: int = 0) -> None:
+        capacity = self.capacity
+        length = sequence.prompt_length + reserved if reserved else sequence.length
+        largest = int(sequence.ids.max())
+        if largest >= capacity.vocabulary:
+            raise RowError(
+                "token past the embedding",
+                f"the tokenizer (tokenizer.json) gives id {largest} for {self.renderer.vocabulary.token(largest)!r}, "
+                f"but the embedding has {capacity.vocabulary} entries (vocab_size in {capacity.config_file})",
+                "use the tokenizer files that belong to these weights",
+            )
+        if length > capacity.context:
+            fewer = _fewer_pages(sequence.images) or "fewer or smaller images"
+            raise RowError(
+                "past the context",
+                f"it has {length} tokens{_for_pages(sequence.images)}, but the model's context is {capacity.context} "
+                f"({capacity.context_key} in {capacity.config_file})",
+                f"use --max-seq-length {capacity.context}, or {fewer}" + _shorter_answers(reserved),
+            )
+
+
+def _needed(example: Example, reserved: int) -> int:
+    return example.sequences[0].prompt_length + reserved if reserved else example.length
+
+
+def _for_pages(images: Sequence[PlacedImage]) -> str:
+    pages = sum(image.is_page for image in images)
+    return f", with its {pages:,} pages" if pages > 1 else ""
+
+
+def _fewer_pages(images: Sequence[PlacedImage]) -> str:
+    return "choose pages, as in file.pdf#page=1-4" if _for_pages(images) else ""
+
+
+def _shorter_answers(reserved: int) -> str:
+    return f", or lower --max-completion-length, which takes {reserved} of them" if reserved else ""

@@ -1,0 +1,205 @@
+"""Questions in, answers with their confidence out. `generate`, `predict`, `evaluate` and `audit` all ask this way."""
+
+import math
+from collections import abc, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arguments import wrong_type
+from ..data.conversation import Conversation, Place, Turn
+from ..data.example import Example, PlacedImage, TokenSequence
+from ..data.example_builder import ExampleBuilder
+from ..data.tokens import REASONING_MARKS, final_answer, without_reasoning
+from ..errors import InputError
+from ..memory.scoring import ScoringPlan
+from ..system.console import warn
+from .engine import Engine
+from .sampler import Sampling, require_finite
+from .schema import Grammar, Schema, read_schema
+
+
+class Question(NamedTuple):
+    where: Place
+    turns: Sequence[Turn]
+    images: Sequence[PlacedImage]
+    prompt: TokenSequence
+
+    @property
+    def key(self) -> str:
+        """Equal for questions that a model cannot tell apart."""
+        return self.prompt.digest
+
+
+class Answer(NamedTuple):
+    text: str  # without any reasoning
+    confidence: float  # the probability of the whole answer, among those that were allowed
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class OutputConstraint:
+    """What an answer has to be. With neither, it is free."""
+
+    schema: Schema | None = None
+    choices: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, json_schema: Any, choices: Any, thinking: bool = False) -> "OutputConstraint":
+        """From a user's arguments."""
+        if choices is None:
+            return cls(None if json_schema is None else read_schema(json_schema))
+        if json_schema is not None:
+            raise InputError("--json-schema and --choices each say what an answer has to be. Give one of them.")
+        if not isinstance(choices, list | tuple) or not all(isinstance(choice, str) for choice in choices):
+            raise wrong_type("choices", choices, "a list of texts")
+        distinct = tuple(dict.fromkeys(choice.strip() for choice in choices))
+        if len(distinct) < 2 or "" in distinct:
+            raise InputError(f"--choices is {list(choices)}. Give two or more that differ, as in --choices cat dog.")
+        if thinking:
+            raise InputError("--choices leaves no room to think. Drop --thinking, or use a --json-schema with an enum.")
+        return cls(choices=distinct)
+
+
+@dataclass
+class Generator:
+    example_builder: ExampleBuilder
+    form: OutputConstraint
+    max_tokens: int
+    max_memory_gb: float | None = None
+    shrinks: bool = False  # the pages and videos of a long question, as training did
+    _has_shrunk = False
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1:
+            raise InputError("--max-tokens must be at least 1.")
+        self.grammar  # noqa: B018 (so that a schema is refused before the weights load)
+
+    @cached_property
+    def grammar(self) -> Grammar | None:
+        renderer, logits = self.example_builder.renderer, self.example_builder.capacity.vocabulary
+        return Grammar(self.form.schema, renderer.vocabulary, logits, renderer.stop_ids) if self.form.schema else None
+
+    def question(self, where: Place, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool) -> Question:
+        example_builder, thinking = self.example_builder, thinking and not self.form.choices
+        if self.shrinks and any(image.is_page or image.is_video for image in images):
+            whole, images = images, example_builder.fitted_to(example_builder.renderer.prompt(turns, thinking), images)
+            if images != whole and not self._has_shrunk:
+                self._has_shrunk = True
+                warn(
+                    f"The pages or video of {where}, and of any other as long, shrink to the "
+                    f"{example_builder.max_seq_length:,} tokens that a row had in training. Another "
+                    "--max-image-tokens or "
+                    "--max-video-tokens turns that off."
+                )
+        return Question(where, turns, images, example_builder.prompt(turns, images, thinking))
+
+    def require_room_for(self, engine: Engine, question: Question) -> None:
+        """Within the memory limit, for this one alone."""
+        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts=True)
+        if self.form.choices:
+            plan.groups([self._with_each_choice(question)])
+        else:
+            plan.sampling([question], self.max_tokens)
+
+    def answers(
+        self, engine: Engine, questions: Sequence[Question], on_token: Callable[[bool], None] = lambda is_first: None
+    ) -> abc.Generator[tuple[int, Answer], None, None]:
+        """Each with its question's index, as it ends. `on_token` hears of the work on the way."""
+        if not questions:
+            return
+        if self.form.choices:
+            for index, chances in enumerate(self.chances(engine, questions)):
+                on_token(True)
+                yield index, Answer(self.form.choices[chances.argmax()], float(chances.max()))
+            return
+        prompts = [question.prompt for question in questions]
+        plan = ScoringPlan.now(engine, self.max_memory_gb)
+        sampling = plan.sampling(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
+        tokens: defaultdict[int, list[int]] = defaultdict(list)
+        log_probabilities: defaultdict[int, float] = defaultdict(float)
+        with plan.enforced():
+            for drawn in engine.sample(prompts, sampling):
+                on_token(drawn.prompt not in log_probabilities)
+                log_probabilities[drawn.prompt] += drawn.log_probability
+                if drawn.end != "stop":
+                    tokens[drawn.prompt].append(drawn.token)
+                if drawn.end:
+                    text = self.example_builder.renderer.vocabulary.decode(tokens.pop(drawn.prompt, []))
+                    text = self._answer_in(text, prompts[drawn.prompt], is_cut=drawn.end != "stop")
+                    confidence = min(math.exp(log_probabilities[drawn.prompt]), 1.0)
+                    yield drawn.prompt, Answer(text, confidence, drawn.end != "stop")
+
+    def tokens(self, engine: Engine, question: Question, temperature: float, seed: int) -> Iterator[int]:
+        """Of one answer, as they come."""
+        vocabulary = self.example_builder.renderer.vocabulary
+        if self.form.choices:
+            (chances,) = self.chances(engine, [question])
+            noise = np.random.default_rng(seed).gumbel(size=len(chances))  # which makes the largest a fair draw
+            choice = self.form.choices[np.argmax(np.log(chances + 1e-300) + temperature * noise)]
+            yield from vocabulary.encode(vocabulary.guard(choice)).ids
+            return
+        sampling = Sampling(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
+        # With a schema, the whole answer has to validate, so the reasoning is left out.
+        end_of_reasoning = vocabulary.token_id(self.example_builder.image_processor.end_of_reasoning)
+        is_hidden = bool(self.grammar) and end_of_reasoning is not None and self.thinks(question.prompt)
+        for _, token, end, _ in engine.sample([question.prompt], sampling):
+            if is_hidden:
+                is_hidden = token != end_of_reasoning
+            elif end != "stop":
+                yield token
+            if end == "max_tokens":
+                warn(f"The answer stopped at the limit of {self.max_tokens} tokens. Raise it with --max-tokens.")
+            elif end == "context":
+                warn(
+                    f"The answer stopped at the end of the model's context, "
+                    f"{self.example_builder.capacity.context} tokens."
+                )
+
+    def log_probabilities(
+        self, engine: Engine, examples: Sequence[Example], shares_prompts: bool = False
+    ) -> Iterator[list[np.ndarray]]:
+        """Of the targets of each sequence of each example, within the memory limit."""
+        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts)
+        groups = plan.groups(examples)
+        with plan.enforced():
+            for group, upcoming in zip(groups, [*groups[1:], []]):
+                engine.prefetch([*group, *upcoming])
+                for sequences in engine.log_probabilities(group):
+                    yield [np.array(values) for values in sequences]
+
+    def chances(self, engine: Engine, questions: Sequence[Question]) -> Iterator[np.ndarray]:
+        """For each question, the probability of each choice among them all.
+
+        Every choice is scored whole. Decoding under a grammar would let a first token decide between `car` and
+        `carpet`, and between all that start alike.
+        """
+        examples = [self._with_each_choice(question) for question in questions]
+        for sequences in self.log_probabilities(engine, examples, shares_prompts=True):
+            totals = np.array([values.sum(dtype=float) for values in sequences])
+            require_finite(totals, engine.network)
+            yield np.exp(totals - np.logaddexp.reduce(totals))
+
+    def thinks(self, prompt: TokenSequence) -> bool:
+        decode, ids = self.example_builder.renderer.vocabulary.decode, prompt.ids
+        return self.example_builder.image_processor.asks_to_think(decode(ids[:12].tolist()), decode(ids[-4:].tolist()))
+
+    def _answer_in(self, text: str, prompt: TokenSequence, is_cut: bool) -> str:
+        """Returns the text without its reasoning, which leaves nothing if the reasoning never ended."""
+        image_processor, thinks = self.example_builder.image_processor, self.thinks(prompt)
+        if self.grammar:  # a JSON string may hold any tag
+            return (text.partition(image_processor.end_of_reasoning)[2] if thinks else text).strip()
+        if is_cut:
+            return final_answer(image_processor.start_of_reasoning + text if thinks else text)
+        reply = without_reasoning(text)
+        return "" if reply.startswith(tuple(REASONING_MARKS)) else reply
+
+    def _with_each_choice(self, question: Question) -> Example:
+        renderer = self.example_builder.renderer
+        history = tuple(replace(turn, context_only=True) for turn in question.turns)
+        transcripts = [renderer.transcripts((*history, Turn("assistant", (text,))))[0] for text in self.form.choices]
+        sequences = tuple(renderer.tokenize(transcript, question.images) for transcript in transcripts)
+        return Example(Conversation(question.where, history), sequences)

@@ -1,0 +1,296 @@
+"""Runs the rows of tables through their layouts, and sorts them into good and bad."""
+
+import itertools
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..data.conversation import BadRow, Conversation, Place
+from ..errors import InputError, RowError
+from ..media.image_sources import FileImage
+from ..media.videos import Video
+from ..system.console import counted, progress
+from ..unused_inputs import UnusedInputs, is_bookkeeping
+from . import split_field
+from .answer_column import check_answer_column
+from .blank_images import BlankImages
+from .columns import KNOWN, Columns, listed, plain
+from .formats import LABELLING_EXPORTS, predictions
+from .image_column import find_image_column, refuse_unread_picture
+from .layouts import choose_layout
+from .layouts.detection import with_tagged_boxes
+from .layouts.layout import Layout
+from .layouts.objects import with_names
+from .layouts.options import Options, with_letters, with_options
+from .pictures import Pictures
+from .source import Reading, Record, Table, UncheckedRow
+from .values import has_items, is_blank, native
+
+_SAMPLE_ROWS = 16
+_REGROUPERS = (predictions, *LABELLING_EXPORTS)  # formats that may lie in any kind of table
+
+Result = Conversation | BadRow
+
+
+@dataclass(frozen=True)
+class Collected:
+    results: list[Result]
+    splits: list[str | None] | None  # of each result, if a column gives them
+    description: str
+    is_classes: bool
+
+
+@dataclass
+class _Shape:
+    """The rows that have one set of keys. JSON rows need not agree, so no schema is taken from the first."""
+
+    columns: Columns
+    layout: Layout | RowError
+    objects: str | None  # a column that may fill tags in the text
+    spare: list[str]  # the columns that the layout has not taken from the start
+    split_columns: list[str]
+    blank: list[str]  # spare columns that have held nothing so far
+    positions: list[int] = field(default_factory=list)
+
+
+def collect(name: str, tables: Iterable[Table], reading: Reading) -> Collected:
+    collector = _Collector(name, reading)
+    with progress(desc="Reading rows", unit="row", leave=False, delay=1) as bar:
+        for table in tables:
+            sample, records = _peek(table.records)
+            rows = [row for _, row in sample if isinstance(row, Mapping)]
+            form = next((form for form in _REGROUPERS for row in rows if form.fits(row, reading)), None)
+            if form:
+                sample, records = _peek(form.records(records, table, reading))
+            collector.start(table, [row for _, row in sample if isinstance(row, Mapping)])
+            for where, row in records:
+                collector.add(where, row)
+                bar.update()
+    return collector.finish()
+
+
+def _peek(records: Iterable[Record]) -> tuple[list[Record], Iterable[Record]]:
+    rest = iter(records)
+    sample = list(itertools.islice(rest, _SAMPLE_ROWS))
+    return sample, itertools.chain(sample, rest)
+
+
+class _Collector:
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self.reading = name, reading
+        self.chosen, self.trained = dict(reading.options.columns), reading.options.trained_columns
+        self.shapes: dict[tuple[Any, ...], _Shape] = {}
+        self.results: list[Result] = []
+        self._table = Table([])
+        self._pictures = Pictures(None, "", reading)
+        self._table_starts: list[tuple[str, int]] = []
+        self._split_cells: list[Mapping[str, Any] | None] = []
+        self._options: dict[int, tuple[Conversation, Options]] = {}
+        self._blank_images = BlankImages(reading)
+
+    def start(self, table: Table, sample: list[Mapping[Any, Any]]) -> None:
+        self._table, self._pictures = table, Pictures(table.root, table.name, self.reading)
+        self._table_starts.append((table.name, len(self.results)))
+        self._blank_images.start_table()
+        self.reading.used_options.update(f"columns.{role}" for role in table.roles)
+        self.chosen = {role: column for role, column in (self.chosen | table.roles).items() if column}
+        if not self.results:
+            rows = [{str(key): cell for key, cell in row.items()} for row in sample]
+            self._find_columns(rows)
+            if "answer" not in table.roles and not table.is_classes:
+                names = dict.fromkeys(name for row in rows for name in row)
+                check_answer_column(rows, self._columns(names), self.name, self.reading)
+
+    def add(self, where: Place, row: Any) -> None:
+        self._split_cells.append(None)
+        try:
+            self.results.append(self._conversation(where, row))
+        except RowError as error:
+            self.results.append(BadRow(where, error.kind, error.cause, error.fix))
+
+    def finish(self) -> Collected:
+        if not self.results:
+            raise InputError(f"{self.name} has no rows. Fix: give data with at least one example.")
+        self._check_columns()
+        if self.reading.options.unanswered:
+            self._options.clear()
+        else:
+            self._refuse_stand_ins()
+        self._refuse_versions()
+        self._blank_images.check(self.results)
+        for position, row in with_letters(self._options, self.reading).items():
+            self.results[position] = row
+        rows = (result for result in self.results if isinstance(result, Conversation))
+        if any(isinstance(image.files[0], FileImage) for row in rows for image in row.images):
+            self.reading.use("image_root")
+        column, splits = split_field.row_splits(self._split_cells, self.name, self.reading) or (None, None)
+        shapes = [shape for shape in self.shapes.values() if isinstance(shape.layout, Layout) and shape.positions]
+        for shape in shapes:
+            shape.columns.taken |= {"split": [column]} if column else {}
+            self.reading.used_options.update(f"columns.{role}" for role in shape.columns.chosen)
+            for name in shape.columns.unused:
+                if name not in (*shape.blank, *self.reading.options.kept_fields):
+                    self.reading.unused_inputs.add("column", name, self.name, self.reading.options.passes_columns)
+        return Collected(self.results, splits, self._describe(shapes), self._table.is_classes)
+
+    def _find_columns(self, rows: list[dict[str, Any]]) -> None:
+        """The picture's and the answer's, where their names are unusual."""
+        columns = self._columns(dict.fromkeys(name for row in rows for name in row))
+        if not columns.candidates("image"):
+            quiet = replace(self.reading.afresh(), unused_inputs=UnusedInputs(self.reading.options.ignore))
+            trial = _Collector(self.name, quiet)
+            trial.chosen, trial._pictures = self.chosen, Pictures(self._table.root, self._table.name, quiet)
+            for row in rows:
+                trial.add(Place(), row)
+            shown = [result.images if isinstance(result, Conversation) else [] for result in trial.results]
+            if any(not isinstance(image, Video) for images in shown for image in images):
+                return
+            unused = list(dict.fromkeys(name for shape in trial.shapes.values() for name in shape.columns.unused))
+            videos = columns.candidates("video")
+            blind = [
+                row for row, own in zip(rows, shown) if not own and not any(has_items(row.get(name)) for name in videos)
+            ]
+            self.chosen = find_image_column(blind, unused, self._pictures, self.name) | self.chosen
+        columns = self._columns(columns.names)
+        has_target = any(columns.candidates(role) for role in ("messages", "answer", "chosen", "boxes"))
+        has_subject = [*columns.take_all("image"), *columns.take_all("video")]
+        if has_subject and not has_target and self.reading.options.guesses_answer:
+            others = [name for name in columns.unused if plain(name) not in (*KNOWN, *split_field.CERTAIN)]
+            others = [name for name in others if not is_bookkeeping("column", name)] or columns.called(
+                "class_id", "label_id", "category_id"
+            )
+            self.chosen |= {"answer": others[0]} if len(others) == 1 else {}  # all that there is to learn
+
+    def _columns(self, names: Iterable[str]) -> Columns:
+        return Columns(
+            (name for name in names if not self.reading.unused_inputs.is_ignored(name)), self.chosen, self.trained
+        )
+
+    def _conversation(self, where: Place, row: Any) -> Conversation:
+        if isinstance(row, RowError):
+            raise row
+        if not isinstance(row, Mapping):
+            cause = f"the row is {reprlib.repr(row)}, not an object with named columns"
+            raise RowError("not a row", cause, 'write it as {"image": ..., "question": ..., "answer": ...}')
+        cells = {str(key): native(cell) for key, cell in row.items()}
+        shape, position = self.shapes.get(tuple(cells)) or self._new_shape(tuple(cells)), len(self.results)
+        shape.positions.append(position)
+        shape.blank = [name for name in shape.blank if is_blank(cells[name])]
+        self._split_cells[-1] = {name: cells[name] for name in shape.split_columns}
+        layout, taken = shape.layout, shape.columns.taken
+        if isinstance(layout, RowError):
+            raise layout.with_traceback(None)
+        if self._table.class_names and not self.reading.options.unanswered:
+            _name_classes(cells, taken, self._table.class_names)
+        if self._table.is_sheet and ("image" in taken or layout.video_columns):
+            self._blank_images.see(position, cells, [*taken.get("image", ()), *layout.video_columns])
+        conversation = layout.read(where, cells, self._pictures)
+        if isinstance(row, UncheckedRow):
+            conversation = replace(conversation, is_unchecked=True)
+        tagged = with_tagged_boxes(conversation, cells[shape.objects], self.reading) if shape.objects else None
+        if tagged and shape.objects:
+            conversation, taken["objects"] = tagged, [shape.objects]
+        if shape.spare and not conversation.images:
+            refuse_unread_picture(cells, shape.spare, any(name in cells for name in taken.get("image", ())))
+        if layout.option_columns.names and not conversation.annotation:
+            return self._with_options(position, conversation, layout, cells)
+        return conversation
+
+    def _with_options(self, position: int, row: Conversation, layout: Layout, cells: dict[str, Any]) -> Conversation:
+        if self.reading.options.unanswered and self.reading.options.trained_with_options is False:
+            return row
+        options = layout.option_columns.of(cells, row.turns[-1])
+        shown = with_options(row, options) if options else row
+        self.reading.used_options.update(["options found"], ["options shown"] * (shown is not row))
+        if options and row.is_answered and not row.rejected:
+            self._options[position] = shown, options
+        return shown
+
+    def _new_shape(self, names: tuple[str, ...]) -> _Shape:
+        columns = self._columns(names)
+        layout: Layout | RowError
+        try:
+            layout = choose_layout(columns, self.reading)
+        except RowError as error:
+            layout = error
+        objects, spare = next(iter(columns.called("objects")), None), columns.unused
+        split_columns = [] if self.reading.options.every_row else columns.called(*split_field.NAMES)
+        shape = self.shapes[names] = _Shape(columns, layout, objects, spare, split_columns, blank=spare)
+        if self._table.uniform:  # no later row can do better, so there is no need to read them
+            self._check_columns()
+        return shape
+
+    def _check_columns(self) -> None:
+        shapes = list(self.shapes.values())
+        names = list(dict.fromkeys(name for shape in shapes for name in shape.columns.names))
+        missing = Columns(names, self.chosen, self.trained).missing()
+        if shapes and missing:
+            raise InputError(f"{self.name} has no column {missing[0]!r}. Fix: give --columns one of {listed(names)}.")
+        if shapes and all(isinstance(shape.layout, RowError) for shape in shapes):
+            commonest = max(shapes, key=lambda shape: len(shape.positions))
+            raise InputError(f"{self.name}: {commonest.layout}")
+
+    def _refuse_stand_ins(self) -> None:
+        """A row that lacks the file's answer column must not be trained on its `label` or `text` instead."""
+        passed_over = {
+            name: shape.columns.taken["answer"][0]
+            for shape in self.shapes.values()
+            if "answer" in shape.columns.taken and isinstance(shape.layout, Layout)
+            for name in shape.columns.unused
+        }
+        for shape in self.shapes.values():
+            answer = shape.columns.taken.get("answer", [""])[0]
+            if answer in passed_over:
+                cause = f"the row has no {passed_over[answer]!r}, which holds the answer in other rows"
+                for i in shape.positions:
+                    self.results[i] = BadRow(self.results[i].where, "no answer", cause, "add it, or remove the row")
+                    self._options.pop(i, None)
+                shape.positions = []
+
+    def _refuse_versions(self) -> None:
+        """Numbered files that share most of their rows are exports of one table, and not its shards."""
+        if len(self._table_starts) < 2:
+            return
+        seen: set[int] = set()
+        for (name, start), (_, end) in itertools.pairwise([*self._table_starts, ("", len(self.results))]):
+            rows = {
+                hash((row.turns, row.annotation)) for row in self.results[start:end] if isinstance(row, Conversation)
+            }
+            repeats = len(rows & seen)
+            if name and repeats > max(min(len(rows), len(seen)) / 2, 2):
+                raise InputError(
+                    f"{self.name}: {name} repeats {counted(repeats, 'row')} of an earlier file, so they look like "
+                    "versions of one table. Fix: give the path of the right one, or each as a --data of its own."
+                )
+            seen |= rows
+
+    def _describe(self, shapes: list[_Shape]) -> str:
+        counts: Counter[str] = Counter()
+        for shape in shapes:
+            assert isinstance(shape.layout, Layout)
+            counts[shape.layout.describe()] += len(shape.positions)
+        unused = dict.fromkeys(name for shape in shapes for name in shape.columns.unused)
+        parts = [f"{text} in {counted(n, 'row')}" if len(counts) > 1 else text for text, n in counts.most_common(5)]
+        fate = "for the rewards" if self.reading.options.passes_columns else "unused columns"
+        parts += [f"{fate}: {listed(unused)}"] if unused else []
+        return "; ".join([*parts, *self.reading.notes]) or "no readable row"
+
+
+def _name_classes(cells: dict[str, Any], taken: Mapping[str, list[str]], names: Mapping[str, Sequence[str]]) -> None:
+    for column in taken.get("answer", ()):
+        if column in names:
+            cells[column] = _class_name(cells.get(column), names[column])
+    for column in (*taken.get("boxes", ()), *taken.get("labels", ())):
+        cells[column] = with_names(cells.get(column), column, names)
+
+
+def _class_name(value: Any, names: Sequence[str]) -> Any:
+    if isinstance(value, list):  # several labels that all apply
+        return ", ".join(str(_class_name(item, names)) for item in value)
+    if not isinstance(value, int):
+        return value
+    if not 0 <= value < len(names):
+        raise RowError("no answer", f"the class id {value} has no name", "label the row, or use a split with labels")
+    return names[value]

@@ -1,0 +1,237 @@
+"""Finds the data in a folder, and its splits."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from ..errors import InputError
+from ..unused_inputs import is_bookkeeping
+from .archives import is_archive, plain_name, unpacked
+from .cards import CARD_FILE, Subset, declared_subset
+from .columns import listed
+from .formats import DATA_SUFFIXES, cvat, file_table, sidecars, workbooks, yolo
+from .listing import entries, files_under, is_picture, without_output
+from .mixed_folders import clips_and_documents, name_left_out
+from .picture_folders import PictureFolder
+from .source import ClassNames, Reading, Table
+from .splits import WHOLE, Splits, choose_splits, kind_of, split_folders, split_in
+
+_VERSION = re.compile(r"(?<![a-z])(?:v|ver|version|rev|draft|final|copy|backup)[ _.-]?[\d.]+|\(\d+\)", re.IGNORECASE)
+
+
+def folder_splits(folder: Path, finding: Reading, data: str) -> Splits:
+    finder, options = _Finder(folder, finding), finding.options
+    subset = declared_subset(folder, options, data)
+    if subset:
+        finding.use("subset")
+        finding.files.append(folder / CARD_FILE)
+        if not subset.patterns:
+            return finder.splits(folder / subset.folder)
+        return {split: partial(finder.declared, subset, split) for split in subset.patterns}
+    name = options.subset or options.trained_subset
+    if name is None or name == "default":
+        return finder.splits(folder)
+    for parent in (folder, folder / "data"):
+        if (parent / name).is_dir():
+            finding.use("subset")
+            return finder.splits(parent / name)
+    if not options.subset:
+        return finder.splits(folder)
+    if any(path.suffix.lower() in workbooks.SUFFIXES for path in entries(folder)):
+        raise InputError(f"{data} has no subset {name!r}. Fix: to choose a sheet, give the workbook itself as --data.")
+    names = listed(path.name for path in entries(folder) if path.is_dir())
+    raise InputError(f"{data} has no subset {name!r} (its folders: {names}). Fix: correct --hf-dataset-config.")
+
+
+def archive_splits(archives: Sequence[Path], finding: Reading) -> Splits:
+    """One archive is read as the folder that it holds. Several are shards, as of a WebDataset."""
+    if len(archives) == 1:
+        finding.folder = unpacked(archives[0], finding)
+        return folder_splits(finding.folder, finding, str(archives[0]))
+    return {split: partial(_archive_tables, own) for split, own in _by_split(list(archives)).items()}
+
+
+def _archive_tables(archives: list[Path], reading: Reading) -> Iterator[Table]:
+    _require_shards(archives)
+    for archive in archives:
+        folder = unpacked(archive, reading)
+        for table in _Finder(folder, reading).part(folder, reading):
+            table.records = ((where.within(archive.name), row) for where, row in table.records)
+            yield table
+
+
+def _is_data(path: Path) -> bool:
+    name = plain_name(path)
+    is_table = name.suffix.lower() in DATA_SUFFIXES or cvat.is_export(path)
+    return is_table and not is_bookkeeping("file", name.name) and not path.is_dir()
+
+
+def _is_metadata(path: Path) -> bool:
+    name = plain_name(path)
+    return name.stem.lower() == "metadata" and name.suffix.lower() != ".json" and _is_data(path)
+
+
+def _tables_among(files: Sequence[Path], is_whole_tree: bool = True) -> list[Path]:
+    """The data files that do not belong to one picture each. Plain text is taken before a workbook or a packed copy."""
+    data = list(filter(_is_data, files))
+    paired = {path for pairs in sidecars.pair_up(files).values() for path in pairs.values()} if data else set()
+    if data and is_whole_tree and not any(map(is_picture, files)):
+        paired = _json_sidecars(files)
+    kinds = {(path.parent, path.suffix.lower()) for path in paired}
+    tables = [path for path in data if (path.parent, path.suffix.lower()) not in kinds or _is_metadata(path)]
+    plain = [path for path in tables if path.suffix.lower() in set(DATA_SUFFIXES) - set(workbooks.SUFFIXES)]
+    return sorted(plain or tables)
+
+
+def _json_sidecars(files: Sequence[Path]) -> set[Path]:
+    """Of clips and PDFs. A lone data.json, or a train.json, is a table even beside a PDF of its name."""
+    sets = sidecars.pair_up(files, clips_and_documents(files)).values()
+    found = {path for pairs in sets for path in pairs.values() if path.suffix.lower() == ".json"}
+    return found if len({path for path in found if not kind_of(path.stem)}) > 1 else set()
+
+
+class _Finder:
+    def __init__(self, base: Path, finding: Reading) -> None:
+        self.base, self.finding = base, finding  # places are named from `base`
+
+    def splits(self, folder: Path) -> Splits:
+        paths = list(filter(self._is_wanted, entries(folder)))
+        folders = [path for path in paths if path.is_dir()]
+        if (folder / "dataset_dict.json").is_file():
+            return {path.name: partial(self.part, path) for path in folders if (path / "state.json").is_file()}
+        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+            return {WHOLE: partial(self._saved, folder)}
+        tables = _tables_among(paths, is_whole_tree=False)
+        if len(tables) > 1 and all(path.suffix.lower() == ".json" and not split_in(path.stem) for path in tables):
+            tables = [path for path in _tables_among(self._files_under(folder)) if path.parent == folder]
+        if tables:
+            return {split: partial(self._shards, own) for split, own in _by_split(tables).items()}
+        configs = list(filter(yolo.is_config, paths))
+        if len(configs) > 1:
+            raise InputError(f"{folder} holds {listed(path.name for path in configs)}. Fix: give the path of one.")
+        return yolo.config_splits(configs[0], self.base, self.finding) if configs else self._below(folder, folders)
+
+    def _below(self, folder: Path, folders: list[Path]) -> Splits:
+        """For a folder with no table of its own."""
+        files = self._files_under(folder)
+        has_one_folder = len(folders) == 1 and not split_folders([folders[0].name])
+        if has_one_folder and all(path.parent != folder or is_bookkeeping("file", path.name) for path in files):
+            return self.splits(folders[0])  # as an archive wraps what it holds
+        tables = _tables_among(files)
+        named = {folder / name: split for name, split in split_folders([path.name for path in folders]).items()}
+        has_train = any(kind_of(split) == "train" for split in named.values())
+        are_splits = len(set(named.values())) == len(named) and (has_train or len(named) == len(folders))
+        holders = [*tables, *filter(is_archive, files)]
+        if are_splits and any(split in path.parents for path in holders for split in named):
+            return {split: partial(self.part, path) for path, split in named.items()}
+        if tables and not (are_splits and _explains_itself(list(named), files)):
+            return self._tables_below(folder, tables)
+        archives = [path for path in files if is_archive(path) and path.parent in (folder, folder / "data")]
+        if archives and not any(map(is_picture, files)):
+            why = f"The archive beside them is read. To use them instead, give --ignore {archives[0].name}"
+            name_left_out(clips_and_documents(files), self.base, why, self.finding)
+            return archive_splits(archives, self.finding)
+        splits = PictureFolder(folder, files, self.base, self.finding).splits()
+        # An empty val/ is a fault to report, and no reason to hold out training rows instead.
+        empty = {split: partial(self.part, path) for path, split in named.items() if not entries(path)}
+        return splits if WHOLE in splits else empty | splits
+
+    def _tables_below(self, folder: Path, tables: list[Path]) -> Splits:
+        if any(folder / "data" in path.parents and not _is_metadata(path) for path in tables):
+            return self.splits(folder / "data")
+        metadata = list(filter(_is_metadata, tables))
+        if metadata and all(folder / "data" in path.parents for path in metadata):
+            return self.splits(folder / "data")
+        if metadata:
+            return {WHOLE: partial(self._shards, metadata)}
+        home = tables[0].parent
+        if all(path.parent == home for path in tables) and re.search("annot|label|meta|csv", home.name, re.IGNORECASE):
+            return self.splits(home)
+        # Folder names are no answers when the real ones may be in a table further down.
+        names = listed(path.relative_to(folder) for path in tables)
+        raise InputError(
+            f"{folder} has data files only in its subfolders: {names}. "
+            "Fix: give the path of one, name its folder with --hf-dataset-config, or do without it with --ignore."
+        )
+
+    def _is_wanted(self, path: Path) -> bool:
+        return not (
+            self.finding.options.ignore and self.finding.unused_inputs.is_ignored(os.path.relpath(path, self.base))
+        )
+
+    def _files_under(self, folder: Path) -> list[Path]:
+        return files_under(folder, self._is_wanted)
+
+    def declared(self, subset: Subset, split: str, reading: Reading) -> Iterator[Table]:
+        root, patterns = self.base / subset.folder, subset.patterns[split]
+        found = {root / name for pattern in patterns for name in glob.glob(pattern, root_dir=root, recursive=True)}
+        files = without_output(set(filter(Path.is_file, found)), root)
+        if not files:
+            raise InputError(f"{root} has no file that matches {listed(patterns)}. Fix: download the data files.")
+        data = list(filter(_is_metadata, files)) or _tables_among(files)
+        if data:
+            yield from self._files(data, reading, subset.class_names)
+        elif all(map(is_archive, files)):
+            yield from _archive_tables(files, reading)
+        else:
+            yield PictureFolder(root, files, self.base, reading).table(reading)
+
+    def part(self, folder: Path, reading: Reading) -> Iterator[Table]:
+        """The rows of one split's folder."""
+        inner = _Finder(self.base, reading).splits(folder)
+        chosen, _ = choose_splits(str(folder), inner, None, validation=False)
+        yield from inner[chosen](reading)
+
+    def _saved(self, folder: Path, reading: Reading) -> Iterator[Table]:
+        """What `save_to_disk` wrote. `load_from_disk` fails without torch if the dataset had the torch format."""
+        state = folder / "state.json"  # says which files are rows, and not caches
+        reading.files += [state, folder / "dataset_info.json"]
+        try:
+            files = [folder / item["filename"] for item in json.loads(state.read_bytes())["_data_files"]]
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{state} is damaged. Fix: save the dataset again.") from error
+        return self._files(files, reading)
+
+    def _shards(self, files: list[Path], reading: Reading) -> Iterator[Table]:
+        _require_shards(files)
+        return self._files(files, reading)
+
+    def _files(self, files: list[Path], reading: Reading, class_names: ClassNames | None = None) -> Iterator[Table]:
+        for path in files:
+            name = str(path.relative_to(self.base))
+            reading.note(f"from {name}" if len(files) == 1 else f"from {len(files):,} files")
+            yield file_table(path, name, reading, class_names)
+
+
+def _explains_itself(splits: list[Path], files: Sequence[Path]) -> bool:
+    """Whether these folders hold answers: a file for each picture, or folders of classes."""
+    inside = [path for path in files if any(split in path.parents for split in splits)]
+    return bool(sidecars.pair_up(inside)) or len({path.parent for path in inside if is_picture(path)}) > len(splits)
+
+
+def _require_shards(files: list[Path]) -> None:
+    """Files are joined only if their names differ in nothing but a number, and that is no version."""
+    names = listed(path.name for path in files)
+    if len({re.sub(r"\d+(-of-\d+[^.]*)?", "", path.name) for path in files}) > 1:
+        fix = "give the path of one, or give each as a --data of its own"
+        raise InputError(f"{files[0].parent} holds several data files: {names}. Fix: {fix}.")
+    if len({tuple(_VERSION.findall(path.name)) for path in files}) > 1:
+        fix = "give the path of the right one, or each as a --data of its own to join them"
+        raise InputError(f"{files[0].parent} holds {names}, which look like versions of one table. Fix: {fix}.")
+
+
+def _by_split(files: list[Path]) -> dict[str, list[Path]]:
+    metadata = list(filter(_is_metadata, files))
+    if metadata:
+        return {WHOLE: metadata}
+    by_split: dict[str, list[Path]] = {}
+    for path in files:
+        by_split.setdefault(split_in(plain_name(path).stem) or WHOLE, []).append(path)
+    # Beside train.jsonl, other files are not rows. Beside only test.jsonl, they may be the training set.
+    others = by_split.pop(WHOLE, [])
+    has_train = any(kind_of(split) == "train" for split in by_split)
+    return by_split if has_train or not others else {WHOLE: files}

@@ -1,0 +1,115 @@
+"""Parquet and Arrow, read in small batches with their images still encoded."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...errors import InputError
+from ...system import limits
+from ..json_parser import SpelledNumber
+from ..source import ClassNames, Record, numbered
+from .data_file import DataFile
+
+SUFFIXES = (".parquet", ".arrow")
+_NEEDED = re.compile("'(ClassLabel|Json)'")
+BATCH_ROWS = 16  # of photos, perhaps
+
+
+def fits(file: DataFile) -> bool:
+    is_marked = file.start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"))
+    suffix = file.path.suffix.lower()
+    if suffix in SUFFIXES and not is_marked and not file.start.startswith((b"{", b"[")):
+        raise InputError(f"{file.path} is not a {suffix[1:].title()} file. Fix: write or download it again.")
+    return is_marked
+
+
+def records(file: DataFile) -> Iterator[Record]:
+    """`datasets` would copy the file to its cache first, and decode batches of any size."""
+    import pyarrow as pa
+
+    try:
+        with pa.OSFile(str(file.path)) as stream:
+            schema, batches = _parquet(stream, file.name) if file.start.startswith(b"PAR1") else _ipc(stream)
+            features = _features(schema)
+            file.class_names.update(class_names(features))
+            yield from numbered(batch_rows(batches, features), file.name)
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{file.path} is damaged ({str(error).strip()}). Fix: write or download it again.") from error
+
+
+def _parquet(file: Any, name: str) -> tuple[Any, Iterable[Any]]:
+    import pyarrow.parquet as pq
+
+    reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    largest = 1
+    for index in range(reader.num_row_groups):
+        group = reader.metadata.row_group(index)
+        rows = max(group.num_rows, 1)
+        largest = max(largest, group.total_byte_size // rows)
+        most_values = max((group.column(i).num_values for i in range(group.num_columns)), default=0)
+        if largest > limits.MAX_PACKED_ROW_BYTES or most_values // rows > limits.MAX_ROW_VALUES:
+            raise InputError(
+                f"{name} has rows over the limit of {limits.MAX_PACKED_ROW_BYTES // limits.MB} MB or "
+                f"{limits.MAX_ROW_VALUES:,} values. Fix: split them, and keep images in files."
+            )
+    rows_at_once = max(1, min(BATCH_ROWS, 32 * limits.MB // largest))
+    return reader.schema_arrow, reader.iter_batches(rows_at_once, use_threads=False)
+
+
+def _ipc(file: Any) -> tuple[Any, Iterable[Any]]:
+    import pyarrow as pa
+
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    if is_stream:
+        reader = pa.ipc.open_stream(file)
+        return reader.schema, reader
+    reader = pa.ipc.open_file(file)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _features(schema: Any) -> Any:
+    """Those that change how a cell is read. `datasets` is slow to import, and fails on a type that it lacks."""
+    info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    needed = {name: kind for name, kind in (info.get("features") or {}).items() if _NEEDED.search(repr(kind))}
+    if not needed:
+        return {}
+    from datasets import Features
+
+    return Features.from_dict(needed)  # from_arrow_schema forgets the names of a class column that was cast
+
+
+def class_names(feature: Any, column: str = "") -> ClassNames:
+    """The names of each ClassLabel in a `datasets.Features`."""
+    if isinstance(feature, Mapping):
+        found: ClassNames = {}
+        for key, inner in feature.items():
+            found |= class_names(inner, f"{column}.{key}" if column else key)
+        return found
+    if hasattr(feature, "feature"):  # a list
+        return class_names(feature.feature, column)
+    return {column: list(map(str, feature.names))} if getattr(feature, "names", None) else {}
+
+
+def batch_rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    with_json = {name: feature for name, feature in features.items() if "Json(" in repr(feature)}
+    for batch in batches:
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                yield row | {name: _decode_json(row[name], with_json[name]) for name in with_json if name in row}
+
+
+def _decode_json(value: Any, feature: Any) -> Any:
+    """`datasets` stores values of mixed type as JSON text, and its own decoding makes 0.30000000000000004 of 0.3."""
+    if isinstance(value, list):
+        return [_decode_json(item, getattr(feature, "feature", None)) for item in value]
+    if isinstance(value, dict) and isinstance(feature, Mapping):
+        return {key: _decode_json(item, feature.get(key)) for key, item in value.items()}
+    if isinstance(value, str) and type(feature).__name__ == "Json":
+        with suppress(ValueError, RecursionError):  # plain text is stored as it is
+            return json.loads(value, parse_float=SpelledNumber)
+    return value

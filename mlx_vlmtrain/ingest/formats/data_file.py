@@ -1,0 +1,118 @@
+"""A file as the formats are handed it."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+import chardet
+
+from ...data.conversation import Place
+from ...errors import InputError, RowError
+from ...system import limits
+from ..json_parser import too_large
+from ..pictures import Pictures
+from ..source import ClassNames, Reading
+
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_EVIDENCE = 64 * limits.MB  # that an encoding is told from, since the first accent may come late
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class DataFile:
+    def __init__(self, path: Path, name: str, reading: Reading) -> None:
+        self.path, self.name, self.reading = path, name, reading
+        self.home = path.parent  # where its pictures are sought; of an unpacked copy, the original's folder
+        self.class_names: ClassNames = {}  # for a format to fill before its first record
+        self.delimiter = ","  # of a table, likewise
+        with path.open("rb") as file:
+            self.start = file.read(4096)
+        reading.files.append(path)
+
+    @cached_property
+    def pictures(self) -> Pictures:
+        """Those that its cells could name."""
+        return Pictures(self.home, self.name, self.reading.afresh())
+
+    @cached_property
+    def encoding(self) -> str:
+        given = self.reading.use("encoding")
+        if given and not self.start.startswith(_BYTE_ORDER_MARKS):
+            return self._noted(codecs.lookup(given).name)
+        with self.path.open("rb") as file:
+            sample = file.read(min(self.path.stat().st_size, _EVIDENCE))
+        era = chardet.EncodingEra.MODERN_WEB
+        found = chardet.detect(sample, encoding_era=era, max_bytes=_EVIDENCE, compat_names=False)["encoding"]
+        if found is None:
+            fix = "save the data as JSONL, JSON, CSV, TSV or Parquet, or name its encoding with --encoding"
+            raise InputError(f"{self.path} is not a text file. Fix: {fix}.")
+        found = codecs.lookup(found).name
+        if given and not found.startswith(codecs.lookup(given).name):
+            raise InputError(f"{self.path} is marked as another encoding than {given}. Fix: leave out --encoding.")
+        if not found.startswith(("utf", "ascii")):  # code pages are told apart only by the likelihood of their words
+            words = (word[0][:30] for word in re.finditer(r"[^\s,;]+", sample.decode(found, "replace")))
+            shown = " ".join(dict.fromkeys(islice((word for word in words if not word.isascii()), 8)))
+            self.reading.unused_inputs.remark(
+                f"{self.name} is not Unicode, and was read as {_name_of(found)}, which gives {shown!r}. If that is "
+                "wrong, give --encoding, or save the data as UTF-8 ('CSV UTF-8' in Excel).",
+                topic=found,
+            )
+        return self._noted(found)
+
+    def _noted(self, encoding: str) -> str:
+        if encoding in ("ascii", "utf-8", "utf-8-sig"):
+            return "utf-8-sig"
+        self.reading.note(f"read as {_name_of(encoding)}")
+        return encoding
+
+    def whole_text(self, most: int = limits.MAX_ROW_CHARS) -> str:
+        """Of a file that belongs to one picture, and so costs only that row if it is faulty."""
+        try:
+            with self.text() as file:
+                text = file.read(most + 1)
+        except InputError:
+            cause = f"{self.name} is not text in {self.reading.options.encoding or 'any usual encoding'}"
+            raise RowError("invalid text", cause, "name its encoding with --encoding, or save it as UTF-8") from None
+        if len(text) > most:
+            raise too_large(f"{most:,} characters")
+        check_decoded(text)
+        return text.strip().strip("\x1a\ufeff").strip()
+
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        """Every kind of line end is read as \\n. Bytes that do not fit are left for `check_decoded`."""
+        errors = "surrogatepass" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        try:
+            with self.path.open(encoding=self.encoding, errors=errors) as text:
+                yield text
+        except UnicodeError as error:
+            fix = "name its encoding with --encoding, or save it as UTF-8"
+            raise InputError(f"{self.path} is not valid text ({error}). Fix: {fix}.") from error
+
+    def lines(self) -> Iterator[tuple[Place, str]]:
+        """A line past the limit ends the reading: finding its end could take any time."""
+        with self.text() as text:
+            for number, line in enumerate(iter(lambda: text.readline(limits.MAX_ROW_CHARS + 1), ""), 1):
+                place = Place(self.name, number)
+                check_row_length(len(line), place)
+                yield place, line
+
+
+def _name_of(encoding: str) -> str:
+    return encoding.upper().replace("CP125", "Windows-125")
+
+
+def check_decoded(text: str) -> None:
+    found = None if text.isascii() else _UNDECODED.search(text)
+    if found:
+        cause = f"the byte 0x{ord(found[0]) - 0xDC00:02X} does not fit the encoding in which the file is read"
+        raise RowError("invalid text", cause, "retype that character, or name the file's encoding with --encoding")
+
+
+def check_row_length(characters: int, place: Place) -> None:
+    if characters > limits.MAX_ROW_CHARS:
+        raise InputError(f"{place}: {too_large(f'{limits.MAX_ROW_CHARS // limits.MB} MB')}")

@@ -1,0 +1,276 @@
+"""A file for each picture, with the picture's stem: beside it, or in a folder of such files. So too in WebDataset."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...data.conversation import Place
+from ...errors import InputError, RowError
+from ...system import limits
+from ...unused_inputs import UnusedInputs, is_bookkeeping
+from ..columns import KNOWN, Columns, listed, plain
+from ..json_parser import JsonParser
+from ..kinds import kind_named
+from ..listing import composed, file_cell, is_picture
+from ..source import Reading, Record, Table
+from ..splits import kind_of
+from ..values import as_text
+from . import labelme, regions, voc, yolo
+from .data_file import DataFile
+from .other_tools import EXPORT_ADVICE, look_like_boxes, refuse_other_tool
+
+_TEXT = (".txt", ".caption", ".cls", ".md")
+READABLE = (*_TEXT, ".json", ".xml")
+_ANSWER_SETS: tuple[str, ...] = ("txt", "cls")
+_NOT_ANSWERS = ("classes", "labels")
+_SAMPLE = 30  # files that decide how all are read
+
+Pairs = dict[Path, Path]  # the file of each picture
+Cells = Callable[[str], list[Any]]  # from a file's text to its rows
+
+
+def pair_up(files: Sequence[Path], subjects: Sequence[Path] | None = None) -> dict[str, Pairs]:
+    """Each set of such files, by its name: its folder's, as `key`, or else its extension, as `txt`.
+
+    `subjects` are the files that they may belong to, if not just the pictures.
+    """
+    pictures: dict[str, list[Path]] = {}
+    subjects = list(filter(is_picture, files)) if subjects is None else subjects
+    own_files = set(subjects)
+    for path in subjects:
+        for key in (composed(path.stem), composed(path.name)):  # a.txt or a.jpg.txt
+            pictures.setdefault(key, []).append(path)
+    picture_folders = {path.parent for own in pictures.values() for path in own}
+    sets: dict[str, Pairs] = {}
+    for path in files:
+        stem = composed(path.stem)
+        key = stem if stem in pictures else stem.rpartition(".")[0]  # WebDataset's a.caption.txt
+        if path in own_files or key not in pictures:
+            continue
+        owners = [picture for picture in pictures[key] if picture.parent == path.parent]
+        if not owners and path.parent not in picture_folders:
+            owners = _nearest(pictures[key], path)
+        for picture in owners:
+            folder = [name for name in path.parent.parts if name not in picture.parent.parts and not kind_of(name)]
+            ending = (stem[len(key) :] + path.suffix.lower())[1:]
+            sets.setdefault(f"{folder[0]}/{ending}" if folder else ending, {})[picture] = path
+    return {name: pairs for name, pairs in sets.items() if len(pairs) > 1 or not _is_chance(pairs, pictures)}
+
+
+def _nearest(pictures: list[Path], path: Path) -> list[Path]:
+    """labels/train/a.txt is of images/train/a.jpg, and not of images/val/a.jpg."""
+    own = Counter(path.parent.parts)
+    distances = [((theirs - own) + (own - theirs)).total() for theirs in (Counter(p.parent.parts) for p in pictures)]
+    return [picture for picture, distance in zip(pictures, distances) if distance == min(distances)]
+
+
+def _is_chance(pairs: Pairs, pictures: Mapping[str, list[Path]]) -> bool:
+    """One table that has the stem of one picture among many, such as train.json beside train.png."""
+    ((_, path),) = pairs.items()
+    suffix = path.suffix.lower()
+    return suffix not in (".txt", ".xml") and (len(pictures) > 2 or suffix not in READABLE)
+
+
+def choose_set(sets: dict[str, Pairs], base: Path, reading: Reading) -> tuple[Pairs, str | None]:
+    """The files that hold the answers, and the role by which --columns chose them, if it did."""
+    sets = {name: pairs for name, pairs in sets.items() if name.endswith(tuple(suffix[1:] for suffix in READABLE))}
+    for role in ("answer", "boxes"):
+        wanted = (reading.options.named_column(role) or "").strip("./")
+        named = [name for name in sets if wanted in (name, *name.split("/"))]
+        if len(named) == 1:
+            return sets[named[0]], role
+    # Beside a caption or a class, WebDataset keeps its bookkeeping in JSON.
+    names = [name for name in _ANSWER_SETS if name in sets and "xml" not in sets][:1] or list(sets)
+    if reading.options.named_column("answer") and "json" in sets:
+        names = ["json"]
+    if len(names) > 1:
+        folders = [name.partition("/")[0] for name in names]
+        shown = folders if len(set(folders)) == len(names) else names
+        raise InputError(
+            f"{base} has a file for each picture in several places: {listed(shown)}. Fix: choose one, as in "
+            f"--columns answer={shown[-1]}, or with boxes= if it holds boxes."
+        )
+    pairs = sets[names[0]] if names else {}
+    owners = Counter(path for _, path in {(picture.parent, path) for picture, path in pairs.items()})
+    shared = next((path for path, count in owners.items() if count > 1), None)
+    if shared:
+        folders = [os.path.relpath(picture.parent, base) for picture, path in pairs.items() if path == shared]
+        fix = f"leave one out, as in --ignore {folders[-1]}"
+        raise InputError(f"{shared} could belong to its namesake in any of {listed(folders)}. Fix: {fix}.")
+    return pairs, None
+
+
+def table(
+    pictures: Sequence[Path], pairs: Pairs, role: str | None, files: Sequence[Path], base: Path, reading: Reading
+) -> Table:
+    """`pictures` are those of one split. `pairs` and `files` are those of the whole folder."""
+    own = [pairs[picture] for picture in pictures if picture in pairs]
+    suffix, sample = own[0].suffix.lower(), _sample(own, reading)
+    is_yolo = (
+        suffix == ".txt" and role != "answer" and (role == "boxes" or _is_yolo(sample, list(pairs.values()), reading))
+    )
+    cells: Cells
+    if is_yolo:
+        classes = yolo.classes_among(files, reading)
+        cells, what = lambda text: [{"objects": yolo.annotation(text, classes, reading)}], "YOLO boxes"
+        yolo.note_backgrounds(len(pictures) - len(own), reading)
+    elif suffix == ".xml":
+        cells, what = lambda text: [{"objects": voc.annotation(text, reading)}], "Pascal VOC boxes"
+    elif suffix == ".json":
+        cells, what = _json_cells(sample, role, reading, list(pairs.values()))
+    else:
+        cells, what = lambda text: [{"label" if suffix == ".cls" else "caption": text}], "answer"
+    if what == "answer" and role is None:
+        _refuse_labels(sample, own[0], base, reading)
+    is_beside = any(path.parent == picture.parent for picture, path in pairs.items())
+    place = "beside it" if is_beside else f"in {os.path.relpath(own[0].parent, base)}"
+    reading.note(f"each image's {what} {'are' if what.endswith('s') else 'is'} the {suffix} file {place}")
+
+    def records() -> Iterator[Record]:
+        named = _names_in(own, reading) if what == "rows" and reading.options.unanswered else None
+        for picture in pictures:
+            where, path = Place(os.path.relpath(picture, base)), pairs.get(picture)
+            if path is None and not is_yolo:
+                if what == "rows":  # which may name any pictures
+                    if named is not None and picture.name not in named:
+                        yield where, file_cell(picture)
+                    continue
+                cause = f"there is no {picture.stem}{suffix} {place}"
+                yield where, RowError("no answer", cause, "add it, or remove the image")
+                continue
+            if path and (is_yolo or suffix not in _TEXT):  # the fault would be inside that file
+                where = Place(os.path.relpath(path, base))
+            try:
+                most = limits.MAX_TEXT_CHARS if suffix in _TEXT else limits.MAX_ROW_CHARS
+                rows = cells(DataFile(path, path.name, reading).whole_text(most) if path else "")
+                yield from ((where, _with_picture(row, picture, reading)) for row in rows)
+            except RowError as error:
+                yield where, error
+        yield from _orphans(own, set(pairs.values()), files, base, reading)
+
+    return Table(records(), own[0].parent if what == "rows" else None, roles={role: None} if role else {})
+
+
+def _refuse_labels(sample: list[str], first: Path, base: Path, reading: Reading) -> None:
+    """Another tool's labels would be trained as text."""
+    name = os.path.relpath(first, base)
+    refuse_other_tool("\n".join(text[: 1 << 14] for text in sample), name)
+    if any(text.startswith("{\\rtf") for text in sample):
+        raise InputError(f"{name} is rich text. Fix: in TextEdit, choose Format > Make Plain Text, and save each file.")
+    if look_like_boxes(sample):
+        reading.doubt(
+            f"{name} and the files like it seem to hold boxes, in a form that is not read, and would be trained as "
+            f"text. Fix: {EXPORT_ADVICE}; or give --columns answer={first.suffix.lower()[1:]} if the text is meant."
+        )
+
+
+def are_rows(pairs: Pairs, reading: Reading) -> bool:
+    """Whether the files hold questions too."""
+    paths = [path for path in pairs.values() if path.suffix.lower() == ".json"]
+    quiet = replace(reading, unused_inputs=UnusedInputs(), files=[])
+    return bool(paths) and _json_cells(_sample(paths, quiet), None, quiet, ())[1] == "rows"
+
+
+def _names_in(paths: Sequence[Path], reading: Reading) -> set[str]:
+    """The last part of each string in these JSON files, which is how they would name a picture."""
+    names: set[str] = set()
+    for path in paths:
+        with suppress(RowError):  # reported with its row
+            names.update(re.findall(r'[^"/\\]+(?=")', DataFile(path, path.name, reading).whole_text()))
+    return names
+
+
+def _sample(paths: Sequence[Path], reading: Reading) -> list[str]:
+    texts = []
+    for path in paths[:: len(paths) // _SAMPLE + 1]:
+        with suppress(RowError):  # reported with its row
+            texts.append(DataFile(path, path.name, reading).whole_text())
+    return texts
+
+
+def _is_yolo(sample: list[str], everywhere: list[Path], reading: Reading) -> bool:
+    """A split may have no objects at all."""
+    return yolo.looks_like_labels(sample if any(sample) else _sample(everywhere, reading))
+
+
+def _json_cells(sample: list[str], role: str | None, reading: Reading, every: Sequence[Path]) -> tuple[Cells, str]:
+    parse, documents = JsonParser().parse, []
+    for text in sample:
+        with suppress(RowError):
+            documents.append(parse(text))
+    if documents and all(map(labelme.fits, documents)) and role != "answer":
+        column = reading.options.named_column("answer")
+        if column == "flags" or not (role == "boxes" or any(_has_shapes(path, reading) for path in every)):
+            return lambda text: [{column or "label": labelme.label(_labelme(parse(text)))}], "LabelMe flags"
+        return lambda text: [{"objects": labelme.annotation(_labelme(parse(text)), reading)}], "LabelMe boxes"
+    rows = [row for document in documents for row in (document if isinstance(document, list) else [document])]
+    has_regions = any(isinstance(row, dict) and regions.fits(row, reading) for row in rows)
+    if role is None and (has_regions or sum(_is_row(row, reading) for row in rows) > len(rows) / 2):
+        return lambda text: _as_list(parse(text)), "rows"
+    keys = Columns({key: None for row in rows if isinstance(row, dict) for key in row}, {}, {}).candidates("answer")
+    if keys and role is None:
+        reading.unused_inputs.remark(
+            f"Each JSON file is trained whole. To train one key, name it, as in --columns answer={keys[0]}; "
+            "--columns answer=json says that the whole is meant."
+        )
+    return lambda text: [{"answer": as_text(parse(text), "the file") if text else ""}], "answer"
+
+
+def _labelme(document: Any) -> Any:
+    if not labelme.fits(document):
+        raise RowError("not a row", "the file is not LabelMe's, as the others are", "save it again from LabelMe")
+    return document
+
+
+def _has_shapes(path: Path, reading: Reading) -> bool:
+    return any(re.search(r'"shapes"\s*:\s*\[\s*\{', text) for text in _sample([path], reading))
+
+
+def _as_list(document: Any) -> list[Any]:
+    return document if isinstance(document, list) and document else [document]
+
+
+def _is_row(document: Any, reading: Reading) -> bool:
+    """Rather than an answer in JSON, such as a receipt's fields, of which one may well be called `description`."""
+    if not isinstance(document, dict):
+        return False
+    columns = Columns(document, {}, {**reading.options.trained_columns, **reading.options.columns})
+    if columns.chosen or columns.candidates("messages") or columns.candidates("chosen"):
+        return True
+    has_target = columns.candidates("answer") or columns.candidates("boxes")
+    others = [key for key in document if plain(key) not in KNOWN and not is_bookkeeping("column", key)]
+    is_one_answer = len(document.keys() & {"label", "text", "caption", "description", "class", "category"}) < 2
+    return bool(
+        has_target and (columns.candidates("question") or columns.candidates("image") or (is_one_answer and not others))
+    )
+
+
+def _with_picture(row: Any, picture: Path, reading: Reading) -> Any:
+    """Unless the row names its own."""
+    cell = file_cell(picture)
+    if not isinstance(row, dict) or any(map(Columns(row, reading.options.columns, {}).candidates, ("image", *cell))):
+        return row
+    return cell | row
+
+
+def _orphans(
+    own: Sequence[Path], used: set[Path], files: Sequence[Path], base: Path, reading: Reading
+) -> Iterator[Record]:
+    folders, suffix, read = {path.parent for path in own}, own[0].suffix.lower(), set(reading.files)
+    orphan = RowError("missing image", "the file has no image of its name", "add the image, or remove the file")
+    strays = {path.with_suffix(""): path for path in files if kind_named(path.suffix) in ("document", "video")}
+    for path in files:
+        is_alike = path.suffix.lower() == suffix and path.parent in folders and path not in used
+        is_other = path in read or path.stem.lower() in _NOT_ANSWERS or is_bookkeeping("file", path.name)
+        if is_alike and not is_other and not (kind_of(path.stem) and path.parent == base):
+            reading.files.append(path)
+            fault = orphan
+            if stray := strays.get(path.with_suffix("")):
+                cause = f"the file is of {stray.name}, and in a folder of pictures only they are read"
+                fault = RowError("missing image", cause, "list every file in a metadata.csv, or keep each kind apart")
+            yield Place(os.path.relpath(path, base)), fault

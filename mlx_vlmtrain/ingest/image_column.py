@@ -1,0 +1,112 @@
+"""Finds the column of pictures, documents or videos when its name is unusual, or the model would train blind."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import InputError, RowError
+from ..unused_inputs import is_bookkeeping
+from .columns import listed, plain
+from .kinds import first_item, is_image, is_video, kind_named
+from .pictures import Pictures, names_pictures
+from .values import is_blank, looks_like_list, native
+
+_PATH_NAMES = ("path", "file", "filepath", "file_path", "fname")
+_KEY_NAMES = ("id", "name", "key", "uid", "file_id", "id_code")
+_NAMED_FOR = {
+    "video": re.compile(r"(\w*_)?(video|vid|clip|movie|mp4)s?_?(ids?|names?|paths?|files?|file_?names?|urls?)?"),
+    "document": re.compile(r"(\w*_)?(pdf|doc|document)s?_?(ids?|names?|paths?|files?|file_?names?|urls?)?|files?"),
+}
+
+
+def find_image_column(
+    rows: Sequence[Mapping[str, Any]], unused: Sequence[str], pictures: Pictures, data: str
+) -> dict[str, str]:
+    """By its role, if there is one. `rows` are the first few, and have given no picture."""
+    cells = {name: [native(row[name]) for row in rows if not is_blank(native(row.get(name)))] for name in unused}
+    found = [name for name in unused if any(is_image(cell) and not is_video(cell) for cell in cells[name])]
+    for is_likely in (names_pictures, lambda name: plain(name) in (*_PATH_NAMES, *_KEY_NAMES), None):
+        # Any column of numbers would match pictures that are named 1.jpg, 2.jpg and so on.
+        names = [name for name in unused if (is_likely(name) if is_likely else _is_words(cells[name]))]
+        found = found or [
+            name for name in names if sum(bool(pictures.find(cell)) for cell in cells[name]) * 2 > len(cells[name])
+        ]
+    if len(found) > 1:
+        raise unclear_images(sorted(found), data)
+    if found:
+        return {"image": found[0]}
+    for kind, role in (("video", "video"), ("document", "image")):
+        found = [name for name in unused if _holds(kind, name, cells[name], pictures)]
+        found = [name for name in found if _NAMED_FOR[kind].fullmatch(plain(name))] or found
+        found = [name for name in found if any(_kind_in(cell) for cell in cells[name])] or found
+        if len(found) > 1:
+            raise InputError(
+                f"{data} has no column named {role!r}, but there seem to be {kind}s in {listed(found)}. "
+                f"Fix: pass --columns {role}={found[0]}, or {role}={'+'.join(found)} for all."
+            )
+        if found:
+            is_mixed = any(_kind_in(cell) not in (kind, None) for cell in cells[found[0]])
+            return {"image" if is_mixed else role: found[0]}
+    for name in unused:
+        is_path = plain(name) in _PATH_NAMES and not any(os.path.splitext(str(cell))[1] for cell in cells[name])
+        if cells[name] and (names_pictures(name) or is_path):
+            cause = f"{data}: {name!r} seems to name pictures, such as {str(cells[name][0])[:60]!r}, and none is found"
+            pictures.reading.unused_inputs.stop(name, cause, "give their folder with --image-root")
+        named = next(filter(None, map(_kind_in, cells[name])), None)
+        if named and not is_bookkeeping("column", name):
+            pictures.reading.unused_inputs.remark(
+                f"{name!r} names {named}s that are not found, so the rows are text alone. To show them, give their "
+                f"folder with --image-root, or --columns {'video' if named == 'video' else 'image'}={name}."
+            )
+    return {}
+
+
+def _holds(kind: str, column: str, cells: list[Any], pictures: Pictures) -> bool:
+    """Rows of text often cite the file that they were made from, so a mere name is not enough."""
+    is_named = _NAMED_FOR[kind].fullmatch(plain(column)) is not None
+    is_key = is_named or names_pictures(column) or plain(column) in (*_PATH_NAMES, *_KEY_NAMES)
+    if is_bookkeeping("column", column) and (not is_key or "source" in plain(column)):
+        return False
+
+    def is_there(cell: Any) -> bool:
+        if not isinstance(cell, str) or cell.startswith("data:"):
+            return True
+        return is_named if "://" in cell else pictures.exists(cell.strip()) or bool(pictures.find(cell, kind))
+
+    firsts = list(map(_first_named, cells))
+    if any(is_there(cell) for cell in firsts if _kind_in(cell) == kind):
+        return True
+    return is_key and sum(bool(pictures.find(cell, kind)) for cell in firsts) * 2 > len(cells)
+
+
+def _kind_in(cell: Any) -> str | None:
+    cell = _first_named(cell)
+    return kind_named(cell) if isinstance(cell, str | os.PathLike) else "video" if is_video(cell) else None
+
+
+def _first_named(cell: Any) -> Any:
+    quoted = re.match(r"""\s*\[\s*["']([^"']+)""", cell) if looks_like_list(cell) else None
+    return quoted[1] if quoted else first_item(cell)
+
+
+def refuse_unread_picture(cells: Mapping[str, Any], unused: Sequence[str], has_image_column: bool) -> None:
+    """For a row that has no picture."""
+    for name in unused:
+        is_reference = not has_image_column and names_pictures(name) and not is_blank(cells[name])
+        if is_reference or (
+            is_image(cells[name]) and not isinstance(cells[name], bytes) and not is_bookkeeping("column", name)
+        ):
+            fix = f"put it in the column that other rows use, give --columns image={name}, or --ignore {name}"
+            raise RowError("unread image", f"{name!r} names a picture, and the row would train without it", fix)
+
+
+def unclear_images(names: Sequence[str], data: str) -> InputError:
+    return InputError(
+        f"{data} has no column named 'image', but there seem to be images in {listed(names)}. "
+        f"Fix: pass --columns image={names[0]}" + (f", or image={'+'.join(names)} for all." if names[1:] else ".")
+    )
+
+
+def _is_words(cells: list[Any]) -> bool:
+    return all(isinstance(cell, str) and len(cell) < 256 and not cell.strip().isdecimal() for cell in cells)

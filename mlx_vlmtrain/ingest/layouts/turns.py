@@ -1,0 +1,172 @@
+"""From drafts to finished turns: images find their places, and the rules of every layout are checked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...data.conversation import NO_ANSWER, Part, Resize, Turn
+from ...data.tokens import final_answer
+from ...errors import RowError
+from ...media.image_sources import ImageSource, SpooledImage
+from ...media.videos import Video
+from ...system import limits
+from ...system.console import counted
+from ..json_parser import too_large
+from ..pictures import Pictures
+from ..source import Reading
+from ..values import check_text
+from .markers import expand_markers, marks_a_video
+from .parts import Draft, Slot
+from .videos import Timing
+
+
+def finish(
+    drafts: list[Draft],
+    images: list[ImageSource],
+    videos: list[Video],
+    size: Resize | None,
+    system: str,
+    reading: Reading,
+    pictures: Pictures,
+) -> tuple[Turn, ...]:
+    """`size` is for the images that ask for none of their own."""
+    texts = [part for draft in drafts for part in (*draft.parts, draft.reasoning) if isinstance(part, str)]
+    if sum(map(len, texts)) + len(system) > limits.MAX_TEXT_CHARS:
+        raise too_large(f"{limits.MAX_TEXT_CHARS:,} characters of text")
+    check_text(system + "".join(texts))
+    clips = [image for image in images if isinstance(image, Video)]  # as in a `file_name` column
+    if clips and (marks_a_video(drafts) or any(_is_video(part) for draft in drafts for part in draft.parts)):
+        images = [image for image in images if not isinstance(image, Video)]
+        videos = [*(clip for clip in clips if clip not in videos), *videos]
+    if all(isinstance(part, str) for draft in drafts for part in draft.parts):
+        expand_markers(drafts, images, videos, pictures)  # in a row with image parts, "<image>" is only text
+    _place(drafts, images, videos)
+    turns = [_turn(draft, size) for draft in drafts]
+    turns = [turn for turn in turns if turn.role != "system" or turn.images or turn.text.strip()]
+    if reading.options.unanswered:
+        last = turns.pop() if turns and turns[-1].role == "assistant" else NO_ANSWER
+        own = NO_ANSWER if last.is_stand_in or not last.text.strip() else Turn("assistant", (last.text.strip(),))
+        turns = [*(replace(turn, context_only=True) for turn in turns), own]
+    elif reading.options.sampled and turns and turns[-1].role != "assistant":
+        turns.append(NO_ANSWER)
+    _add_prompt(turns, reading)
+    if turns and turns[0].role != "system":
+        system = system if system.strip() else reading.use("system")
+        if system:
+            turns.insert(0, Turn("system", (system,)))
+    _check(turns)
+    if reading.options.judged:
+        at = max(index for index, turn in enumerate(turns) if turn.is_target)
+        turns[at] = replace(turns[at], parts=(*turns[at].images, final_answer(turns[at].text)), reasoning="")
+    return tuple(turns)
+
+
+def _turn(draft: Draft, size: Resize | None) -> Turn:
+    parts = _joined(draft.parts)
+    sizes: tuple[Resize | None, ...] = ()
+    if size or any(draft.sizes):
+        unsized = sum(not isinstance(part, str) for part in parts) - len(draft.sizes)
+        sizes = tuple(own or size for own in (*[None] * unsized, *draft.sizes))
+    return Turn(draft.role, parts, draft.context_only, draft.reasoning, sizes, draft.is_stand_in)
+
+
+def _is_video(part: Part | Slot) -> bool:
+    return part.is_video if isinstance(part, Slot) else isinstance(part, Video)
+
+
+def _place(drafts: list[Draft], images: list[ImageSource], videos: list[Video]) -> None:
+    """Each kind fills its own placeholders. One that has none goes first in the first question."""
+    image_places: list[tuple[Draft, int]] = []
+    video_places: list[tuple[Draft, int]] = []
+    for draft in drafts:
+        for i, part in enumerate(draft.parts):
+            if not isinstance(part, str):
+                (video_places if _is_video(part) and part not in images else image_places).append((draft, i))
+    if videos and not images and not video_places and any(draft.parts[i] == Slot() for draft, i in image_places):
+        cause = f"the row has 0 images for {counted(len(image_places), 'image placeholder')}, and none for its video"
+        fix = "write <video> for a video, or let <image> stand for it by naming its column, as in --columns image=video"
+        raise RowError("placeholder mismatch", cause, fix)
+    unplaced = [*_fill(image_places, images, "image"), *_fill(video_places, videos, "video")]
+    first = next((draft for draft in drafts if draft.role == "user"), None)
+    if first:
+        first.parts[:0] = unplaced
+
+
+def _fill(places: list[tuple[Draft, int]], images: Sequence[ImageSource], kind: str) -> Sequence[ImageSource]:
+    """Returns the images if there is no place for any."""
+    if not places:
+        return images
+    given = [draft.parts[i] for draft, i in places]
+    slots = [place for place, part in zip(places, given) if isinstance(part, Slot)]
+    inline = [_identity(part) for part in given if isinstance(part, ImageSource)]
+    spare = [image for image in images if _identity(image) not in inline] if inline else images
+    if len(spare) == len(slots):  # an image that is given inline and at top level counts once
+        for (draft, i), image in zip(slots, spare):
+            draft.parts[i] = _in_place_of(draft.parts[i], image)
+    elif len(images) == len(places):
+        for (draft, i), part, image in zip(places, given, images):
+            is_alike = isinstance(part, ImageSource) and isinstance(part.files[0], type(image.files[0]))
+            if is_alike and isinstance(part, ImageSource) and _identity(part) != _identity(image):
+                cause = f"a message has {part.name} where the row's {kind}s have {image.name}"
+                raise RowError("placeholder mismatch", cause, f"give each {kind} in one place")
+            if isinstance(part, Slot) or isinstance(image.files[0], SpooledImage):  # packed data keeps its stale paths
+                draft.parts[i] = _in_place_of(part, image)
+    else:
+        cause = f"the row has {counted(len(inline) + len(spare), kind)} for {counted(len(places), 'placeholder')}"
+        raise RowError("placeholder mismatch", cause, f"give one <{kind}> tag or {kind} part for each {kind}, or none")
+    return []
+
+
+def _identity(image: ImageSource) -> object:
+    """A video is the same one whatever part of it is taken."""
+    return image.files if isinstance(image, Video) else image
+
+
+def _in_place_of(part: Part | Slot, image: ImageSource) -> ImageSource:
+    if not isinstance(image, Video):
+        return image
+    timing = part.timing if isinstance(part, Slot) else Timing.of(part) if isinstance(part, Video) else Timing()
+    return timing.applied(image)
+
+
+def _joined(parts: list[Part | Slot]) -> tuple[Part, ...]:
+    joined: list[Part] = []
+    for part in parts:
+        assert not isinstance(part, Slot)
+        if isinstance(part, str) and joined and isinstance(joined[-1], str):
+            joined[-1] += part
+        elif part:
+            joined.append(part)
+    return tuple(joined)
+
+
+def _add_prompt(turns: list[Turn], reading: Reading) -> None:
+    """Asks --prompt if nothing is asked before the first answer."""
+    end = next((i for i, turn in enumerate(turns) if turn.role == "assistant"), 0)
+    asked = [turn for turn in turns[:end] if turn.role == "user"]
+    is_wordless = asked and turns[end - 1] is asked[-1] and not any(turn.text.strip() for turn in asked)
+    prompt = reading.prompt() if is_wordless else None
+    if prompt:
+        if not any(turn.images for turn in asked):
+            raise RowError("no question", "the row has neither a question nor an image", "add one of them")
+        turns[end - 1] = Turn("user", (*asked[-1].images, prompt), sizes=asked[-1].sizes)
+
+
+def _check(turns: list[Turn]) -> None:
+    asked = trained = False
+    for turn in turns:
+        has_text, has_image = bool(turn.text.strip()), bool(turn.images)
+        if turn.role == "user":
+            asked = True
+            if not has_text and not has_image:
+                raise RowError("no question", "a user message is empty", "write the question, or remove the message")
+        elif turn.is_target:
+            trained = True
+            if not has_text:
+                raise RowError("no answer", "the answer is empty", "write the answer, or remove the row")
+            if not asked:
+                raise RowError("no question", "an answer comes before any user message", "start with the question")
+    if not trained:
+        raise RowError("no answer", "the row has no answer to train on", "add an assistant message, or remove the row")
+    if turns[-1].role != "assistant":
+        cause = f"the conversation ends with a {turns[-1].role} message that has no answer"
+        raise RowError("no answer", cause, "add the answer, or remove that message")

@@ -1,0 +1,120 @@
+"""What a folder holds, without hidden files and without what this product wrote there."""
+
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+from ..system import own_files
+from ..system.journal import is_predicted
+from .kinds import IMAGE_SUFFIXES, is_video
+from .splits import kind_of
+
+_ADAPTER_NAMES = {*own_files.ADAPTER_FILES, own_files.EVALUATION_FILE, own_files.COMPARISON_FILE}
+_RUN_NAMES = {own_files.RECORD_FILE, *own_files.RESULT_FILES, *_ADAPTER_NAMES}
+_RUN_NAMES |= {own_files.BEST_FOLDER, own_files.CHECKPOINTS_FOLDER, "tensorboard", "wandb"}
+_WEIGHTS = re.compile(r"(adapters|adapter_model|model(-\d+-of-\d+)?)\.safetensors")
+_CACHED = re.compile(  # matched against "folder/name"
+    r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.(txt|sqlite(-\w+)?)|(check|scores)-[0-9a-f]{16}\.cache)"
+    r"|features-v\d+/.+\.safetensors|downloads/([0-9a-f]{32}|\w+\.part)"
+)
+
+
+def entries(folder: Path) -> list[Path]:
+    names = _visible(folder)
+    ours = _own_names(folder, names)
+    return [folder / name for name in sorted(names - ours, key=composed)]
+
+
+def files_under(folder: Path, wanted: Callable[[Path], bool], seen: set[Path] | None = None) -> list[Path]:
+    seen = set() if seen is None else seen
+    if folder.resolve() in seen:  # links can loop
+        return []
+    seen.add(folder.resolve())
+    paths = list(filter(wanted, entries(folder)))
+    folders = dict.fromkeys(filter(Path.is_dir, paths))
+    files = [path for path in paths if path not in folders]
+    return files + [file for inner in folders for file in files_under(inner, wanted, seen)]
+
+
+def without_output(files: set[Path], root: Path) -> list[Path]:
+    """Those of some files under `root` that this product did not write."""
+    folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root)}
+    ours = {folder / name for folder in folders for name in _own_names(folder, _visible(folder))}
+    return sorted(file for file in files if ours.isdisjoint((file, *file.parents)))
+
+
+def is_picture(path: Path) -> bool:
+    return path.name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def file_cell(path: Path) -> dict[str, Path]:
+    """The column and cell by which a row would name the file."""
+    return {"video" if is_video(path.suffix) else "image": path.absolute()}
+
+
+def shared_start(*paths: Sequence[str]) -> int:
+    """How many first parts they all have in common."""
+    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths)))
+
+
+def composed(name: object) -> str:
+    """macOS may store é as e and an accent, which would be other tokens in a class name."""
+    return unicodedata.normalize("NFC", str(name))
+
+
+def _visible(folder: Path) -> set[str]:
+    """Half-written files (.partial-*) are hidden too, and so is the lock file of an open workbook."""
+    return {name for name in os.listdir(folder) if not name.startswith((".", "~$")) and name != "__MACOSX"}
+
+
+def _own_names(folder: Path, names: set[str]) -> set[str]:
+    """A run may write into the data's own folder, where only the files with its names are its own."""
+    ours = _RUN_NAMES if _holds_run(folder) else _ADAPTER_NAMES if own_files.WEIGHTS_FILE in names else set()
+    return {name for name in names if name in ours or _is_output(folder, name)}
+
+
+def _is_output(folder: Path, name: str) -> bool:
+    if name.lower().endswith(IMAGE_SUFFIXES):
+        return False
+    path = folder / name
+    if name in (own_files.SUSPECTS_PAGE, own_files.SUSPECTS_TABLE) and (folder / own_files.SUSPECTS_PAGE).exists():
+        return is_predicted(path) or not own_files.journal_of(path).exists()  # once it is edited, it is data
+    if is_predicted(path):
+        return True
+    if path.is_dir():
+        with suppress(PermissionError):  # an error only if its rows are needed
+            return _is_output_folder(path)
+    elif path.suffix in (".jsonl", ".json", ".ndjson"):  # --predictions takes any name
+        return _has_keys(path, '{"where": ', {"question", "references", "scores"})
+    return _CACHED.fullmatch(f"{folder.name}/{name}") is not None
+
+
+def _is_output_folder(folder: Path) -> bool:
+    names = _visible(folder)
+    if any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
+        return False
+    has_config = not names.isdisjoint(("config.json", own_files.CONFIG_FILE))
+    if _holds_run(folder) or (has_config and any(map(_WEIGHTS.fullmatch, names))):
+        return True
+    if not names:  # a run's folder is empty until its record is written. An empty split is a fault to report
+        return kind_of(folder.name) is None
+    links_back = folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
+    return not links_back and all(_is_output(folder, name) for name in names)
+
+
+def _holds_run(folder: Path) -> bool:
+    return _has_keys(folder / own_files.RECORD_FILE, "{", {"identity", "status", "format_version"})
+
+
+def _has_keys(path: Path, opening: str, keys: set[str]) -> bool:
+    """Whether the file starts with that text, and with a JSON object that has those keys."""
+    if path.is_file():
+        with suppress(OSError, ValueError, RecursionError), path.open(encoding="utf-8") as file:
+            if file.read(len(opening)) == opening:
+                return keys <= json.JSONDecoder().raw_decode(opening + file.read(1 << 22))[0].keys()
+    return False

@@ -1,0 +1,138 @@
+"""What goes into a reader, what passes between its halves, and what comes out."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..data.conversation import BadRow, Conversation, Place
+from ..errors import DoubtError, InputError
+from ..unused_inputs import UnusedInputs
+from .columns import KNOWN, NAMES, plain
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    columns: Mapping[str, str] = field(default_factory=dict)  # role -> column name
+    prompt: str | None = None  # the question of rows that have none
+    system: str | None = None  # the system message of rows that have none
+    image_root: str | Path | None = None
+    subset: str | None = None
+    split: str | None = None
+    preferences: bool = False  # rows must be pairs; otherwise they must not be
+    only_scored: bool = False  # either kind will do, and a pair gives its chosen side
+    either_kind: bool = False  # either kind will do, and a pair keeps both sides
+    box_format: str | None = None
+    box_frame: str | None = None
+    encoding: str | None = None
+    ignore: Sequence[str] = ()
+    list_answers: str | None = None
+    blank_images: str | None = None
+    first_option: int | None = None
+    kept_fields: Sequence[str] = ()  # columns that a row keeps whatever their size
+    every_row: bool = False  # whatever split a column puts it in
+    unanswered: bool = False  # rows are only to be answered, so their own answers are optional, and not read
+    sampled: bool = False  # the model writes the answers, so a row's own is optional, and only a reference
+    judged: bool = False  # by a reward model, which is shown the last answer without its reasoning
+    guesses_answer: bool = True  # a lone column of unknown name, beside a picture, is the answer
+    passes_columns: bool = False  # to a user's reward function, so rows keep them all
+    is_trusted: bool = False  # a run has begun on this data, so doubts about its meaning are settled
+    unpack_dir: Path | None = None
+    inherits_box_format: bool = False  # from an adapter, whose data may have been another
+    trained_prompt: str | None = None  # a starting adapter's, for rows with no question that are not of boxes
+    # How an adapter's run read its data. Each holds where this data has that column or subset, and none is given above.
+    trained_columns: Mapping[str, str] = field(default_factory=dict)
+    trained_subset: str | None = None
+    trained_with_options: bool | None = None  # which a row with no answer cannot bear out
+
+    def __post_init__(self) -> None:
+        for role, column in self.columns.items():
+            if role not in NAMES:
+                raise InputError(f"--columns has the unknown role {role!r}. Fix: use one of {', '.join(NAMES)}.")
+            if not isinstance(column, str) or not column.strip():
+                raise InputError(f"--columns names no column for {role}. Fix: write {role}=NAME.")
+
+    @property
+    def needs_answers(self) -> bool:
+        return not (self.unanswered or self.sampled)
+
+    def named_column(self, role: str) -> str | None:
+        return self.columns.get(role) or self.trained_columns.get(role)
+
+    def known_columns(self) -> frozenset[str]:
+        """The plain names by which a header or a row is recognised."""
+        named = [*self.columns.values(), *self.trained_columns.values()]
+        return KNOWN | {plain(part) for column in named for part in (column, *column.split("+"))}
+
+
+@dataclass
+class Source:
+    name: str
+    description: str  # the layout and columns that were chosen
+    rows: list[Conversation]
+    bad: list[BadRow]
+    validation: "Source | None" = None
+    files: tuple[Path, ...] = ()  # that were read, the pictures aside
+    used_options: frozenset[str] = frozenset()  # those of ReadOptions that some row needed, by name
+    unused_inputs: UnusedInputs = field(default_factory=UnusedInputs, compare=False)  # shared with `validation`
+    is_classes: bool = False  # its answers are the names of folders
+
+
+@dataclass
+class Reading:
+    """The options for one source, and what reading it has touched so far."""
+
+    options: ReadOptions
+    unused_inputs: UnusedInputs
+    folder: Path | None = None  # that was given as the data
+    repository: Path | None = None  # of a hub dataset
+    pictures: set[str] = field(default_factory=set)  # the paths that rows have named
+    files: list[Path] = field(default_factory=list)
+    used_options: set[str] = field(default_factory=set)
+    notes: dict[str, None] = field(default_factory=dict)  # for the description, in order
+
+    def afresh(self) -> "Reading":
+        """For one split."""
+        return replace(self, files=list(self.files), used_options=set(self.used_options), notes=dict(self.notes))
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def doubt(self, message: str) -> None:
+        if not (self.options.is_trusted or self.options.unanswered):
+            raise DoubtError(message)
+
+    def use(self, option: str) -> Any:
+        """An option's value, at a point where it makes a difference."""
+        self.used_options.add(option)
+        return getattr(self.options, option)
+
+    def prompt(self) -> str | None:
+        return self.use("prompt") or self.use("trained_prompt")
+
+
+class UncheckedRow(dict[str, Any]):
+    """A format gives a row this type if its answer is a model's guess that no person has checked."""
+
+
+Record = tuple[Place, Any]  # a row, or the RowError that says why it could not be parsed
+ClassNames = dict[str, list[str]]  # by column, or by `column.key` inside one
+
+
+@dataclass
+class Table:
+    """The records of one file or object."""
+
+    records: Iterable[Record]
+    root: Path | None = None  # where relative image paths start
+    uniform: bool = False  # every row has the same columns
+    class_names: ClassNames = field(default_factory=dict)
+    name: str = ""  # of its file
+    is_sheet: bool = False  # its cells may once have been merged
+    is_classes: bool = False  # its answers are the names of folders
+    # Columns that the format has chosen, by role, before its first record. None takes back what --columns gave.
+    roles: dict[str, str | None] = field(default_factory=dict)
+
+
+def numbered(rows: Iterable[Any], file: str) -> Iterator[Record]:
+    return ((Place(file, row=number), row) for number, row in enumerate(rows, 1))

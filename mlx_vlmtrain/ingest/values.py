@@ -1,0 +1,151 @@
+"""Single cells: text, answers and lists of images."""
+
+import ast
+import datetime
+import decimal
+import json
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import RowError
+from .json_parser import JsonParser, SpelledNumber, too_deep
+
+_FORBIDDEN = re.compile("[\0\ud800-\udfff\ufdd0]")  # tokenizers reject surrogates; rendering reserves U+FDD0
+_PLAIN = frozenset((str, list, dict, int, bool, type(None)))
+_FIELD_BUDGET = 2000  # characters
+
+
+def native(value: Any) -> Any:
+    """Undoes what pandas and NumPy do to cells: arrays for lists, NaN for null."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, np.floating) and value == value:
+        return float(str(value))  # float32(0.1).item() is 0.10000000149
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim < 2):
+        value = value.tolist()
+    if isinstance(value, tuple):
+        return list(value)
+    return None if isinstance(value, float) and value != value else value
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, list | dict) and not value)
+
+
+def has_items(value: Any) -> bool:
+    """A CSV file spells an empty list out."""
+    value = native(value)
+    return not is_blank(value) and not (isinstance(value, str) and value.strip() == "[]")
+
+
+def as_text(value: Any, what: str) -> str:
+    """Numbers and JSON objects are spelled out, as a model would write them."""
+    value = native(value)
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, SpelledNumber):
+        return value.text
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    try:
+        return _json_text(value)
+    except RecursionError:
+        raise too_deep() from None
+    except (TypeError, ValueError):
+        raise RowError("not text", f"{what} is not text but {type(value).__name__}", "write it as a string") from None
+
+
+def _json_text(value: Any) -> str:
+    """As `json.dumps` writes it, which would make 1.5 of 1.50."""
+    if isinstance(value, SpelledNumber):
+        return value.text
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_json_text, value))}]"
+    if isinstance(value, dict):
+        keys = (json.dumps({key: 0}, ensure_ascii=False)[1:-2] for key in value)  # each with its colon
+        return f"{{{', '.join(key + _json_text(item) for key, item in zip(keys, value.values()))}}}"
+    return json.dumps(value, ensure_ascii=False, default=_jsonable)
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    raise TypeError
+
+
+def check_text(text: str) -> None:
+    found = None if text.isascii() and "\0" not in text else _FORBIDDEN.search(text)
+    if found:
+        cause = f"the text holds U+{ord(found[0]):04X}, which is not a character, after {text[: found.start()][-20:]!r}"
+        raise RowError("invalid text", cause, "remove it, or restore the character that it is a piece of")
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """A list, or one written into a text cell as JSON or by Python."""
+    value = native(value)
+    if is_blank(value):
+        return []
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = _parse_cell(value)
+    if not isinstance(value, list):
+        raise RowError("not a list", f"{what} is {reprlib.repr(value)}, not a list", "write it as a JSON list")
+    return value
+
+
+def _parse_cell(text: str) -> Any:
+    try:
+        return JsonParser().parse(text)
+    except RowError as error:
+        # NumPy prints ['a' 'b'], which Python would read as ['ab'].
+        if len(text) > 200_000 or re.search(r"""['"]\s+['"]""", text):
+            raise
+        try:
+            return ast.literal_eval(text.strip())  # pandas writes lists with repr()
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise error from None
+
+
+def looks_like_list(value: Any) -> bool:
+    return isinstance(value, str) and re.match(r"""\s*\[\s*(["'{]|\]\s*$)""", value) is not None
+
+
+def image_values(value: Any) -> list[Any]:
+    value = as_list(value, "the images") if looks_like_list(value) else native(value)
+    return [item for item in (value if isinstance(value, list) else [value]) if not is_blank(native(item))]
+
+
+def answers(value: Any) -> list[str]:
+    """Every distinct right answer, the most frequent first."""
+    if isinstance(value, list):
+        if all(isinstance(item, Mapping) and "answer" in item for item in value):  # VQAv2
+            value = [item["answer"] for item in value]
+        # A list of several numbers is one answer, such as a box; so is a list of objects.
+        if len(value) == 1 and isinstance(value[0], int | float):
+            value = [as_text(value[0], "the answer")]
+        if all(item is None or isinstance(item, str) for item in value):
+            return [text for text, _ in Counter(item for item in value if not is_blank(item)).most_common()]
+    return [] if is_blank(value) else [as_text(value, "the answer")]
+
+
+def is_light(value: Any) -> bool:
+    """Whether a cell is plain data, and small enough to keep beside every row."""
+    budget, waiting = _FIELD_BUDGET, [value]
+    while waiting and budget >= 0:
+        item = waiting.pop()
+        if isinstance(item, str):
+            budget -= len(item)
+        elif isinstance(item, list | dict):
+            budget -= 8 * len(item)
+            waiting.extend(item.values() if isinstance(item, dict) else item)
+        elif not (item is None or isinstance(item, int | float)):
+            return False
+    return budget >= 0

@@ -1,0 +1,105 @@
+"""Checks every distinct image once, in threads, and remembers the result between runs."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+
+import xxhash
+from PIL import ImageFile
+
+from ..errors import RowError
+from ..system.console import warn
+from .documents import Pages, each_page
+from .image_sources import ImageSource, RemoteImage
+from .images import ImageInfo
+from .opening import inspect_image
+
+_INDEX_FILE = "images-v6.txt"  # a new name whenever inspect_image would answer differently
+_NOT_THE_FILES_FAULT = ("missing page", "missing frames", "PyAV missing")  # so its download is kept
+_FACTS = [spec.name for spec in fields(ImageInfo) if spec.compare]
+_MAX_THREADS = 8
+_AHEAD = 256  # images, which is also how many are checked between saves
+
+
+def inspections(
+    sources: Iterable[ImageSource], cache_dir: Path | None, later_pages: bool = True
+) -> Generator[tuple[ImageSource, ImageInfo | RowError], None, None]:
+    """What each image is, or why it cannot be used, in order. Faults are not remembered: they are tried again."""
+    distinct = list(dict.fromkeys(sources))
+    any_remote = any(isinstance(file, RemoteImage) for source in distinct for file in source.files)
+    pool = ThreadPoolExecutor(_MAX_THREADS if any_remote else min(_MAX_THREADS, os.cpu_count() or 1))
+    index = _Index(cache_dir / _INDEX_FILE if cache_dir and distinct else None)
+
+    def check(source: ImageSource) -> ImageInfo | RowError:
+        remote = [file for file in source.files if isinstance(file, RemoteImage)]
+        try:
+            for file in remote if cache_dir else ():
+                file.fetch(cache_dir and cache_dir / "downloads")
+            info = index.inspect(source)
+            if info.pages > 1 and (later_pages or isinstance(source, Pages)):
+                return replace(info, each_page=tuple(map(index.inspect, each_page(source, info.pages))))
+            return info
+        except RowError as error:
+            for file in remote if error.kind not in _NOT_THE_FILES_FAULT else ():
+                file.forget()
+            return RowError(error.kind, error.cause, error.fix)  # the original's traceback holds pixels
+
+    try:
+        started = deque(pool.submit(check, source) for source in distinct[:_AHEAD])
+        for number, source in enumerate(distinct):
+            if number + _AHEAD < len(distinct):
+                started.append(pool.submit(check, distinct[number + _AHEAD]))
+            result = started.popleft().result()
+            if not started or number % _AHEAD == _AHEAD - 1:
+                index.save()
+            yield source, result
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _Index:
+    """A sealed line for each image, only ever appended: writers need no lock, and damage costs only its lines."""
+
+    # SQLite and diskcache miss a changed byte and fail on a damaged file, and diskcache unpickles what it finds.
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._lines: dict[str, str] = {}
+        self._unsaved: deque[str] = deque()
+        if path:
+            with suppress(OSError), path.open(encoding="ascii", errors="replace") as file:
+                self._lines = {line.partition(" ")[0]: line for line in file}
+
+    def inspect(self, source: ImageSource) -> ImageInfo:
+        key = _hash(source.stamp())
+        text, _, seal = self._lines.get(key, "").strip().rpartition(" ")
+        if seal == _hash(text):
+            _, thumbprint, facts = text.split(" ", 2)
+            known = json.loads(facts)
+            known["stored_size"] = known.get("stored_size") and tuple(known["stored_size"])
+            return ImageInfo(**known, thumbprint=bytes.fromhex(thumbprint))
+        info = inspect_image(source)
+        if not ImageFile.LOAD_TRUNCATED_IMAGES:  # a host program that set this hid any truncation
+            facts = json.dumps({name: value for name in _FACTS if (value := getattr(info, name))})
+            text = f"{key} {info.thumbprint.hex()} {facts}"
+            self._unsaved.append(f"\n{text} {_hash(text)}")  # the break comes first: the file may have been cut short
+        return info
+
+    def save(self) -> None:
+        lines = [self._unsaved.popleft() for _ in range(len(self._unsaved))]  # threads may be adding more
+        if self._path and lines:
+            try:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with self._path.open("ab") as file:
+                    file.write("".join(lines).encode())
+            except OSError as error:
+                warn(f"{self._path} cannot be used ({error}), so the next run will check the images again.")
+                self._path = None
+
+
+def _hash(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode())

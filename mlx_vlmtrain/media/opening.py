@@ -1,0 +1,135 @@
+"""Pictures, pages and frames, opened as a person sees them."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import IO
+
+from PIL import Image, ImageFile
+
+from ..errors import RowError
+from . import clips, pdf, pixels, tiff
+from .documents import Pages, chosen_pages, first_page
+from .image_sources import ImageSource
+from .images import ImageInfo
+from .videos import FrameList, Video, VideoFile
+
+_MAX_PIXELS_DECODING = 64_000_000
+_decoding: list[int] = []  # the pixels of each image that a thread is decoding
+_decoding_changed = threading.Condition()
+
+
+def open_image(source: ImageSource, needed: pdf.Size | None = None) -> Image.Image:
+    """The image upright, in 8-bit RGB, with transparency on white. A PDF's page is drawn at the size `needed`."""
+    with source.open() as file, pixels.decoding(source.name):
+        if _is_pdf(file):
+            name, number = source.files[0].name, first_page(source)
+            with pdf.opened(source.files[0]) as document:
+                return pdf.draw(document, number, needed or pdf.page_size(document, number, name))
+        image = _at_page(file, source)
+        aspect = pixels.pixel_aspect(image)
+        return pixels.stretched(pixels.as_seen(image, in_place=True), aspect)
+
+
+def open_frames(video: Video, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    if isinstance(video, FrameList):
+        return (open_image(video.frames[number]) for number in numbers)
+    assert isinstance(video, VideoFile)
+    return clips.frames_of(video, numbers)
+
+
+def inspect_image(source: ImageSource) -> ImageInfo:
+    """It keeps no pixels."""
+    if isinstance(source, FrameList):
+        return _inspect_frames(source)
+    if isinstance(source, VideoFile):
+        first, frames, fps = clips.survey(source)
+        info = ImageInfo(source.content_digest(), *first.size, thumbprint=pixels.thumbprint(first, None))
+        return replace(info, frames=frames, fps=fps, is_hdr=clips.is_hdr(source))
+    with source.open() as file, pixels.decoding(source.name):
+        return _inspect_pdf(source) if _is_pdf(file) else _inspect_picture(file, source)
+
+
+def _is_pdf(file: IO[bytes]) -> bool:
+    """A picture's metadata may hold a PDF's header too."""
+    return pdf.has_header(file) and not pixels.is_picture(file)
+
+
+def _at_page(file: IO[bytes], source: ImageSource) -> ImageFile.ImageFile:
+    if isinstance(source, Pages):
+        offsets = _page_offsets(source.document, source.document.stamp())
+        chosen_pages(source, len(offsets))
+        file = tiff.starting_at(file, offsets[source.first - 1])
+    return pixels.open_header(file, source.name)
+
+
+@lru_cache(64)
+def _page_offsets(document: ImageSource, stamp: str) -> list[int | None]:
+    """They are remembered, or each page would walk through all the others."""
+    with document.open() as file:
+        return tiff.page_offsets(pixels.open_header(file, document.name))
+
+
+def _inspect_picture(file: IO[bytes], source: ImageSource) -> ImageInfo:
+    """Decodes the whole image, which is the only way to find a truncated one."""
+    image = _at_page(file, source)
+    (width, height), aspect = image.size, pixels.pixel_aspect(image)
+    with _room_to_decode(width * height), contextlib.closing(image):
+        extent = None
+        if image.format in ("JPEG", "MPO"):
+            # This reads every coefficient, but writes as little as 1/64 of the pixels.
+            _, extent = image.draft(None, (4 * pixels.THUMBPRINT_SIDE,) * 2) or (None, None)
+            image.load()
+        else:
+            image.load()
+            width, height = image.size  # some decoders turn the image themselves
+        orientation = pixels.orientation(image)
+        thumbprint = pixels.thumbprint(image, extent)  # which also fails on a mode that cannot be converted
+        is_animated = image.format in ("GIF", "PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
+        (document,), is_tiff = source.files, image.format == "TIFF"
+    pages = chosen_pages(source, len(_page_offsets(document, document.stamp())) if is_tiff else 1)
+    if orientation >= 5:
+        width, height = height, width
+    shown, stored = pixels.shown_size(width, height, aspect), None if aspect == 1 else (width, height)
+    return ImageInfo(source.content_digest(), *shown, orientation, pages, is_animated, thumbprint, stored_size=stored)
+
+
+def _inspect_pdf(source: ImageSource) -> ImageInfo:
+    name, number = source.files[0].name, first_page(source)
+    with pdf.opened(source.files[0]) as document:
+        pages = chosen_pages(source, len(document))
+        size = pdf.page_size(document, number, name)
+        small = pdf.draw(document, number, (8 * pixels.THUMBPRINT_SIDE,) * 2)
+    thumbprint = pixels.thumbprint(small, None)
+    return ImageInfo(source.content_digest(), *size, pages=pages, thumbprint=thumbprint, is_drawn=True)
+
+
+def _inspect_frames(video: FrameList) -> ImageInfo:
+    first, *others = infos = [inspect_image(frame) for frame in video.frames]
+    for frame, info in zip(video.frames, infos):
+        if info.pages > 1:
+            cause = f"{frame.name} is given as a frame, but has {info.pages} pages"
+            raise RowError("not a video", cause, "give one picture for each frame")
+    for frame, info in zip(video.frames[1:], others):
+        if (info.width, info.height) != (first.width, first.height):
+            cause = (
+                f"the frame {frame.name} is {info.width}x{info.height}, and the first is {first.width}x{first.height}"
+            )
+            raise RowError("unequal frames", cause, "give frames of one size, or list them as images")
+    return replace(first, digest=video.content_digest(), is_animated=False, frames=len(infos))
+
+
+@contextlib.contextmanager
+def _room_to_decode(count: int) -> Iterator[None]:
+    """Lets threads decode many small images at once, and a huge one only alone."""
+    with _decoding_changed:
+        _decoding_changed.wait_for(lambda: not _decoding or sum(_decoding) + count <= _MAX_PIXELS_DECODING)
+        _decoding.append(count)
+    try:
+        yield
+    finally:
+        with _decoding_changed:
+            _decoding.remove(count)
+            _decoding_changed.notify_all()

@@ -1,0 +1,216 @@
+"""Predict MLX's peak memory from shapes alone.
+
+The multipliers count the arrays of each width that are alive at the peak. They were fitted to `mx.get_peak_memory`
+on the CPU; scripts/bench.py measures the error.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from ..adapters.lora import DoRALinear, LoRALinear
+from ..data.collate import Packing
+from ..data.example import PlacedImage, TokenSequence
+from ..data.image_processor import Crop
+from ..kernels import device
+from ..kernels.cross_entropy import CHUNK_TOKENS, LOGIT_COPIES
+from ..kernels.device import UPDATE_BYTES
+from ..kernels.quantized import UNPACKED_VALUES
+from ..models.layers.decoder import DecoderLayer
+from ..models.network import PATCHES_PER_CALL, Network
+from ..models.pretrained.weights import linears
+
+
+class Cost(NamedTuple):
+    """Of one layer, in values."""
+
+    entering: float  # kept even if the layer is recomputed
+    kept: float  # from the forward pass to the backward
+    passing: float  # alive only during the layer's own turn
+
+
+def _sizes(tree: dict) -> list[int]:
+    return [array.nbytes for _, array in tree_flatten(tree)]
+
+
+def _stack(costs: Sequence[Cost], recompute: bool) -> float:
+    if not costs:
+        return 0
+    if recompute:
+        return sum(cost.entering for cost in costs) + max(cost.kept + 1.35 * cost.passing for cost in costs)
+    return sum(cost.kept for cost in costs) + max(cost.passing for cost in costs)
+
+
+class Footprint:
+    def __init__(self, network: Network, dropout: bool = False, is_sampled: bool = False) -> None:
+        """`network` has its tuning applied, and need not be evaluated."""
+        self._network, self.value_bytes, self._cut = network, network.dtype.size, network.frozen_cut()
+        self._dropout = dropout
+        self._logit_copies = LOGIT_COPIES + 2 * is_sampled + 2 * bool(network.logit_cap)  # each makes two more
+        trained = _sizes(network.trainable_parameters())
+        self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
+        self.resident = self.weights + 2 * self.trained  # AdamW's two moments
+        self._updating = self.trained + 4 * min(self.trained, max([UPDATE_BYTES, *trained]))
+        packed = [linear.inputs * linear.outputs for linear in linears(network).values() if linear.quantization]
+        self.quantized = bool(packed)
+        piece = min(max(packed, default=0), UNPACKED_VALUES)
+        self._unpacking = 16 * piece if device.prefers_dense_product(CHUNK_TOKENS) else 0
+
+        self._width = network.decoder.embed_tokens.inputs
+        layers = network.decoder.layers
+        lowest = network.lowest_trained_layer()
+        self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
+        self._trimmed = len(layers) - network.decoder.trimmed_from  # the last layers, which compute the outputs alone
+        kinds = {
+            (type(layer.mixer), getattr(layer.mixer, "reach", None), layer.hidden_values): layer for layer in layers
+        }
+        self._kinds = list(kinds.values())
+        self.logit_bytes = network.decoder.embed_tokens.outputs * 4  # of one token, in float32
+        self._feature_width = self._width * network.tower.output_width // network.tower.width
+        blocks = network.tower.active_blocks()
+        self._blocks = len(blocks)
+        self._tower_hidden = max(linear.outputs for linear in linears(blocks[0].mlp).values()) if blocks else 0
+        self._block_extras = self._adapter_values(blocks[0]) if blocks else 0
+
+    def working(self, packing: Packing, recompute: bool) -> int:
+        """The bytes that a micro-batch needs above `resident`."""
+        crops = [crop for image in packing.images for crop in image.geometry.crops]
+        encoding = max((self._encoding(image.geometry.crops) for image in packing.images), default=0)
+        features = sum(map(self.feature_bytes, crops))
+        activations = self._decoder(packing, recompute) + self._trained_vision(crops, recompute)
+        # The gradients of earlier micro-batches stay; the new ones come as the activations go.
+        backward = max(activations + self.trained * (1 if recompute else 0.3), self.trained)
+        step = self.trained + self._unpacking + backward
+        if self.value_bytes < 4 and not recompute:
+            step += self.trained / 2  # the 16-bit copies that the products read
+        kv_caches = sum(map(self.prefix_bytes, packing.prefixes))
+        if device.prefers_stacked_attention() and len(packing.prefixes) > 1:
+            step += kv_caches  # laid end to end
+        freezing = max((self._freezing(prefix) for prefix in packing.prefixes), default=0)
+        before = self.trained + max(encoding, freezing) + features
+        peak = max(max(step + 2 * features, before) + kv_caches, self._updating)
+        return int(peak * device.memory_margin()) + device.memory_reserve(self.weights)
+
+    def head_bytes(self, packing: Packing) -> int:
+        """What the head holds for one chunk of targets."""
+        targets, vocabulary = len(packing.labels), self._network.decoder.embed_tokens.outputs
+        logits = min(targets, CHUNK_TOKENS) * vocabulary * self._logit_copies * self.value_bytes
+        # A head that trains holds this chunk's gradient beside the sum of the earlier chunks'.
+        own = sum(_sizes(self._network.head.trainable_parameters()))
+        return int(logits + own * (2 if targets > CHUNK_TOKENS else 1))
+
+    def measuring(self, packing: Packing) -> int:
+        """As `working`, with no gradient."""
+        encoding = self.encoding(packing.images)
+        return self.forward_only(*packing.attention_sizes(), encoding, self.losses_bytes(len(packing.labels)))
+
+    def forward_only(self, queries: np.ndarray, keys: np.ndarray, encoding: float, head: float) -> int:
+        """For segments of these sizes. With no gradient, a layer's arrays go as the next layer's come."""
+        slots = int(queries.sum())
+        features = 2 * slots * self._feature_width * self.value_bytes  # apart, and laid end to end
+        layer = max(self._passing_values(layer, queries, keys) for layer in self._kinds) * self.value_bytes
+        casts = self.trained / 2 if self.value_bytes < 4 else 0  # the 16-bit copies that the products read
+        return int((features + casts + self._unpacking + max(encoding, layer, head)) * device.memory_margin())
+
+    def losses_bytes(self, targets: int) -> float:
+        """What the head holds with no gradient."""
+        logits = min(targets, CHUNK_TOKENS) * self.logit_bytes * self._logit_copies
+        return logits + 3 * targets * self._width * self.value_bytes
+
+    def encoding(self, images: Iterable[PlacedImage]) -> float:
+        """For the most costly of these images, in a pass with no gradient."""
+        tower = max((self._encoding(geometry.crops) for geometry in {image.geometry for image in images}), default=0)
+        return 1.3 * tower  # there it is often the peak, so its estimate needs room for error
+
+    def past_bytes(self, tokens: int) -> list[int]:
+        """What each layer remembers of a sequence."""
+        return [layer.mixer.past_bytes(tokens, self.value_bytes) for layer in self._network.decoder.layers]
+
+    def prefix_bytes(self, prefix: TokenSequence) -> int:
+        """Of a frozen prefix's entry in the cache."""
+        return sum(self.past_bytes(prefix.length))
+
+    def _freezing(self, prefix: TokenSequence) -> float:
+        length = np.array([prefix.length])
+        passing = self.forward_only(length, length, self.encoding(prefix.images), 0) / device.memory_margin()
+        return passing + self.prefix_bytes(prefix)  # its layers' keys and values exist twice as they are joined
+
+    def _passing_values(self, layer: DecoderLayer, queries: np.ndarray, keys: np.ndarray) -> float:
+        hidden = layer.hidden_values
+        projected = sum(linear.outputs for linear in linears(layer.mixer).values())
+        slots = int(queries.sum())
+        mixing = 3 * slots * projected + layer.mixer.mixing_values(queries, keys, 1)[1]
+        return slots * (4 * self._width + self._network.decoder.input_values) + max(5 * slots * hidden, mixing)
+
+    def feature_bytes(self, crop: Crop) -> int:
+        """Of the crop's entry in the feature cache."""
+        if self._cut == "tower":
+            tower = self._network.tower
+            return self._patches(crop) // tower.patches_per_output * tower.output_width * self.value_bytes
+        return crop.tokens * self._feature_width * self.value_bytes if self._cut == "projector" else 0
+
+    def held_bytes(self, crop: Crop) -> int:
+        """Of the crop, as a batch carries it."""
+        return self.feature_bytes(crop) or 3 * crop.width * crop.height * self.value_bytes
+
+    def _token_costs(self, layer: DecoderLayer) -> tuple[float, float]:
+        """Values a token, kept and passing, without attention's scores or a recurrent state."""
+        width, hidden = self._width, layer.hidden_values
+        mixed = sum(linear.outputs for linear in linears(layer.mixer).values()) - width
+        mixing = layer.mixer.projection_copies * mixed
+        kept = 3 * hidden + layer.width_copies * width + mixing + self._adapter_values(layer)
+        return kept, 5.9 * hidden + 4.4 * width + mixing / 2
+
+    def _adapter_values(self, layer: nn.Module) -> float:
+        adapters = [module for module in layer.modules() if isinstance(module, LoRALinear)]
+        masked = sum(adapter.linear.inputs for adapter in adapters) * 1.25 if self._dropout else 0
+        return masked + sum(adapter.linear.outputs for adapter in adapters if isinstance(adapter, DoRALinear))
+
+    def _decoder(self, packing: Packing, recompute: bool) -> float:
+        queries, keys = packing.attention_sizes()
+        slots = len(packing.tokens)
+        costs = []
+        for index, (mixer, token_kept, token_passing) in enumerate(self._layers):
+            share = len(packing.output_slots) / slots if index >= len(self._layers) - self._trimmed else 1
+            mixing_kept, mixing_passing = mixer.mixing_values(queries, keys, share)
+            entering = slots * self._width * (share if index > len(self._layers) - self._trimmed else 1)
+            kept = 2 * entering * (1 - share) + slots * share * token_kept + mixing_kept
+            passing = slots * share * token_passing + mixing_passing
+            costs.append(Cost(entering, kept, passing))
+        head = self.head_bytes(packing) / self.value_bytes + 4 * len(packing.labels) * self._width  # states and slopes
+        at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + head
+        inputs = slots * self._network.decoder.input_values
+        return (inputs + max(_stack(costs, recompute), at_the_head)) * self.value_bytes
+
+    def _patches(self, crop: Crop) -> int:
+        size = self._network.tower.patch_size
+        return (crop.width // size) * (crop.height // size)
+
+    def _encoding(self, crops: Sequence[Crop]) -> float:
+        """The frozen tower, one block at a time."""
+        tower, largest = self._network.tower, max(map(self._patches, crops))
+        together = len(crops) * device.images_per_encoding()
+        patches = largest * min(together, max(PATCHES_PER_CALL // largest, 1))
+        pixels = together * largest * 3 * tower.patch_size**2
+        scores = device.forward_attention_values(largest)
+        return (pixels + patches * (4 * self._tower_hidden + 4 * tower.width) + scores) * self.value_bytes
+
+    def _trained_vision(self, crops: Sequence[Crop], recompute: bool) -> float:
+        if self._cut == "projector" or not crops:
+            return 0
+        tower, sizes = self._network.tower, np.array([self._patches(crop) for crop in crops])
+        patches, tokens = int(sizes.sum()), sum(crop.tokens for crop in crops)
+        # A projector's linears that read the tower's width see every patch; the others see tokens.
+        values: float = 2 * patches * tower.output_width + sum(
+            3 * linear.outputs * (patches if linear.inputs == tower.width else tokens)
+            for linear in linears(self._network.projector).values()
+        )
+        if self._cut == "pixels":
+            held, brief = device.attention_values(tower.heads, sizes, sizes)
+            kept = patches * (5 * self._tower_hidden + 9 * tower.width + self._block_extras) + held
+            block = Cost(patches * tower.width, kept, patches * 4.4 * (self._tower_hidden + tower.width) + brief)
+            values += _stack([block] * self._blocks, recompute)
+        return values * self.value_bytes

@@ -1,0 +1,201 @@
+"""Split each update into micro-batches that fit. The split never changes the result."""
+
+import copy
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from ..config import SAMPLING_ALGORITHMS, TrainConfig
+from ..data.batch_sampler import BatchSampler
+from ..data.collate import Packing, pack
+from ..data.example import Example, TokenSequence
+from ..data.image_processor import ImageProcessor
+from ..data.video_processor import VideoGeometry
+from ..errors import InputError
+from ..kernels import device
+from .footprint import Footprint
+
+ENOUGH_TOKENS = 4096  # a larger micro-batch takes more memory and is no faster
+SERVED_TOKENS = 1024  # few, so that validation does not set the peak of a --fast run
+CANDIDATES = 8  # of the largest rows and updates, by each measure, are laid out and costed
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    indices: list[int]  # into the examples that were split
+    examples: list[Example]
+    packing: Packing
+
+
+class MemoryPlan:
+    """Layers are recomputed only if some row would not otherwise fit."""
+
+    def __init__(
+        self,
+        footprint: Footprint,
+        image_processor: ImageProcessor,
+        examples: Sequence[Example],
+        config: TrainConfig,
+        all_slots: bool = False,
+        other_work: int = 0,
+    ) -> None:
+        """`other_work` is the bytes that some pass between updates needs."""
+        self.footprint, self._image_processor, self._all_slots = footprint, image_processor, all_slots
+        self.freeze_prefixes, self._measures = config.fast, False
+        # Rows would share the dropout mask of a prefix that they shared.
+        self.share_prefixes = not config.lora_dropout
+        self.budget = device.memory_budget(config.max_memory_gb)
+        self.room = self.budget - footprint.resident
+        rows = [self._pack(examples, [row]) for row in largest_rows(examples)]
+        plain, recomputed = (max(footprint.working(row.packing, choice) for row in rows) for choice in (False, True))
+        self.recompute = plain > self.room
+        self._token_limit = max(ENOUGH_TOKENS, 2 * max(len(row.packing.tokens) for row in rows))
+        least = max(min(plain, recomputed), other_work)
+        if config.fast:  # validation still runs each row whole
+            least = max(
+                least, *(footprint.measuring(self.as_served()._pack(examples, row.indices).packing) for row in rows)
+            )
+        if least > self.room:
+            worst = max(rows, key=lambda row: footprint.working(row.packing, True)).examples[0]
+            raise self._refusal(worst, footprint.resident + least, config)
+
+    def as_served(self) -> "MemoryPlan":
+        """For passes with no gradient in which the adapters act on every token, whatever training does."""
+        if not self.freeze_prefixes:
+            return self
+        plan = copy.copy(self)
+        plan.freeze_prefixes, plan._measures = False, True
+        plan._token_limit = SERVED_TOKENS
+        return plan
+
+    def split(self, examples: Sequence[Example], rows: Sequence[int]) -> list[MicroBatch]:
+        if not rows:
+            return []
+        whole = self._pack(examples, list(rows))
+        if self._fits(whole):
+            return [whole]
+        first, *rest = sorted(rows, key=lambda row: [image.info.digest for image in examples[row].images])
+        parts = [self._pack(examples, [first])]
+        for row in rest:
+            grown = self._pack(examples, [*parts[-1].indices, row])
+            if self._fits(grown):
+                parts[-1] = grown
+            else:
+                parts.append(self._pack(examples, [row]))
+        return parts
+
+    def runs(self, sequences: Sequence[TokenSequence]) -> list[Sequence[TokenSequence]]:
+        """Sequences that start alike and need not be trained together, in few runs that each fit."""
+
+        def fits(run: Sequence[TokenSequence]) -> bool:
+            return (
+                self.footprint.working(pack(run, self._image_processor, self.share_prefixes), self.recompute)
+                <= self.room
+            )
+
+        return fitting_runs(sequences, fits)
+
+    def peak_of(self, part: MicroBatch) -> int:
+        return self.footprint.resident + self.footprint.working(part.packing, self.recompute)
+
+    def peak(self, examples: Sequence[Example], plan: BatchSampler, steps: int) -> tuple[int, int]:
+        """The predicted peak over the planned updates, and the most micro-batches that one of the largest takes."""
+        updates = [plan.update(step) for step in range(1, steps + 1)]
+        splits = [self.split(examples, rows) for rows in largest(examples, updates)]
+        return max(self.peak_of(part) for parts in splits for part in parts), max(map(len, splits))
+
+    def measuring_peak(self, examples: Sequence[Example], groups: list[list[int]]) -> int:
+        parts = [part for rows in largest(examples, groups) for part in self.split(examples, rows)]
+        return self.footprint.resident + max((self.footprint.measuring(part.packing) for part in parts), default=0)
+
+    def paced(self, part: MicroBatch) -> AbstractContextManager[None]:
+        """For the evaluation of a gradient. It leaves no room to allocate for a chunk of logits before its turn."""
+        footprint = self.footprint
+        working = footprint.working(part.packing, self.recompute)
+        return device.paced(working - footprint.trained - footprint.head_bytes(part.packing))
+
+    def _pack(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
+        chosen = [examples[row] for row in rows]
+        sequences = [sequence for example in chosen for sequence in example.sequences]
+        return MicroBatch(
+            rows,
+            chosen,
+            pack(sequences, self._image_processor, self.share_prefixes, self._all_slots, self.freeze_prefixes),
+        )
+
+    def _fits(self, part: MicroBatch) -> bool:
+        within_tokens = len(part.packing.tokens) <= self._token_limit
+        return within_tokens and self._needs(part) <= self.room
+
+    def _needs(self, part: MicroBatch) -> int:
+        if self._measures:
+            return self.footprint.measuring(part.packing)
+        return self.footprint.working(part.packing, self.recompute)
+
+    def _refusal(self, example: Example, needed: int, config: TrainConfig) -> InputError:
+        least = enough_gb(needed)
+        fixes = [f"--max-memory-gb {least:g} (if the machine has it)"]
+        if config.train_type == "full":
+            fixes.append("--train-type lora")
+        elif not self.footprint.quantized:
+            fixes.append("--quantization-bits 4")
+        if device.on_gpu() and self.footprint.value_bytes == 4:
+            fixes.append("--dtype bfloat16")
+        if config.train_vision:
+            fixes.append("leaving out --train-vision")
+        if self.room > 0:
+            share = self.room / (needed - self.footprint.resident)
+            seen = max((image.geometry for image in example.images), key=lambda own: own.tokens, default=None)
+            kind, fewest = "image", self._image_processor.fewest_image_tokens
+            if isinstance(seen, VideoGeometry):
+                kind, fewest = "video", seen.video_processor.fewest_tokens
+            if seen and seen.tokens > fewest:
+                fixes.append(f"--max-{kind}-tokens {max(int(seen.tokens * share), fewest)}")
+            if config.algorithm in SAMPLING_ALGORITHMS:
+                fixes.append(f"--max-completion-length {max(int(config.max_completion_length * share), 1)}")
+            else:
+                fixes.append(f"--max-seq-length {max(int(example.length * share), 2)}")
+        else:
+            fixes.append("a smaller model")
+        held = "both models' weights and the optimizer" if config.reward_model else "weights and optimizer"
+        return InputError(
+            f"{example.conversation.where} ({example.length:,} tokens) needs about {least:g} GB even alone, of which "
+            f"{self.footprint.resident / device.GB:.3g} GB is {held}; the limit is "
+            f"{self.budget / device.GB:.4g} GB. Try {', '.join(fixes[:-1])} or {fixes[-1]}."
+        )
+
+
+def fitting_runs(
+    sequences: Sequence[TokenSequence], fits: Callable[[Sequence[TokenSequence]], bool]
+) -> list[Sequence[TokenSequence]]:
+    """Halves them until each part fits, or is one sequence."""
+    if len(sequences) < 2 or fits(sequences):
+        return [sequences] if sequences else []
+    half = len(sequences) // 2
+    return fitting_runs(sequences[:half], fits) + fitting_runs(sequences[half:], fits)
+
+
+def enough_gb(size: int) -> float:
+    """Rounded up, for a message."""
+    digits = 2 if size > device.GB else 4
+    return math.ceil(size / device.GB * 10**digits) / 10**digits
+
+
+def largest_rows(examples: Sequence[Example]) -> list[int]:
+    return [row for (row,) in largest(examples, [[row] for row in range(len(examples))])]
+
+
+def largest(examples: Sequence[Example], groups: list[list[int]]) -> list[list[int]]:
+    """The groups of rows that may need the most memory: by tokens, by targets and by pixels."""
+    measures = (
+        [sum(sequence.length for sequence in example.sequences) for example in examples],
+        [example.targets for example in examples],
+        [max((i.geometry.crops[0].width * i.geometry.crops[0].height for i in e.images), default=0) for e in examples],
+    )
+    found = {}
+    for sizes in measures:
+        for group in heapq.nlargest(CANDIDATES, groups, key=lambda group: sum(sizes[row] for row in group)):
+            found[tuple(group)] = group
+    return list(found.values())

@@ -1,0 +1,115 @@
+"""Gemma 4 writes boxes as JSON in a code fence, from 0 to 1000, with y before x."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ....data.boxes import Box, BoxStyle, Corners
+from ....data.conversation import Resize
+from ....data.image_processor import Crop, Geometry, ImageProcessor
+from ....data.video_processor import Clip, VideoGeometry, VideoProcessor, minutes_and_seconds
+from ....errors import InputError
+from ...family import ImageSettings
+
+
+class RowFirstBoxes(BoxStyle):
+    box_key, point_key = "box_2d", "point"
+
+    def write(self, boxes: Sequence[Box], geometry: Geometry) -> str:
+        return f"```json\n{super().write(boxes, geometry)}\n```"
+
+    def rounded(self, corners: Corners, geometry: Geometry) -> list[int]:
+        return super().rounded(_turned(corners), geometry)
+
+    def fractions(self, numbers: Sequence[float], geometry: Geometry) -> Corners:
+        return _turned(super().fractions(numbers, geometry))
+
+
+def _turned(corners: Corners) -> Corners:
+    x0, y0, x1, y1 = corners
+    return y0, x0, y1, x1
+
+
+# JOINED: An image keeps its shape, and is scaled up or down to the area of one of a few budgets.
+
+BUDGETS = (70, 140, 280, 560, 1120)  # in tokens: the model was trained on these alone
+
+
+class BudgetImageProcessor(ImageProcessor):
+    image_token = "<|image|>"
+    end_of_turn = "<turn|>"
+    start_of_reasoning, end_of_reasoning = "<|channel>", "<channel|>"
+    content_tokens = frozenset(("<|channel>", "<channel|>"))
+    markup_tokens = r"<\|(image|audio|video|tool\w*|think|turn|\")\|?>|<(image|audio|tool\w*)\|>|<mask>"
+    fewest_image_tokens = BUDGETS[0]
+    box_style = RowFirstBoxes()
+
+    def __init__(self, config: Any, settings: ImageSettings) -> None:
+        from transformers.models.gemma4 import image_processing_pil_gemma4 as processing
+
+        super().__init__(processing.Gemma4ImageProcessorPil(**settings.values))
+        self._settings, self._vision = settings, config.vision_config
+        self._size_for = processing.get_aspect_ratio_preserving_size
+
+    def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
+        patch, pool = self._vision.patch_size, self._vision.pooling_kernel_size
+        if (self.processor.patch_size, self.processor.pooling_kernel_size) != (patch, pool):
+            raise InputError(
+                f"{self._settings.file} has another patch_size or pooling_kernel_size than"
+                f" {self._settings.config_file}. Set them to {patch} and {pool}."
+            )
+        height, width = self._size_for(height, width, patch, self._within(budget) * pool**2, pool)
+        if max(width, height) // patch > self._vision.position_embedding_size:
+            raise InputError(f"{self._settings.file} makes larger images than the tower has positions for. Restore it.")
+        return Geometry((Crop(width, height, width * height // (patch * pool) ** 2),))
+
+    def pixels(self, image: Image.Image, geometry: Geometry) -> list[np.ndarray]:
+        """The processor leaves them between 0 and 1. They are centred here, before 16 bits round them."""
+        return [2 * crop - 1 for crop in super().pixels(image, geometry)]
+
+    def markup(self, geometry: Geometry, before: str, after: str) -> str:
+        return f"<|image>{self.image_token}<image|>"
+
+    def budget_settings(self, budget: int) -> dict[str, Any]:
+        return dict.fromkeys(("max_soft_tokens", "image_seq_length"), self._within(budget))
+
+    def asks_to_think(self, start: str, end: str) -> bool:
+        """The prompt only says so at its start. The model then opens the block itself."""
+        return "<|think|>" in start
+
+    def _within(self, budget: int | None) -> int:
+        most = min(self.processor.max_soft_tokens, budget or BUDGETS[-1])
+        return max((size for size in BUDGETS if size <= most), default=BUDGETS[0])
+
+
+# JOINED: Gemma 4 takes a fixed number of frames, whatever the length. Each is a small image, after its time.
+
+
+class CountedVideoProcessor(VideoProcessor):
+    stored_name = "CountedFilming"
+    template_text = "<|video|>"
+    fewest_tokens = BUDGETS[0]
+
+    def __init__(self, config: Any, settings: ImageSettings) -> None:
+        values = {"max_soft_tokens": BUDGETS[0], **settings.values}
+        super().__init__(BudgetImageProcessor(config, settings._replace(values=values)), config.video_token_id, values)
+        self._count = values.get("num_frames") or 32
+
+    def video_geometry(self, clip: Clip, fps: float | None, budget: int | None, size: Resize | None) -> VideoGeometry:
+        wanted = clip.frames if clip.is_sampled else max(int(clip.seconds * fps), 1) if fps else self._count
+        count = min(wanted, clip.frames)
+        each = self.image_processor.geometry(clip.width, clip.height, budget and max(budget // count, 1))
+        count = min(count, budget // each.tokens) if budget else count
+        return self._video_geometry(clip, [index * clip.frames // count for index in range(count)], each, count)
+
+    def budget_settings(self, fps: float | None, budget: int) -> dict[str, Any]:
+        """Its processor takes either a rate or a number of frames, and only the number bounds the tokens."""
+        count = max(min(self._count, budget // self.fewest_tokens), 1)
+        sampling = {"fps": fps, "num_frames": None} if fps else {"num_frames": count}
+        return sampling | {"max_soft_tokens": self.image_processor.budget_settings(budget // count)["max_soft_tokens"]}
+
+    def markup(self, video_geometry: VideoGeometry) -> str:
+        frame = self.image_processor.markup(video_geometry, "", "")
+        return " ".join(f"{minutes_and_seconds(time)} {frame}" for time in video_geometry.times)

@@ -1,0 +1,1 @@
+"""From conversations to checked examples, divided into those that train and those that validate."""

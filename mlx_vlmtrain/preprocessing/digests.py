@@ -1,0 +1,105 @@
+"""What a row is about, whatever its place in the data, its files' names, its answer or the model."""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from ..config import SAMPLING_ALGORITHMS, TrainConfig, has_own_rewards
+from ..data.example import Example, PlacedImage, examples_digest
+from ..media.documents import first_page
+from ..media.image_sources import ImageSource, remembered_digest
+from ..media.videos import FrameList, VideoFile
+
+
+def pictures_of(example: Example) -> list[str]:
+    """Returns a digest of each picture, page, listed frame and part of a clip, or else of the row's questions."""
+    digests = [digest for image in example.images for digest in _pictures_in(image)]
+    return digests or [_questions_digest(example)]
+
+
+def files_of(example: Example) -> list[str]:
+    """Returns the same, except that a page stands for its whole document, and a part for its whole clip."""
+    return [digest for image in example.images for digest in files_in(image)] or [_questions_digest(example)]
+
+
+def files_in(image: PlacedImage) -> list[str]:
+    source = image.source
+    if isinstance(source, VideoFile):
+        return [_digest(VideoFile(source.file)) if source.start or source.end else image.info.digest]
+    if isinstance(source, FrameList) or first_page(source) > 1:
+        return [_digest(file) for file in source.files]
+    return [image.info.digest]
+
+
+def linked(keys: Sequence[Iterable[Hashable]]) -> list[list[int]]:
+    """Groups the rows that share a key, directly or through other rows."""
+    leader = list(range(len(keys)))
+
+    def find(row: int) -> int:
+        while leader[row] != row:
+            leader[row] = leader[leader[row]]
+            row = leader[row]
+        return row
+
+    first_seen: dict[Hashable, int] = {}
+    for row, own in enumerate(keys):
+        for key in own:
+            leader[find(row)] = find(first_seen.setdefault(key, row))
+    groups: dict[int, list[int]] = {}
+    for row in range(len(keys)):
+        groups.setdefault(find(row), []).append(row)
+    return list(groups.values())
+
+
+def _pictures_in(image: PlacedImage) -> list[str]:
+    return list(map(_digest, image.source.frames)) if isinstance(image.source, FrameList) else [image.info.digest]
+
+
+def _questions_digest(example: Example) -> str:
+    asked = [turn.text.split() for turn in example.conversation.turns if turn.role == "user"]
+    return xxhash.xxh3_128_hexdigest(ascii(asked).encode())
+
+
+def _digest(source: ImageSource) -> str:
+    return remembered_digest(source, source.stamp())
+
+
+# JOINED: What tells one run's rows from another's.
+
+
+def data_digest(examples: Sequence[Example], config: TrainConfig) -> str:
+    """Of all that a run learns from. Rewards read more of a row than the model sees."""
+    seen = examples_digest(examples)
+    if config.algorithm not in SAMPLING_ALGORITHMS:
+        return seen
+    digest, reads_columns = xxhash.xxh3_64(seen.encode()), has_own_rewards(config)
+    for row in (example.conversation for example in examples):
+        # The prompt counts by its tokens and pixels, so that its pictures may move.
+        cells = {name: cell for name, cell in row.fields.items() if reads_columns and name not in row.prompt_columns}
+        boxes = row.annotation and (row.annotation.boxes, row.annotation.crowds)
+        digest.update(ascii((row.is_answered, row.other_answers, boxes, _content(cells))).encode())
+    return f"{len(examples)} rows, {digest.hexdigest()}"
+
+
+def _content(cell: Any) -> Any:
+    """The same in every process, as a cell's `repr` need not be."""
+    if cell is None or isinstance(cell, str | bytes | int | float):
+        return cell
+    if isinstance(cell, Mapping):
+        return sorted(ascii((key, _content(value))) for key, value in cell.items())
+    if isinstance(cell, Set):
+        return sorted(ascii(_content(item)) for item in cell)
+    if isinstance(cell, list | tuple):
+        return [_content(item) for item in cell]
+    if isinstance(cell, Image.Image | np.ndarray):
+        array = np.asarray(cell)
+        return (
+            _content(array.tolist())
+            if array.dtype == object
+            else (array.shape, xxhash.xxh3_64_hexdigest(array.tobytes()))
+        )
+    return re.sub(r" at 0x\w+", "", repr(cell))

@@ -1,0 +1,270 @@
+"""Reads one source of a run, under the run's settings and its own."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig, cache_folder, has_own_rewards, needs_references
+from ..data.conversation import BadRow
+from ..data.example import Example
+from ..data.example_builder import ExampleBuilder
+from ..errors import DoubtError, InputError
+from ..ingest import ReadOptions, Source, read
+from ..sources import DataSource, as_sources, own_settings, source_names
+from ..system.console import counted, warn
+from ..system.files import replacing
+from .prepare import Prepared, count_rows, describe_bad_rows, prepare, tell_apart
+
+_MAY_BE_IDLE = ("prompt", "system", "box_format", "box_frame", "list_answers", "blank_images", "first_option")
+
+
+def read_options(config: TrainConfig) -> ReadOptions:
+    shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
+    sampled = config.algorithm in SAMPLING_ALGORITHMS
+    return ReadOptions(
+        **shared,
+        preferences=config.algorithm in PAIR_ALGORITHMS,
+        sampled=sampled,
+        only_scored=sampled,
+        judged=config.algorithm == "reward",
+        guesses_answer=needs_references(config),
+        passes_columns=has_own_rewards(config),
+        unpack_dir=cache_folder(config),
+    )
+
+
+def read_source(given: DataSource, name: str, options: ReadOptions, is_mixed: bool, validation: bool = False) -> Source:
+    """Its `used_options` are those of the run's that it needed."""
+    own = {key: value for key, value in own_settings(given).items() if key in ReadOptions.__dataclass_fields__}
+    if is_mixed:  # the run's columns and box format are for whichever sources have a use for them
+        columns = {**options.trained_columns, **options.columns}
+        options = replace(options, columns={}, trained_columns=columns, inherits_box_format="box_format" not in own)
+    own_and_shared: dict[str, Any] = {
+        "columns": {**options.columns, **given.columns},
+        "ignore": (*options.ignore, *given.ignore),
+    }
+    options = replace(options, **own | own_and_shared)
+    try:
+        source = read(given.data, options, validation=validation)
+        if given.val_data:
+            source.validation = read(given.val_data, replace(options, split=None), validation=True)
+    except InputError as error:
+        if not is_mixed or name in str(error):
+            raise
+        raise InputError(f"In the source {name}: {error}") from error
+    for setting in _MAY_BE_IDLE:
+        if own.get(setting) and setting not in source.used_options:
+            source.unused_inputs.remark(f"The {setting} of the source {name} has no effect.")
+    for part in filter(None, (source, source.validation)):
+        part.used_options = part.used_options.difference(own)
+        if is_mixed:
+            _name_places(part, name)
+    return source
+
+
+def _name_places(source: Source, name: str) -> None:
+    """Two sources may each have a train.jsonl."""
+    source.rows = [row if row.where.file == name else replace(row, where=row.where.within(name)) for row in source.rows]
+    source.bad = [row if row.where.file == name else replace(row, where=row.where.within(name)) for row in source.bad]
+
+
+# JOINED: Read and check every source of a run or an evaluation, and stop at bad rows.
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedSource:
+    name: str
+    description: str
+    weight: float
+    is_classes: bool  # its answers are the names of folders
+    rows: list[list[Example]]  # one example each, or one for each of its questions
+    validation: list[Example] | None  # if the data has its own
+
+
+@dataclass(frozen=True)
+class LoadedData:
+    """A run's rows, before any are held out."""
+
+    name: str
+    sources: list[LoadedSource]
+    validation: list[Example] | None  # that was given for all sources
+    validation_names: list[str]
+    skipped: int  # bad rows
+    changes: Counter[str]
+    files: list[Path]  # that were read
+    used_options: frozenset[str]
+    warnings: list[str]
+
+    @property
+    def examples(self) -> list[Example]:
+        training = [example for source in self.sources for row in source.rows for example in row]
+        validation = [example for source in self.sources for example in source.validation or ()]
+        return [*training, *validation, *(self.validation or ())]
+
+    @property
+    def undivided(self) -> list[LoadedSource]:
+        """The sources that validation rows have to be taken from."""
+        return [source for source in self.sources if self.validation is None and source.validation is None]
+
+
+def load_data(
+    data: Any,
+    val_data: Any,
+    example_builder: ExampleBuilder,
+    config: TrainConfig,
+    trained_prompt: str | None,
+    kept_fields: Sequence[str] = (),
+    is_trusted: bool = False,
+) -> LoadedData:
+    if val_data is not None and config.val_fraction:
+        raise InputError("val_data and val_fraction both choose validation rows. Give one of them.")
+    options = replace(
+        read_options(config), trained_prompt=trained_prompt, kept_fields=kept_fields, is_trusted=is_trusted
+    )
+    given, cache_dir = as_sources(data), cache_folder(config)
+    names = source_names(given)
+    sources = [read_source(item, name, options, len(given) > 1) for item, name in zip(given, names)]
+    val_data = config.val_data if val_data is None else val_data
+    common = None if val_data is None else read(val_data, replace(options, split=None), validation=True)
+    if common or config.val_fraction is not None:
+        sources = [
+            source if item.val_data else replace(source, validation=None) for item, source in zip(given, sources)
+        ]
+    everything = [*sources, *filter(None, (*(source.validation for source in sources), common))]
+    _require_use(config, everything)
+    _require_classes(sources, common)
+    if not is_trusted:
+        _require_boxes(sources)
+
+    prepared = {id(source): _prepare(source, example_builder, config) for source in everything}
+    for source in everything[len(sources) :]:
+        tell_apart(prepared[id(sources[0])], prepared[id(source)])
+    _report(list(prepared.values()), config.skip_bad_rows, cache_dir)
+    changes = sum((part.changes for part in prepared.values()), Counter[str]())
+    if changes["resized_text_boxes"] and not (is_trusted or sources[0].unused_inputs.is_ignored("written-boxes")):
+        raise DoubtError(
+            f"Boxes are written as text in {counted(changes['resized_text_boxes'], 'row')} whose pictures are resized. "
+            "This model counts in pixels of the resized picture, so they would be trained in the wrong places. Fix: "
+            "give them as `boxes` and `labels`, which are converted; or if they are meant, give --ignore written-boxes."
+        )
+
+    def examples_of(source: Source | None) -> list[Example] | None:
+        return prepared[id(source)].examples if source else None
+
+    return LoadedData(
+        name=sources[0].name if len(sources) == 1 else " + ".join(names),
+        sources=[
+            LoadedSource(
+                name, own.description, item.weight, own.is_classes, prepared[id(own)].rows, examples_of(own.validation)
+            )
+            for item, name, own in zip(given, names, sources)
+        ],
+        validation=examples_of(common),
+        validation_names=[source.name for source in everything[len(sources) :]],
+        skipped=sum(count_rows(part.bad) for part in prepared.values()),
+        changes=changes,
+        files=[file for source in everything for file in source.files],
+        used_options=frozenset(name for source in everything for name in source.used_options),
+        warnings=_warnings(everything),
+    )
+
+
+def load_held_out(
+    data: Any, example_builder: ExampleBuilder, config: TrainConfig, options: ReadOptions, validation: bool = True
+) -> tuple[list[Example], Sequence[Path]]:
+    """Rows that are only to be scored, and their files. Of data with splits, `validation` takes the held-out one."""
+    given, options = as_sources(data), replace(options, only_scored=True)
+    sources = [
+        read_source(item, name, options, len(given) > 1, validation) for item, name in zip(given, source_names(given))
+    ]
+    parts = [_prepare(source, example_builder, config) for source in sources]
+    _report(parts, config.skip_bad_rows, cache_folder(config))
+    for warning in _warnings(sources):
+        warn(warning)
+    if dropped := sum(part.changes["dropped_exchanges"] for part in parts):
+        warn(f"Dropped {counted(dropped, 'exchange')} to fit {example_builder.max_seq_length} tokens.")
+    return [example for part in parts for example in part.examples], [file for item in sources for file in item.files]
+
+
+def _prepare(source: Source, example_builder: ExampleBuilder, config: TrainConfig) -> Prepared:
+    is_sampled = config.algorithm in SAMPLING_ALGORITHMS
+    reserved = config.max_completion_length if is_sampled else 0
+    thinking = is_sampled and config.thinking
+    return prepare(
+        source, example_builder, cache_folder(config), by_question=is_sampled, reserved=reserved, thinking=thinking
+    )
+
+
+def _require_use(config: TrainConfig, sources: Sequence[Source]) -> None:
+    """These say what is to be learned, so if nothing needs them, something else would be."""
+    used = {name for source in sources for name in source.used_options}
+    if not any(source.rows for source in sources):  # the report of bad rows says more
+        return
+    if config.box_format and "box_format" not in used:
+        raise InputError(
+            f"--box-format is {config.box_format}, but no row's answer is boxes. {sources[0].name} is read as: "
+            f"{sources[0].description}. Fix: name their column with --columns boxes=NAME, or leave out --box-format."
+        )
+    for role, column in config.columns.items():
+        if f"columns.{role}" not in used:
+            raise InputError(
+                f"No source has a column {column!r} for --columns {role}. Fix: correct it, or leave it out."
+            )
+
+
+def _require_classes(sources: Sequence[Source], common: Source | None) -> None:
+    """Where answers are optional, the pictures of a single class are read as having none."""
+    for source in (source for source in sources if source.is_classes):
+        held = source.validation or common
+        if held and held.rows and not any(row.is_answered for row in held.rows):
+            raise InputError(
+                f"{held.name} has no answers, though {source.name} has a folder for each class: one folder alone is "
+                "not read as a class. Fix: give validation pictures of two classes or more, each in its folder."
+            )
+
+
+def _require_boxes(sources: Sequence[Source]) -> None:
+    """A tool's labels for whole pictures may have been taken for pictures with no objects."""
+    annotations = [row.annotation for source in sources for row in source.rows if row.annotation]
+    if annotations and not any(own.boxes or own.crowds for own in annotations):
+        source = next(source for source in sources if any(row.annotation for row in source.rows))
+        raise DoubtError(
+            f"No picture in {source.name} has a box, so the model would only learn to find none. It is read as: "
+            f"{source.description}. Fix: export the labels again with their boxes, or if they are for whole "
+            "pictures, give them as a CSV file with the columns image and answer."
+        )
+
+
+def _warnings(sources: Sequence[Source]) -> list[str]:
+    return list(dict.fromkeys(warning for source in sources for warning in source.unused_inputs.warnings()))
+
+
+def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) -> None:
+    """Stops, or warns if bad rows may be skipped and others remain."""
+    bad = [row for part in parts for row in part.bad]
+    report = f"{describe_bad_rows(bad)}\n{_save_list(bad, cache_dir)}\n" if bad else ""
+    for part in parts:
+        if not part.rows:
+            raise InputError(f"{report}No row of {part.name} is left to use. Give at least one sound row.")
+    if bad and not skip_bad_rows:
+        raise InputError(f"{report}Correct them, or train on the rest with --skip-bad-rows.")
+    if bad:
+        warn(f"{report}Left out {counted(count_rows(bad), 'bad row')}.")
+
+
+def _save_list(bad: list[BadRow], cache_dir: Path | None) -> str:
+    """Says where the list is: not in the run's folder, which a failed check should not create."""
+    text = "".join(f"{row}\n" for row in bad).encode(errors="backslashreplace")
+    file = (cache_dir or Path(tempfile.gettempdir())) / f"bad-rows-{xxhash.xxh3_64_hexdigest(text)[:8]}.txt"
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(file) as scratch:
+            scratch.write_bytes(text)
+    except OSError as error:  # which must not hide the report
+        return f"The whole list cannot be written to {file} ({error.strerror}). Give another --cache-dir."
+    return f"The whole list is in {file}"

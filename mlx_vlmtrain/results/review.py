@@ -1,0 +1,219 @@
+"""What a person has done to a row that `predict` or `audit` wrote."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from ..errors import RowError
+from ..ingest import values
+from ..ingest.columns import plain
+from .cells import OURS, as_text, column_of, unguarded
+from .json_fields import Field, fields_in, object_start, opens_an_object, with_field
+from .originals import Original, decoded, is_encoded
+from .respelling import SCIENTIFIC, as_meant, is_respelling, puts_day_first, truth_of
+
+AUDITS = ("rank", "given", "suspicion")
+_SIGNS = {"where", "images", "question", "confidence", "truncated", "error", "checked"}
+_NO = re.compile(
+    r"0([.,]0*)?|f|n|no|not\b.*|un(checked|sure)|none|null|nan|n/a|nein|non|nee|nie|não|нет|[-?☐✗✘❌👎]+|\[ ?\]"
+    r"|to ?do|tbd|wrong|incorrect|bad|skip|pending|later|maybe|reject(ed)?"
+)
+_JSON_VALUE = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?|true|false|[\[{].*[\]}]", re.DOTALL)
+_MISSING_TO_PANDAS = ("N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "None")
+
+
+def is_ours(row: Mapping[Any, Any]) -> bool:
+    """Without `original`, a row is known by its columns, of which some may have been deleted."""
+    names = set(map(plain, row))
+    if "original" in names and any(map(is_encoded, row.values())):
+        return True
+    if "given" in names:
+        if names & {"rank", "suspicion"} and len(names & {*AUDITS, "answer", "images"}) > 2:
+            return True
+    elif names >= {"where", "images", "error"} or names >= {"where", "images", "question", "answer", "score"}:
+        return True
+    has_signs = names & {"where", "truncated", "checked"} and len(names & _SIGNS) > 2
+    return bool("answer" in names and (has_signs or names >= {"images", "checked"}))
+
+
+def says_yes(cell: Any) -> bool:
+    """Anything but a word for no does, such as an x, initials or a date."""
+    text = _text(cell).strip()
+    return bool(text) and truth_of(text) != "false" and not _NO.fullmatch(text.casefold().rstrip(".!"))
+
+
+class OwnRow:
+    """A row's cells, beside its original if that is known."""
+
+    def __init__(self, row: Mapping[Any, Any], file: str) -> None:
+        self.cells = {_name(key): values.native(cell) for key, cell in row.items()}
+        self.original: Original | None = decoded(self.cells.get("original"), file)
+        self.is_damaged = is_encoded(self.cells.get("original")) and not (self.original and self._is_own(self.original))
+        self.original = None if self.is_damaged else self.original
+        fields = [] if self.original else list(fields_in(self.text("answer")))
+        for name in fields:  # version 1 gave these names to fields
+            if (
+                plain(name) in self.cells.keys() & {"checked", "system", "original"}
+                and f"answer.{name}" not in self.cells
+            ):
+                self.cells[f"answer.{name}"] = self.cells.pop(plain(name))
+        names = self.original or self.cells.keys() - fields
+        self.is_suspect = "given" in names
+        self.is_scored = "score" in names and "confidence" not in names
+        self.target = "given" if self.is_suspect else "answer"  # the column that is trained
+        self.is_day_first: bool | None = None
+
+    def text(self, name: str) -> str:
+        return unguarded(_text(self.cells.get(name)))
+
+    def written(self, name: str) -> str:
+        return as_text(self.original.get(name)) if self.original else self.text(name)
+
+    def meant(self, name: str, written: str | None = None) -> str:
+        """Returns what was written, unless a person has changed it."""
+        written = self.written(name) if written is None else written
+        cell = self.cells.get(name, written)
+        if isinstance(self.cells.get("images"), list) and isinstance(cell, str):  # JSON, which no spreadsheet has saved
+            return written if cell.strip() == written.strip() else cell
+        if written in _MISSING_TO_PANDAS and not _text(cell) and self.cells.get("truncated") in ("True", "False"):
+            return written
+        return as_meant(_text(cell), written, self.is_day_first)
+
+    def is_edited(self, name: str) -> bool:
+        return self.meant(name) != self.written(name)
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """Holds those of the answer that was written, by column."""
+        return {} if self.is_suspect else self.fields_of(self.written("answer"))
+
+    def fields_of(self, answer: str) -> dict[str, Field]:
+        return {column_of(name, self.is_scored): field for name, field in fields_in(answer).items()}
+
+    @property
+    def is_guess(self) -> bool:
+        """A row that a person added is none, and nor is an answer of the data's own, which was only judged."""
+        if self.original:
+            return bool(self.original.get("is_guess", True))
+        is_added = "confidence" in self.cells and not any(map(self.text, ("confidence", "original", "truncated")))
+        is_added = is_added and bool(self.text("error") or not self.text("where"))
+        return not (is_added or self.is_suspect or self.is_scored)
+
+    @property
+    def is_truncated(self) -> bool:
+        return says_yes(self.text("truncated") or (self.original or {}).get("truncated"))
+
+    def _is_own(self, original: Original) -> bool:
+        """It is another row's if only some of the columns were sorted."""
+        if self.text("where"):
+            return is_respelling(os.path.basename(self.text("where")), os.path.basename(original.get("where", "")))
+        names = [os.path.splitext(name)[0] for name in original.get("names", ())]
+        return "images" not in self.cells or all(name in self.text("images") or not name.isascii() for name in names)
+
+
+class Review:
+    """The rows of one file, which together show its columns of fields, their types, and how its dates are written."""
+
+    def __init__(self, rows: Sequence[OwnRow]) -> None:
+        self.paths: dict[str, tuple[str, ...]] = {}  # by column
+        self._later: dict[str, list[tuple[str, ...]]] = {}
+        self._types: dict[str, Counter[type]] = {}
+        for row in rows:
+            for index, (column, field) in enumerate(row.fields.items()):
+                if column not in self.paths:
+                    self.paths[column], self._types[column] = field.path, Counter()
+                    self._later[column] = [later.path for later in list(row.fields.values())[index + 1 :]]
+                self._types[column].update([] if field.value is None else [type(field.value)])
+        pairs = (
+            (row.text(name), written)
+            for row in rows
+            for name, written in {row.target: row.written(row.target), **_texts(row.fields)}.items()
+        )
+        is_day_first = puts_day_first(pairs)
+        for row in rows:
+            row.is_day_first = is_day_first
+
+    def answer(self, row: OwnRow) -> str:
+        """Returns the answer with the corrections of its fields."""
+        written, answer, edits = row.written(row.target), row.meant(row.target), self._edits(row)
+        for column, text in {row.target: answer, **edits}.items():
+            before = row.fields[column].text if column in row.fields else written
+            if text != before and before.isdecimal() and len(before) > 11 and SCIENTIFIC.fullmatch(text):
+                fix = "format that column as text, and type the number again"
+                raise RowError("lost digits", f"the spreadsheet has shortened {column!r} to {text}", fix)
+        is_object, is_edited = object_start(answer) is not None, answer != written and bool(answer)
+        if is_edited and not is_object and opens_an_object(answer) and object_start(written) is not None:
+            fix = "check its quotes, which must be straight, and its commas and brackets"
+            raise RowError("broken JSON", f"{row.target!r} was edited, and is no longer valid JSON", fix)
+        if not edits:
+            return answer
+        now = row.fields_of(answer)
+        if not is_edited:
+            answer = written if row.fields else "{}"
+        for column, text in edits.items():
+            current, before = (_texts(fields).get(column, "") for fields in (now, row.fields))
+            if is_edited and is_object and is_respelling(text, current, row.is_day_first):
+                continue
+            if row.original is None or (is_edited and (current != before or not is_object)):
+                cause = f"{column!r} is {text[:40]!r}, but `answer` has {current[:40]!r} for it"
+                fix = "make them agree" + ("" if row.original else ", and fill in a column named `checked`")
+                raise RowError("conflicting edits", cause, fix)
+            answer = with_field(answer, Field(self.paths[column], self._source(row, column, text)), self._later[column])
+        return answer
+
+    def _edits(self, row: OwnRow) -> dict[str, str]:
+        """Returns the cells of fields that were changed or filled in."""
+        if row.is_suspect or not (row.original or row.is_guess or row.is_scored):
+            return {}
+        written = {column: "" for column in self.paths} | _texts(row.fields)
+        return {column: text for column, own in written.items() if (text := row.meant(column, own)) != own}
+
+    def _source(self, row: OwnRow, column: str, text: str) -> str:
+        """Returns a cell as JSON, of the type that its field has in this row, or else in most others."""
+        own = row.fields[column].value if column in row.fields else None
+        kind = type(own) if own is not None else next((kind for kind, _ in self._types[column].most_common()), None)
+        if kind is str or (kind is None and text and not _JSON_VALUE.fullmatch(text)):
+            return json.dumps(text, ensure_ascii=False)
+        if text in ("", "null"):
+            return "[]" if kind is list and not text else "null"
+        source = truth_of(text) or text
+        if kind in (int, float) and not re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", text):  # which could be 1234 or 1.234
+            source = text.replace(",", "" if re.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d+", text) else ".")
+        with suppress(ValueError, RecursionError):
+            found = type(json.loads(source))
+            if kind in (None, found) or found in self._types[column] or {kind, found} == {int, float}:
+                return source
+        if kind is None or str in self._types[column]:
+            return json.dumps(text, ensure_ascii=False)
+        wanted = {bool: "true or false", list: "a JSON list", dict: "a JSON object"}.get(
+            kind, "a number such as 1234.5"
+        )
+        fix = "write it so, or put this cell back and correct `answer` instead"
+        raise RowError("wrong type", f"{column!r} is {text[:40]!r}, where the answers have {wanted}", fix)
+
+
+def edited_boxes(row: OwnRow) -> Any:
+    """Returns the `boxes` cell if it is known to have been changed. One that was cleared holds no boxes."""
+    if row.original is None or "boxes" not in row.cells:
+        return None
+    with suppress(RowError):
+        boxes = values.as_list(row.cells["boxes"], "`boxes`")
+        return None if boxes == row.original.get("boxes", []) or not row.is_edited("boxes") else boxes
+    return row.cells["boxes"]
+
+
+def _texts(fields: Mapping[str, Field]) -> dict[str, str]:
+    return {column: field.text for column, field in fields.items()}
+
+
+def _name(key: Any) -> str:
+    return plain(key) if plain(key) in OURS else unguarded(str(key).strip())
+
+
+def _text(cell: Any) -> str:
+    return values.as_text(cell, "a cell")

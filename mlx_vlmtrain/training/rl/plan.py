@@ -1,0 +1,131 @@
+"""What is settled about sampling before the weights load: the prompts, the rewards, and that all of it fits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...adapters.adapter_file import AdapterFiles
+from ...config import TrainConfig
+from ...data.batch_sampler import BatchSampler
+from ...data.conversation import THINK, Place
+from ...data.example import Example, TokenSequence
+from ...inference.sampler import Sampling
+from ...loader import ModelSpec
+from ...memory.footprint import Footprint
+from ...memory.planning import MemoryPlan, largest, largest_rows
+from ...memory.scoring import ScoringPlan
+from ...models.head import Distribution
+from ...models.network import Network
+from ...system.console import warn
+from ..objectives.policy import GRPO, PPO, Policy
+from ..rewards.panel import CompositeReward, choose_panel
+from ..rewards.reward_model import RewardModel
+from ..rewards.trial import try_rewards
+
+
+class Prompt(NamedTuple):
+    where: Place
+    prompt: TokenSequence
+    thinks: bool
+    opening: str  # the start of the answer that the template has written: the mark that opens its reasoning
+
+
+class PracticePlan:
+    """A row is an index into `examples`."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        spec: ModelSpec,
+        network: Network,
+        examples: Sequence[Example],
+        reward_model: AdapterFiles | None,
+        steps: int,
+    ) -> None:
+        """`network` is an outline with its tuning applied."""
+        example_builder, self.config, self.examples = spec.example_builder, config, examples
+        self.objective: Policy = GRPO(config) if config.algorithm == "grpo" else PPO(config)
+        self.vocabulary = example_builder.renderer.vocabulary
+        self.distribution = Distribution(
+            config.temperature, example_builder.renderer.sampled_tokens(example_builder.capacity.vocabulary)
+        )
+        self.prompts = [_prompt(example, spec, config) for example in examples]
+        _check_thinking(examples, self.prompts, spec, config)
+        most = config.max_completion_length
+        model = RewardModel(reward_model, spec, network, examples, most) if reward_model else None
+        self.panel: CompositeReward = choose_panel(config, example_builder, examples, model)
+        row = next((row for row, example in enumerate(examples) if example.conversation.is_answered), 0)
+        tried = self.prompts[row]
+        try_rewards(
+            self.panel, example_builder.renderer, examples[row], tried.thinks, tried.opening, config.group_size, steps
+        )
+        # A copy of whole weights is kept only if the loss needs it. That of adapters is small, and gives a KL curve.
+        self.has_reference = bool(config.beta) or bool(spec.tuning and spec.tuning.kind != "full")
+
+        self._asked = [replace(example, sequences=(own.prompt,)) for example, own in zip(examples, self.prompts)]
+        heaviest = largest_rows(self._asked)
+        footprint = Footprint(network, is_sampled=True)
+        crops = (self.prompts[row].prompt.crops for row in heaviest)
+        footprint.resident += config.batch_size * max(sum(map(footprint.held_bytes, own)) for own in crops)
+        footprint.resident += footprint.trained * self.has_reference + (model.own_bytes if model else 0)
+        # One answer has to fit. A group that does not is trained in parts, each with the prompt.
+        alone = [self.imagined(row, 1, most) for row in heaviest]
+        self.memory = MemoryPlan(
+            footprint, example_builder.image_processor, alone, config, other_work=model.room_for(1) if model else 0
+        )
+        self._scoring = ScoringPlan(network, example_builder.capacity.context, footprint.resident, config.max_memory_gb)
+        for row in heaviest:
+            self.sampling([row])
+
+    def sampling(self, rows: Sequence[int]) -> tuple[Sampling, ScoringPlan]:
+        """For all the answers to these rows at once, if they fit. Sample where the plan is `enforced`."""
+        config = self.config
+        asked = [self.prompts[row] for row in rows for _ in range(config.group_size)]
+        sampling = self._scoring.sampling(asked, config.max_completion_length, len(asked), "--max-completion-length")
+        return sampling._replace(temperature=config.temperature, allowed=self.distribution.allowed), self._scoring
+
+    def imagined(self, row: int, answers: int, tokens: int) -> Example:
+        return replace(self.examples[row], sequences=self.prompts[row].prompt.imagined_answers(answers, tokens))
+
+    def peak(self, plan: BatchSampler, steps: int) -> tuple[int, int]:
+        """As `MemoryPlan.peak`, if every answer reached the limit."""
+        config, memory, model = self.config, self.memory, self.panel.model
+        scoring = min(model.room_for(config.group_size), memory.room) if model else 0
+        peaks, parts = [memory.footprint.resident + scoring], []
+        for rows in largest(self._asked, [plan.update(step) for step in range(1, steps + 1)]):
+            groups = [self.imagined(row, config.group_size, config.max_completion_length) for row in rows]
+            pieces = [replace(group, sequences=tuple(run)) for group in groups for run in memory.runs(group.sequences)]
+            split = memory.split(pieces, range(len(pieces)))
+            peaks += [self.sampling(rows)[1].peak, *map(memory.peak_of, split)]
+            parts.append(len(split))
+        return max(peaks), max(parts)
+
+
+def _prompt(example: Example, spec: ModelSpec, config: TrainConfig) -> Prompt:
+    """The model thinks first if it is told to, if the row's own answer does, or if the starting adapter learned to."""
+    *history, answer = example.conversation.turns
+    thinks = config.thinking or answer.thinks or bool(spec.adapter and spec.adapter.record.answers_think)
+    prompt = spec.example_builder.prompt(history, example.images, thinks)
+    ending = spec.example_builder.renderer.vocabulary.decode(prompt.ids[-8:].tolist())
+    _, mark, rest = ending.rpartition(spec.example_builder.image_processor.start_of_reasoning)
+    return Prompt(example.conversation.where, prompt, thinks, "" if not mark or rest.strip() else mark + rest)
+
+
+def _check_thinking(
+    examples: Sequence[Example], prompts: Sequence[Prompt], spec: ModelSpec, config: TrainConfig
+) -> None:
+    """Warns if thinking is asked for, by the setting or by a prompt's words, and the template does not give it."""
+    renderer, turns = spec.example_builder.renderer, examples[0].conversation.turns[:-1]
+    has_switch = renderer.prompt(turns, thinking=True) != renderer.prompt(turns, thinking=False)
+    if config.thinking and not has_switch and not prompts[0].opening:
+        warn(
+            f"--thinking has no effect, since the chat template of {spec.pretrained.name} has no way to turn thinking "
+            "on. Ask for reasoning in the question or in --system, or use a thinking model such as Qwen3.5."
+        )
+    unthinking = (example.conversation for example, own in zip(examples, prompts) if has_switch and not own.thinks)
+    asking = next((row for row in unthinking if any(THINK in turn.text for turn in row.turns[:-1])), None)
+    if asking:
+        warn(
+            f"The prompt of {asking.where} speaks of {THINK}, but the chat template turns thinking off, since the row "
+            "has no written reasoning. Give --thinking to let the model reason."
+        )
