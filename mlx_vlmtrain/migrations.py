@@ -3,13 +3,30 @@
 import json
 from collections.abc import Sequence
 
-from .results.cells import FIRST, csv_line, field_cells
+from .results.cells import FIRST, csv_line, field_cells, fields_in
 from .results.respelling import is_respelling
-from .results.review import OwnRow
+from .results.review import ResultRow
 from .system.journal import Journal, digest_of
 
 
-def find_originals(rows: Sequence[OwnRow], journal: Journal) -> None:
+def upgrade_result_rows(rows: Sequence[ResultRow], journal: Journal | None) -> None:
+    """Brings rows from version 1 of `predict`'s files up to date, in place. Later rows are left as they are."""
+    for row in rows:
+        if not row.original:
+            _rename_fields(row)
+    if journal:
+        _find_originals(rows, journal)
+
+
+def _rename_fields(row: ResultRow) -> None:
+    """Moves a field's cell to `answer.NAME` where version 1 gave it a name that later became one of the file's own."""
+    for name in fields_in(row.text("answer")):
+        column = name.strip().casefold()
+        if column in row.cells.keys() & {"checked", "system", "original"} and f"answer.{name}" not in row.cells:
+            row.cells[f"answer.{name}"] = row.cells.pop(column)
+
+
+def _find_originals(rows: Sequence[ResultRow], journal: Journal) -> None:
     """Gives a row the answer with which its line is one that was written. Any other could be another row's."""
     wanting = [row for row in rows if row.original is None and "original" not in row.cells]
     if not wanting:
@@ -31,7 +48,7 @@ def find_originals(rows: Sequence[OwnRow], journal: Journal) -> None:
                     row.original = written | boxes | {"where": row.text("where"), "id": row.cells.get("id")}
 
 
-def _line(row: OwnRow, written: dict[str, object], fields: set[str]) -> str:
+def _line(row: ResultRow, written: dict[str, object], fields: set[str]) -> str:
     if isinstance(row.cells.get("images"), list):
         own = {name: cell for name, cell in row.cells.items() if name in (*FIRST[:5], "id", "truncated", "boxes")}
         return json.dumps(own | written, ensure_ascii=False, default=str) + "\n"

@@ -1,10 +1,12 @@
 """Runs the rows of tables through their layouts, and sorts them into good and bad."""
 
 import itertools
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 from ..data.conversation import BadRow, Conversation, Place
@@ -13,25 +15,23 @@ from ..media.image_sources import FileImage
 from ..media.videos import Video
 from ..system.console import counted, progress
 from ..unused_inputs import UnusedInputs, is_bookkeeping
-from . import split_field
-from .answer_column import check_answer_column
-from .blank_images import BlankImages
+from .column_guesses import check_answer_column, find_image_column, refuse_unread_picture
 from .columns import KNOWN, Columns, listed, plain
-from .formats import LABELLING_EXPORTS, predictions
-from .image_column import find_image_column, refuse_unread_picture
-from .layouts import choose_layout
-from .layouts.detection import with_tagged_boxes
+from .formats import formats_of
+from .formats.data_file import RowFormat
+from .layouts import choose_layout, fitting_layout
 from .layouts.layout import Layout
-from .layouts.objects import with_names
-from .layouts.options import Options, with_letters, with_options
-from .pictures import Pictures
+from .layouts.multiple_choice import Options, with_letters, with_options
+from .media_finder import MediaFinder
+from .objects import with_names, with_tagged_boxes
 from .source import Reading, Record, Table, UncheckedRow
+from .splits import POSSIBLE_SPLIT_COLUMNS, SPLIT_COLUMNS, row_splits
 from .values import has_items, is_blank, native
 
 _SAMPLE_ROWS = 16
-_REGROUPERS = (predictions, *LABELLING_EXPORTS)  # formats that may lie in any kind of table
 
 Result = Conversation | BadRow
+_POINTS_AT_A_PICTURE = re.compile(r"\b(image|photo|picture|shown|pictured|visible|this|these|here|it)\b", re.I)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Collected:
 
 
 @dataclass
-class _Shape:
+class _Schema:
     """The rows that have one set of keys. JSON rows need not agree, so no schema is taken from the first."""
 
     columns: Columns
@@ -61,9 +61,9 @@ def collect(name: str, tables: Iterable[Table], reading: Reading) -> Collected:
         for table in tables:
             sample, records = _peek(table.records)
             rows = [row for _, row in sample if isinstance(row, Mapping)]
-            form = next((form for form in _REGROUPERS for row in rows if form.fits(row, reading)), None)
+            form = next((form for form in formats_of(RowFormat) for row in rows if form.fits(row, reading)), None)
             if form:
-                sample, records = _peek(form.records(records, table, reading))
+                sample, records = _peek(form.rewrite(records, table, reading))
             collector.start(table, [row for _, row in sample if isinstance(row, Mapping)])
             for where, row in records:
                 collector.add(where, row)
@@ -81,17 +81,17 @@ class _Collector:
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, reading
         self.chosen, self.trained = dict(reading.options.columns), reading.options.trained_columns
-        self.shapes: dict[tuple[Any, ...], _Shape] = {}
+        self.schemas: dict[tuple[Any, ...], _Schema] = {}
         self.results: list[Result] = []
         self._table = Table([])
-        self._pictures = Pictures(None, "", reading)
+        self._pictures = MediaFinder(None, "", reading)
         self._table_starts: list[tuple[str, int]] = []
         self._split_cells: list[Mapping[str, Any] | None] = []
         self._options: dict[int, tuple[Conversation, Options]] = {}
-        self._blank_images = BlankImages(reading)
+        self._blank_images = _BlankImages(reading)
 
     def start(self, table: Table, sample: list[Mapping[Any, Any]]) -> None:
-        self._table, self._pictures = table, Pictures(table.root, table.name, self.reading)
+        self._table, self._pictures = table, MediaFinder(table.root, table.name, self.reading)
         self._table_starts.append((table.name, len(self.results)))
         self._blank_images.start_table()
         self.reading.used_options.update(f"columns.{role}" for role in table.roles)
@@ -125,39 +125,39 @@ class _Collector:
         rows = (result for result in self.results if isinstance(result, Conversation))
         if any(isinstance(image.files[0], FileImage) for row in rows for image in row.images):
             self.reading.use("image_root")
-        column, splits = split_field.row_splits(self._split_cells, self.name, self.reading) or (None, None)
-        shapes = [shape for shape in self.shapes.values() if isinstance(shape.layout, Layout) and shape.positions]
-        for shape in shapes:
-            shape.columns.taken |= {"split": [column]} if column else {}
-            self.reading.used_options.update(f"columns.{role}" for role in shape.columns.chosen)
-            for name in shape.columns.unused:
-                if name not in (*shape.blank, *self.reading.options.kept_fields):
+        column, splits = row_splits(self._split_cells, self.name, self.reading) or (None, None)
+        schemas = [schema for schema in self.schemas.values() if isinstance(schema.layout, Layout) and schema.positions]
+        for schema in schemas:
+            schema.columns.taken |= {"split": [column]} if column else {}
+            self.reading.used_options.update(f"columns.{role}" for role in schema.columns.chosen)
+            for name in schema.columns.unused:
+                if name not in (*schema.blank, *self.reading.options.kept_fields):
                     self.reading.unused_inputs.add("column", name, self.name, self.reading.options.passes_columns)
-        return Collected(self.results, splits, self._describe(shapes), self._table.is_classes)
+        return Collected(self.results, splits, self._describe(schemas), self._table.is_classes)
 
     def _find_columns(self, rows: list[dict[str, Any]]) -> None:
         """The picture's and the answer's, where their names are unusual."""
         columns = self._columns(dict.fromkeys(name for row in rows for name in row))
         if not columns.candidates("image"):
-            quiet = replace(self.reading.afresh(), unused_inputs=UnusedInputs(self.reading.options.ignore))
+            quiet = replace(self.reading.fork(), unused_inputs=UnusedInputs(self.reading.options.ignore))
             trial = _Collector(self.name, quiet)
-            trial.chosen, trial._pictures = self.chosen, Pictures(self._table.root, self._table.name, quiet)
+            trial.chosen, trial._pictures = self.chosen, MediaFinder(self._table.root, self._table.name, quiet)
             for row in rows:
                 trial.add(Place(), row)
             shown = [result.images if isinstance(result, Conversation) else [] for result in trial.results]
             if any(not isinstance(image, Video) for images in shown for image in images):
                 return
-            unused = list(dict.fromkeys(name for shape in trial.shapes.values() for name in shape.columns.unused))
+            unused = list(dict.fromkeys(name for schema in trial.schemas.values() for name in schema.columns.unused))
             videos = columns.candidates("video")
             blind = [
                 row for row, own in zip(rows, shown) if not own and not any(has_items(row.get(name)) for name in videos)
             ]
             self.chosen = find_image_column(blind, unused, self._pictures, self.name) | self.chosen
         columns = self._columns(columns.names)
-        has_target = any(columns.candidates(role) for role in ("messages", "answer", "chosen", "boxes"))
+        has_target = columns.candidates("messages") or fitting_layout(columns)
         has_subject = [*columns.take_all("image"), *columns.take_all("video")]
         if has_subject and not has_target and self.reading.options.guesses_answer:
-            others = [name for name in columns.unused if plain(name) not in (*KNOWN, *split_field.CERTAIN)]
+            others = [name for name in columns.unused if plain(name) not in (*KNOWN, *SPLIT_COLUMNS)]
             others = [name for name in others if not is_bookkeeping("column", name)] or columns.called(
                 "class_id", "label_id", "category_id"
             )
@@ -175,11 +175,11 @@ class _Collector:
             cause = f"the row is {reprlib.repr(row)}, not an object with named columns"
             raise RowError("not a row", cause, 'write it as {"image": ..., "question": ..., "answer": ...}')
         cells = {str(key): native(cell) for key, cell in row.items()}
-        shape, position = self.shapes.get(tuple(cells)) or self._new_shape(tuple(cells)), len(self.results)
-        shape.positions.append(position)
-        shape.blank = [name for name in shape.blank if is_blank(cells[name])]
-        self._split_cells[-1] = {name: cells[name] for name in shape.split_columns}
-        layout, taken = shape.layout, shape.columns.taken
+        schema, position = self.schemas.get(tuple(cells)) or self._new_schema(tuple(cells)), len(self.results)
+        schema.positions.append(position)
+        schema.blank = [name for name in schema.blank if is_blank(cells[name])]
+        self._split_cells[-1] = {name: cells[name] for name in schema.split_columns}
+        layout, taken = schema.layout, schema.columns.taken
         if isinstance(layout, RowError):
             raise layout.with_traceback(None)
         if self._table.class_names and not self.reading.options.unanswered:
@@ -189,11 +189,11 @@ class _Collector:
         conversation = layout.read(where, cells, self._pictures)
         if isinstance(row, UncheckedRow):
             conversation = replace(conversation, is_unchecked=True)
-        tagged = with_tagged_boxes(conversation, cells[shape.objects], self.reading) if shape.objects else None
-        if tagged and shape.objects:
-            conversation, taken["objects"] = tagged, [shape.objects]
-        if shape.spare and not conversation.images:
-            refuse_unread_picture(cells, shape.spare, any(name in cells for name in taken.get("image", ())))
+        tagged = with_tagged_boxes(conversation, cells[schema.objects], self.reading) if schema.objects else None
+        if tagged and schema.objects:
+            conversation, taken["objects"] = tagged, [schema.objects]
+        if schema.spare and not conversation.images:
+            refuse_unread_picture(cells, schema.spare, any(name in cells for name in taken.get("image", ())))
         if layout.option_columns.names and not conversation.annotation:
             return self._with_options(position, conversation, layout, cells)
         return conversation
@@ -208,7 +208,7 @@ class _Collector:
             self._options[position] = shown, options
         return shown
 
-    def _new_shape(self, names: tuple[str, ...]) -> _Shape:
+    def _new_schema(self, names: tuple[str, ...]) -> _Schema:
         columns = self._columns(names)
         layout: Layout | RowError
         try:
@@ -216,38 +216,38 @@ class _Collector:
         except RowError as error:
             layout = error
         objects, spare = next(iter(columns.called("objects")), None), columns.unused
-        split_columns = [] if self.reading.options.every_row else columns.called(*split_field.NAMES)
-        shape = self.shapes[names] = _Shape(columns, layout, objects, spare, split_columns, blank=spare)
+        split_columns = [] if self.reading.options.every_row else columns.called(*POSSIBLE_SPLIT_COLUMNS)
+        schema = self.schemas[names] = _Schema(columns, layout, objects, spare, split_columns, blank=spare)
         if self._table.uniform:  # no later row can do better, so there is no need to read them
             self._check_columns()
-        return shape
+        return schema
 
     def _check_columns(self) -> None:
-        shapes = list(self.shapes.values())
-        names = list(dict.fromkeys(name for shape in shapes for name in shape.columns.names))
+        schemas = list(self.schemas.values())
+        names = list(dict.fromkeys(name for schema in schemas for name in schema.columns.names))
         missing = Columns(names, self.chosen, self.trained).missing()
-        if shapes and missing:
+        if schemas and missing:
             raise InputError(f"{self.name} has no column {missing[0]!r}. Fix: give --columns one of {listed(names)}.")
-        if shapes and all(isinstance(shape.layout, RowError) for shape in shapes):
-            commonest = max(shapes, key=lambda shape: len(shape.positions))
+        if schemas and all(isinstance(schema.layout, RowError) for schema in schemas):
+            commonest = max(schemas, key=lambda schema: len(schema.positions))
             raise InputError(f"{self.name}: {commonest.layout}")
 
     def _refuse_stand_ins(self) -> None:
         """A row that lacks the file's answer column must not be trained on its `label` or `text` instead."""
         passed_over = {
-            name: shape.columns.taken["answer"][0]
-            for shape in self.shapes.values()
-            if "answer" in shape.columns.taken and isinstance(shape.layout, Layout)
-            for name in shape.columns.unused
+            name: schema.columns.taken["answer"][0]
+            for schema in self.schemas.values()
+            if "answer" in schema.columns.taken and isinstance(schema.layout, Layout)
+            for name in schema.columns.unused
         }
-        for shape in self.shapes.values():
-            answer = shape.columns.taken.get("answer", [""])[0]
+        for schema in self.schemas.values():
+            answer = schema.columns.taken.get("answer", [""])[0]
             if answer in passed_over:
                 cause = f"the row has no {passed_over[answer]!r}, which holds the answer in other rows"
-                for i in shape.positions:
+                for i in schema.positions:
                     self.results[i] = BadRow(self.results[i].where, "no answer", cause, "add it, or remove the row")
                     self._options.pop(i, None)
-                shape.positions = []
+                schema.positions = []
 
     def _refuse_versions(self) -> None:
         """Numbered files that share most of their rows are exports of one table, and not its shards."""
@@ -266,12 +266,12 @@ class _Collector:
                 )
             seen |= rows
 
-    def _describe(self, shapes: list[_Shape]) -> str:
+    def _describe(self, schemas: list[_Schema]) -> str:
         counts: Counter[str] = Counter()
-        for shape in shapes:
-            assert isinstance(shape.layout, Layout)
-            counts[shape.layout.describe()] += len(shape.positions)
-        unused = dict.fromkeys(name for shape in shapes for name in shape.columns.unused)
+        for schema in schemas:
+            assert isinstance(schema.layout, Layout)
+            counts[schema.layout.describe()] += len(schema.positions)
+        unused = dict.fromkeys(name for schema in schemas for name in schema.columns.unused)
         parts = [f"{text} in {counted(n, 'row')}" if len(counts) > 1 else text for text, n in counts.most_common(5)]
         fate = "for the rewards" if self.reading.options.passes_columns else "unused columns"
         parts += [f"{fate}: {listed(unused)}"] if unused else []
@@ -294,3 +294,43 @@ def _class_name(value: Any, names: Sequence[str]) -> Any:
     if not 0 <= value < len(names):
         raise RowError("no answer", f"the class id {value} has no name", "label the row, or use a split with labels")
     return names[value]
+
+
+class _BlankImages:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._above: dict[str, Any] = {}
+        self._filled: list[int] = []  # positions of rows
+        self._blank: list[int] = []
+
+    def start_table(self) -> None:
+        self._above = {}
+
+    def see(self, position: int, cells: dict[str, Any], columns: Sequence[str]) -> None:
+        """Fills `cells` from the row above, if the user has said to."""
+        if not all(is_blank(cells.get(name)) for name in columns):
+            self._above = {name: cells.get(name) for name in columns}
+            self._filled.append(position)
+        elif self._above and self._reading.use("blank_images") == "above":
+            cells.update(self._above)
+        elif self._above and not self._reading.options.blank_images:
+            self._blank.append(position)
+
+    def check(self, results: Sequence[Conversation | BadRow]) -> None:
+        rows = {position: row for position, row in enumerate(results) if isinstance(row, Conversation)}
+        blank = [rows[position] for position in self._blank if position in rows and not rows[position].images]
+        if not blank:
+            return
+        with_pictures = {_question(rows[position]) for position in self._filled if position in rows}
+        questions = [_question(row) for row in blank]
+        each_has_some = len(self._filled) > 1 and all(b - a > 1 for a, b in pairwise([*self._filled, len(results)]))
+        is_repeated = len(set(questions)) < len(questions) or not with_pictures.isdisjoint(questions)
+        cause = f"{blank[0].where}: the picture's cell is blank under a filled one, in {counted(len(blank), 'row')}"
+        fix = "give --blank-images above if these ask about the picture above them, or --blank-images none"
+        if each_has_some or is_repeated or any(map(_POINTS_AT_A_PICTURE.search, questions)):
+            raise InputError(f"{cause}, as merged cells leave it. Fix: {fix} to train them as text alone.")
+        self._reading.unused_inputs.remark(f"{cause}, which train as text alone. To settle it, {fix}.")
+
+
+def _question(row: Conversation) -> str:
+    return " ".join(turn.text.strip() for turn in row.turns if turn.role == "user")

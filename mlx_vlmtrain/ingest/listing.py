@@ -4,15 +4,16 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 from ..system import own_files
 from ..system.journal import is_predicted
-from .kinds import IMAGE_SUFFIXES, is_video
-from .splits import kind_of
+from ..unused_inputs import UnusedInputs
+from .kinds import IMAGE_SUFFIXES, is_video, kind_named
+from .splits import split_folders, split_in, split_kind
 
 _ADAPTER_NAMES = {*own_files.ADAPTER_FILES, own_files.EVALUATION_FILE, own_files.COMPARISON_FILE}
 _RUN_NAMES = {own_files.RECORD_FILE, *own_files.RESULT_FILES, *_ADAPTER_NAMES}
@@ -102,7 +103,7 @@ def _is_output_folder(folder: Path) -> bool:
     if _holds_run(folder) or (has_config and any(map(_WEIGHTS.fullmatch, names))):
         return True
     if not names:  # a run's folder is empty until its record is written. An empty split is a fault to report
-        return kind_of(folder.name) is None
+        return split_kind(folder.name) is None
     links_back = folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
     return not links_back and all(_is_output(folder, name) for name in names)
 
@@ -118,3 +119,29 @@ def _has_keys(path: Path, opening: str, keys: set[str]) -> bool:
             if file.read(len(opening)) == opening:
                 return keys <= json.JSONDecoder().raw_decode(opening + file.read(1 << 22))[0].keys()
     return False
+
+
+def name_unused(
+    folder: Path, used: Iterable[str | Path], unread_splits: Collection[str], unused_inputs: UnusedInputs
+) -> None:
+    """The files of `unread_splits` are known, and so are files like those in use, which may be theirs."""
+    top = composed(os.path.abspath(folder))
+    files = {composed(os.path.abspath(path)) for path in used}
+    holders = {str(parent) for own in {os.path.dirname(path) for path in files} for parent in (own, *Path(own).parents)}
+    unread = {split_kind(split) or split for split in unread_splits}
+    theirs = {"picture", *map(kind_named, {os.path.splitext(path)[1] for path in files})} - {None} if unread else set()
+
+    def unused(here: Path) -> Iterator[Path]:
+        with suppress(PermissionError):
+            paths = entries(here)
+            splits = split_folders([path.name for path in paths])
+            for path in paths:
+                split = splits.get(path.name) or split_in(path.name.partition(".")[0]) or path.name
+                full = composed(path)
+                if full in files or (split_kind(split) or split) in unread or kind_named(path.suffix) in theirs:
+                    continue
+                yield from unused(path) if full in holders else [path]
+
+    if top in holders:
+        for path in unused(Path(os.path.abspath(folder))):
+            unused_inputs.add("file", os.path.relpath(path, folder) + "/" * path.is_dir(), folder)

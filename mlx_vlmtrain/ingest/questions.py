@@ -2,9 +2,9 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,16 @@ from PIL import Image
 
 from ..data.conversation import BadRow, Conversation, Place
 from ..errors import InputError
-from . import read_every_row
+from ..unused_inputs import UnusedInputs
+from .collect import collect
 from .columns import listed
+from .discovery import find_splits
+from .formats import without_masks
 from .kinds import kind_named, split_pages
-from .listing import composed
-from .mixed_folders import LIVE_PHOTO_ADVICE, live_clips
-from .source import ReadOptions
+from .listing import composed, file_cell, files_under, name_unused
+from .picture_folders import LIVE_PHOTO_ADVICE, live_clips
+from .source import Reading, ReadOptions, Table
+from .splits import choose_splits, split_title
 
 Row = Conversation | BadRow
 
@@ -44,11 +48,52 @@ def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> t
     for are_pictures, group in groupby(items, _is_picture):
         own = list(group)
         for source in [[{"image": picture} for picture in own]] if are_pictures else own:
-            found, own_files, own_warnings = read_every_row(source, options)
+            found, own_files, own_warnings = _read_every_row(source, options)
             rows += map(_named, found, own) if are_pictures else found
             files += own_files
             warnings += own_warnings
     return rows, files, list(dict.fromkeys(warnings))
+
+
+def _read_every_row(data: Any, options: ReadOptions) -> tuple[list[Row], list[Path], list[str]]:
+    """Sound and bad rows in their order, the files that were read, and warnings. By default, of all splits."""
+    with find_splits(data, options, validation=False) as (name, splits, search):
+        chosen = [choose_splits(name, splits, options.split, False)[0]] if options.split and len(splits) > 1 else splits
+        rows: list[Row] = []
+        for split in chosen:
+            found = collect(split_title(name, split), splits[split](search), search)
+            if options.split and len(splits) == 1:
+                wanted, _ = choose_splits(name, {*filter(None, found.splits or ())} or splits, options.split, False)
+                rows += [row for row, own in zip(found.results, found.splits or repeat(wanted)) if own == wanted]
+            else:
+                rows += found.results
+        if search.folder and options.unanswered and not options.split:
+            rows += _unlisted(name, rows, search)
+        if search.folder:
+            unread = [split for split in splits if split not in chosen]
+            name_unused(search.folder, [*search.files, *search.pictures], unread, search.unused_inputs)
+        return rows, search.files, search.unused_inputs.warnings()
+
+
+def _unlisted(name: str, rows: list[Row], search: Reading) -> list[Row]:
+    """Returns rows for the pictures that the folder's table leaves out. They are asked what all its rows ask."""
+    assert search.folder
+    asked = {row.turns[-2].text for row in rows if isinstance(row, Conversation)}
+    prompt = search.options.prompt or (asked.pop() if len(asked) == 1 else None)
+    paths = _unlisted_pictures(search.folder, search.pictures, search.unused_inputs)
+    if not (paths and prompt):
+        return []
+    reading = replace(search, options=replace(search.options, prompt=prompt, columns={}))
+    table = Table((Place(os.path.relpath(path, search.folder)), file_cell(path)) for path in paths)
+    return collect(name, [table], reading).results
+
+
+def _unlisted_pictures(folder: Path, used: Collection[str], unused_inputs: UnusedInputs) -> list[Path]:
+    """Returns the folder's other files of the kinds that its rows name."""
+    kinds, named = {kind_named(path) for path in used} - {None}, {composed(os.path.abspath(path)) for path in used}
+    files = without_masks(files_under(folder, lambda path: not unused_inputs.is_ignored(os.path.relpath(path, folder))))
+    named.update(composed(os.path.abspath(path)) for path in live_clips(files))
+    return [path for path in files if kind_named(path.suffix) in kinds and composed(os.path.abspath(path)) not in named]
 
 
 def _matches(item: Any, warnings: list[str]) -> Sequence[Any]:

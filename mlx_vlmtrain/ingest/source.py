@@ -1,14 +1,16 @@
 """What goes into a reader, what passes between its halves, and what comes out."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..data.conversation import BadRow, Conversation, Place
-from ..errors import DoubtError, InputError
+from ..errors import DoubtError, InputError, RowError
 from ..unused_inputs import UnusedInputs
 from .columns import KNOWN, NAMES, plain
+from .values import check_text
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,20 @@ class ReadOptions:
             if not isinstance(column, str) or not column.strip():
                 raise InputError(f"--columns names no column for {role}. Fix: write {role}=NAME.")
 
+    def check(self) -> None:
+        for flag, text in (("--prompt", self.prompt), ("--system", self.system)):
+            try:
+                check_text(text or "")
+            except RowError as error:
+                raise InputError(f"{flag}: {error}") from None
+        if self.image_root and not os.path.isdir(os.path.expanduser(self.image_root)):
+            raise InputError(f"--image-root {self.image_root} is not a folder. Fix: give the folder of the images.")
+        try:
+            "text".encode(self.encoding or "utf-8")  # codecs.lookup would also accept base64 and zip
+        except (LookupError, ValueError):
+            fix = "give a name that Python knows, such as utf-8, cp1252 or shift_jis"
+            raise InputError(f"--encoding {self.encoding} is not a text encoding. Fix: {fix}.") from None
+
     @property
     def needs_answers(self) -> bool:
         return not (self.unanswered or self.sampled)
@@ -91,7 +107,7 @@ class Reading:
     used_options: set[str] = field(default_factory=set)
     notes: dict[str, None] = field(default_factory=dict)  # for the description, in order
 
-    def afresh(self) -> "Reading":
+    def fork(self) -> "Reading":
         """For one split."""
         return replace(self, files=list(self.files), used_options=set(self.used_options), notes=dict(self.notes))
 

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from ..data.conversation import BadRow, Conversation, Resize, Turn
-from ..ingest.layouts.parts import SIZE_KEYS
 from ..media.image_sources import FileImage, ImageSource, RemoteImage
 from ..media.videos import FrameList, VideoFile
 from ..system import limits
@@ -25,6 +24,7 @@ from .cells import guarded, paths_cell
 
 FORMAT_VERSION = 2  # files of version 1 have no such cell
 MARK = "vlmtrain"
+_SIZE_KEYS = ("resized_width", "resized_height", "min_pixels", "max_pixels")  # a Resize, as a message part spells it
 _ENCODED = re.compile(rf"{MARK}(\d{{1,6}}):(.*)", re.DOTALL)
 
 Original = dict[str, Any]
@@ -104,7 +104,7 @@ def _message(turn: Turn) -> dict[str, Any]:
 
 def _part(image: ImageSource, size: Resize | None) -> dict[str, Any]:
     """The file's name is left to the `images` cell, where it can be corrected."""
-    part: dict[str, Any] = dict(zip(SIZE_KEYS, size or ()))
+    part: dict[str, Any] = dict(zip(_SIZE_KEYS, size or ()))
     if isinstance(image, FrameList):
         part |= {"video": [frame.name for frame in image.frames], "fps": image.fps}
     elif isinstance(image, VideoFile):

@@ -4,21 +4,17 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from ..errors import RowError
-from ..ingest import values
-from ..ingest.columns import plain
-from .cells import OURS, as_text, column_of, unguarded
-from .json_fields import Field, fields_in, object_start, opens_an_object, with_field
+from .cells import Field, as_text, column_of, fields_in, object_start, opens_an_object, unguarded, with_field
 from .originals import Original, decoded, is_encoded
 from .respelling import SCIENTIFIC, as_meant, is_respelling, puts_day_first, truth_of
 
 AUDITS = ("rank", "given", "suspicion")
-_SIGNS = {"where", "images", "question", "confidence", "truncated", "error", "checked"}
 _NO = re.compile(
     r"0([.,]0*)?|f|n|no|not\b.*|un(checked|sure)|none|null|nan|n/a|nein|non|nee|nie|não|нет|[-?☐✗✘❌👎]+|\[ ?\]"
     r"|to ?do|tbd|wrong|incorrect|bad|skip|pending|later|maybe|reject(ed)?"
@@ -27,49 +23,29 @@ _JSON_VALUE = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?|true|false|[\[{].*[\]}]", re.D
 _MISSING_TO_PANDAS = ("N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "None")
 
 
-def is_ours(row: Mapping[Any, Any]) -> bool:
-    """Without `original`, a row is known by its columns, of which some may have been deleted."""
-    names = set(map(plain, row))
-    if "original" in names and any(map(is_encoded, row.values())):
-        return True
-    if "given" in names:
-        if names & {"rank", "suspicion"} and len(names & {*AUDITS, "answer", "images"}) > 2:
-            return True
-    elif names >= {"where", "images", "error"} or names >= {"where", "images", "question", "answer", "score"}:
-        return True
-    has_signs = names & {"where", "truncated", "checked"} and len(names & _SIGNS) > 2
-    return bool("answer" in names and (has_signs or names >= {"images", "checked"}))
-
-
-def says_yes(cell: Any) -> bool:
+def _says_yes(text: str) -> bool:
     """Anything but a word for no does, such as an x, initials or a date."""
-    text = _text(cell).strip()
+    text = text.strip()
     return bool(text) and truth_of(text) != "false" and not _NO.fullmatch(text.casefold().rstrip(".!"))
 
 
-class OwnRow:
+class ResultRow:
     """A row's cells, beside its original if that is known."""
 
-    def __init__(self, row: Mapping[Any, Any], file: str) -> None:
-        self.cells = {_name(key): values.native(cell) for key, cell in row.items()}
+    def __init__(self, cells: dict[str, Any], file: str, text_of: Callable[[Any], str]) -> None:
+        """`text_of` spells a cell that is not a string, in the way that the file's reader does."""
+        self.cells, self._text_of = cells, text_of
         self.original: Original | None = decoded(self.cells.get("original"), file)
         self.is_damaged = is_encoded(self.cells.get("original")) and not (self.original and self._is_own(self.original))
         self.original = None if self.is_damaged else self.original
-        fields = [] if self.original else list(fields_in(self.text("answer")))
-        for name in fields:  # version 1 gave these names to fields
-            if (
-                plain(name) in self.cells.keys() & {"checked", "system", "original"}
-                and f"answer.{name}" not in self.cells
-            ):
-                self.cells[f"answer.{name}"] = self.cells.pop(plain(name))
-        names = self.original or self.cells.keys() - fields
+        names = self.original or self.cells.keys() - fields_in(self.text("answer")).keys()
         self.is_suspect = "given" in names
         self.is_scored = "score" in names and "confidence" not in names
         self.target = "given" if self.is_suspect else "answer"  # the column that is trained
         self.is_day_first: bool | None = None
 
     def text(self, name: str) -> str:
-        return unguarded(_text(self.cells.get(name)))
+        return unguarded(self._text_of(self.cells.get(name)))
 
     def written(self, name: str) -> str:
         return as_text(self.original.get(name)) if self.original else self.text(name)
@@ -80,9 +56,13 @@ class OwnRow:
         cell = self.cells.get(name, written)
         if isinstance(self.cells.get("images"), list) and isinstance(cell, str):  # JSON, which no spreadsheet has saved
             return written if cell.strip() == written.strip() else cell
-        if written in _MISSING_TO_PANDAS and not _text(cell) and self.cells.get("truncated") in ("True", "False"):
+        if (
+            written in _MISSING_TO_PANDAS
+            and not self._text_of(cell)
+            and self.cells.get("truncated") in ("True", "False")
+        ):
             return written
-        return as_meant(_text(cell), written, self.is_day_first)
+        return as_meant(self._text_of(cell), written, self.is_day_first)
 
     def is_edited(self, name: str) -> bool:
         return self.meant(name) != self.written(name)
@@ -106,7 +86,11 @@ class OwnRow:
 
     @property
     def is_truncated(self) -> bool:
-        return says_yes(self.text("truncated") or (self.original or {}).get("truncated"))
+        return _says_yes(self.text("truncated") or as_text((self.original or {}).get("truncated")))
+
+    @property
+    def is_ticked(self) -> bool:
+        return _says_yes(self._text_of(self.cells.get("checked")))
 
     def _is_own(self, original: Original) -> bool:
         """It is another row's if only some of the columns were sorted."""
@@ -119,7 +103,7 @@ class OwnRow:
 class Review:
     """The rows of one file, which together show its columns of fields, their types, and how its dates are written."""
 
-    def __init__(self, rows: Sequence[OwnRow]) -> None:
+    def __init__(self, rows: Sequence[ResultRow]) -> None:
         self.paths: dict[str, tuple[str, ...]] = {}  # by column
         self._later: dict[str, list[tuple[str, ...]]] = {}
         self._types: dict[str, Counter[type]] = {}
@@ -138,7 +122,7 @@ class Review:
         for row in rows:
             row.is_day_first = is_day_first
 
-    def answer(self, row: OwnRow) -> str:
+    def answer(self, row: ResultRow) -> str:
         """Returns the answer with the corrections of its fields."""
         written, answer, edits = row.written(row.target), row.meant(row.target), self._edits(row)
         for column, text in {row.target: answer, **edits}.items():
@@ -166,14 +150,14 @@ class Review:
             answer = with_field(answer, Field(self.paths[column], self._source(row, column, text)), self._later[column])
         return answer
 
-    def _edits(self, row: OwnRow) -> dict[str, str]:
+    def _edits(self, row: ResultRow) -> dict[str, str]:
         """Returns the cells of fields that were changed or filled in."""
         if row.is_suspect or not (row.original or row.is_guess or row.is_scored):
             return {}
         written = {column: "" for column in self.paths} | _texts(row.fields)
         return {column: text for column, own in written.items() if (text := row.meant(column, own)) != own}
 
-    def _source(self, row: OwnRow, column: str, text: str) -> str:
+    def _source(self, row: ResultRow, column: str, text: str) -> str:
         """Returns a cell as JSON, of the type that its field has in this row, or else in most others."""
         own = row.fields[column].value if column in row.fields else None
         kind = type(own) if own is not None else next((kind for kind, _ in self._types[column].most_common()), None)
@@ -197,23 +181,5 @@ class Review:
         raise RowError("wrong type", f"{column!r} is {text[:40]!r}, where the answers have {wanted}", fix)
 
 
-def edited_boxes(row: OwnRow) -> Any:
-    """Returns the `boxes` cell if it is known to have been changed. One that was cleared holds no boxes."""
-    if row.original is None or "boxes" not in row.cells:
-        return None
-    with suppress(RowError):
-        boxes = values.as_list(row.cells["boxes"], "`boxes`")
-        return None if boxes == row.original.get("boxes", []) or not row.is_edited("boxes") else boxes
-    return row.cells["boxes"]
-
-
 def _texts(fields: Mapping[str, Field]) -> dict[str, str]:
     return {column: field.text for column, field in fields.items()}
-
-
-def _name(key: Any) -> str:
-    return plain(key) if plain(key) in OURS else unguarded(str(key).strip())
-
-
-def _text(cell: Any) -> str:
-    return values.as_text(cell, "a cell")

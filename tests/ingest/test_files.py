@@ -107,7 +107,7 @@ def test_plain_files_do_not_import_datasets(tmp_path):
     jsonl(tmp_path / "train.jsonl", QA)
     write(tmp_path / "val.csv", "question,answer\nQ,A")
     write(tmp_path / "README.md", "---\nlicense: mit\n---")
-    script = "import sys; from mlx_vlmtrain.data.readers import read; read('.'); sys.exit('datasets' in sys.modules)"
+    script = "import sys; from mlx_vlmtrain.ingest import read; read('.'); sys.exit('datasets' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 

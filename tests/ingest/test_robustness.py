@@ -114,9 +114,9 @@ def test_an_image_that_passes_inspection_opens(form, changes):
 CAPPED = """
 import pathlib, resource, sys
 import psutil
-from mlx_vlmtrain.data.media.images import image_source
-from mlx_vlmtrain.data.media.opening import open_image
-from mlx_vlmtrain.data.readers import ReadOptions, read
+from mlx_vlmtrain.media.images import image_source
+from mlx_vlmtrain.media.opening import open_image
+from mlx_vlmtrain.ingest import ReadOptions, read
 from mlx_vlmtrain.errors import InputError
 
 if sys.platform == "linux":  # macOS does not enforce it

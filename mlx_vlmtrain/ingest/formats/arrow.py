@@ -2,30 +2,27 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...errors import InputError
 from ...system import limits
-from ..json_parser import SpelledNumber
-from ..source import ClassNames, Record, numbered
-from .data_file import DataFile
+from ..in_memory import BATCH_ROWS, batch_rows, class_names
+from ..source import Record, numbered
+from .data_file import DataFile, FileFormat
 
-SUFFIXES = (".parquet", ".arrow")
 _NEEDED = re.compile("'(ClassLabel|Json)'")
-BATCH_ROWS = 16  # of photos, perhaps
 
 
-def fits(file: DataFile) -> bool:
+def _read(file: DataFile) -> Iterator[Record] | None:
     is_marked = file.start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"))
     suffix = file.path.suffix.lower()
-    if suffix in SUFFIXES and not is_marked and not file.start.startswith((b"{", b"[")):
+    if suffix in FORMAT.suffixes and not is_marked and not file.start.startswith((b"{", b"[")):
         raise InputError(f"{file.path} is not a {suffix[1:].title()} file. Fix: write or download it again.")
-    return is_marked
+    return _records(file) if is_marked else None
 
 
-def records(file: DataFile) -> Iterator[Record]:
+def _records(file: DataFile) -> Iterator[Record]:
     """`datasets` would copy the file to its cache first, and decode batches of any size."""
     import pyarrow as pa
 
@@ -83,33 +80,4 @@ def _features(schema: Any) -> Any:
     return Features.from_dict(needed)  # from_arrow_schema forgets the names of a class column that was cast
 
 
-def class_names(feature: Any, column: str = "") -> ClassNames:
-    """The names of each ClassLabel in a `datasets.Features`."""
-    if isinstance(feature, Mapping):
-        found: ClassNames = {}
-        for key, inner in feature.items():
-            found |= class_names(inner, f"{column}.{key}" if column else key)
-        return found
-    if hasattr(feature, "feature"):  # a list
-        return class_names(feature.feature, column)
-    return {column: list(map(str, feature.names))} if getattr(feature, "names", None) else {}
-
-
-def batch_rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    with_json = {name: feature for name, feature in features.items() if "Json(" in repr(feature)}
-    for batch in batches:
-        for start in range(0, batch.num_rows, BATCH_ROWS):
-            for row in batch.slice(start, BATCH_ROWS).to_pylist():
-                yield row | {name: _decode_json(row[name], with_json[name]) for name in with_json if name in row}
-
-
-def _decode_json(value: Any, feature: Any) -> Any:
-    """`datasets` stores values of mixed type as JSON text, and its own decoding makes 0.30000000000000004 of 0.3."""
-    if isinstance(value, list):
-        return [_decode_json(item, getattr(feature, "feature", None)) for item in value]
-    if isinstance(value, dict) and isinstance(feature, Mapping):
-        return {key: _decode_json(item, feature.get(key)) for key, item in value.items()}
-    if isinstance(value, str) and type(feature).__name__ == "Json":
-        with suppress(ValueError, RecursionError):  # plain text is stored as it is
-            return json.loads(value, parse_float=SpelledNumber)
-    return value
+FORMAT = FileFormat(_read, (".parquet", ".arrow"), embeds_images=True)

@@ -8,13 +8,14 @@ from typing import Any
 from ...data.boxes import Annotation
 from ...data.conversation import Place
 from ...errors import RowError
-from .. import split_field
+from .. import objects
 from ..columns import Columns, plain
 from ..kinds import is_image
-from ..layouts import objects
-from ..pictures import names_pictures
+from ..media_finder import names_pictures
 from ..source import Reading, Record, Table
+from ..splits import SPLIT_COLUMNS
 from ..values import is_blank, native
+from .data_file import RowFormat
 
 # The columns' names, without `_` or a prefix such as `bbox`, and the order that they settle.
 _ORDERS = {
@@ -42,7 +43,7 @@ Line = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _BoxColumns:
     image: str
     numbers: list[str]  # or one column that holds them all
     order: str | None
@@ -51,30 +52,30 @@ class _Plan:
     size: list[str]
 
 
-def fits(row: Line, reading: Reading) -> bool:
-    return _plan(row, reading) is not None
+def _fits(row: Line, reading: Reading) -> bool:
+    return _box_columns(row, reading) is not None
 
 
-def records(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
+def _rewrite(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
     lines = list(found)
-    plan = next(filter(None, (_plan(row, reading) for _, row in lines if isinstance(row, Mapping))))
+    columns = next(filter(None, (_box_columns(row, reading) for _, row in lines if isinstance(row, Mapping))))
     groups: dict[Any, list[Record]] = {}
     for position, (where, row) in enumerate(lines):
-        is_box = isinstance(row, Mapping) and (len(plan.numbers) > 1 or _is_one_box(row.get(plan.numbers[0])))
-        names_it = is_box and isinstance(row.get(plan.image), str | int)
-        key = tuple(str(row.get(name)).strip() for name in plan.shared) if names_it else position
+        is_box = isinstance(row, Mapping) and (len(columns.numbers) > 1 or _is_one_box(row.get(columns.numbers[0])))
+        names_it = is_box and isinstance(row.get(columns.image), str | int)
+        key = tuple(str(row.get(name)).strip() for name in columns.shared) if names_it else position
         groups.setdefault(key, []).append((where, row))
-    if len(plan.numbers) == 1:
-        yield from (record for group in groups.values() for record in _with_listed_boxes(group, plan, reading))
+    if len(columns.numbers) == 1:
+        yield from (record for group in groups.values() for record in _with_listed_boxes(group, columns, reading))
         return
-    form = _form(plan, [(where, row) for where, row in lines if isinstance(row, Mapping)], reading)
-    reading.note(f"a box a line, as {form} in {', '.join(plan.numbers)}")
+    form = _form(columns, [(where, row) for where, row in lines if isinstance(row, Mapping)], reading)
+    reading.note(f"a box a line, as {form} in {', '.join(columns.numbers)}")
     table.roles |= {"boxes": _BOXES, "labels": None}
     for group in groups.values():
-        yield _joined(group, plan, form, reading) if isinstance(group[0][1], Mapping) else group[0]
+        yield _joined(group, columns, form, reading) if isinstance(group[0][1], Mapping) else group[0]
 
 
-def _plan(row: Line, reading: Reading) -> _Plan | None:
+def _box_columns(row: Line, reading: Reading) -> _BoxColumns | None:
     options = reading.options
     names = [name for name in row if isinstance(name, str) and not reading.unused_inputs.is_ignored(name)]
     columns = Columns(names, options.columns, options.trained_columns)
@@ -92,10 +93,10 @@ def _plan(row: Line, reading: Reading) -> _Plan | None:
     # Beside a class, `x` and `y` may be anything, such as a place on a map.
     if not numbers or (len(numbers) == 2 and columns.candidates("answer") and not options.box_format):
         return None
-    shared = [*images, *columns.candidates("question"), *columns.called(*split_field.CERTAIN)]
+    shared = [*images, *columns.candidates("question"), *columns.called(*SPLIT_COLUMNS)]
     sides = (columns.called(side, f"image_{side}", f"img_{side}") for side in ("width", "height"))
     size = [name for found in sides for name in found if name not in numbers]
-    return _Plan(images[0], numbers, order, next(iter(labels), None), shared, size)
+    return _BoxColumns(images[0], numbers, order, next(iter(labels), None), shared, size)
 
 
 def _coordinates(names: list[str]) -> tuple[list[str], str | None]:
@@ -115,30 +116,30 @@ def _is_one_box(cell: Any) -> bool:
     return len(items) in (2, 4) and all(isinstance(item, int | float) for item in items)
 
 
-def _numbers(row: Line, plan: _Plan) -> list[Any]:
-    cells = [native(row.get(name)) for name in plan.numbers]
+def _numbers(row: Line, columns: _BoxColumns) -> list[Any]:
+    cells = [native(row.get(name)) for name in columns.numbers]
     return [
         cell.replace(",", ".") if isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells
     ]
 
 
-def _form(plan: _Plan, lines: list[Record], reading: Reading) -> str:
+def _form(columns: _BoxColumns, lines: list[Record], reading: Reading) -> str:
     given = reading.use("box_format")
-    if given and (plan.order is None or len(plan.numbers) == 2 or given.partition("-")[0] == plan.order):
+    if given and (columns.order is None or len(columns.numbers) == 2 or given.partition("-")[0] == columns.order):
         return given
-    if plan.order is None:
-        raise objects.unknown_format(_numbers(lines[0][1], plan), lines[0][0])
-    values = (objects.number(cell) or 0 for _, row in lines for cell in _numbers(row, plan))
-    own = plan.order + ("-normalized" if max(values) < 1.5 else "")
-    objects.require_format(own, f"boxes in {', '.join(plan.numbers)}", reading)
+    if columns.order is None:
+        raise objects.unknown_format(_numbers(lines[0][1], columns), lines[0][0])
+    values = (objects.number(cell) or 0 for _, row in lines for cell in _numbers(row, columns))
+    own = columns.order + ("-normalized" if max(values) < 1.5 else "")
+    objects.require_format(own, f"boxes in {', '.join(columns.numbers)}", reading)
     return own
 
 
-def _joined(group: list[Record], plan: _Plan, form: str, reading: Reading) -> Record:
+def _joined(group: list[Record], columns: _BoxColumns, form: str, reading: Reading) -> Record:
     """One faulty line costs the picture: without it, the answer would leave an object out."""
     found = Annotation(())
     for where, row in group:
-        numbers, label = _numbers(row, plan), row.get(plan.label) if plan.label else objects.UNNAMED
+        numbers, label = _numbers(row, columns), row.get(columns.label) if columns.label else objects.UNNAMED
         if all(map(is_blank, numbers)):  # how a picture with no objects is listed
             continue
         try:
@@ -150,28 +151,31 @@ def _joined(group: list[Record], plan: _Plan, form: str, reading: Reading) -> Re
             return where, error
         found = replace(line, boxes=found.boxes + line.boxes, crowds=found.crowds + line.crowds)
     where, first = group[0]
-    size = objects.declared_size(*(first[name] for name in plan.size)) if len(plan.size) == 2 else None
-    return where, _rest(group, (*plan.numbers, plan.label)) | {_BOXES: replace(found, size=size)}
+    size = objects.declared_size(*(first[name] for name in columns.size)) if len(columns.size) == 2 else None
+    return where, _rest(group, (*columns.numbers, columns.label)) | {_BOXES: replace(found, size=size)}
 
 
 def _is_crowd(row: Line) -> Any:
     return next((cell for name, cell in row.items() if plain(name) in ("iscrowd", "is_crowd", "isgroupof")), 0)
 
 
-def _with_listed_boxes(group: list[Record], plan: _Plan, reading: Reading) -> list[tuple[Place, Any]]:
+def _with_listed_boxes(group: list[Record], columns: _BoxColumns, reading: Reading) -> list[tuple[Place, Any]]:
     """For lines whose box is one cell, which the layout reads."""
-    (column,), (where, first) = plan.numbers, group[0]
+    (column,), (where, first) = columns.numbers, group[0]
     if not isinstance(first, Mapping) or not _is_one_box(first.get(column)):
         return group
     is_repeat = all(str(row.get(column)) == str(first[column]) for _, row in group)
-    if is_repeat and plan.label:
+    if is_repeat and columns.label:
         return group
     reading.note("a box a line")
     cells: dict[str, Any] = {column: [objects.items(row[column], "the box") for _, row in group]}
-    labels = [objects.label_list(row.get(plan.label)) if plan.label else [objects.UNNAMED] for _, row in group]
-    cells[plan.label or "labels"] = [label for own in labels for label in own]
+    labels = [objects.label_list(row.get(columns.label)) if columns.label else [objects.UNNAMED] for _, row in group]
+    cells[columns.label or "labels"] = [label for own in labels for label in own]
     return [(where, _rest(group, ()) | cells)]
 
 
 def _rest(group: list[Record], taken: tuple[str | None, ...]) -> dict[str, Any]:
     return {name: cell for name, cell in group[0][1].items() if name not in taken}
+
+
+FORMAT = RowFormat(_fits, _rewrite)

@@ -6,46 +6,54 @@ import re
 import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from ...data.boxes import Annotation
 from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
-from ..json_parser import broken_json
-from ..layouts import objects
+from .. import objects
 from ..source import Reading, Record
-from ..values import as_text
-from .data_file import DataFile
+from ..values import JsonParser, as_text, broken_json
+from .data_file import DataFile, FileFormat, check_decoded
 
-_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_LIST = re.compile(r'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
+_OPENING = 1 << 18  # characters
 _USED_KEYS = ("id", "image_id", "category_id", "iscrowd", "area")
-_KEY = re.compile(r'"(file_name|category_id|image_id)"\s*:')
+_KEY = re.compile(r'"(file_name|category_id|image_id)"\s*:|"categories"\s*:\s*\[\s*\{')
 
 
-def is_coco(document: Any) -> bool:
+def _read(file: DataFile) -> Iterator[Record] | None:
+    document = _document(file)
     images = document.get("images") if isinstance(document, dict) and "annotations" in document else None
-    return isinstance(images, list) and all(isinstance(image, dict) for image in images[:1])
+    is_coco = isinstance(images, list) and all(isinstance(image, dict) for image in images[:1])
+    return _records(document, file) if is_coco else None
 
 
-def load_large(file: TextIO, start: str, path: Path) -> dict[str, Any] | None:
-    """A COCO file that goes on past `start`, its opening. As one JSON value, it would break the limits of a row."""
-    if not (start.lstrip().startswith("{") and _LIST.search(start) and _KEY.search(start)) or _ends_within(start):
+def _document(file: DataFile) -> Any:
+    """Parses a file whose opening looks like COCO's. A large one is exempt from the limits of a row."""
+    start, path = file.opening(_OPENING).strip("\ufeff\x1a"), file.path
+    if not (start.lstrip().startswith("{") and _LIST.search(start)):
+        return None
+    with suppress(RowError):  # unless the opening is the whole of a sound file
+        check_decoded(start)
+        return JsonParser().parse(start)
+    if not _KEY.search(start) or _ends_within(start):
         return None
     if path.stat().st_size > limits.MAX_COCO_BYTES:
         raise InputError(f"{path} is over the limit of {limits.MAX_COCO_BYTES // limits.MB:,} MB. Fix: split it.")
-    file.seek(0)
-    try:
-        document = json.load(file, object_hook=_without_masks)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":  # rows after all, with a long first one
-            return None
-        raise InputError(f"{path}:{error.lineno}: {broken_json(error, error.colno)}") from None
-    except (ValueError, RecursionError):
-        return None  # the ordinary reader names the fault
-    return document if is_coco(document) else None
+    with file.text() as text:
+        try:
+            return json.load(text, object_hook=_without_masks)
+        except json.JSONDecodeError as error:
+            if error.msg == "Extra data":  # it holds rows after all, and the first is long
+                return None
+            raise InputError(f"{path}:{error.lineno}: {broken_json(error, error.colno)}") from None
+        except (ValueError, RecursionError):
+            return None  # the JSON format names the fault
 
 
 def _ends_within(start: str) -> bool:
@@ -63,7 +71,7 @@ def _without_masks(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def records(document: dict[str, Any], file: DataFile) -> Iterator[Record]:
+def _records(document: dict[str, Any], file: DataFile) -> Iterator[Record]:
     name, reading = file.name, file.reading
     images, annotations, categories = (_section(document, key, name) for key in ("images", "annotations", "categories"))
     if not images:
@@ -147,3 +155,6 @@ def _image_folder(path: Path, images: list[dict[str, Any]]) -> str:
         if any(os.path.isfile(os.path.join(path.parent, folder, file)) for file in files):
             return folder
     return ""
+
+
+FORMAT = FileFormat(_read, uniform=False)

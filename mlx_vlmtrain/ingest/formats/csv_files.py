@@ -12,10 +12,10 @@ from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
 from ...system.console import counted
-from ..json_parser import too_large
 from ..kinds import kind_named
 from ..source import Record
-from .data_file import DataFile, check_decoded, check_row_length
+from ..values import too_large
+from .data_file import DataFile, FileFormat, check_decoded, check_row_length
 from .headers import HEADER_WITHIN, Header, check_header, header_hits, header_of
 
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces"}
@@ -38,9 +38,7 @@ class _Dialect:
 
 
 def records(file: DataFile) -> Iterator[Record]:
-    with file.text() as text:
-        opening = io.StringIO(text.read(1 << 16))
-    dialect = _find_dialect(opening.readlines()[:HEADER_WITHIN], file)
+    dialect = _find_dialect(io.StringIO(file.opening(1 << 16)).readlines()[:HEADER_WITHIN], file)
     if dialect is None:
         return
     header, note, file.delimiter = dialect.header, file.reading.note, dialect.delimiter
@@ -50,7 +48,8 @@ def records(file: DataFile) -> Iterator[Record]:
     if dialect.skipped > header.is_written:
         note(f"header on line {dialect.skipped}" if header.is_written else f"rows from line {dialect.skipped + 1}")
     rows = _quoted_rows(file, dialect)
-    if dialect.delimiter == " " or _has_no_quoting(file, dialect):
+    has_quotes = dialect.delimiter != " " and any('"' in line for _, line in _lines(file, dialect))
+    if not has_quotes or _quotes_are_text(file, dialect):
         rows = ((where, dialect.split(line)) for where, line in _lines(file, dialect))
     repeats = 0
     for where, cells in rows:
@@ -114,7 +113,7 @@ def _lines(file: DataFile, dialect: _Dialect) -> Iterator[Line]:
         yield where, line
 
 
-def _has_no_quoting(file: DataFile, dialect: _Dialect) -> bool:
+def _quotes_are_text(file: DataFile, dialect: _Dialect) -> bool:
     """Says whether a script wrote its cells as they are: each line is then a whole row, and not all are valid CSV."""
     lines, enclosed, has_stray_quote = 0, 0, False
     for _, line in _lines(file, dialect):
@@ -205,3 +204,6 @@ def _row(cells: list[str], dialect: _Dialect) -> dict[str, str] | RowError:
     # A column with no name is kept, so that it is not lost without a word. pandas writes its index as the first.
     names = [name or ("Unnamed: 0" if place == 1 else f"column_{place}") for place, name in enumerate(names, 1)]
     return dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+
+
+FORMAT = FileFormat(records, (".csv", ".tsv"), is_sheet=True)

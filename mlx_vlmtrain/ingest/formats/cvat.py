@@ -12,12 +12,12 @@ from ...data.boxes import Annotation
 from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
-from ..layouts import objects
+from .. import objects
 from ..source import Reading, Record
-from .data_file import DataFile
+from .data_file import DataFile, FileFormat
 
 
-def is_export(path: Path) -> bool:
+def _is_export(path: Path) -> bool:
     """Tells it from the XML files that belong to one picture each."""
     if path.suffix.lower() != ".xml" or not path.is_file():
         return False
@@ -25,14 +25,14 @@ def is_export(path: Path) -> bool:
         return b"<annotations>" in file.read(512).replace(b"\0", b"")
 
 
-def fits(file: DataFile) -> bool:
+def _read(file: DataFile) -> Iterator[Record] | None:
     """Takes any XML, so that none is read as a table."""
-    with file.text() as text:
-        opening = text.read(512).lstrip()
-    return opening.startswith(("<?xml", "<annotation", "<!DOCTYPE", "<html")) or file.path.suffix.lower() == ".xml"
+    opening = file.opening(512).lstrip()
+    is_named = file.path.suffix.lower() == ".xml" and not opening.startswith(("{", "["))
+    return _records(file) if is_named or opening.startswith(("<?xml", "<annotation", "<!DOCTYPE", "<html")) else None
 
 
-def records(file: DataFile) -> Iterator[Record]:
+def _records(file: DataFile) -> Iterator[Record]:
     root, reading = _parsed(file), file.reading
     images = root.findall("image")
     has_shapes = any(child.tag != "tag" for image in images for child in image)
@@ -101,3 +101,6 @@ def _corners(shape: Element, reading: Reading) -> list[float]:
     cos, sin, width, height = abs(math.cos(angle)), abs(math.sin(angle)), right - left, bottom - top
     across, down = (width * cos + height * sin - width) / 2, (width * sin + height * cos - height) / 2
     return [left - across, top - down, right + across, bottom + down]
+
+
+FORMAT = FileFormat(_read, is_own_file=_is_export)

@@ -2,41 +2,103 @@
 
 import codecs
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import chardet
 
 from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
-from ..json_parser import too_large
-from ..pictures import Pictures
-from ..source import ClassNames, Reading
+from ..media_finder import MediaFinder
+from ..source import ClassNames, Reading, Record, Table
+from ..splits import Splits
+from ..values import too_large
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _EVIDENCE = 64 * limits.MB  # that an encoding is told from, since the first accent may come late
+_SAMPLED_FILES = 30  # the number of sidecar files that decide how all are read
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """A file format holds many rows in one file, as CSV and COCO do."""
+
+    read: "Callable[[DataFile], Iterable[Record] | None]"  # returns None for a file in another format
+    suffixes: tuple[str, ...] = ()  # by which its files are found in a folder
+    is_own_file: Callable[[Path], bool] = lambda path: False  # finds them where the suffix does not tell
+    uniform: bool = True  # every row has the same columns
+    is_sheet: bool = False  # its cells may once have been merged
+    has_subsets: bool = False  # one file may hold several tables
+    embeds_images: bool = False  # its rows usually hold their pictures, so a hub repository need not be fetched whole
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """A row format is a tool's way of filling a table of any file format. Its rows are rewritten into usual columns."""
+
+    fits: Callable[[Mapping[str, Any], Reading], bool]  # is asked about each of a table's first rows
+    rewrite: Callable[[Iterable[Record], Table, Reading], Iterable[Record]]
+    is_nested: bool = False  # a row holds lists of objects, which must not be taken for the rows of a JSON file
+
+
+@dataclass(frozen=True)
+class Sidecars:
+    """This is what a SidecarFormat is shown of a folder that has a label file for each picture."""
+
+    sample: list[str]  # the texts of some label files of the split that is being read
+    paths: Sequence[Path]  # the label files of all splits
+    files: Sequence[Path]  # everything in the folder
+    unlabelled: int  # the number of the split's pictures that have no label file
+    role: str | None  # "answer" or "boxes", if --columns named these files as that
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class SidecarReader:
+    """A sidecar reader turns the text of one label file into its picture's rows. The picture is added afterwards."""
+
+    holds: str  # what the files hold, for the data's description
+    rows: Callable[[str], list[Any]]
+    is_optional: bool = False  # a picture with no label file is read as having an empty one
+
+
+@dataclass(frozen=True)
+class SidecarFormat:
+    """A sidecar format has a label file for each picture, with the picture's stem, as YOLO and Pascal VOC do."""
+
+    suffix: str
+    reader: Callable[[Sidecars], SidecarReader | None]  # returns None for files in another format
+    # A file may describe the whole dataset. `config_splits` gets it, and the folder that places are named from.
+    is_config: Callable[[Path], bool] = lambda path: False
+    config_splits: Callable[[Path, Path, Reading], Splits] = lambda config, base, reading: {}
+    # These get the folder's files. They return the stems that some list puts in each split, and all but the masks.
+    listed_splits: Callable[[Sequence[Path], Reading], dict[str, set[str]]] = lambda files, reading: {}
+    without_masks: Callable[[Sequence[Path]], Sequence[Path]] = lambda files: files
 
 
 class DataFile:
     def __init__(self, path: Path, name: str, reading: Reading) -> None:
         self.path, self.name, self.reading = path, name, reading
-        self.home = path.parent  # where its pictures are sought; of an unpacked copy, the original's folder
-        self.class_names: ClassNames = {}  # for a format to fill before its first record
-        self.delimiter = ","  # of a table, likewise
+        self.home = path.parent  # where its pictures are sought: for an unpacked copy, the original's folder
+        self.is_nested_row: Callable[[Mapping[str, Any]], bool] = lambda row: False  # see `RowFormat.is_nested`
+        # A format fills these in before it gives its first record.
+        self.class_names: ClassNames = {}
+        self.delimiter = ","
         with path.open("rb") as file:
             self.start = file.read(4096)
         reading.files.append(path)
 
     @cached_property
-    def pictures(self) -> Pictures:
+    def pictures(self) -> MediaFinder:
         """Those that its cells could name."""
-        return Pictures(self.home, self.name, self.reading.afresh())
+        return MediaFinder(self.home, self.name, self.reading.fork())
 
     @cached_property
     def encoding(self) -> str:
@@ -69,6 +131,11 @@ class DataFile:
         self.reading.note(f"read as {_name_of(encoding)}")
         return encoding
 
+    def opening(self, characters: int) -> str:
+        """Returns the start of the file's text."""
+        with self.text() as text:
+            return text.read(characters)
+
     def whole_text(self, most: int = limits.MAX_ROW_CHARS) -> str:
         """Of a file that belongs to one picture, and so costs only that row if it is faulty."""
         try:
@@ -100,6 +167,15 @@ class DataFile:
                 place = Place(self.name, number)
                 check_row_length(len(line), place)
                 yield place, line
+
+
+def sample_texts(paths: Sequence[Path], reading: Reading) -> list[str]:
+    """Returns the texts of a few of these files, evenly spaced. A faulty one is reported later, with its row."""
+    texts = []
+    for path in paths[:: len(paths) // _SAMPLED_FILES + 1]:
+        with suppress(RowError):
+            texts.append(DataFile(path, path.name, reading).whole_text())
+    return texts
 
 
 def _name_of(encoding: str) -> str:

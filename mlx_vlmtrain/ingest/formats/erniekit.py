@@ -7,20 +7,21 @@ from typing import Any
 from ...errors import RowError
 from ..source import Reading, Record, Table
 from ..values import as_list
+from .data_file import RowFormat
 
 _ROLES = {"mask": "user", "no_mask": "assistant"}
 _MEDIA = {"image_info": "image", "video_info": "video"}
 
 
-def fits(row: Mapping[str, Any], reading: Reading) -> bool:
+def _fits(row: Mapping[str, Any], reading: Reading) -> bool:
     return "text_info" in row and not isinstance(row["text_info"], str)
 
 
-def records(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
+def _rewrite(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
     reading.note("ERNIEKit")
     for where, row in found:
         try:
-            yield where, _as_messages(row) if isinstance(row, Mapping) and fits(row, reading) else row
+            yield where, _as_messages(row) if isinstance(row, Mapping) and _fits(row, reading) else row
         except RowError as error:
             yield where, error
         except (KeyError, TypeError):
@@ -49,3 +50,6 @@ def _as_messages(row: Mapping[str, Any]) -> dict[str, Any]:
         messages[:2] = [messages[0] | {"role": "system"}]
     others = {name: cell for name, cell in row.items() if name not in (*_MEDIA, "text_info", "is_system")}
     return others | {"messages": messages}
+
+
+FORMAT = RowFormat(_fits, _rewrite, is_nested=True)

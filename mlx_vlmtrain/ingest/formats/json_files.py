@@ -10,34 +10,24 @@ from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
 from ..columns import Columns, listed, plain
-from ..json_parser import JsonParser, broken_json, check_value_count
 from ..kinds import kind_named
 from ..source import Record, numbered
-from . import coco, erniekit, regions
-from .data_file import DataFile, check_decoded, check_row_length
+from ..values import JsonParser, broken_json, check_value_count
+from .data_file import DataFile, FileFormat, check_decoded, check_row_length
 
-SUFFIXES = (".jsonl", ".json", ".ndjson")
 _CHUNK = 1 << 18
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 
 
-def fits(file: DataFile) -> bool:
-    with file.text() as text:
-        opening = text.read(4096)
-    if re.match(r'\s*(\[\s*)?\{\s*"', opening):
-        return True
-    return file.path.suffix.lower() in SUFFIXES and ("{" in opening or "[" in opening or not opening.strip())
+def _read(file: DataFile) -> Iterator[Record] | None:
+    opening = file.opening(4096)
+    is_named = file.path.suffix.lower() in FORMAT.suffixes and ("{" in opening or "[" in opening or not opening.strip())
+    return _records(file) if is_named or re.match(r'\s*(\[\s*)?\{\s*"', opening) else None
 
 
-def records(file: DataFile) -> Iterator[Record]:
+def _records(file: DataFile) -> Iterator[Record]:
+    by_line = _has_a_row_a_line(file.opening(_CHUNK), file.path.suffix.lower())
     with file.text() as text:
-        start = text.read(_CHUNK)
-        document = coco.load_large(text, start, file.path)
-        if document:
-            yield from coco.records(document, file)
-            return
-        text.seek(0)
-        by_line = _has_a_row_a_line(start, file.path.suffix.lower())
         found = _lines(file) if by_line else _Stream(text, file.name).records()
         first = list(itertools.islice(found, 2))
         if len(first) == 1 and isinstance(first[0][1], dict):
@@ -149,9 +139,7 @@ class _Stream:
 def _document(record: Record, file: DataFile) -> Iterator[Record]:
     """A file that is one object: a single row, COCO annotations, or a wrapper around the rows."""
     document: Any = record[1]
-    if coco.is_coco(document):
-        return coco.records(document, file)
-    if erniekit.fits(document, file.reading) or regions.fits(document, file.reading):
+    if file.is_nested_row(document):
         return iter([record])
     known = file.reading.options.known_columns()
     columns = [key for key in document if plain(key) in known]
@@ -178,3 +166,6 @@ def _document(record: Record, file: DataFile) -> Iterator[Record]:
 def _with_picture(name: str, cell: Any) -> dict[str, Any]:
     row = cell if isinstance(cell, dict) else {"label": cell}
     return row if Columns(row, {}, {}).candidates("image") else {"image": name, **row}
+
+
+FORMAT = FileFormat(_read, (".jsonl", ".json", ".ndjson"), uniform=False)

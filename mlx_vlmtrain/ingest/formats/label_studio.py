@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 from ...data.boxes import Annotation
 from ...errors import InputError, RowError
+from .. import objects
 from ..columns import NAMES, listed, plain
-from ..json_parser import JsonParser
-from ..layouts import objects
-from ..pictures import Uploaded
+from ..media_finder import Uploaded
 from ..source import Reading, Record, Table
-from ..values import as_text, is_blank
+from ..values import JsonParser, as_text, is_blank
+from .data_file import RowFormat
 
 _ON_ITS_SERVER = re.compile(r"(?:https?://[^/]+)?/data/(?:upload/|local-files/?\?d=)(.+)|(?:s3|gs|azure-blob)://(.+)")
 _NOT_ANSWERS = " ".join(rank for role in ("question", "system", "reasoning") for rank in NAMES[role]).split()
@@ -33,12 +33,12 @@ class _Task:
     regions: dict[str, list[Value]] = field(default_factory=dict)
 
 
-def fits(row: Mapping[str, Any], reading: Reading) -> bool:
+def _fits(row: Mapping[str, Any], reading: Reading) -> bool:
     is_flat = row.keys() >= {"annotation_id", "annotator"} or any(map(_is_regions, row.values()))
     return _is_full(row) or is_flat
 
 
-def records(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
+def _rewrite(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
     tasks = [(where, task) for where, row in found for task in _tasks(row, reading)]
     sound = [task for _, task in tasks if isinstance(task, _Task)]
     texts = list(dict.fromkeys(name for task in sound for name in task.texts))
@@ -193,3 +193,6 @@ def _corners(value: Value, reading: Reading) -> list[float]:
 def _local(cell: Any) -> Any:
     path = _ON_ITS_SERVER.fullmatch(cell) if isinstance(cell, str) else None
     return Uploaded(unquote(path[1] or path[2])) if path else cell
+
+
+FORMAT = RowFormat(_fits, _rewrite)

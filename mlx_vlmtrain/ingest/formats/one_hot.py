@@ -5,26 +5,27 @@ from typing import Any
 
 from ...errors import RowError
 from ...unused_inputs import is_bookkeeping
-from .. import split_field
 from ..columns import Columns
 from ..kinds import is_image
-from ..pictures import names_pictures
+from ..media_finder import names_pictures
 from ..source import Reading, Record, Table
+from ..splits import SPLIT_COLUMNS
 from ..values import native
+from .data_file import RowFormat
 
 _MARKS = dict.fromkeys(("1", "1.0", "true"), True) | dict.fromkeys(("0", "0.0", "false", ""), False)
 
 
-def fits(row: Mapping[str, Any], reading: Reading) -> bool:
+def _fits(row: Mapping[str, Any], reading: Reading) -> bool:
     names = _classes(row, reading)
     marks = [_mark(row[name]) for name in names]
     return len(names) > 1 and None not in marks and any(marks) and not reading.options.named_column("answer")
 
 
-def records(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
+def _rewrite(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
     lines = list(found)
     rows = [row for _, row in lines if isinstance(row, Mapping)]
-    names = next(_classes(row, reading) for row in rows if fits(row, reading))
+    names = next(_classes(row, reading) for row in rows if _fits(row, reading))
     if 2 * sum(all(_mark(row.get(name)) is not None for name in names) for row in rows) <= len(rows):
         yield from lines  # numbers, of which a few happen to be 0 and 1
         return
@@ -42,7 +43,7 @@ def _classes(row: Mapping[str, Any], reading: Reading) -> list[str]:
     unmarked = [name for name in names if _mark(row[name]) is None]
     pictures = [name for name in unmarked if names_pictures(name) or is_image(row[name])]
     pictures += [*columns.candidates("image"), *columns.candidates("video"), *columns.called("id")]
-    known = (*pictures, *columns.called(*split_field.CERTAIN, "is_valid", "is_val", "is_test", "is_train"))
+    known = (*pictures, *columns.called(*SPLIT_COLUMNS, "is_valid", "is_val", "is_test", "is_train"))
     return [name for name in names if name not in known and not is_bookkeeping("column", name)] if pictures else []
 
 
@@ -60,3 +61,6 @@ def _labelled(row: Mapping[str, Any], names: list[str], reading: Reading) -> dic
     if not label and reading.options.needs_answers:
         return RowError("no answer", "no class has a 1", "mark its class, or remove the row")
     return {name: cell for name, cell in row.items() if name not in names} | {"answer": label}
+
+
+FORMAT = RowFormat(_fits, _rewrite)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ...errors import InputError
+from .data_file import FileFormat
 
 EXPORT_ADVICE = "export the labels as COCO, Pascal VOC, YOLO or Create ML, or as a CSV file of pictures and answers"
 # Keys that only one tool's files have.
@@ -54,3 +55,6 @@ def look_like_boxes(answers: Sequence[str]) -> bool:
 
     texts = [text for answer in answers if (text := answer.strip()[:10_000].strip()) not in ("", "[]")]
     return 2 * sum(map(is_boxes, texts)) > len(texts)
+
+
+FORMAT = FileFormat(lambda file: refuse_other_tool(file.opening(1 << 14), file.home / file.path.name))

@@ -3,26 +3,28 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...data.conversation import Place
 from ...errors import InputError, RowError
-from ...migrations import find_originals
-from ...results.cells import OURS, SCORES
-from ...results.originals import journal_key
+from ...migrations import upgrade_result_rows
+from ...results.cells import OURS, SCORES, unguarded
+from ...results.originals import is_encoded, journal_key
 from ...results.respelling import is_respelling
-from ...results.review import AUDITS, OwnRow, Review, edited_boxes, is_ours, says_yes
+from ...results.review import AUDITS, ResultRow, Review
 from ...system.console import counted
 from ...system.journal import Journal, read_journal
 from ...system.own_files import journal_of
 from ...unused_inputs import first_few
-from .. import values
+from .. import objects, values
 from ..columns import plain
-from ..layouts import objects
 from ..source import Reading, Record, Table, UncheckedRow
+from .data_file import RowFormat
 
+_SIGNS = {"where", "images", "question", "confidence", "truncated", "error", "checked"}
 _EMBEDDED = re.compile(r"the (embedded|PIL) image")
 _SPAN = re.compile(r"#t=[\d.,e+-]+\Z")
 _FOLDERS_ABOVE = 2  # in which a picture that has moved is sought too
@@ -34,28 +36,55 @@ _TRUNCATED = (
 )
 
 
-def fits(row: Mapping[Any, Any], reading: Reading) -> bool:
-    return is_ours(row) or _is_evaluated(row) or any(journal_of(file).exists() for file in reading.files[-1:])
+def _fits(row: Mapping[Any, Any], reading: Reading) -> bool:
+    return _is_result(row) or _is_evaluated(row) or any(journal_of(file).exists() for file in reading.files[-1:])
+
+
+def _is_result(row: Mapping[Any, Any]) -> bool:
+    """Without `original`, a row is known by its columns, of which some may have been deleted."""
+    names = set(map(plain, row))
+    if "original" in names and any(map(is_encoded, row.values())):
+        return True
+    if "given" in names:
+        if names & {"rank", "suspicion"} and len(names & {*AUDITS, "answer", "images"}) > 2:
+            return True
+    elif names >= {"where", "images", "error"} or names >= {"where", "images", "question", "answer", "score"}:
+        return True
+    has_signs = names & {"where", "truncated", "checked"} and len(names & _SIGNS) > 2
+    return bool("answer" in names and (has_signs or names >= {"images", "checked"}))
+
+
+def _edited_boxes(row: ResultRow) -> Any:
+    """Returns the `boxes` cell if it is known to have been changed. One that was cleared holds no boxes."""
+    if row.original is None or "boxes" not in row.cells:
+        return None
+    with suppress(RowError):
+        boxes = values.as_list(row.cells["boxes"], "`boxes`")
+        return None if boxes == row.original.get("boxes", []) or not row.is_edited("boxes") else boxes
+    return row.cells["boxes"]
+
+
+def _column_name(key: Any) -> str:
+    return plain(key) if plain(key) in OURS else unguarded(str(key).strip())
 
 
 def _is_evaluated(row: Mapping[Any, Any]) -> bool:
     return row.keys() >= {"images", "question", "references", "scores"}
 
 
-def records(rows: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
+def _rewrite(rows: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
     """Rows of other kinds, as in a file that was joined to one of ours, pass as they are."""
     file = table.root / Path(table.name).name if table.root and table.name else None
     journal = read_journal(file) if file else None
     found = [(where, _with_original(row, journal) if journal else row) for where, row in rows]
-    is_own_table = table.uniform and any(isinstance(row, Mapping) and is_ours(row) for _, row in found[:1000])
+    is_own_table = table.uniform and any(isinstance(row, Mapping) and _is_result(row) for _, row in found[:1000])
     own = {
-        index: OwnRow(row, table.name)
+        index: _result_row(row, table.name)
         for index, (_, row) in enumerate(found)
-        if isinstance(row, Mapping) and not _is_evaluated(row) and (is_own_table or is_ours(row))
+        if isinstance(row, Mapping) and not _is_evaluated(row) and (is_own_table or _is_result(row))
     }
-    if journal:
-        find_originals(list(own.values()), journal)
-    reader = _Reader(Review(list(own.values())), table, reading)
+    upgrade_result_rows(list(own.values()), journal)
+    reader = _ResultReader(Review(list(own.values())), table, reading)
     for index, (where, row) in enumerate(found):
         try:
             if index in own:
@@ -69,12 +98,17 @@ def records(rows: Iterable[Record], table: Table, reading: Reading) -> Iterator[
     reader.report(len(found))
 
 
+def _result_row(row: Mapping[Any, Any], file: str) -> ResultRow:
+    cells = {_column_name(key): values.native(cell) for key, cell in row.items()}
+    return ResultRow(cells, file, lambda cell: values.as_text(cell, "a cell"))
+
+
 def _with_original(row: Any, journal: Journal) -> Any:
     original = journal.get(journal_key(row)) if isinstance(row, Mapping) and "original" not in row else None
     return {**row, "original": original} if original else row
 
 
-class _Reader:
+class _ResultReader:
     def __init__(self, review: Review, table: Table, reading: Reading) -> None:
         self._review, self._table, self._reading, self._options = review, table, reading, reading.options
         self._left_out: dict[str, list[Place]] = {_NO_ANSWER: [], _TRUNCATED: []}
@@ -82,7 +116,7 @@ class _Reader:
         self._misplaced: list[Place] = []
         self._answers = {plain(name) for name in (self._options.named_column("answer") or "").split("+")}
 
-    def row(self, row: OwnRow, where: Place) -> dict[str, Any] | None:
+    def row(self, row: ResultRow, where: Place) -> dict[str, Any] | None:
         """Returns None for a row that is left out."""
         if row.text("where") == "where" and row.text("images") == "images":
             fix = "give each file as a --data of its own"
@@ -95,10 +129,9 @@ class _Reader:
             return cells | self._asked(row, "")
         if any(plain(name) in self._answers for name in cells):  # a column that the user added
             return cells | self._asked(row, "")
-        is_ticked = says_yes(row.cells.get("checked"))
-        self._damaged += [where] * (row.is_damaged or (row.original is None and row.is_guess and not is_ticked))
+        self._damaged += [where] * (row.is_damaged or (row.original is None and row.is_guess and not row.is_ticked))
         self._misplaced += [where] * (row.is_suspect and row.is_edited("answer"))
-        answer, boxes = self._review.answer(row), edited_boxes(row)
+        answer, boxes = self._review.answer(row), _edited_boxes(row)
         is_edited = answer != row.written(row.target)
         if is_edited and boxes is not None:
             raise RowError("conflicting edits", "`answer` and `boxes` were both edited", "put one of them back")
@@ -117,7 +150,7 @@ class _Reader:
         cells |= {
             name: named.get(name, "") for name in (row.target, *self._review.paths) if plain(name) in self._answers
         }
-        is_checked = is_edited or is_ticked or not row.is_guess
+        is_checked = is_edited or row.is_ticked or not row.is_guess
         return cells if is_checked else UncheckedRow(cells)
 
     def report(self, rows: int) -> None:
@@ -141,7 +174,7 @@ class _Reader:
                 f"`answer` was edited in {first_few(self._misplaced)}, but it is `given` that is trained. Correct that."
             )
 
-    def _asked(self, row: OwnRow, answer: str) -> dict[str, Any]:
+    def _asked(self, row: ResultRow, answer: str) -> dict[str, Any]:
         """Returns the row in columns that the layouts know."""
         cells, original = self._shared(row), row.original or {}
         if "messages" not in original:
@@ -160,7 +193,7 @@ class _Reader:
         reply = [{"role": "assistant", "content": [{"type": "text", "text": answer}]}] if answer else []
         return cells | {"question": messages, "answer": reply}
 
-    def _shared(self, row: OwnRow) -> dict[str, Any]:
+    def _shared(self, row: ResultRow) -> dict[str, Any]:
         cells: dict[str, Any] = {name: row.text(name) for name in ("question", "system") if name in row.cells}
         if "id" in row.cells:
             cells["id"] = row.meant("id") if isinstance(row.cells["id"], str) else row.cells["id"]
@@ -170,7 +203,7 @@ class _Reader:
             cells["images"] = names or ("[]" if row.text("where") else "")
         return cells
 
-    def _filled(self, part: dict[str, Any], names: Iterator[Any], row: OwnRow) -> dict[str, Any]:
+    def _filled(self, part: dict[str, Any], names: Iterator[Any], row: ResultRow) -> dict[str, Any]:
         if part["type"] == "text":
             return part
         name = next(names, None)
@@ -179,14 +212,14 @@ class _Reader:
         frames = [self._located(frame, row) for frame in part.get("video", ())]
         return part | {part["type"]: frames or (_SPAN.sub("", name) if part["type"] == "video" else name)}
 
-    def _with_boxes(self, row: OwnRow, cell: Any) -> dict[str, Any]:
+    def _with_boxes(self, row: ResultRow, cell: Any) -> dict[str, Any]:
         found = objects.object_columns(cell)
         if found is None:
             raise objects.invalid("`boxes` is not a list of objects", "give each a `label` and a `bbox`")
         boxes = objects.annotation(found.get("bbox", []), found.get("label", []), [], "xyxy", self._reading)
         return self._shared(row) | {"boxes": replace(boxes, frame="upright")}
 
-    def _located(self, name: Any, row: OwnRow) -> Any:
+    def _located(self, name: Any, row: ResultRow) -> Any:
         """Finds a picture that has moved along with the file, by the end of its path and by its size."""
         if not isinstance(name, str):
             return name
@@ -204,3 +237,6 @@ class _Reader:
                 if os.path.isfile(moved) and moved.stat().st_size in sizes:
                     return f"{moved}{mark}{part}"
         return name
+
+
+FORMAT = RowFormat(_fits, _rewrite)

@@ -7,22 +7,23 @@ from typing import Any
 
 from ...data.boxes import Annotation
 from ...errors import RowError
+from .. import objects
 from ..columns import plain
-from ..layouts import objects
-from ..pictures import Uploaded
+from ..media_finder import Uploaded
 from ..source import Reading, Record, Table
 from ..values import as_list, native
+from .data_file import RowFormat
 
 _KEYS = {"Create ML": {"label", "coordinates"}, "PPOCRLabel": {"transcription", "points"}}
 _PICTURE_COLUMNS = ("image", "imagefilename", "imagefile", "path")
 _BOXES = "objects"
 
 
-def fits(row: Mapping[str, Any], reading: Reading) -> bool:
+def _fits(row: Mapping[str, Any], reading: Reading) -> bool:
     return _found_in(row) is not None and not reading.options.named_column("answer")
 
 
-def records(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
+def _rewrite(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
     lines = list(found)
     column, tool = next(filter(None, (_found_in(row) for _, row in lines if isinstance(row, Mapping))))
     reading.note(f"{tool}'s boxes")
@@ -72,3 +73,6 @@ def _annotation(cell: Any, tool: str, reading: Reading) -> Annotation:
     corners = [objects.enclosing(objects.items(item.get("points"), "a region's points")) for item in regions]
     labels = [item.get("transcription") for item in regions]
     return objects.annotation(corners, labels, [label == "###" for label in labels], "xyxy", reading)  # unreadable
+
+
+FORMAT = RowFormat(_fits, _rewrite, is_nested=True)

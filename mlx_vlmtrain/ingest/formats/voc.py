@@ -8,17 +8,21 @@ from xml.etree import ElementTree
 
 from ...data.boxes import Annotation
 from ...errors import RowError
-from ..layouts import objects
+from .. import objects
 from ..listing import composed
 from ..source import Reading
-from .data_file import DataFile
+from .data_file import DataFile, SidecarFormat, SidecarReader, Sidecars
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _MASK_FOLDERS = ("segmentationclass", "segmentationobject")
 _KNOWN_TAGS = ("name", "bndbox", "polygon", "pose", "truncated", "difficult", "occluded")
 
 
-def annotation(text: str, reading: Reading) -> Annotation:
+def _reader(sidecars: Sidecars) -> SidecarReader:
+    return SidecarReader("Pascal VOC boxes", lambda text: [{"objects": _annotation(text, sidecars.reading)}])
+
+
+def _annotation(text: str, reading: Reading) -> Annotation:
     try:
         root = ElementTree.fromstring(text)
     except ElementTree.ParseError as error:
@@ -44,14 +48,14 @@ def _corners(item: ElementTree.Element, reading: Reading) -> list[Any]:
     return objects.enclosing(list(zip(xs, ys)))
 
 
-def without_masks(files: Sequence[Path]) -> list[Path]:
+def _without_masks(files: Sequence[Path]) -> list[Path]:
     """A mask has the stem of its picture."""
     if not any(path.suffix.lower() == ".xml" for path in files):
         return list(files)
     return [path for path in files if path.parent.name.lower() not in _MASK_FOLDERS]
 
 
-def listed_splits(files: Sequence[Path], reading: Reading) -> dict[str, set[str]]:
+def _listed_splits(files: Sequence[Path], reading: Reading) -> dict[str, set[str]]:
     """The stems in each list of ImageSets/Main. `trainval` counts only where `train` is missing."""
     lists = {path.stem.lower(): path for path in files if "/imagesets/main/" in f"/{path.as_posix().lower()}"}
     if "train" not in lists and "trainval" in lists:
@@ -65,3 +69,6 @@ def listed_splits(files: Sequence[Path], reading: Reading) -> dict[str, set[str]
         splits["train"] -= held_out
     reading.files += lists.values()
     return {name: stems for name, stems in sorted(splits.items()) if stems}
+
+
+FORMAT = SidecarFormat(".xml", _reader, listed_splits=_listed_splits, without_masks=_without_masks)

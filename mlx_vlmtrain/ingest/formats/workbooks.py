@@ -1,37 +1,43 @@
 """Excel workbooks. A cell is the text that it shows, and a merged cell counts in every row that it spans."""
 
+import datetime
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from decimal import Decimal
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
 from xml.etree import ElementTree
+
+from xlfmt import format_value
 
 from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
 from ..columns import NAMES, listed, plain
 from ..kinds import is_image
-from ..pictures import names_pictures
+from ..media_finder import names_pictures
 from ..source import Record
-from ..splits import kind_of
-from .cell_text import shown_text
-from .data_file import DataFile
+from ..splits import split_kind
+from .data_file import DataFile, FileFormat
 from .headers import HEADER_WITHIN, Header, check_header, header_hits, header_of
-
-SUFFIXES = (".xlsx", ".xlsm")
 
 Cells = list[str | RowError]
 Rows = dict[int, Cells]  # by number; only those that hold something
+# Excel shows its built-in dates, and month names under a locale, in the way of the machine that opens the file.
+_LOCAL_DATE = re.compile(
+    r"mm-dd-yy|d-mmm(-yy)?|mmm-yy|m/d/yy h:mm|\[\$-(?!0?409|0?809|en-).*(mmm|ddd).*", re.IGNORECASE
+)
 
 
-def fits(file: DataFile) -> bool:
-    return file.start.startswith(b"PK\x03\x04")
+def _read(file: DataFile) -> Iterator[Record] | None:
+    return _book_records(file) if file.start.startswith(b"PK\x03\x04") else None
 
 
-def records(file: DataFile) -> Iterator[Record]:
+def _book_records(file: DataFile) -> Iterator[Record]:
     """Only the first rows of each sheet are read, until it is chosen."""
     with _opened(file) as (book, archive):
         openings = {sheet.title: dict(islice(_rows(sheet), HEADER_WITHIN)) for sheet in book.worksheets}
@@ -74,7 +80,7 @@ def _opened(file: DataFile) -> Iterator[tuple[Any, zipfile.ZipFile]]:
 def _rows(sheet: Any) -> Iterator[tuple[int, Cells]]:
     sheet.reset_dimensions()  # which some programs write wrongly
     for number, row in enumerate(sheet.iter_rows(), 1):
-        cells = ["" if cell.value is None else shown_text(cell) for cell in row]
+        cells = ["" if cell.value is None else _shown_text(cell) for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
@@ -136,7 +142,7 @@ def _choose(headers: dict[str, Header], file: DataFile) -> list[str]:
     titles = [title for title in headers if not reading.unused_inputs.is_ignored(title)]
     hits = {title: header_hits(headers[title].names, known) for title in titles}
     chosen = [title for title in titles if hits[title] == max(hits.values())]
-    if len(chosen) > 1 and not all(map(kind_of, chosen)):
+    if len(chosen) > 1 and not all(map(split_kind, chosen)):
         cause = f"{file.name} has rows in several sheets: {listed(chosen)}"
         raise InputError(
             f"{cause}. Fix: choose one with --hf-dataset-config, or give each as a source with a `subset`."
@@ -181,3 +187,31 @@ def _names_a_picture(row: dict[str, str]) -> bool:
     return any(
         is_image(cell) or (cell and (plain(name) in usual or names_pictures(name))) for name, cell in row.items()
     )
+
+
+def _shown_text(cell: Any) -> str | RowError:
+    value, form = cell.value, cell.number_format or "General"
+    if cell.data_type == "e":
+        return RowError("broken cell", f"{cell.coordinate} holds the error {value}", "correct its formula")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", value.replace("_x000D_", "\r"))  # how Excel stores a carriage return
+    if isinstance(value, int | float) and form.lower() in ("general", "@"):  # whose digits depend on the column's width
+        return str(value) if isinstance(value, int) else f"{Decimal(f'{value:.15g}'):f}"  # Excel keeps 15
+    if isinstance(value, datetime.datetime):
+        is_day = value.time() == datetime.time()
+        if _LOCAL_DATE.fullmatch(form) or (is_day and form.lower().replace("\\", "").startswith("yyyy-mm-dd")):
+            return value.isoformat(" ", "minutes") if "h" in form and not is_day else str(value.date())
+    if isinstance(value, datetime.timedelta):
+        value = value / datetime.timedelta(days=1)
+    if isinstance(value, datetime.date | datetime.time):  # xlfmt would drop the points of dd.mm.yyyy
+        form = re.sub(r'("[^"]*"|\\.|\.0)|\.', lambda found: found[1] or "\\.", form)
+    try:
+        return " ".join(format_value(value, form).split())  # without the spaces that only line up a column
+    except (ArithmeticError, TypeError, ValueError):
+        cause = f"{cell.coordinate} holds {value}, which its format {form!r} cannot show"
+        return RowError("broken cell", cause, "format the cell as text, and type it again")
+
+
+FORMAT = FileFormat(_read, (".xlsx", ".xlsm"), is_sheet=True, has_subsets=True)

@@ -14,11 +14,11 @@ from ...data.boxes import Annotation
 from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system.console import counted
-from ..layouts import objects
+from .. import objects
 from ..listing import composed, files_under, is_picture
 from ..source import Reading, Record, Table
 from ..splits import Splits
-from .data_file import DataFile
+from .data_file import DataFile, SidecarFormat, SidecarReader, Sidecars, sample_texts
 
 _LINE = re.compile(r"\s*\d+(\.0*)?(\s+-?[01](\.\d+)?(e-\d+)?|\s+-?\d(\.\d+)?e-\d+){4}(\s.*)?")
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", "labels.txt")
@@ -26,17 +26,30 @@ _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 
 
 @dataclass(frozen=True)
-class Classes:
+class _Classes:
     names: Mapping[int, str] | None  # None where the user trains on their numbers
     has_keypoints: bool = False
 
 
-def looks_like_labels(texts: Sequence[str]) -> bool:
+def _reader(sidecars: Sidecars) -> SidecarReader | None:
+    reading = sidecars.reading
+    if sidecars.role == "answer" or (sidecars.role is None and not _are_labels(sidecars)):
+        return None
+    classes = _classes_among(sidecars.files, reading)
+    _note_backgrounds(sidecars.unlabelled, reading)
+    return SidecarReader(
+        "YOLO boxes", lambda text: [{"objects": _annotation(text, classes, reading)}], is_optional=True
+    )
+
+
+def _are_labels(sidecars: Sidecars) -> bool:
+    """Returns whether most lines are YOLO's. If this split's files are all empty, those of the others decide."""
+    texts = sidecars.sample if any(sidecars.sample) else sample_texts(sidecars.paths, sidecars.reading)
     lines = [line for text in texts for line in text.splitlines() if line.strip()]
     return sum("." in line and _LINE.fullmatch(line) is not None for line in lines) > len(lines) / 2
 
 
-def is_config(path: Path) -> bool:
+def _is_config(path: Path) -> bool:
     """Ultralytics' data.yaml, or darknet's obj.data."""
     if path.suffix.lower() not in (".yaml", ".yml", ".data") or not path.is_file():
         return False
@@ -47,9 +60,9 @@ def is_config(path: Path) -> bool:
     )
 
 
-def config_splits(config: Path, base: Path, finding: Reading) -> Splits:
-    settings = _settings(config, finding)
-    classes = Classes(_names(settings.get("names"), config, finding), "kpt_shape" in settings)
+def _config_splits(config: Path, base: Path, search: Reading) -> Splits:
+    settings = _settings(config, search)
+    classes = _Classes(_names(settings.get("names"), config, search), "kpt_shape" in settings)
     given = {key: settings[key] for key in _SPLIT_KEYS if settings.get(key)}
     if "train" in given:  # Ultralytics demands a `val`, so people repeat `train` there
         given = {key: value for key, value in given.items() if key == "train" or value != given["train"]}
@@ -57,22 +70,22 @@ def config_splits(config: Path, base: Path, finding: Reading) -> Splits:
     return {key: partial(_split_tables, config, root, key, value, classes, base) for key, value in given.items()}
 
 
-def classes_among(files: Sequence[Path], reading: Reading) -> Classes:
+def _classes_among(files: Sequence[Path], reading: Reading) -> _Classes:
     """For labels with no config. LabelImg writes a classes.txt into each folder that it saves to."""
     for name in _NAME_FILES:
         lists = {path: _lines(path, reading) for path in files if path.name.lower() == name}
         if len({tuple(names) for names in lists.values()}) > 1:
             raise InputError(f"{' and '.join(map(str, list(lists)[:2]))} list other classes. Fix: make them agree.")
         if lists:
-            return Classes(dict(enumerate(next(iter(lists.values())))))
+            return _Classes(dict(enumerate(next(iter(lists.values())))))
     cause = "The labels are YOLO's, and nothing names their classes, so the model would answer with numbers"
     reading.unused_inputs.stop(
         "class-names", cause, "add a classes.txt with a name on each line, or give their data.yaml"
     )
-    return Classes(None)
+    return _Classes(None)
 
 
-def annotation(text: str, classes: Classes, reading: Reading) -> Annotation:
+def _annotation(text: str, classes: _Classes, reading: Reading) -> Annotation:
     objects.require_format("cxcywh-normalized", "YOLO's boxes", reading)
     boxes, labels = [], []
     for number, line in enumerate(text.splitlines(), 1):
@@ -91,7 +104,7 @@ def annotation(text: str, classes: Classes, reading: Reading) -> Annotation:
     return objects.annotation(boxes, labels, [], "cxcywh-normalized", reading)
 
 
-def note_backgrounds(count: int, reading: Reading) -> None:
+def _note_backgrounds(count: int, reading: Reading) -> None:
     if count:
         pictures = counted(count, "picture")
         reading.unused_inputs.remark(
@@ -99,7 +112,7 @@ def note_backgrounds(count: int, reading: Reading) -> None:
         )
 
 
-def _box(values: list[float], classes: Classes, reading: Reading) -> list[float]:
+def _box(values: list[float], classes: _Classes, reading: Reading) -> list[float]:
     if classes.has_keypoints or len(values) == 5:
         reading.unused_inputs.add("key", "keypoints" if classes.has_keypoints else "confidence", "YOLO")
     if classes.has_keypoints or len(values) <= 5:
@@ -153,7 +166,7 @@ def _locate(text: str, config: Path, root: str, key: str) -> Path:
 
 
 def _split_tables(
-    config: Path, root: str, key: str, given: Any, classes: Classes, base: Path, reading: Reading
+    config: Path, root: str, key: str, given: Any, classes: _Classes, base: Path, reading: Reading
 ) -> list[Table]:
     pictures: list[Path] = []
     for text in given if isinstance(given, list) else [given]:
@@ -169,7 +182,7 @@ def _split_tables(
     if not any(labels.values()):
         raise InputError(f"{config}: `{key}` has no pictures with labels. Fix: put a `labels` folder beside `images`.")
     reading.note("YOLO, whose boxes are cxcywh-normalized")
-    note_backgrounds(sum(label is None for label in labels.values()), reading)
+    _note_backgrounds(sum(label is None for label in labels.values()), reading)
     return [Table(_records(labels, classes, base, reading))]
 
 
@@ -189,11 +202,14 @@ def _label_file(picture: Path) -> Path | None:
     return next((folder / name for folder in folders for name in names if (folder / name).is_file()), None)
 
 
-def _records(labels: Mapping[Path, Path | None], classes: Classes, base: Path, reading: Reading) -> Iterator[Record]:
+def _records(labels: Mapping[Path, Path | None], classes: _Classes, base: Path, reading: Reading) -> Iterator[Record]:
     for picture, label in labels.items():
         name = os.path.relpath(label or picture, base)
         try:
             text = DataFile(label, name, reading).whole_text() if label else ""
-            yield Place(name), {"image": picture.absolute(), "objects": annotation(text, classes, reading)}
+            yield Place(name), {"image": picture.absolute(), "objects": _annotation(text, classes, reading)}
         except RowError as error:
             yield Place(name), error
+
+
+FORMAT = SidecarFormat(".txt", _reader, is_config=_is_config, config_splits=_config_splits)

@@ -8,13 +8,21 @@ from .detection import Detection
 from .layout import Layout
 from .question_answer import QuestionAnswer
 
-LAYOUTS: tuple[type[Layout], ...] = (Detection, Chat, QuestionAnswer)  # the first that fits is used
+LAYOUTS: tuple[type[Layout], ...] = (  # the first that fits is used
+    Detection,
+    Chat,
+    QuestionAnswer,
+)
+
+
+def fitting_layout(columns: Columns) -> type[Layout] | None:
+    return next((layout for layout in LAYOUTS if layout.fits(columns)), None)
 
 
 def choose_layout(columns: Columns, reading: Reading) -> Layout:
-    for layout in LAYOUTS:
-        if layout.fits(columns):
-            return layout(columns, reading)
+    """Returns the layout for rows with these columns. Where answers are optional, a picture or a question will do."""
+    if layout := fitting_layout(columns):
+        return layout(columns, reading)
     if not reading.options.needs_answers and any(map(columns.candidates, ("image", "video", "question"))):
         return QuestionAnswer(columns, reading)
     if not reading.options.needs_answers:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..columns import Columns, plain
-from ..pictures import Pictures
+from ..media_finder import MediaFinder
 from ..source import Reading
 from . import pairs
 from .layout import Layout, Row
@@ -29,8 +29,8 @@ class Chat(Layout):
         named = columns.chosen
         return bool(columns.candidates("messages")) and ("messages" in named or "question" not in named)
 
-    def drafts(self, row: Row, pictures: Pictures) -> tuple[list[Draft], list[str]]:
-        drafts = with_input(read_messages(row.get(self._messages), pictures), self._input and row.get(self._input))
+    def drafts(self, row: Row, media: MediaFinder) -> tuple[list[Draft], list[str]]:
+        drafts = with_input(read_messages(row.get(self._messages), media), self._input and row.get(self._input))
         column = self._answer
         if not column and self._references and drafts and drafts[-1].role == "user":
             column, self.columns.taken["answer"] = self._references[0], self._references
@@ -38,7 +38,7 @@ class Chat(Layout):
             return drafts, []
         if self.options.sampled:
             drafts = [replace(draft, context_only=True) for draft in drafts]
-        replies, others = read_answer(row.get(column), column, pictures)
+        replies, others = read_answer(row.get(column), column, media)
         if "chosen" in self.columns.taken and drafts and drafts[-1].parts == replies[-1].parts:
             drafts.pop()  # the messages already end with the chosen answer
         return pairs.after(drafts, replies), others

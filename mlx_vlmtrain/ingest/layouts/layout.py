@@ -12,14 +12,13 @@ from ...media.images import ImageSource
 from ...media.videos import Video
 from .. import values
 from ..columns import Columns, listed, plain
-from ..pictures import Pictures
+from ..media_finder import MediaFinder
 from ..source import Reading
 from . import pairs
 from .messages import is_false, is_messages, read_answer, unpacked
-from .options import OptionColumns
-from .parts import SIZE_KEYS, Draft, take_size, unread_keys
+from .multiple_choice import OptionColumns
+from .parts import SIZE_KEYS, SPAN_KEYS, Draft, cell_videos, take_size, take_timing, unread_keys
 from .turns import finish
-from .videos import SPAN_KEYS, cell_videos, take_timing
 
 Row = Mapping[str, Any]
 Shown = TypeVar("Shown", bound=ImageSource)
@@ -55,23 +54,21 @@ class Layout(ABC):
     def fits(columns: Columns) -> bool: ...
 
     @abstractmethod
-    def drafts(self, row: Row, pictures: Pictures) -> tuple[list[Draft], list[str]]:
+    def drafts(self, row: Row, media: MediaFinder) -> tuple[list[Draft], list[str]]:
         """The turns, and the other right answers to the last one."""
 
     def describe(self) -> str:
         roles = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.columns.taken.items())
         return f"{'preference pairs' if self._rejected and self.options.preferences else self.name} ({roles})"
 
-    def read(self, where: Place, row: Row, pictures: Pictures) -> Conversation:
+    def read(self, where: Place, row: Row, media: MediaFinder) -> Conversation:
         self._refuse_untrainable(row)
         rejected = [name for name in self._rejected if not (values.is_blank(row[name]) or self.options.unanswered)]
         pairs.check_kind(rejected, "chosen" in self.columns.taken, self.options)
-        drafts, others = self.drafts(row, pictures)
+        drafts, others = self.drafts(row, media)
         system = values.as_text(row.get(self._system), "the system message") if self._system else ""
-        images = self._one_list(
-            "image", self._images, [self._images_in(row.get(name), pictures) for name in self._images]
-        )
-        videos = self._read_videos(where, row, pictures)
+        images = self._one_list("image", self._images, [self._images_in(row.get(name), media) for name in self._images])
+        videos = self._read_videos(where, row, media)
         values.check_text("".join(others))
         self._add_reasoning(drafts, row)
         size = take_size({plain(name): row[name] for name in self._sizes}) if self._sizes else None
@@ -92,7 +89,7 @@ class Layout(ABC):
         def finished(side: list[Draft]) -> tuple[Turn, ...]:
             for key in (key for draft in side for key in draft.unread):
                 self.reading.unused_inputs.add("key", key, where)
-            return finish(side, images, videos, size, system, self.reading, pictures)
+            return finish(side, images, videos, size, system, self.reading, media)
 
         shown = self._prompt_columns() if self.options.passes_columns else ()
         conversation = partial(
@@ -100,7 +97,7 @@ class Layout(ABC):
         )
         if not rejected:
             return conversation(finished(drafts))
-        replies, more = read_answer(row[rejected[0]], rejected[0], pictures)
+        replies, more = read_answer(row[rejected[0]], rejected[0], media)
         if more or rejected[1:]:
             raise RowError("malformed pair", "the row has several rejected answers", "give each pair its own row")
         chosen, other = map(finished, pairs.sides(drafts, replies))
@@ -145,12 +142,12 @@ class Layout(ABC):
                 raise RowError("unsupported content", cause, "remove the row, or that column")
 
     @staticmethod
-    def _images_in(cell: Any, pictures: Pictures) -> list[ImageSource]:
-        return [pictures.source(item) for item in values.image_values(cell)]
+    def _images_in(cell: Any, media: MediaFinder) -> list[ImageSource]:
+        return [media.source(item) for item in values.image_values(cell)]
 
-    def _read_videos(self, where: Place, row: Row, pictures: Pictures) -> list[Video]:
+    def _read_videos(self, where: Place, row: Row, media: MediaFinder) -> list[Video]:
         unread: dict[str, Any] = {}
-        cells = [cell_videos(row.get(name), pictures, unread) for name in self.video_columns]
+        cells = [cell_videos(row.get(name), media, unread) for name in self.video_columns]
         videos = self._one_list("video", self.video_columns, cells)
         if not videos:
             return []

@@ -8,7 +8,7 @@ from typing import Any
 from ...data.conversation import NO_ANSWER, Role
 from ...errors import RowError
 from ..columns import NAMES, PAIR_NAMES, listed, plain
-from ..pictures import Pictures
+from ..media_finder import MediaFinder
 from ..source import Reading
 from ..values import answers, as_list, as_text, is_blank, looks_like_list, native
 from .parts import Draft, draft, is_parts, present, unread_keys
@@ -40,7 +40,7 @@ def is_messages(value: Any) -> bool:
     return isinstance(first, Mapping) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
 
 
-def read_messages(value: Any, pictures: Pictures) -> list[Draft]:
+def read_messages(value: Any, media: MediaFinder) -> list[Draft]:
     if isinstance(value, Mapping):
         columns = list(value.values())
         if all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
@@ -52,17 +52,17 @@ def read_messages(value: Any, pictures: Pictures) -> list[Draft]:
         if not isinstance(message, Mapping):
             cause = f"message {number} is {reprlib.repr(message)}"
             raise RowError("malformed message", cause, 'write it as {"role": ..., "content": ...}')
-        drafts += _read_message(present(message, pictures), number, pictures)
+        drafts += _read_message(present(message, media), number, media)
     return drafts
 
 
-def read_history(value: Any, pictures: Pictures) -> list[Draft]:
+def read_history(value: Any, media: MediaFinder) -> list[Draft]:
     drafts = []
     for item in map(native, as_list(value, "the history")):
         if isinstance(item, Mapping):
-            drafts += read_messages([item], pictures)
+            drafts += read_messages([item], media)
         elif isinstance(item, list) and len(item) == 2:
-            drafts += [draft("user", item[0], pictures), Draft("assistant", [as_text(item[1], "an answer")])]
+            drafts += [draft("user", item[0], media), Draft("assistant", [as_text(item[1], "an answer")])]
         else:
             cause = f"the history holds {reprlib.repr(item)}"
             raise RowError("malformed message", cause, "write it as a list of [question, answer] pairs")
@@ -88,19 +88,19 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def read_answer(value: Any, column: str, pictures: Pictures) -> tuple[list[Draft], list[str]]:
+def read_answer(value: Any, column: str, media: MediaFinder) -> tuple[list[Draft], list[str]]:
     """The turns in an answer's cell, and the other right answers."""
     if plain(column) in ("completion", *PAIR_NAMES):
         value = unpacked(value)
     elif plain(column) in ("answers", "captions") and looks_like_list(value):
         value = as_list(value, "the list of answers")
-    drafts = read_messages(value, pictures) if is_messages(value) else []
+    drafts = read_messages(value, media) if is_messages(value) else []
     if drafts:
         return drafts, []
     if isinstance(value, list) and value and isinstance(value[0], Mapping) and "type" in value[0] and is_parts(value):
-        return [draft("assistant", value, pictures)], []
-    texts = [] if is_messages(value) else answers(_joined(value, column, pictures.reading))
-    if not texts and not pictures.reading.options.needs_answers:
+        return [draft("assistant", value, media)], []
+    texts = [] if is_messages(value) else answers(_joined(value, column, media.reading))
+    if not texts and not media.reading.options.needs_answers:
         return [Draft("assistant", [NO_ANSWER.text], is_stand_in=True)], []
     if not texts:
         raise RowError("no answer", f"the answer ({column!r}) is empty", "write the answer, or remove the row")
@@ -125,13 +125,13 @@ def _joined(value: Any, column: str, reading: Reading) -> Any:
     return value
 
 
-def _read_message(message: dict[str, Any], number: int, pictures: Pictures) -> list[Draft]:
+def _read_message(message: dict[str, Any], number: int, media: MediaFinder) -> list[Draft]:
     """Takes from `message` the keys that it reads."""
     keys, name = list(message), _take(message, "role", "from")
     if name is None:
         for question, answer in _PAIRS:
             if question in message:
-                asked = draft("user", message.pop(question), pictures)
+                asked = draft("user", message.pop(question), media)
                 reply = Draft("assistant", [as_text(message.pop(answer, None), "an answer")])
                 _read_answer_keys(reply, message, number)
                 asked.unread += unread_keys(message)
@@ -143,13 +143,13 @@ def _read_message(message: dict[str, Any], number: int, pictures: Pictures) -> l
         cause = f"message {number} has the role {reprlib.repr(name)}"
         raise RowError("unknown role", cause, "use system, user or assistant")
     content = _take(message, "content", "value", "text")
-    result = draft(role, content, pictures)
+    result = draft(role, content, media)
     if not is_blank(native(_take(message, "tool_calls", "function_call"))):
         raise RowError("unsupported content", f"message {number} calls a tool", "write the call as the answer's text")
     if role == "user":
         own = native(_take(message, "images", "image"))  # as Ollama has them
         if not is_blank(own):
-            result.parts[:0] = map(pictures.source, own if isinstance(own, list) else [own])
+            result.parts[:0] = map(media.source, own if isinstance(own, list) else [own])
         elif is_blank(native(content)):
             fix = "write the question, or <image> to ask with the image alone"
             raise RowError("no question", f"message {number} has no content", fix)

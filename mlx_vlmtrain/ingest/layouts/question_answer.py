@@ -3,7 +3,7 @@
 from ...errors import RowError
 from .. import values
 from ..columns import Columns, listed, plain
-from ..pictures import Pictures
+from ..media_finder import MediaFinder
 from ..source import Reading
 from . import pairs
 from .layout import Layout, Row
@@ -35,13 +35,13 @@ class QuestionAnswer(Layout):
         asked = "--prompt" if self.options.prompt else self.options.trained_prompt and "the adapter's prompt"
         return super().describe() + (f", asking {asked}" if asked and not self._question else "")
 
-    def drafts(self, row: Row, pictures: Pictures) -> tuple[list[Draft], list[str]]:
-        drafts = read_history(row.get(self._history), pictures) if self._history else []
-        replies, others = read_answer(row.get(self._answer), self._answer, pictures)
+    def drafts(self, row: Row, media: MediaFinder) -> tuple[list[Draft], list[str]]:
+        drafts = read_history(row.get(self._history), media) if self._history else []
+        replies, others = read_answer(row.get(self._answer), self._answer, media)
         question = unpacked(row.get(self._question)) if self._question else None
         extra = row.get(self._input) if self._input else None
         if is_messages(question):
-            return drafts + pairs.after(with_input(read_messages(question, pictures), extra), replies), others
+            return drafts + pairs.after(with_input(read_messages(question, media), extra), replies), others
         if pairs.holds_prompt(replies):
             return drafts + with_input(replies, extra), others
         if not values.is_blank(extra):
@@ -51,4 +51,4 @@ class QuestionAnswer(Layout):
             raise RowError("no question", "the question is empty", "write it, or give one for such rows with --prompt")
         if isinstance(question, list) and len(question) > 1 and all(isinstance(item, str) for item in question):
             raise RowError("not text", f"the row has a list of {len(question)} questions", "give each its own row")
-        return [*drafts, draft("user", question, pictures), *replies], others
+        return [*drafts, draft("user", question, media), *replies], others

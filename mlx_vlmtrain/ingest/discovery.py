@@ -5,30 +5,87 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
-from ..unused_inputs import is_bookkeeping
+from ..unused_inputs import UnusedInputs, is_bookkeeping
+from . import sidecars
 from .archives import is_archive, plain_name, unpacked
-from .cards import CARD_FILE, Subset, declared_subset
 from .columns import listed
-from .formats import DATA_SUFFIXES, cvat, file_table, sidecars, workbooks, yolo
+from .formats import config_format, file_table, format_by_suffix, has_subsets, is_data_file
+from .hub import CARD_FILE, Subset, declared_subset, fetch_dataset, is_hub_id
+from .in_memory import object_splits
 from .listing import entries, files_under, is_picture, without_output
-from .mixed_folders import clips_and_documents, name_left_out
-from .picture_folders import PictureFolder
-from .source import ClassNames, Reading, Table
-from .splits import WHOLE, Splits, choose_splits, kind_of, split_folders, split_in
+from .picture_folders import PictureFolder, clips_and_documents, name_left_out
+from .source import ClassNames, Reading, ReadOptions, Table
+from .splits import WHOLE, Splits, choose_splits, split_folders, split_in, split_kind
 
 _VERSION = re.compile(r"(?<![a-z])(?:v|ver|version|rev|draft|final|copy|backup)[ _.-]?[\d.]+|\(\d+\)", re.IGNORECASE)
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # WebDataset's shard-{000..009}.tar
 
 
-def folder_splits(folder: Path, finding: Reading, data: str) -> Splits:
-    finder, options = _Finder(folder, finding), finding.options
+@contextmanager
+def find_splits(data: Any, options: ReadOptions, validation: bool) -> Iterator[tuple[str, Splits, Reading]]:
+    """The data's name and its splits. Errors of the disk inside the block are explained too."""
+    options.check()
+    is_path = isinstance(data, str | os.PathLike)
+    name = os.fsdecode(data) if is_path else "the validation data" if validation else "the data"
+    search = Reading(options, UnusedInputs(options.ignore))
+    try:
+        splits = _path_splits(data, search, validation) if is_path else object_splits(data)
+        if not splits:
+            raise InputError(f"{name} has no rows. Fix: give data with at least one example.")
+        yield name, splits, search
+    except OSError as error:
+        if not is_path:  # raised by the caller's own iterator
+            raise
+        cause = f"{error.filename or name} cannot be read ({error.strerror or error})"
+        raise InputError(f"{cause}. Fix: check the path and its permissions.") from error
+    except UnicodeError as error:
+        raise InputError(f"{name} is not valid text ({error}). Fix: save it again, as UTF-8.") from error
+
+
+def _path_splits(data: str | os.PathLike[str], search: Reading, validation: bool) -> Splits:
+    name = os.fsdecode(data)
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        search.folder = path
+        return _folder_splits(path, search, name)
+    if is_archive(path):
+        return _archive_splits([path], search)
+    if form := config_format(path):
+        return form.config_splits(path, path.parent, search)
+    if name and os.path.exists(path):
+        if search.options.subset and not validation and not has_subsets(path):
+            raise InputError(f"{name} is one file, and has no subsets. Fix: leave out --hf-dataset-config.")
+        return {WHOLE: lambda reading: [file_table(path, path.name, reading)]}
+    if _RANGE.search(name):
+        return _archive_splits(_numbered_paths(str(path)), search)
+    if isinstance(data, str) and is_hub_id(name):
+        search.repository = fetch_dataset(name, search.options, validation)
+        return _folder_splits(search.repository, search, name)
+    raise InputError(f"{name!r} does not exist. Fix: give a data file, a folder, or a hub dataset as owner/name.")
+
+
+def _numbered_paths(pattern: str) -> list[Path]:
+    before, first, last, after = _RANGE.split(pattern, maxsplit=1)
+    paths = []
+    for number in range(int(first), int(last) + 1):
+        paths.append(Path(f"{before}{number:0{len(first)}}{after}"))
+        if not is_archive(paths[-1]):
+            raise InputError(f"{paths[-1]} is missing, or is no archive. Fix: correct the range in {pattern}.")
+    return paths
+
+
+def _folder_splits(folder: Path, search: Reading, data: str) -> Splits:
+    finder, options = _FolderSearch(folder, search), search.options
     subset = declared_subset(folder, options, data)
     if subset:
-        finding.use("subset")
-        finding.files.append(folder / CARD_FILE)
+        search.use("subset")
+        search.files.append(folder / CARD_FILE)
         if not subset.patterns:
             return finder.splits(folder / subset.folder)
         return {split: partial(finder.declared, subset, split) for split in subset.patterns}
@@ -37,21 +94,21 @@ def folder_splits(folder: Path, finding: Reading, data: str) -> Splits:
         return finder.splits(folder)
     for parent in (folder, folder / "data"):
         if (parent / name).is_dir():
-            finding.use("subset")
+            search.use("subset")
             return finder.splits(parent / name)
     if not options.subset:
         return finder.splits(folder)
-    if any(path.suffix.lower() in workbooks.SUFFIXES for path in entries(folder)):
+    if any(map(has_subsets, entries(folder))):
         raise InputError(f"{data} has no subset {name!r}. Fix: to choose a sheet, give the workbook itself as --data.")
     names = listed(path.name for path in entries(folder) if path.is_dir())
     raise InputError(f"{data} has no subset {name!r} (its folders: {names}). Fix: correct --hf-dataset-config.")
 
 
-def archive_splits(archives: Sequence[Path], finding: Reading) -> Splits:
+def _archive_splits(archives: Sequence[Path], search: Reading) -> Splits:
     """One archive is read as the folder that it holds. Several are shards, as of a WebDataset."""
     if len(archives) == 1:
-        finding.folder = unpacked(archives[0], finding)
-        return folder_splits(finding.folder, finding, str(archives[0]))
+        search.folder = unpacked(archives[0], search)
+        return _folder_splits(search.folder, search, str(archives[0]))
     return {split: partial(_archive_tables, own) for split, own in _by_split(list(archives)).items()}
 
 
@@ -59,15 +116,13 @@ def _archive_tables(archives: list[Path], reading: Reading) -> Iterator[Table]:
     _require_shards(archives)
     for archive in archives:
         folder = unpacked(archive, reading)
-        for table in _Finder(folder, reading).part(folder, reading):
+        for table in _FolderSearch(folder, reading).part(folder, reading):
             table.records = ((where.within(archive.name), row) for where, row in table.records)
             yield table
 
 
 def _is_data(path: Path) -> bool:
-    name = plain_name(path)
-    is_table = name.suffix.lower() in DATA_SUFFIXES or cvat.is_export(path)
-    return is_table and not is_bookkeeping("file", name.name) and not path.is_dir()
+    return is_data_file(path) and not is_bookkeeping("file", plain_name(path).name) and not path.is_dir()
 
 
 def _is_metadata(path: Path) -> bool:
@@ -83,7 +138,7 @@ def _tables_among(files: Sequence[Path], is_whole_tree: bool = True) -> list[Pat
         paired = _json_sidecars(files)
     kinds = {(path.parent, path.suffix.lower()) for path in paired}
     tables = [path for path in data if (path.parent, path.suffix.lower()) not in kinds or _is_metadata(path)]
-    plain = [path for path in tables if path.suffix.lower() in set(DATA_SUFFIXES) - set(workbooks.SUFFIXES)]
+    plain = [path for path in tables if format_by_suffix(path) and not has_subsets(path)]
     return sorted(plain or tables)
 
 
@@ -91,12 +146,12 @@ def _json_sidecars(files: Sequence[Path]) -> set[Path]:
     """Of clips and PDFs. A lone data.json, or a train.json, is a table even beside a PDF of its name."""
     sets = sidecars.pair_up(files, clips_and_documents(files)).values()
     found = {path for pairs in sets for path in pairs.values() if path.suffix.lower() == ".json"}
-    return found if len({path for path in found if not kind_of(path.stem)}) > 1 else set()
+    return found if len({path for path in found if not split_kind(path.stem)}) > 1 else set()
 
 
-class _Finder:
-    def __init__(self, base: Path, finding: Reading) -> None:
-        self.base, self.finding = base, finding  # places are named from `base`
+class _FolderSearch:
+    def __init__(self, base: Path, search: Reading) -> None:
+        self.base, self.search = base, search  # places are named from `base`
 
     def splits(self, folder: Path) -> Splits:
         paths = list(filter(self._is_wanted, entries(folder)))
@@ -110,10 +165,12 @@ class _Finder:
             tables = [path for path in _tables_among(self._files_under(folder)) if path.parent == folder]
         if tables:
             return {split: partial(self._shards, own) for split, own in _by_split(tables).items()}
-        configs = list(filter(yolo.is_config, paths))
+        configs = {path: form for path in paths if (form := config_format(path))}
         if len(configs) > 1:
             raise InputError(f"{folder} holds {listed(path.name for path in configs)}. Fix: give the path of one.")
-        return yolo.config_splits(configs[0], self.base, self.finding) if configs else self._below(folder, folders)
+        for path, form in configs.items():
+            return form.config_splits(path, self.base, self.search)
+        return self._below(folder, folders)
 
     def _below(self, folder: Path, folders: list[Path]) -> Splits:
         """For a folder with no table of its own."""
@@ -123,7 +180,7 @@ class _Finder:
             return self.splits(folders[0])  # as an archive wraps what it holds
         tables = _tables_among(files)
         named = {folder / name: split for name, split in split_folders([path.name for path in folders]).items()}
-        has_train = any(kind_of(split) == "train" for split in named.values())
+        has_train = any(split_kind(split) == "train" for split in named.values())
         are_splits = len(set(named.values())) == len(named) and (has_train or len(named) == len(folders))
         holders = [*tables, *filter(is_archive, files)]
         if are_splits and any(split in path.parents for path in holders for split in named):
@@ -133,9 +190,9 @@ class _Finder:
         archives = [path for path in files if is_archive(path) and path.parent in (folder, folder / "data")]
         if archives and not any(map(is_picture, files)):
             why = f"The archive beside them is read. To use them instead, give --ignore {archives[0].name}"
-            name_left_out(clips_and_documents(files), self.base, why, self.finding)
-            return archive_splits(archives, self.finding)
-        splits = PictureFolder(folder, files, self.base, self.finding).splits()
+            name_left_out(clips_and_documents(files), self.base, why, self.search)
+            return _archive_splits(archives, self.search)
+        splits = PictureFolder(folder, files, self.base, self.search).splits()
         # An empty val/ is a fault to report, and no reason to hold out training rows instead.
         empty = {split: partial(self.part, path) for path, split in named.items() if not entries(path)}
         return splits if WHOLE in splits else empty | splits
@@ -160,7 +217,7 @@ class _Finder:
 
     def _is_wanted(self, path: Path) -> bool:
         return not (
-            self.finding.options.ignore and self.finding.unused_inputs.is_ignored(os.path.relpath(path, self.base))
+            self.search.options.ignore and self.search.unused_inputs.is_ignored(os.path.relpath(path, self.base))
         )
 
     def _files_under(self, folder: Path) -> list[Path]:
@@ -182,7 +239,7 @@ class _Finder:
 
     def part(self, folder: Path, reading: Reading) -> Iterator[Table]:
         """The rows of one split's folder."""
-        inner = _Finder(self.base, reading).splits(folder)
+        inner = _FolderSearch(self.base, reading).splits(folder)
         chosen, _ = choose_splits(str(folder), inner, None, validation=False)
         yield from inner[chosen](reading)
 
@@ -233,5 +290,5 @@ def _by_split(files: list[Path]) -> dict[str, list[Path]]:
         by_split.setdefault(split_in(plain_name(path).stem) or WHOLE, []).append(path)
     # Beside train.jsonl, other files are not rows. Beside only test.jsonl, they may be the training set.
     others = by_split.pop(WHOLE, [])
-    has_train = any(kind_of(split) == "train" for split in by_split)
+    has_train = any(split_kind(split) == "train" for split in by_split)
     return by_split if has_train or not others else {WHOLE: files}

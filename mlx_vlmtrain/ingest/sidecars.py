@@ -3,35 +3,36 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...data.conversation import Place
-from ...errors import InputError, RowError
-from ...system import limits
-from ...unused_inputs import UnusedInputs, is_bookkeeping
-from ..columns import KNOWN, Columns, listed, plain
-from ..json_parser import JsonParser
-from ..kinds import kind_named
-from ..listing import composed, file_cell, is_picture
-from ..source import Reading, Record, Table
-from ..splits import kind_of
-from ..values import as_text
-from . import labelme, regions, voc, yolo
-from .data_file import DataFile
-from .other_tools import EXPORT_ADVICE, look_like_boxes, refuse_other_tool
+from ..data.conversation import Place
+from ..errors import InputError, RowError
+from ..system import limits
+from ..unused_inputs import UnusedInputs, is_bookkeeping
+from .columns import KNOWN, Columns, listed, plain
+from .formats import formats_of, is_nested_row
+from .formats.data_file import DataFile, SidecarFormat, SidecarReader, Sidecars, sample_texts
+from .formats.other_tools import EXPORT_ADVICE, look_like_boxes, refuse_other_tool
+from .kinds import kind_named
+from .listing import composed, file_cell, is_picture
+from .source import Reading, Record, Table
+from .splits import split_kind
+from .values import JsonParser, as_text, parsed_texts
 
 _TEXT = (".txt", ".caption", ".cls", ".md")
-READABLE = (*_TEXT, ".json", ".xml")
 _ANSWER_SETS: tuple[str, ...] = ("txt", "cls")
+_ANSWER, _ROWS = "answer", "rows"  # what files hold that are in no format of their own
 _NOT_ANSWERS = ("classes", "labels")
-_SAMPLE = 30  # files that decide how all are read
 
 Pairs = dict[Path, Path]  # the file of each picture
-Cells = Callable[[str], list[Any]]  # from a file's text to its rows
+
+
+def readable_suffixes() -> tuple[str, ...]:
+    return (*_TEXT, ".json", *(form.suffix for form in formats_of(SidecarFormat)))
 
 
 def pair_up(files: Sequence[Path], subjects: Sequence[Path] | None = None) -> dict[str, Pairs]:
@@ -56,7 +57,7 @@ def pair_up(files: Sequence[Path], subjects: Sequence[Path] | None = None) -> di
         if not owners and path.parent not in picture_folders:
             owners = _nearest(pictures[key], path)
         for picture in owners:
-            folder = [name for name in path.parent.parts if name not in picture.parent.parts and not kind_of(name)]
+            folder = [name for name in path.parent.parts if name not in picture.parent.parts and not split_kind(name)]
             ending = (stem[len(key) :] + path.suffix.lower())[1:]
             sets.setdefault(f"{folder[0]}/{ending}" if folder else ending, {})[picture] = path
     return {name: pairs for name, pairs in sets.items() if len(pairs) > 1 or not _is_chance(pairs, pictures)}
@@ -73,12 +74,16 @@ def _is_chance(pairs: Pairs, pictures: Mapping[str, list[Path]]) -> bool:
     """One table that has the stem of one picture among many, such as train.json beside train.png."""
     ((_, path),) = pairs.items()
     suffix = path.suffix.lower()
-    return suffix not in (".txt", ".xml") and (len(pictures) > 2 or suffix not in READABLE)
+    return suffix not in (".txt", ".xml") and (len(pictures) > 2 or suffix not in readable_suffixes())
 
 
 def choose_set(sets: dict[str, Pairs], base: Path, reading: Reading) -> tuple[Pairs, str | None]:
     """The files that hold the answers, and the role by which --columns chose them, if it did."""
-    sets = {name: pairs for name, pairs in sets.items() if name.endswith(tuple(suffix[1:] for suffix in READABLE))}
+    sets = {
+        name: pairs
+        for name, pairs in sets.items()
+        if name.endswith(tuple(suffix[1:] for suffix in readable_suffixes()))
+    }
     for role in ("answer", "boxes"):
         wanted = (reading.options.named_column(role) or "").strip("./")
         named = [name for name in sets if wanted in (name, *name.split("/"))]
@@ -110,50 +115,49 @@ def table(
 ) -> Table:
     """`pictures` are those of one split. `pairs` and `files` are those of the whole folder."""
     own = [pairs[picture] for picture in pictures if picture in pairs]
-    suffix, sample = own[0].suffix.lower(), _sample(own, reading)
-    is_yolo = (
-        suffix == ".txt" and role != "answer" and (role == "boxes" or _is_yolo(sample, list(pairs.values()), reading))
-    )
-    cells: Cells
-    if is_yolo:
-        classes = yolo.classes_among(files, reading)
-        cells, what = lambda text: [{"objects": yolo.annotation(text, classes, reading)}], "YOLO boxes"
-        yolo.note_backgrounds(len(pictures) - len(own), reading)
-    elif suffix == ".xml":
-        cells, what = lambda text: [{"objects": voc.annotation(text, reading)}], "Pascal VOC boxes"
-    elif suffix == ".json":
-        cells, what = _json_cells(sample, role, reading, list(pairs.values()))
-    else:
-        cells, what = lambda text: [{"label" if suffix == ".cls" else "caption": text}], "answer"
-    if what == "answer" and role is None:
-        _refuse_labels(sample, own[0], base, reading)
+    suffix, every = own[0].suffix.lower(), list(pairs.values())
+    sidecars = Sidecars(sample_texts(own, reading), every, files, len(pictures) - len(own), role, reading)
+    reader = _reader(suffix, sidecars)
+    what, is_text = reader.holds, suffix in _TEXT
+    if what == _ANSWER and role is None:
+        _refuse_labels(sidecars.sample, own[0], base, reading)
     is_beside = any(path.parent == picture.parent for picture, path in pairs.items())
     place = "beside it" if is_beside else f"in {os.path.relpath(own[0].parent, base)}"
     reading.note(f"each image's {what} {'are' if what.endswith('s') else 'is'} the {suffix} file {place}")
 
     def records() -> Iterator[Record]:
-        named = _names_in(own, reading) if what == "rows" and reading.options.unanswered else None
+        named = _names_in(own, reading) if what == _ROWS and reading.options.unanswered else None
         for picture in pictures:
             where, path = Place(os.path.relpath(picture, base)), pairs.get(picture)
-            if path is None and not is_yolo:
-                if what == "rows":  # which may name any pictures
+            if path is None and not reader.is_optional:
+                if what == _ROWS:  # which may name any pictures
                     if named is not None and picture.name not in named:
                         yield where, file_cell(picture)
                     continue
                 cause = f"there is no {picture.stem}{suffix} {place}"
                 yield where, RowError("no answer", cause, "add it, or remove the image")
                 continue
-            if path and (is_yolo or suffix not in _TEXT):  # the fault would be inside that file
+            if path and not (is_text and what == _ANSWER):  # the fault would be inside that file
                 where = Place(os.path.relpath(path, base))
             try:
-                most = limits.MAX_TEXT_CHARS if suffix in _TEXT else limits.MAX_ROW_CHARS
-                rows = cells(DataFile(path, path.name, reading).whole_text(most) if path else "")
+                most = limits.MAX_TEXT_CHARS if is_text else limits.MAX_ROW_CHARS
+                rows = reader.rows(DataFile(path, path.name, reading).whole_text(most) if path else "")
                 yield from ((where, _with_picture(row, picture, reading)) for row in rows)
             except RowError as error:
                 yield where, error
         yield from _orphans(own, set(pairs.values()), files, base, reading)
 
-    return Table(records(), own[0].parent if what == "rows" else None, roles={role: None} if role else {})
+    return Table(records(), own[0].parent if what == _ROWS else None, roles={role: None} if role else {})
+
+
+def _reader(suffix: str, sidecars: Sidecars) -> SidecarReader:
+    """Returns the reader of the first format that takes these files, or else one for plain text or plain JSON."""
+    for form in formats_of(SidecarFormat):
+        if form.suffix == suffix and (reader := form.reader(sidecars)):
+            return reader
+    if suffix == ".json":
+        return _json_reader(sidecars)
+    return SidecarReader(_ANSWER, lambda text: [{"label" if suffix == ".cls" else "caption": text}])
 
 
 def _refuse_labels(sample: list[str], first: Path, base: Path, reading: Reading) -> None:
@@ -173,7 +177,7 @@ def are_rows(pairs: Pairs, reading: Reading) -> bool:
     """Whether the files hold questions too."""
     paths = [path for path in pairs.values() if path.suffix.lower() == ".json"]
     quiet = replace(reading, unused_inputs=UnusedInputs(), files=[])
-    return bool(paths) and _json_cells(_sample(paths, quiet), None, quiet, ())[1] == "rows"
+    return bool(paths) and _reader(".json", Sidecars(sample_texts(paths, quiet), (), (), 0, None, quiet)).holds == _ROWS
 
 
 def _names_in(paths: Sequence[Path], reading: Reading) -> set[str]:
@@ -185,50 +189,20 @@ def _names_in(paths: Sequence[Path], reading: Reading) -> set[str]:
     return names
 
 
-def _sample(paths: Sequence[Path], reading: Reading) -> list[str]:
-    texts = []
-    for path in paths[:: len(paths) // _SAMPLE + 1]:
-        with suppress(RowError):  # reported with its row
-            texts.append(DataFile(path, path.name, reading).whole_text())
-    return texts
-
-
-def _is_yolo(sample: list[str], everywhere: list[Path], reading: Reading) -> bool:
-    """A split may have no objects at all."""
-    return yolo.looks_like_labels(sample if any(sample) else _sample(everywhere, reading))
-
-
-def _json_cells(sample: list[str], role: str | None, reading: Reading, every: Sequence[Path]) -> tuple[Cells, str]:
-    parse, documents = JsonParser().parse, []
-    for text in sample:
-        with suppress(RowError):
-            documents.append(parse(text))
-    if documents and all(map(labelme.fits, documents)) and role != "answer":
-        column = reading.options.named_column("answer")
-        if column == "flags" or not (role == "boxes" or any(_has_shapes(path, reading) for path in every)):
-            return lambda text: [{column or "label": labelme.label(_labelme(parse(text)))}], "LabelMe flags"
-        return lambda text: [{"objects": labelme.annotation(_labelme(parse(text)), reading)}], "LabelMe boxes"
+def _json_reader(sidecars: Sidecars) -> SidecarReader:
+    """Reads each file as its picture's rows if most have the usual columns, and otherwise as its answer."""
+    parse, documents, role, reading = JsonParser().parse, parsed_texts(sidecars.sample), sidecars.role, sidecars.reading
     rows = [row for document in documents for row in (document if isinstance(document, list) else [document])]
-    has_regions = any(isinstance(row, dict) and regions.fits(row, reading) for row in rows)
-    if role is None and (has_regions or sum(_is_row(row, reading) for row in rows) > len(rows) / 2):
-        return lambda text: _as_list(parse(text)), "rows"
+    has_nested_rows = any(isinstance(row, dict) and is_nested_row(row, reading) for row in rows)
+    if role is None and (has_nested_rows or sum(_is_row(row, reading) for row in rows) > len(rows) / 2):
+        return SidecarReader(_ROWS, lambda text: _as_list(parse(text)))
     keys = Columns({key: None for row in rows if isinstance(row, dict) for key in row}, {}, {}).candidates("answer")
     if keys and role is None:
         reading.unused_inputs.remark(
             f"Each JSON file is trained whole. To train one key, name it, as in --columns answer={keys[0]}; "
             "--columns answer=json says that the whole is meant."
         )
-    return lambda text: [{"answer": as_text(parse(text), "the file") if text else ""}], "answer"
-
-
-def _labelme(document: Any) -> Any:
-    if not labelme.fits(document):
-        raise RowError("not a row", "the file is not LabelMe's, as the others are", "save it again from LabelMe")
-    return document
-
-
-def _has_shapes(path: Path, reading: Reading) -> bool:
-    return any(re.search(r'"shapes"\s*:\s*\[\s*\{', text) for text in _sample([path], reading))
+    return SidecarReader(_ANSWER, lambda text: [{"answer": as_text(parse(text), "the file") if text else ""}])
 
 
 def _as_list(document: Any) -> list[Any]:
@@ -267,7 +241,7 @@ def _orphans(
     for path in files:
         is_alike = path.suffix.lower() == suffix and path.parent in folders and path not in used
         is_other = path in read or path.stem.lower() in _NOT_ANSWERS or is_bookkeeping("file", path.name)
-        if is_alike and not is_other and not (kind_of(path.stem) and path.parent == base):
+        if is_alike and not is_other and not (split_kind(path.stem) and path.parent == base):
             reading.files.append(path)
             fault = orphan
             if stray := strays.get(path.with_suffix("")):

@@ -1,24 +1,29 @@
 """Cells that hold boxes and labels, in each of the shapes that datasets use."""
 
 import math
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from ...data.boxes import Annotation, Box, Corners
-from ...data.conversation import Place
-from ...errors import InputError, RowError
-from .. import values
-from ..columns import listed, plain
-from ..source import Reading
+from ..data.boxes import BOX_TAG, REF_TAG, Annotation, Box, Corners
+from ..data.conversation import Conversation, Place
+from ..errors import InputError, RowError
+from ..system.console import counted
+from . import values
+from .columns import listed, plain
+from .source import Reading
 
 POINT_KEYS = ("points", "point", "point_2d")
 BOX_KEYS = ("bbox", "bboxes", "box", "boxes", *POINT_KEYS)
 UNNAMED = "object"  # the label where the data has none
 LABEL_KEYS = ("ref", "category_name", "name", "category", "categories", "label", "labels", "class", "category_id")
+_TAGS = re.compile(f"{REF_TAG}|{BOX_TAG}")
+_NOT_PROSE = re.compile(rf"{REF_TAG}|{BOX_TAG}|bbox_2d|label|json|\W")
 _SCALES = {"": None, "normalized": 1, "100": 100, "1000": 1000}
 _SWIFT_TYPES = {"real": "xyxy", "norm1": "xyxy-normalized", "norm1000": "xyxy-1000"}
 
@@ -188,3 +193,47 @@ def with_names(cell: Any, column: str, class_names: Mapping[str, Sequence[str]])
             raise invalid(f"the class id {cell} has no name", "label the box, or use a split with labels")
         return names[cell]
     return cell
+
+
+def with_tagged_boxes(conversation: Conversation, cell: Any, reading: Reading) -> Conversation | None:
+    """ms-swift's grounding rows: text with <ref-object> and <bbox> tags, and the `objects` that fill them."""
+    tags = [tag for turn in conversation.turns for tag in _TAGS.findall(turn.text)]
+    found = object_columns(cell) if tags and not values.is_blank(cell) else None
+    if found is None:
+        return None
+    refs = tuple(map(label_text, label_list(found.get("ref"))))
+    boxes = box_list(found.get("bbox"))
+    for tag, given, name in ((REF_TAG, refs, "ref"), (BOX_TAG, boxes, "bbox")):
+        if tags.count(tag) != len(given):
+            cause = f"the text has {counted(tags.count(tag), f'{tag} tag')}, and `objects` has {len(given)} in `{name}`"
+            raise RowError("placeholder mismatch", cause, "give one for each tag")
+    answer = conversation.turns[-1].text
+    labels = _tag_labels(tags, refs, answer)
+    tagged = from_objects({"ref": [], **found}, conversation.where, reading, labels)
+    # An answer that is nothing but its boxes is a list of objects, which each family has its own way to write.
+    is_list = boxes and answer.count(BOX_TAG) == len(boxes) and not _NOT_PROSE.sub("", answer)
+    return annotated(conversation, replace(tagged, refs=refs, inline=not is_list))
+
+
+def _tag_labels(tags: list[str], refs: tuple[str, ...], answer: str) -> list[str]:
+    """Each box is named by the phrase before it, or by the one after it where the answer is written that way."""
+    count, own = tags.count(BOX_TAG), _TAGS.findall(answer)
+    if count and own == [BOX_TAG, REF_TAG] * count:
+        return list(refs[-count:])
+    labels, phrases = [], iter(refs)
+    label = refs[0] if refs else "object"
+    for tag in tags:
+        if tag == REF_TAG:
+            label = next(phrases)
+        else:
+            labels.append(label)
+    return labels
+
+
+def annotated(conversation: Conversation, annotation: Annotation) -> Conversation:
+    if len(conversation.images) != 1:
+        cause = f"the row has boxes and {counted(len(conversation.images), 'image')}"
+        raise invalid(cause, "give each such row exactly one image")
+    if conversation.rejected:
+        raise invalid("a preference pair has structured boxes", "write both answers out as text")
+    return replace(conversation, annotation=annotation)

@@ -15,7 +15,7 @@ from .columns import listed, plain
 from .kinds import IMAGE_SUFFIXES, SUFFIXES, is_video, kind_named, split_pages
 from .listing import composed, shared_start
 from .source import Reading
-from .splits import kind_of, split_in
+from .splits import split_in, split_kind
 
 _DEEPEST = 5  # folders
 _LONGEST_NAME = 1024
@@ -41,7 +41,7 @@ class Uploaded(str):
     """A path on a labelling tool's server, of which only the end can be trusted."""
 
 
-class Pictures:
+class MediaFinder:
     """Those of one table."""
 
     def __init__(self, root: Path | None, table_name: str, reading: Reading) -> None:
@@ -101,7 +101,7 @@ class Pictures:
         ):
             return []  # cats/1.jpg is not dogs/1.jpg
         found = [path for path, depth in zip(found, depths) if depth == max(depths)]
-        wanted = kind_of(split_in(self._table_stem) or "train")
+        wanted = split_kind(split_in(self._table_stem) or "train")
         return [path for path in found if wanted in self._splits_of(path)] or found
 
     def exists(self, path: str) -> bool:
@@ -135,7 +135,7 @@ class Pictures:
         return self._is_bare[folder, kind]
 
     def _splits_of(self, path: Path) -> set[str | None]:
-        return {kind_of(split_in(part) or "") for part in Path(os.path.relpath(path.parent, self._top)).parts[-3:]}
+        return {split_kind(split_in(part) or "") for part in Path(os.path.relpath(path.parent, self._top)).parts[-3:]}
 
     def _by_name(self, kind: str) -> dict[str, list[Path]]:
         """Also by stem, and by `#` and the number that ends the stem: COCO's id 9 is 000000000009.jpg."""
