@@ -1,4 +1,4 @@
-"""Files of version 1 have no `original` column, but the journal beside one knows the answers and the lines."""
+"""Reads older versions of the files that this product stores, so that all other code knows only the current ones."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,10 @@ def _rename_fields(row: ResultRow) -> None:
 
 
 def _find_originals(rows: Sequence[ResultRow], journal: Journal) -> None:
-    """Gives a row the answer with which its line is one that was written. Any other could be another row's."""
+    """Recovers `original`, which version 1 lacks, from the journal's answers and its digests of the written lines.
+
+    A row gets an answer only if its line with that answer is one that was written. Any other could be another row's.
+    """
     wanting = [row for row in rows if row.original is None and "original" not in row.cells]
     if not wanting:
         return

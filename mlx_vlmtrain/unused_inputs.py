@@ -1,7 +1,7 @@
-"""The one rule for what the input holds and training does not use: a column, a key, or a file.
+"""Decides what happens to a column, a key or a file that the input holds and that training does not use.
 
-Bookkeeping passes in silence. What would change the result stops the run. Anything else is named. `--ignore` settles
-each of them.
+Bookkeeping, such as an id or a licence, passes in silence. What would change the result stops the run. Anything else
+is named in a warning. `--ignore` settles each of them.
 """
 
 import re
@@ -14,7 +14,7 @@ from .errors import InputError
 from .system.console import counted
 
 Kind = Literal["column", "key", "sheet", "file", "model file"]
-SHOWN, SHOWN_COLUMNS = 5, 40  # names of each kind
+SHOWN, SHOWN_COLUMNS = 5, 40  # how many names of each kind a warning shows
 
 # All are matched against a whole name in lower case, with _ for spaces and hyphens.
 _BOOKKEEPING: dict[Kind, str] = {
@@ -32,7 +32,7 @@ _BOOKKEEPING: dict[Kind, str] = {
     ),
     "model file": r"(optimizer|scheduler|scaler|rng_state|training_args|trainer_state|pytorch_model|\d+_adapters)\W?.*",
 }
-# What is lost without it, and how to keep it.
+# These names are needed. Each has what would be lost without it, and how to keep it.
 _NEEDED: dict[Kind, dict[str, tuple[str, str]]] = {
     "column": {
         r"hint|context|passage|paragraph": (
@@ -55,13 +55,15 @@ _NEEDED: dict[Kind, dict[str, tuple[str, str]]] = {
 
 
 class UnusedInputs:
+    """This gathers the unused names and the remarks about one input, and gives them as warnings."""
+
     def __init__(self, ignored: Sequence[str] = ()) -> None:
         self._patterns = [_plain(pattern) for pattern in ignored]
         self._named: dict[Kind, dict[str, None]] = {}
         self._remarks: dict[str, str] = {}
 
     def is_ignored(self, name: str) -> bool:
-        """A path is ignored by its own name or by any folder's."""
+        """Returns whether --ignore covers the name. A path is ignored by its own name or by any folder's."""
         if not self._patterns:
             return False
         parts = PurePath(_plain(name)).parts
@@ -69,7 +71,7 @@ class UnusedInputs:
         return any(form == pattern or fnmatchcase(form, pattern) for form in forms for pattern in self._patterns)
 
     def add(self, kind: Kind, name: str, where: object, is_rewarded: bool = False) -> None:
-        """`name` holds something, and is not used, unless by reward functions."""
+        """Records a name that holds something and is not used, unless by reward functions. Raises if it is needed."""
         if name in self._named.get(kind, ()) or self.is_ignored(name) or is_bookkeeping(kind, name):
             return
         for pattern, (loss, fix) in _NEEDED.get(kind, {}).items():
@@ -83,13 +85,13 @@ class UnusedInputs:
             self._named.setdefault(kind, {})[name] = None
 
     def stop(self, name: str, cause: str, fix: str) -> None:
-        """For what only its reader can tell is needed. Returns if the user has said to do without it."""
+        """Raises for something that is needed and would be left out, unless the user has said to do without it."""
         if not self.is_ignored(name):
             word = name if re.fullmatch(r"[\w./-]+", name) else repr(name)
             raise InputError(f"{cause}. Fix: {fix}, or do without it with --ignore {word}.")
 
     def remark(self, text: str, topic: str | None = None) -> None:
-        """For something that is used in part, or in one of two ways. Only the first on each `topic` is kept."""
+        """Records a warning about something that is used in part, or in one of two ways. Each `topic` gets only one."""
         self._remarks.setdefault(topic or text, text)
 
     def warnings(self) -> list[str]:

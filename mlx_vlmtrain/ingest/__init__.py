@@ -1,6 +1,16 @@
-"""Reads data as people have it into conversations. Readers open no images and know no models.
+"""Reads data, as people have it, into conversations. Nothing here opens an image or knows a model.
 
-A format (formats/) turns bytes into records, and a layout (layouts/) turns a record into a conversation.
+    path --discovery.py--> splits --formats/--> tables of records --collect.py, layouts/--> conversations
+
+1. `discovery.find_splits` looks at a file, a folder, an archive, a hub id or a Python object, and returns a function
+   for each split. A folder with no table goes to picture_folders.py, and its label files to sidecars.py.
+2. Calling a split's function gives `Table`s. A format (`formats.FORMATS`) turns a file into the table's records, each
+   of which is a dict of cells with its place in the file.
+3. `collect.collect` picks a layout (`layouts.LAYOUTS`) from each record's columns, such as TRL's `messages`, and the
+   layout makes a `Conversation` of it. A record that cannot be used becomes a `BadRow`.
+
+`read` does all three for training and scoring, and `questions.read_questions` for rows that are only to be answered.
+A new format or layout is one module, and one line in its table.
 """
 
 from collections import Counter
@@ -20,14 +30,15 @@ __all__ = ["ReadOptions", "Source", "read"]
 def read(data: Any, options: ReadOptions = ReadOptions(), *, validation: bool = False) -> Source:  # noqa: B008 (frozen)
     """Reads a file, a folder, a hub id, an iterable of dicts, a `datasets.Dataset` or a `DatasetDict`.
 
-    Faults of single rows are returned in `Source.bad`; a fault of the whole raises InputError.
-    With `validation`, data that has splits gives its validation split, or else its test split.
+    Faults of single rows are returned in `Source.bad`, and a fault of the whole raises InputError. With `validation`,
+    data that has splits gives its validation split, or else its test split.
     """
     with find_splits(data, options, validation) as (name, splits, search):
         return _read_splits(name, splits, search, validation)
 
 
 def _read_splits(name: str, splits: Splits, search: Reading, validation: bool) -> Source:
+    """Reads the chosen split and the one that validates it. Splits come from files and folders, or from a column."""
     wanted = search.options.split
     # With one part, --split may be meant for a column.
     chosen, held_out = choose_splits(name, splits, wanted if len(splits) > 1 else None, validation)
@@ -58,7 +69,7 @@ def _read_splits(name: str, splits: Splits, search: Reading, validation: bool) -
 
 
 def _source(name: str, rows: Collected, reading: Reading, splits: tuple[str | None, ...] = ()) -> Source:
-    """Of the rows that a column puts in `splits`, or else of all."""
+    """Returns a Source of the rows that a column puts in `splits`, or of all rows if none are given."""
     own = [row for row, split in zip(rows.results, rows.splits or ()) if split in splits] if splits else rows.results
     return Source(
         name,

@@ -36,18 +36,18 @@ Member = tuple[str, IO[bytes]]
 
 
 def is_archive(path: Path) -> bool:
-    """Of many files, unlike train.csv.zip."""
+    """Returns whether the path is an archive of many files, unlike train.csv.zip."""
     return path.name.lower().endswith(_ARCHIVES) and not _ZIPPED_TABLE.search(path.name) and path.is_file()
 
 
 def plain_name(path: Path) -> Path:
-    """train.csv for train.csv.gz."""
+    """Returns the name without its compression, such as train.csv for train.csv.gz."""
     is_packed = path.suffix.lower() in COMPRESSED or _ZIPPED_TABLE.search(path.name)
     return Path(path.stem if is_packed else path.name)
 
 
 def compression_of(path: Path) -> str | None:
-    """Of a single file, by its contents."""
+    """Returns the usual suffix of the compression that a single file's first bytes show, if any."""
     if not path.is_file() or is_archive(path):
         return None
     if _ZIPPED_TABLE.search(path.name):
@@ -58,7 +58,7 @@ def compression_of(path: Path) -> str | None:
 
 
 def unpacked(path: Path, reading: Reading) -> Path:
-    """An archive's folder, or a compressed file's plain copy. What an earlier version of it left is removed."""
+    """Returns an archive's folder, or a compressed file's plain copy. The copy of an earlier version is removed."""
     reading.files.append(path)
     kind = compression_of(path)
     home = (reading.options.unpack_dir or Path(_scratch().name)) / ".unpacked" / _digest(path.resolve())
@@ -90,13 +90,15 @@ def unpacked(path: Path, reading: Reading) -> Path:
 
 
 class _Note(NamedTuple):
+    """A note records which version of an archive was unpacked: digests of its stat and its bytes, and where it went."""
+
     status: str
     content: str
     folder: str
 
 
 def _identified(path: Path, note_file: Path, encoding: str | None) -> _Note:
-    """Runs hold paths into the copy, so it keeps its name while the content is the same, as it is after a chmod."""
+    """Returns the archive's note. Runs hold paths into the copy, so its folder changes only with its content."""
     found = path.stat()
     status, earlier = _digest(found.st_size, found.st_mtime_ns, found.st_ctime_ns, encoding), _Note("", "", "")
     with suppress(OSError, TypeError, ValueError):
@@ -140,7 +142,7 @@ def _members(path: Path, encoding: str | None) -> Iterator[Member]:
 
 
 def _write(members: Iterator[Member], folder: Path, archive: Path) -> None:
-    """Counts the bytes as they come, since an archive may lie about its sizes."""
+    """Writes the members into the folder. It counts bytes as they come, since an archive may lie about its sizes."""
     allowed = max(limits.MAX_UNPACKED_BYTES, limits.MAX_UNPACKED_RATIO * archive.stat().st_size)
     room = allowed
     for name, stream in progress(members, desc=f"Unpacking {archive.name}", unit=" files", leave=False, delay=1):

@@ -1,4 +1,4 @@
-"""Runs the rows of tables through their layouts, and sorts them into good and bad."""
+"""Turns the records of tables into conversations and bad rows, and makes the checks that need all rows at once."""
 
 import itertools
 import re
@@ -36,15 +36,17 @@ _POINTS_AT_A_PICTURE = re.compile(r"\b(image|photo|picture|shown|pictured|visibl
 
 @dataclass(frozen=True)
 class Collected:
+    """This holds the result of each record, in the data's order."""
+
     results: list[Result]
-    splits: list[str | None] | None  # of each result, if a column gives them
+    splits: list[str | None] | None  # the split of each result, if a column gives them
     description: str
     is_classes: bool
 
 
 @dataclass
 class _Schema:
-    """The rows that have one set of keys. JSON rows need not agree, so no schema is taken from the first."""
+    """A schema holds the rows that have one set of keys, and their layout. The rows of a JSON file may have several."""
 
     columns: Columns
     layout: Layout | RowError
@@ -56,6 +58,7 @@ class _Schema:
 
 
 def collect(name: str, tables: Iterable[Table], reading: Reading) -> Collected:
+    """Reads the tables of one split. A table whose first rows fit a RowFormat is rewritten by it first."""
     collector = _Collector(name, reading)
     with progress(desc="Reading rows", unit="row", leave=False, delay=1) as bar:
         for table in tables:
@@ -78,20 +81,22 @@ def _peek(records: Iterable[Record]) -> tuple[list[Record], Iterable[Record]]:
 
 
 class _Collector:
+    """A collector is given each table with `start` and its records with `add`. `finish` checks them as a whole."""
+
     def __init__(self, name: str, reading: Reading) -> None:
         self.name, self.reading = name, reading
         self.chosen, self.trained = dict(reading.options.columns), reading.options.trained_columns
         self.schemas: dict[tuple[Any, ...], _Schema] = {}
         self.results: list[Result] = []
         self._table = Table([])
-        self._pictures = MediaFinder(None, "", reading)
+        self._media = MediaFinder(None, "", reading)
         self._table_starts: list[tuple[str, int]] = []
         self._split_cells: list[Mapping[str, Any] | None] = []
         self._options: dict[int, tuple[Conversation, Options]] = {}
         self._blank_images = _BlankImages(reading)
 
     def start(self, table: Table, sample: list[Mapping[Any, Any]]) -> None:
-        self._table, self._pictures = table, MediaFinder(table.root, table.name, self.reading)
+        self._table, self._media = table, MediaFinder(table.root, table.name, self.reading)
         self._table_starts.append((table.name, len(self.results)))
         self._blank_images.start_table()
         self.reading.used_options.update(f"columns.{role}" for role in table.roles)
@@ -136,12 +141,15 @@ class _Collector:
         return Collected(self.results, splits, self._describe(schemas), self._table.is_classes)
 
     def _find_columns(self, rows: list[dict[str, Any]]) -> None:
-        """The picture's and the answer's, where their names are unusual."""
+        """Guesses the picture's column and the answer's where their names are unusual.
+
+        Pictures may also be inside messages or text, so the sample is first read on trial, to see whether it has any.
+        """
         columns = self._columns(dict.fromkeys(name for row in rows for name in row))
         if not columns.candidates("image"):
             quiet = replace(self.reading.fork(), unused_inputs=UnusedInputs(self.reading.options.ignore))
             trial = _Collector(self.name, quiet)
-            trial.chosen, trial._pictures = self.chosen, MediaFinder(self._table.root, self._table.name, quiet)
+            trial.chosen, trial._media = self.chosen, MediaFinder(self._table.root, self._table.name, quiet)
             for row in rows:
                 trial.add(Place(), row)
             shown = [result.images if isinstance(result, Conversation) else [] for result in trial.results]
@@ -152,7 +160,7 @@ class _Collector:
             blind = [
                 row for row, own in zip(rows, shown) if not own and not any(has_items(row.get(name)) for name in videos)
             ]
-            self.chosen = find_image_column(blind, unused, self._pictures, self.name) | self.chosen
+            self.chosen = find_image_column(blind, unused, self._media, self.name) | self.chosen
         columns = self._columns(columns.names)
         has_target = columns.candidates("messages") or fitting_layout(columns)
         has_subject = [*columns.take_all("image"), *columns.take_all("video")]
@@ -186,7 +194,7 @@ class _Collector:
             _name_classes(cells, taken, self._table.class_names)
         if self._table.is_sheet and ("image" in taken or layout.video_columns):
             self._blank_images.see(position, cells, [*taken.get("image", ()), *layout.video_columns])
-        conversation = layout.read(where, cells, self._pictures)
+        conversation = layout.read(where, cells, self._media)
         if isinstance(row, UncheckedRow):
             conversation = replace(conversation, is_unchecked=True)
         tagged = with_tagged_boxes(conversation, cells[schema.objects], self.reading) if schema.objects else None
@@ -223,6 +231,7 @@ class _Collector:
         return schema
 
     def _check_columns(self) -> None:
+        """Raises if --columns names a column that no row has, or if no row fits any layout."""
         schemas = list(self.schemas.values())
         names = list(dict.fromkeys(name for schema in schemas for name in schema.columns.names))
         missing = Columns(names, self.chosen, self.trained).missing()
@@ -233,7 +242,7 @@ class _Collector:
             raise InputError(f"{self.name}: {commonest.layout}")
 
     def _refuse_stand_ins(self) -> None:
-        """A row that lacks the file's answer column must not be trained on its `label` or `text` instead."""
+        """Marks as bad the rows that lack the file's answer column, and would train on their `label` or `text`."""
         passed_over = {
             name: schema.columns.taken["answer"][0]
             for schema in self.schemas.values()
@@ -250,7 +259,7 @@ class _Collector:
                 schema.positions = []
 
     def _refuse_versions(self) -> None:
-        """Numbered files that share most of their rows are exports of one table, and not its shards."""
+        """Raises if numbered files share most of their rows, as exports of one table do and its shards do not."""
         if len(self._table_starts) < 2:
             return
         seen: set[int] = set()
@@ -279,6 +288,7 @@ class _Collector:
 
 
 def _name_classes(cells: dict[str, Any], taken: Mapping[str, list[str]], names: Mapping[str, Sequence[str]]) -> None:
+    """Replaces the ClassLabel ids in a row's answer and boxes with their names."""
     for column in taken.get("answer", ()):
         if column in names:
             cells[column] = _class_name(cells.get(column), names[column])
@@ -297,6 +307,8 @@ def _class_name(value: Any, names: Sequence[str]) -> Any:
 
 
 class _BlankImages:
+    """Handles a sheet's blank picture cells. Each means a row of text alone, or is what a merged cell has left."""
+
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._above: dict[str, Any] = {}
@@ -307,7 +319,7 @@ class _BlankImages:
         self._above = {}
 
     def see(self, position: int, cells: dict[str, Any], columns: Sequence[str]) -> None:
-        """Fills `cells` from the row above, if the user has said to."""
+        """Takes note of a row, and fills its picture cells from the row above if the user has said to."""
         if not all(is_blank(cells.get(name)) for name in columns):
             self._above = {name: cells.get(name) for name in columns}
             self._filled.append(position)
@@ -317,6 +329,7 @@ class _BlankImages:
             self._blank.append(position)
 
     def check(self, results: Sequence[Conversation | BadRow]) -> None:
+        """Raises if the blank cells look like merged ones, and otherwise warns that their rows are text alone."""
         rows = {position: row for position, row in enumerate(results) if isinstance(row, Conversation)}
         blank = [rows[position] for position in self._blank if position in rows and not rows[position].images]
         if not blank:

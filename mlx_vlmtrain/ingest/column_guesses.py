@@ -1,4 +1,4 @@
-"""Finds the column of pictures, documents or videos when its name is unusual, or the model would train blind."""
+"""Guesses the picture's column where its name is unusual, and stops where a guess about the answer's is in doubt."""
 
 import os
 import re
@@ -30,23 +30,27 @@ _REMARKS = re.compile(r"(notes?|comments?|remarks?)")
 
 
 def find_image_column(
-    rows: Sequence[Mapping[str, Any]], unused: Sequence[str], pictures: MediaFinder, data: str
+    rows: Sequence[Mapping[str, Any]], unused: Sequence[str], media: MediaFinder, data: str
 ) -> dict[str, str]:
-    """By its role, if there is one. `rows` are the first few, and have given no picture."""
+    """Returns {role: column} for the column of pictures, PDFs or videos, or {} if there is none.
+
+    `rows` are a table's first few, which have given no picture so far. A column counts if its cells are images, or else
+    if most of them name files that are found.
+    """
     cells = {name: [native(row[name]) for row in rows if not is_blank(native(row.get(name)))] for name in unused}
     found = [name for name in unused if any(is_image(cell) and not is_video(cell) for cell in cells[name])]
     for is_likely in (names_pictures, lambda name: plain(name) in (*_PATH_NAMES, *_KEY_NAMES), None):
         # Any column of numbers would match pictures that are named 1.jpg, 2.jpg and so on.
         names = [name for name in unused if (is_likely(name) if is_likely else _is_words(cells[name]))]
         found = found or [
-            name for name in names if sum(bool(pictures.find(cell)) for cell in cells[name]) * 2 > len(cells[name])
+            name for name in names if sum(bool(media.find(cell)) for cell in cells[name]) * 2 > len(cells[name])
         ]
     if len(found) > 1:
         raise unclear_images(sorted(found), data)
     if found:
         return {"image": found[0]}
     for kind, role in (("video", "video"), ("document", "image")):
-        found = [name for name in unused if _holds(kind, name, cells[name], pictures)]
+        found = [name for name in unused if _holds(kind, name, cells[name], media)]
         found = [name for name in found if _NAMED_FOR[kind].fullmatch(plain(name))] or found
         found = [name for name in found if any(_kind_in(cell) for cell in cells[name])] or found
         if len(found) > 1:
@@ -61,18 +65,18 @@ def find_image_column(
         is_path = plain(name) in _PATH_NAMES and not any(os.path.splitext(str(cell))[1] for cell in cells[name])
         if cells[name] and (names_pictures(name) or is_path):
             cause = f"{data}: {name!r} seems to name pictures, such as {str(cells[name][0])[:60]!r}, and none is found"
-            pictures.reading.unused_inputs.stop(name, cause, "give their folder with --image-root")
+            media.reading.unused_inputs.stop(name, cause, "give their folder with --image-root")
         named = next(filter(None, map(_kind_in, cells[name])), None)
         if named and not is_bookkeeping("column", name):
-            pictures.reading.unused_inputs.remark(
+            media.reading.unused_inputs.remark(
                 f"{name!r} names {named}s that are not found, so the rows are text alone. To show them, give their "
                 f"folder with --image-root, or --columns {'video' if named == 'video' else 'image'}={name}."
             )
     return {}
 
 
-def _holds(kind: str, column: str, cells: list[Any], pictures: MediaFinder) -> bool:
-    """Rows of text often cite the file that they were made from, so a mere name is not enough."""
+def _holds(kind: str, column: str, cells: list[Any], media: MediaFinder) -> bool:
+    """Returns whether a column holds files of this kind. Text often cites its source, so the files must exist."""
     is_named = _NAMED_FOR[kind].fullmatch(plain(column)) is not None
     is_key = is_named or names_pictures(column) or plain(column) in (*_PATH_NAMES, *_KEY_NAMES)
     if is_bookkeeping("column", column) and (not is_key or "source" in plain(column)):
@@ -81,12 +85,12 @@ def _holds(kind: str, column: str, cells: list[Any], pictures: MediaFinder) -> b
     def is_there(cell: Any) -> bool:
         if not isinstance(cell, str) or cell.startswith("data:"):
             return True
-        return is_named if "://" in cell else pictures.exists(cell.strip()) or bool(pictures.find(cell, kind))
+        return is_named if "://" in cell else media.exists(cell.strip()) or bool(media.find(cell, kind))
 
     firsts = list(map(_first_named, cells))
     if any(is_there(cell) for cell in firsts if _kind_in(cell) == kind):
         return True
-    return is_key and sum(bool(pictures.find(cell, kind)) for cell in firsts) * 2 > len(cells)
+    return is_key and sum(bool(media.find(cell, kind)) for cell in firsts) * 2 > len(cells)
 
 
 def _kind_in(cell: Any) -> str | None:
@@ -100,7 +104,7 @@ def _first_named(cell: Any) -> Any:
 
 
 def refuse_unread_picture(cells: Mapping[str, Any], unused: Sequence[str], has_image_column: bool) -> None:
-    """For a row that has no picture."""
+    """Raises if a row that has no picture names one in a column that is not read."""
     for name in unused:
         is_reference = not has_image_column and names_pictures(name) and not is_blank(cells[name])
         if is_reference or (
@@ -122,7 +126,10 @@ def _is_words(cells: list[Any]) -> bool:
 
 
 def check_answer_column(rows: Sequence[Mapping[str, Any]], columns: Columns, data: str, reading: Reading) -> None:
-    """`rows` are the first few. An answer that is called so, or that the user has named, is in no doubt."""
+    """Raises DoubtError if the answer's column was only guessed, and holds boxes or has rivals.
+
+    `rows` are a table's first few. A column that is called `answer`, or that the user has named, is in no doubt.
+    """
     found = columns.candidates("answer")
     pictures = [*columns.take_all("image"), *columns.take_all("video")]
     has_other_target = any(map(columns.candidates, ("messages", "chosen", "boxes")))

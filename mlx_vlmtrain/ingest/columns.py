@@ -1,4 +1,4 @@
-"""Which column plays which role."""
+"""Decides which column plays which role, such as the image, the question or the answer."""
 
 import functools
 import re
@@ -49,7 +49,7 @@ _NUMBERED_IMAGE = re.compile(r"(?:image|img)_?(\d{1,4})")
 
 @functools.lru_cache(maxsize=4096)
 def plain(name: object) -> str:
-    """A column name without the case, spacing and invisible marks that people vary."""
+    """Returns a column's name without the case, spacing and invisible marks that people vary."""
     return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", str(name)).strip()).casefold()
 
 
@@ -59,10 +59,10 @@ def listed(names: Iterable[object]) -> str:
 
 
 class Columns:
-    """The columns of a row. A layout takes those that it reads; the rest become the row's fields."""
+    """This holds the names of a row's columns. A layout takes those that it reads, and the rest become fields."""
 
     def __init__(self, names: Iterable[str], chosen: Mapping[str, str], trained: Mapping[str, str]) -> None:
-        """Both are by role. A `chosen` column must be there; a `trained` one applies if it is, and is free."""
+        """Both mappings go from role to column. A `chosen` column must be there. A `trained` one applies if it is."""
         self.names = list(names)
         self.chosen = dict(chosen)
         self.taken: dict[str, list[str]] = {}  # by role
@@ -77,10 +77,11 @@ class Columns:
         return [name for name in self.names if name not in reserved]
 
     def called(self, *names: str) -> list[str]:
-        """The unused columns with one of these names."""
+        """Returns the unused columns that have one of these plain names."""
         return [name for name in self.unused if plain(name) in names]
 
     def candidates(self, role: str) -> list[str]:
+        """Returns the columns that were chosen for the role, or else the unused ones with its best usual name."""
         if role in self.chosen:
             return self._named(role)
         by_rank = (self.called(*rank.split()) for rank in NAMES[role])
@@ -105,7 +106,7 @@ class Columns:
         return found[0] if found else None
 
     def missing(self) -> list[str]:
-        """The names given with --columns that are not among these."""
+        """Returns the names given with --columns that are not among these."""
         return [name for role in self.chosen for name in self._named(role) if name not in self.names]
 
     def _named(self, role: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Finds the data in a folder, and its splits."""
+"""Finds the splits in whatever was given as data: a file, a folder, an archive, a hub id or a Python object."""
 
 import glob
 import json
@@ -29,7 +29,10 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")  # WebDataset's shard-{000..0
 
 @contextmanager
 def find_splits(data: Any, options: ReadOptions, validation: bool) -> Iterator[tuple[str, Splits, Reading]]:
-    """The data's name and its splits. Errors of the disk inside the block are explained too."""
+    """Yields the data's name, its splits, and the Reading that records the search for them.
+
+    Splits are read inside the block, so errors of the disk that arise there are explained too.
+    """
     options.check()
     is_path = isinstance(data, str | os.PathLike)
     name = os.fsdecode(data) if is_path else "the validation data" if validation else "the data"
@@ -81,6 +84,7 @@ def _numbered_paths(pattern: str) -> list[Path]:
 
 
 def _folder_splits(folder: Path, search: Reading, data: str) -> Splits:
+    """Returns the splits of the chosen subset, which the folder's card declares or which is a folder inside it."""
     finder, options = _FolderSearch(folder, search), search.options
     subset = declared_subset(folder, options, data)
     if subset:
@@ -105,7 +109,7 @@ def _folder_splits(folder: Path, search: Reading, data: str) -> Splits:
 
 
 def _archive_splits(archives: Sequence[Path], search: Reading) -> Splits:
-    """One archive is read as the folder that it holds. Several are shards, as of a WebDataset."""
+    """Reads one archive as the folder that it holds, and several as shards, like those of a WebDataset."""
     if len(archives) == 1:
         search.folder = unpacked(archives[0], search)
         return _folder_splits(search.folder, search, str(archives[0]))
@@ -131,7 +135,7 @@ def _is_metadata(path: Path) -> bool:
 
 
 def _tables_among(files: Sequence[Path], is_whole_tree: bool = True) -> list[Path]:
-    """The data files that do not belong to one picture each. Plain text is taken before a workbook or a packed copy."""
+    """Returns the data files that are no sidecars. Plain tables are preferred to workbooks and packed ones."""
     data = list(filter(_is_data, files))
     paired = {path for pairs in sidecars.pair_up(files).values() for path in pairs.values()} if data else set()
     if data and is_whole_tree and not any(map(is_picture, files)):
@@ -143,13 +147,15 @@ def _tables_among(files: Sequence[Path], is_whole_tree: bool = True) -> list[Pat
 
 
 def _json_sidecars(files: Sequence[Path]) -> set[Path]:
-    """Of clips and PDFs. A lone data.json, or a train.json, is a table even beside a PDF of its name."""
+    """Returns the JSON sidecars of clips and PDFs. A lone data.json or a train.json is a table even beside its PDF."""
     sets = sidecars.pair_up(files, clips_and_documents(files)).values()
     found = {path for pairs in sets for path in pairs.values() if path.suffix.lower() == ".json"}
     return found if len({path for path in found if not split_kind(path.stem)}) > 1 else set()
 
 
 class _FolderSearch:
+    """This searches a folder with no card. Its own tables come first, then a format's config, then subfolders."""
+
     def __init__(self, base: Path, search: Reading) -> None:
         self.base, self.search = base, search  # places are named from `base`
 
@@ -173,7 +179,7 @@ class _FolderSearch:
         return self._below(folder, folders)
 
     def _below(self, folder: Path, folders: list[Path]) -> Splits:
-        """For a folder with no table of its own."""
+        """Returns the splits of a folder that has no table of its own."""
         files = self._files_under(folder)
         has_one_folder = len(folders) == 1 and not split_folders([folders[0].name])
         if has_one_folder and all(path.parent != folder or is_bookkeeping("file", path.name) for path in files):
@@ -224,6 +230,7 @@ class _FolderSearch:
         return files_under(folder, self._is_wanted)
 
     def declared(self, subset: Subset, split: str, reading: Reading) -> Iterator[Table]:
+        """Yields the tables of a split that a card declares."""
         root, patterns = self.base / subset.folder, subset.patterns[split]
         found = {root / name for pattern in patterns for name in glob.glob(pattern, root_dir=root, recursive=True)}
         files = without_output(set(filter(Path.is_file, found)), root)
@@ -238,13 +245,13 @@ class _FolderSearch:
             yield PictureFolder(root, files, self.base, reading).table(reading)
 
     def part(self, folder: Path, reading: Reading) -> Iterator[Table]:
-        """The rows of one split's folder."""
+        """Yields the tables in one split's folder."""
         inner = _FolderSearch(self.base, reading).splits(folder)
         chosen, _ = choose_splits(str(folder), inner, None, validation=False)
         yield from inner[chosen](reading)
 
     def _saved(self, folder: Path, reading: Reading) -> Iterator[Table]:
-        """What `save_to_disk` wrote. `load_from_disk` fails without torch if the dataset had the torch format."""
+        """Reads what `save_to_disk` wrote. `load_from_disk` fails without torch if the dataset had the torch format."""
         state = folder / "state.json"  # says which files are rows, and not caches
         reading.files += [state, folder / "dataset_info.json"]
         try:
@@ -265,13 +272,13 @@ class _FolderSearch:
 
 
 def _explains_itself(splits: list[Path], files: Sequence[Path]) -> bool:
-    """Whether these folders hold answers: a file for each picture, or folders of classes."""
+    """Returns whether these folders hold answers, as a file for each picture or as folders of classes."""
     inside = [path for path in files if any(split in path.parents for split in splits)]
     return bool(sidecars.pair_up(inside)) or len({path.parent for path in inside if is_picture(path)}) > len(splits)
 
 
 def _require_shards(files: list[Path]) -> None:
-    """Files are joined only if their names differ in nothing but a number, and that is no version."""
+    """Raises unless the files' names differ in nothing but a number that is not a version."""
     names = listed(path.name for path in files)
     if len({re.sub(r"\d+(-of-\d+[^.]*)?", "", path.name) for path in files}) > 1:
         fix = "give the path of one, or give each as a --data of its own"

@@ -1,6 +1,7 @@
-"""Hub datasets, fetched and then read like any folder.
+"""Fetches hub datasets, and reads the subsets and splits that a dataset's card (its README.md) declares.
 
-`load_dataset` would turn the CSV cell 007 into 7, fetch every split, and fail a whole file for one bad row.
+A fetched dataset is read like any folder. `load_dataset` would turn the CSV cell 007 into 7, fetch every split, and
+fail a whole file for one bad row.
 """
 
 import glob
@@ -28,14 +29,14 @@ CARD_FILE = "README.md"
 
 
 def is_hub_id(text: str) -> bool:
-    """`owner/name`, unless it is more likely a mistyped path."""
+    """Returns whether the text is `owner/name`, and is not more likely to be a mistyped path."""
     named = re.fullmatch(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", text, re.ASCII)
     is_file_name = format_by_suffix(Path(text)) or text.lower().endswith(_OTHER_SUFFIXES)
     return bool(named) and not is_file_name and not Path(text).parent.is_dir()
 
 
 def fetch_dataset(repo: str, options: ReadOptions, validation: bool) -> Path:
-    """The dataset's folder in the hub's cache, with at least the files of the splits that will be read."""
+    """Returns the dataset's folder in the hub's cache, with at least the files of the splits that will be read."""
     subset = declared_subset(_download(repo, [CARD_FILE]), options, repo)
     if subset is None or not subset.patterns:
         return _download(repo, None)
@@ -51,7 +52,7 @@ def fetch_dataset(repo: str, options: ReadOptions, validation: bool) -> Path:
 
 
 def _names_files(table: Path, options: ReadOptions) -> bool:
-    """Clips and PDFs are large, and so are often kept beside a table that would embed its pictures."""
+    """Returns whether a table's first rows name clips or PDFs, which are often too large to be embedded."""
     reading = Reading(options, UnusedInputs(options.ignore))
     video_columns = ("video", "videos", plain(options.named_column("video")))
     for _, row in itertools.islice(file_table(table, table.name, reading).records, _SAMPLE_ROWS):
@@ -95,6 +96,7 @@ class Subset:
 
 
 def declared_subset(folder: Path, options: ReadOptions, data: str) -> Subset | None:
+    """Returns the chosen subset of the folder's card, or None if no card declares any."""
     readme = folder / CARD_FILE
     text = readme.read_text(encoding="utf-8-sig", errors="replace") if readme.is_file() else ""
     if not text.lstrip().startswith("---") or "configs:" not in text:

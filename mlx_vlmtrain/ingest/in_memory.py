@@ -1,4 +1,4 @@
-"""Rows that the caller holds: an iterable of dicts, a DataFrame, a Dataset, or a dict of these by split."""
+"""Reads rows that are Python objects: dicts, a DataFrame, a Dataset, Arrow batches, or a dict of such splits."""
 
 import json
 import re
@@ -46,7 +46,7 @@ def _tables(rows: Any, split: str, reading: Reading) -> list[Table]:
 
 
 def class_names(feature: Any, column: str = "") -> ClassNames:
-    """The names of each ClassLabel in a `datasets.Features`."""
+    """Returns the names of each ClassLabel in a `datasets.Features`, by column or by `column.key`."""
     if isinstance(feature, Mapping):
         found: ClassNames = {}
         for key, inner in feature.items():
@@ -58,6 +58,7 @@ def class_names(feature: Any, column: str = "") -> ClassNames:
 
 
 def batch_rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the rows of Arrow batches as dicts, with their images still encoded."""
     with_json = {name: feature for name, feature in features.items() if "Json(" in repr(feature)}
     for batch in batches:
         for start in range(0, batch.num_rows, BATCH_ROWS):
@@ -66,7 +67,7 @@ def batch_rows(batches: Iterable[Any], features: Mapping[str, Any]) -> Iterator[
 
 
 def _decode_json(value: Any, feature: Any) -> Any:
-    """`datasets` stores values of mixed type as JSON text, and its own decoding makes 0.30000000000000004 of 0.3."""
+    """Decodes the cells that `datasets` stores as JSON text. Its own decoding makes 0.30000000000000004 of 0.3."""
     if isinstance(value, list):
         return [_decode_json(item, getattr(feature, "feature", None)) for item in value]
     if isinstance(value, dict) and isinstance(feature, Mapping):

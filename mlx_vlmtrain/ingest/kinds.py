@@ -23,13 +23,13 @@ _VIDEO_START = re.compile(
 
 
 def split_pages(name: str) -> tuple[str, str]:
-    """`a.pdf` and `#page=2`."""
+    """Splits `a.pdf#page=2` into `a.pdf` and `#page=2`."""
     pages = _PAGES.search(name)
     return (name[: pages.start()], pages[0]) if pages else (name, "")
 
 
 def kind_named(name: str | os.PathLike[str]) -> str | None:
-    """Of the file that a path or an address names."""
+    """Returns the kind of file that a path or an address names: "picture", "document", "video" or None."""
     text = str(name).strip().lower()
     if text.startswith("data:"):
         starts = {"picture": "data:image/", "document": "data:application/pdf", "video": "data:video/"}
@@ -39,7 +39,7 @@ def kind_named(name: str | os.PathLike[str]) -> str | None:
 
 
 def is_image(cell: Any) -> bool:
-    """Or bytes, which may be of any kind."""
+    """Returns whether a cell holds or names a picture. Any bytes count."""
     cell = first_item(cell)
     if isinstance(cell, str | os.PathLike):
         text = split_pages(str(cell).strip().lower())[0]
@@ -55,7 +55,7 @@ def is_video(cell: Any) -> bool:
 
 
 def is_frame(item: Any) -> bool:
-    """Of a list that is given as a video. A GIF there is a clip of its own."""
+    """Returns whether an item of a video's list is one frame. A GIF there is a clip of its own."""
     content = _content(item)
     if isinstance(content, bytes):
         return not is_video(content) and not content.startswith(b"GIF8")

@@ -1,4 +1,4 @@
-"""What a folder holds, without hidden files and without what this product wrote there."""
+"""Lists a folder without hidden files and without this product's own output, and names the files that went unread."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def files_under(folder: Path, wanted: Callable[[Path], bool], seen: set[Path] | 
 
 
 def without_output(files: set[Path], root: Path) -> list[Path]:
-    """Those of some files under `root` that this product did not write."""
+    """Returns those of some files under `root` that this product did not write."""
     folders = {folder for file in files for folder in file.parents if folder.is_relative_to(root)}
     ours = {folder / name for folder in folders for name in _own_names(folder, _visible(folder))}
     return sorted(file for file in files if ours.isdisjoint((file, *file.parents)))
@@ -54,27 +54,27 @@ def is_picture(path: Path) -> bool:
 
 
 def file_cell(path: Path) -> dict[str, Path]:
-    """The column and cell by which a row would name the file."""
+    """Returns the column and the cell by which a row would name the file."""
     return {"video" if is_video(path.suffix) else "image": path.absolute()}
 
 
 def shared_start(*paths: Sequence[str]) -> int:
-    """How many first parts they all have in common."""
+    """Returns how many first parts the paths all have in common."""
     return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths)))
 
 
 def composed(name: object) -> str:
-    """macOS may store é as e and an accent, which would be other tokens in a class name."""
+    """Returns the name in NFC. macOS may store é as e and an accent, which would be other tokens in a class name."""
     return unicodedata.normalize("NFC", str(name))
 
 
 def _visible(folder: Path) -> set[str]:
-    """Half-written files (.partial-*) are hidden too, and so is the lock file of an open workbook."""
+    """Returns the folder's names without hidden ones, such as half-written files and an open workbook's lock."""
     return {name for name in os.listdir(folder) if not name.startswith((".", "~$")) and name != "__MACOSX"}
 
 
 def _own_names(folder: Path, names: set[str]) -> set[str]:
-    """A run may write into the data's own folder, where only the files with its names are its own."""
+    """Returns the names that this product wrote. In a run's folder that also holds data, only its usual names count."""
     ours = _RUN_NAMES if _holds_run(folder) else _ADAPTER_NAMES if own_files.WEIGHTS_FILE in names else set()
     return {name for name in names if name in ours or _is_output(folder, name)}
 
@@ -113,7 +113,7 @@ def _holds_run(folder: Path) -> bool:
 
 
 def _has_keys(path: Path, opening: str, keys: set[str]) -> bool:
-    """Whether the file starts with that text, and with a JSON object that has those keys."""
+    """Returns whether the file starts with that text, and with a JSON object that has those keys."""
     if path.is_file():
         with suppress(OSError, ValueError, RecursionError), path.open(encoding="utf-8") as file:
             if file.read(len(opening)) == opening:
@@ -124,7 +124,10 @@ def _has_keys(path: Path, opening: str, keys: set[str]) -> bool:
 def name_unused(
     folder: Path, used: Iterable[str | Path], unread_splits: Collection[str], unused_inputs: UnusedInputs
 ) -> None:
-    """The files of `unread_splits` are known, and so are files like those in use, which may be theirs."""
+    """Reports what lies in the data's folder and was not read.
+
+    The files of `unread_splits` are not reported, and nor are files like those in use, which may belong to them.
+    """
     top = composed(os.path.abspath(folder))
     files = {composed(os.path.abspath(path)) for path in used}
     holders = {str(parent) for own in {os.path.dirname(path) for path in files} for parent in (own, *Path(own).parents)}

@@ -33,16 +33,16 @@ _UPLOAD_PREFIX = re.compile(r"\A[0-9a-f]{8}-")  # Label Studio's
 
 
 def names_pictures(column: str) -> bool:
-    """Such as `image_id`."""
+    """Returns whether a column's name, such as `image_id`, says that its cells refer to pictures."""
     return _PICTURE_COLUMN.fullmatch(plain(column)) is not None and not plain(column).startswith(("num_", "n_", "has_"))
 
 
 class Uploaded(str):
-    """A path on a labelling tool's server, of which only the end can be trusted."""
+    """This marks a path on a labelling tool's server, of which only the end can be trusted."""
 
 
 class MediaFinder:
-    """Those of one table."""
+    """A media finder turns the cells of one table into image sources, and remembers what it has looked up."""
 
     def __init__(self, root: Path | None, table_name: str, reading: Reading) -> None:
         given = reading.options.image_root
@@ -68,14 +68,14 @@ class MediaFinder:
         return found
 
     def video(self, value: Any) -> Video:
-        """A file, a list of frames, or a folder of them."""
+        """Returns the video for a file, a list of frames, or a folder of frames."""
         frames = value if isinstance(value, list) else self._frames_in(value)
         if frames is None:
             return as_video(self.source(value, is_clip=True))
         return video_source([self.source(frame) for frame in frames])
 
     def _frames_in(self, value: Any) -> list[Path] | None:
-        """If it names a folder. frame2.jpg comes before frame10.jpg."""
+        """Returns the pictures in the folder that `value` names, if it does. frame2.jpg comes before frame10.jpg."""
         folder = image_source(value, self.root) if isinstance(value, str | os.PathLike) else None
         if not isinstance(folder, FileImage) or not os.path.isdir(folder.path):
             return None
@@ -86,7 +86,7 @@ class MediaFinder:
         return [Path(folder.path, name) for name in sorted(names, key=_natural_order)]
 
     def find(self, name: Any, kind: str = "picture") -> list[Path]:
-        """The files that a name or a number could mean. If the table's split has some, only those."""
+        """Returns the files that a name or a number could mean. If some are in the table's split, only those count."""
         if not isinstance(name, str | int) or self._top is None:
             return []
         text = split_pages(composed(name).strip())[0]
@@ -108,7 +108,7 @@ class MediaFinder:
         return os.path.isfile(os.path.join(self.root or "", split_pages(path)[0]))
 
     def _located(self, text: str, kinds: tuple[str, ...]) -> ImageSource:
-        """A name with no extension is of the first of `kinds` that has such a file."""
+        """Returns the file at this path, or else the one of this name. A bare name tries `kinds` in order."""
         direct = image_source(text, self.root)
         file, named = direct.files[0], kind_named(text)
         if not isinstance(file, FileImage) or os.path.exists(file.path):
@@ -138,7 +138,7 @@ class MediaFinder:
         return {split_kind(split_in(part) or "") for part in Path(os.path.relpath(path.parent, self._top)).parts[-3:]}
 
     def _by_name(self, kind: str) -> dict[str, list[Path]]:
-        """Also by stem, and by `#` and the number that ends the stem: COCO's id 9 is 000000000009.jpg."""
+        """Indexes files by name, by stem, and by `#` and the stem's number, since COCO's id 9 is 000000000009.jpg."""
         if kind in self._indexes:
             return self._indexes[kind]
         assert self._top

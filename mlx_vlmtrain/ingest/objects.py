@@ -1,4 +1,4 @@
-"""Cells that hold boxes and labels, in each of the shapes that datasets use."""
+"""Reads cells that hold boxes and labels, in each of the shapes that datasets use. Formats and layouts share it."""
 
 import math
 import re
@@ -48,7 +48,7 @@ def label_list(cell: Any) -> list[Any]:
 
 
 def object_columns(cell: Any) -> dict[str, Any] | None:
-    """`objects` as a dict of lists, whether it came so or as a list of dicts. None if it is neither."""
+    """Returns a cell of objects as a dict of lists, whether it came so or as a list of dicts, and otherwise None."""
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
         (cell,) = items(f"[{cell}]", "the objects")
     if isinstance(cell, Mapping):
@@ -68,7 +68,7 @@ def boxes_in(objects: dict[str, Any]) -> list[Any] | None:
 
 
 def from_objects(objects: dict[str, Any], where: Place, reading: Reading, labels: Any = None) -> Annotation:
-    """Hugging Face's `{bbox, category}` or ms-swift's `{ref, bbox}`."""
+    """Returns the annotation for Hugging Face's `{bbox, category}` or ms-swift's `{ref, bbox}`."""
     boxes = boxes_in(objects)
     if boxes is None and not all(values.is_blank(values.native(value)) for value in objects.values()):
         raise invalid(f"the objects have no `bbox` (their keys are {listed(objects)})", "give each a bbox and a label")
@@ -105,14 +105,14 @@ def unknown_format(box: Any, where: Place) -> InputError:
 
 
 def require_format(own: str, source: str, reading: Reading) -> None:
-    """For a format that defines its boxes."""
+    """Raises if --box-format contradicts a format that defines its own boxes."""
     given = reading.use("box_format")
     if given not in (None, own) and not reading.options.inherits_box_format:
         raise InputError(f"--box-format is {given}, but {source} are always {own}. Fix: leave out --box-format.")
 
 
 def enclosing(points: Sequence[Sequence[Any]]) -> list[float]:
-    """The corners of the box around some points. One point stays a point."""
+    """Returns the corners of the box around some points. One point stays a point."""
     pairs = [point for point in points if isinstance(point, list | tuple) and len(point) == 2]
     xs, ys = ([number(point[axis]) for point in pairs] for axis in (0, 1))
     across, down = [x for x in xs if x is not None], [y for y in ys if y is not None]
@@ -122,8 +122,14 @@ def enclosing(points: Sequence[Sequence[Any]]) -> list[float]:
 
 
 def annotation(
-    boxes: Sequence[Any], labels: Sequence[Any], is_crowd: Sequence[Any], form: str, reading: Reading
+    boxes: Sequence[Any],
+    labels: Sequence[Any],
+    is_crowd: Sequence[Any],
+    form: str,
+    reading: Reading,
+    size: tuple[float, float] | None = None,
 ) -> Annotation:
+    """Returns the annotation for boxes in a --box-format, as corners. `size` is the picture's declared one."""
     if len(labels) != len(boxes) or len(is_crowd) not in (0, len(boxes)):
         name, count = ("labels", len(labels)) if len(labels) != len(boxes) else ("iscrowd", len(is_crowd))
         raise invalid(f"the boxes number {len(boxes)} and the {name} {count}", "give one for each box")
@@ -132,7 +138,7 @@ def annotation(
     crowds: list[Box] = []
     for box, label, crowd in zip(boxes, labels, is_crowd or [0] * len(boxes)):
         (crowds if crowd in (1, "1") else objects).append(Box(label_text(label), _corners(box, order, unit)))
-    return Annotation(tuple(objects), tuple(crowds), _SCALES[unit], reading.use("box_frame"))
+    return Annotation(tuple(objects), tuple(crowds), _SCALES[unit], reading.use("box_frame"), size=size)
 
 
 def label_text(label: Any) -> str:
@@ -178,7 +184,7 @@ def _corners(box: Any, order: str, unit: str) -> Corners:
 
 
 def with_names(cell: Any, column: str, class_names: Mapping[str, Sequence[str]]) -> Any:
-    """The cell with its ClassLabel ids as names. Those inside a column are listed as `column.key`."""
+    """Returns the cell with its ClassLabel ids as names. Those inside a column are listed as `column.key`."""
     if not any(name.partition(".")[0] == column for name in class_names) or isinstance(cell, str):
         return cell
     cell = values.native(cell)
@@ -196,7 +202,7 @@ def with_names(cell: Any, column: str, class_names: Mapping[str, Sequence[str]])
 
 
 def with_tagged_boxes(conversation: Conversation, cell: Any, reading: Reading) -> Conversation | None:
-    """ms-swift's grounding rows: text with <ref-object> and <bbox> tags, and the `objects` that fill them."""
+    """Fills ms-swift's <ref-object> and <bbox> tags from the `objects` cell. Returns None for a row without them."""
     tags = [tag for turn in conversation.turns for tag in _TAGS.findall(turn.text)]
     found = object_columns(cell) if tags and not values.is_blank(cell) else None
     if found is None:
@@ -216,7 +222,7 @@ def with_tagged_boxes(conversation: Conversation, cell: Any, reading: Reading) -
 
 
 def _tag_labels(tags: list[str], refs: tuple[str, ...], answer: str) -> list[str]:
-    """Each box is named by the phrase before it, or by the one after it where the answer is written that way."""
+    """Names each box by the phrase before it, or by the one after it where the answer is written that way."""
     count, own = tags.count(BOX_TAG), _TAGS.findall(answer)
     if count and own == [BOX_TAG, REF_TAG] * count:
         return list(refs[-count:])

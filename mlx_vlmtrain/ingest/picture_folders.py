@@ -1,4 +1,4 @@
-"""Folders of pictures, PDFs or clips with no table: which split each is in, and where its answer is."""
+"""Reads a folder of pictures, PDFs or clips that has no table: which split each is in, and where its answer is."""
 
 import os
 import re
@@ -29,6 +29,8 @@ _MOST_FILES_OPENED = 20
 
 
 class PictureFolder:
+    """A picture folder takes its answers from sidecar files, or as a last resort from the names of class folders."""
+
     def __init__(self, folder: Path, files: Sequence[Path], base: Path, search: Reading) -> None:
         files = without_masks(files)
         self._folder, self._files, self._base, self._search = folder, files, base, search
@@ -52,7 +54,7 @@ class PictureFolder:
         return {split: partial(self._table, pictures) for split, pictures in by_split.items()}
 
     def table(self, reading: Reading) -> Table:
-        """Of all the pictures, for files whose split is known already."""
+        """Returns one table of all the pictures, for files whose split is known already."""
         self.splits()
         return self._table(self._folders, reading)[0]
 
@@ -65,7 +67,7 @@ class PictureFolder:
         return [_class_table(pictures, self._files, home, self._base, reading)]
 
     def _by_lists(self) -> dict[str, dict[Path, tuple[str, ...]]]:
-        """Pascal VOC's."""
+        """Returns the pictures of each split, if a sidecar format keeps lists of them."""
         found = (form.listed_splits(self._files, self._search) for form in formats_of(SidecarFormat) if self._pairs)
         lists = next(filter(None, found), {})
         pictures = {composed(key): path for path in self._folders for key in (path.stem, path.name)}
@@ -80,7 +82,7 @@ class PictureFolder:
         }
 
     def _by_folders(self) -> dict[str, dict[Path, tuple[str, ...]]]:
-        """A split's folder may be at any depth: train/cat, images/train or cat/train."""
+        """Returns each split's pictures. Its folder may be at any depth: train/cat, images/train or cat/train."""
         inner: dict[tuple[str, ...], set[str]] = {}
         for parts in set(self._folders.values()):
             for depth, name in enumerate(parts):
@@ -123,7 +125,10 @@ class PictureFolder:
 
 
 def _row_files(files: Sequence[Path], base: Path, reading: Reading) -> list[Path]:
-    """A PDF or a clip among pictures is a stray, unless only such files have answers, or none are needed."""
+    """Returns the files that are rows.
+
+    PDFs and clips among pictures are left out, unless only they have answers, or no answers are needed.
+    """
     pictures, others = list(filter(is_picture, files)), clips_and_documents(files)
     if not others:
         return pictures
@@ -150,6 +155,7 @@ def clips_and_documents(files: Sequence[Path]) -> list[Path]:
 
 
 def live_clips(files: Sequence[Path]) -> list[Path]:
+    """Returns the clips that are the moving half of a Live Photo."""
     stills = {(path.parent, path.stem, path.suffix.lower()) for path in files}
     return [
         path
@@ -165,7 +171,7 @@ def name_left_out(paths: Sequence[Path], base: Path, why: str, reading: Reading)
 
 
 def _have_answers(subjects: Sequence[Path], files: Sequence[Path]) -> bool:
-    """In the names of their folders, or in a file each."""
+    """Returns whether these files have answers, in the names of their folders or in a sidecar each."""
     if len({path.parent for path in subjects}) > 1:
         return True
     paired = (path for pairs in sidecars.pair_up(files, subjects).values() for path in pairs.values())
@@ -173,7 +179,7 @@ def _have_answers(subjects: Sequence[Path], files: Sequence[Path]) -> bool:
 
 
 def _chosen_level(reading: Reading) -> int | None:
-    """From 1, as --columns answer=folder_2 gives it."""
+    """Returns the level of the class folders, from 1, if it is given as in --columns answer=folder_2."""
     level = _LEVEL.fullmatch(plain(reading.options.named_column("answer")))
     return int(level[1]) if level else None
 
@@ -181,7 +187,10 @@ def _chosen_level(reading: Reading) -> int | None:
 def _class_table(
     folders: Mapping[Path, tuple[str, ...]], files: Sequence[Path], home: Path, base: Path, reading: Reading
 ) -> Table:
-    """`folders` has those on the way from `home` to each picture, without any that names a split."""
+    """Returns a table in which each picture's answer is its folder's name. Whatever speaks against that stops it.
+
+    `folders` has those on the way from `home` to each picture, without any that names a split.
+    """
     depth = shared_start(*set(folders.values()))
     names = {picture: tuple(map(composed, parts[depth:])) for picture, parts in folders.items()}
     level = _chosen_level(reading)
@@ -217,6 +226,7 @@ def _other_files(pictures: Collection[Path], files: Sequence[Path], base: Path) 
 
 
 def _refuse_doubt(paths: set[tuple[str, ...]], home: Path, other_files: str) -> None:
+    """Raises if the classes could be either of two levels, or if the folders are not named like classes."""
     outer = sorted({parts[0] for parts in paths if parts})
     inner = Counter(second for _, second in {parts[:2] for parts in paths if len(parts) > 1})
     repeated = sorted(name for name, count in inner.items() if count > 1)
@@ -233,6 +243,7 @@ def _refuse_doubt(paths: set[tuple[str, ...]], home: Path, other_files: str) -> 
 
 
 def _refuse_other_labels(pictures: Sequence[Path], files: Sequence[Path], base: Path, reading: Reading) -> None:
+    """Raises if a file that is named like labels mentions the pictures, since it may hold their real answers."""
     names = {picture.name.encode(errors="replace") for picture in pictures}
     own = set(pictures)
     others = (path for path in files if not is_picture(path) and path not in own)

@@ -1,4 +1,4 @@
-"""Rows that are only to be answered: pictures, PDFs or clips alone, or any data that trains, even with no answers."""
+"""Reads rows that are only to be answered: pictures, PDFs or clips alone, or any data, with or without answers."""
 
 import glob
 import os
@@ -27,9 +27,9 @@ Row = Conversation | BadRow
 
 
 def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> tuple[list[Row], list[Path], list[str]]:
-    """The rows in their order, the files that were read, and warnings. Each row ends with a stand-in for its answer.
+    """Returns the rows in their order, the files that were read, and warnings.
 
-    Rows `to_judge` keep their own answers, and a pair keeps both.
+    Each row ends with a stand-in for its answer. Rows `to_judge` keep their own answers, and a pair keeps both.
     """
     if to_judge:
         options = replace(options, either_kind=True, judged=True, guesses_answer=False)
@@ -56,7 +56,7 @@ def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> t
 
 
 def _read_every_row(data: Any, options: ReadOptions) -> tuple[list[Row], list[Path], list[str]]:
-    """Sound and bad rows in their order, the files that were read, and warnings. By default, of all splits."""
+    """Returns the sound and bad rows of all splits, or of --split, then the files that were read, and warnings."""
     with find_splits(data, options, validation=False) as (name, splits, search):
         chosen = [choose_splits(name, splits, options.split, False)[0]] if options.split and len(splits) > 1 else splits
         rows: list[Row] = []
@@ -97,7 +97,7 @@ def _unlisted_pictures(folder: Path, used: Collection[str], unused_inputs: Unuse
 
 
 def _matches(item: Any, warnings: list[str]) -> Sequence[Any]:
-    """A pattern that the shell has not expanded gives its pictures, PDFs and clips."""
+    """Expands a pattern that the shell has not, into its pictures, PDFs and clips."""
     pattern, pages = split_pages(os.path.expanduser(item) if isinstance(item, str) else "")
     if not glob.has_magic(pattern) or "://" in pattern or os.path.exists(pattern):
         return [item]

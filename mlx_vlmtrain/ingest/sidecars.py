@@ -1,4 +1,4 @@
-"""A file for each picture, with the picture's stem: beside it, or in a folder of such files. So too in WebDataset."""
+"""Reads sidecars: a label file for each picture, with the picture's stem, beside it or in a folder of such files."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def readable_suffixes() -> tuple[str, ...]:
 
 
 def pair_up(files: Sequence[Path], subjects: Sequence[Path] | None = None) -> dict[str, Pairs]:
-    """Each set of such files, by its name: its folder's, as `key`, or else its extension, as `txt`.
+    """Returns each set of sidecars by its name, such as `txt`, or `key/json` if it has a folder of its own.
 
     `subjects` are the files that they may belong to, if not just the pictures.
     """
@@ -64,21 +64,21 @@ def pair_up(files: Sequence[Path], subjects: Sequence[Path] | None = None) -> di
 
 
 def _nearest(pictures: list[Path], path: Path) -> list[Path]:
-    """labels/train/a.txt is of images/train/a.jpg, and not of images/val/a.jpg."""
+    """Returns the pictures whose folders are most like the file's: images/train/a.jpg for labels/train/a.txt."""
     own = Counter(path.parent.parts)
     distances = [((theirs - own) + (own - theirs)).total() for theirs in (Counter(p.parent.parts) for p in pictures)]
     return [picture for picture, distance in zip(pictures, distances) if distance == min(distances)]
 
 
 def _is_chance(pairs: Pairs, pictures: Mapping[str, list[Path]]) -> bool:
-    """One table that has the stem of one picture among many, such as train.json beside train.png."""
+    """Returns whether a lone pair is only a table with the stem of one picture, such as train.json beside train.png."""
     ((_, path),) = pairs.items()
     suffix = path.suffix.lower()
     return suffix not in (".txt", ".xml") and (len(pictures) > 2 or suffix not in readable_suffixes())
 
 
 def choose_set(sets: dict[str, Pairs], base: Path, reading: Reading) -> tuple[Pairs, str | None]:
-    """The files that hold the answers, and the role by which --columns chose them, if it did."""
+    """Returns the sidecars that hold the answers, and the role by which --columns chose them, if it did."""
     sets = {
         name: pairs
         for name, pairs in sets.items()
@@ -113,7 +113,7 @@ def choose_set(sets: dict[str, Pairs], base: Path, reading: Reading) -> tuple[Pa
 def table(
     pictures: Sequence[Path], pairs: Pairs, role: str | None, files: Sequence[Path], base: Path, reading: Reading
 ) -> Table:
-    """`pictures` are those of one split. `pairs` and `files` are those of the whole folder."""
+    """Returns the table of one split's `pictures`. `pairs` and `files` are those of the whole folder."""
     own = [pairs[picture] for picture in pictures if picture in pairs]
     suffix, every = own[0].suffix.lower(), list(pairs.values())
     sidecars = Sidecars(sample_texts(own, reading), every, files, len(pictures) - len(own), role, reading)
@@ -161,7 +161,7 @@ def _reader(suffix: str, sidecars: Sidecars) -> SidecarReader:
 
 
 def _refuse_labels(sample: list[str], first: Path, base: Path, reading: Reading) -> None:
-    """Another tool's labels would be trained as text."""
+    """Raises if files that would be trained as text are another tool's labels."""
     name = os.path.relpath(first, base)
     refuse_other_tool("\n".join(text[: 1 << 14] for text in sample), name)
     if any(text.startswith("{\\rtf") for text in sample):
@@ -174,14 +174,14 @@ def _refuse_labels(sample: list[str], first: Path, base: Path, reading: Reading)
 
 
 def are_rows(pairs: Pairs, reading: Reading) -> bool:
-    """Whether the files hold questions too."""
+    """Returns whether the files hold whole rows, and so may hold questions too."""
     paths = [path for path in pairs.values() if path.suffix.lower() == ".json"]
     quiet = replace(reading, unused_inputs=UnusedInputs(), files=[])
     return bool(paths) and _reader(".json", Sidecars(sample_texts(paths, quiet), (), (), 0, None, quiet)).holds == _ROWS
 
 
 def _names_in(paths: Sequence[Path], reading: Reading) -> set[str]:
-    """The last part of each string in these JSON files, which is how they would name a picture."""
+    """Returns the last part of each string in these JSON files, which is how they would name a picture."""
     names: set[str] = set()
     for path in paths:
         with suppress(RowError):  # reported with its row
@@ -210,7 +210,7 @@ def _as_list(document: Any) -> list[Any]:
 
 
 def _is_row(document: Any, reading: Reading) -> bool:
-    """Rather than an answer in JSON, such as a receipt's fields, of which one may well be called `description`."""
+    """Returns whether JSON is a row, and not an answer such as a receipt's fields, which may have a `description`."""
     if not isinstance(document, dict):
         return False
     columns = Columns(document, {}, {**reading.options.trained_columns, **reading.options.columns})
@@ -225,7 +225,7 @@ def _is_row(document: Any, reading: Reading) -> bool:
 
 
 def _with_picture(row: Any, picture: Path, reading: Reading) -> Any:
-    """Unless the row names its own."""
+    """Adds the picture to a row, unless the row names its own."""
     cell = file_cell(picture)
     if not isinstance(row, dict) or any(map(Columns(row, reading.options.columns, {}).candidates, ("image", *cell))):
         return row
@@ -235,6 +235,7 @@ def _with_picture(row: Any, picture: Path, reading: Reading) -> Any:
 def _orphans(
     own: Sequence[Path], used: set[Path], files: Sequence[Path], base: Path, reading: Reading
 ) -> Iterator[Record]:
+    """Yields a fault for each file that is like the sidecars, and has no picture."""
     folders, suffix, read = {path.parent for path in own}, own[0].suffix.lower(), set(reading.files)
     orphan = RowError("missing image", "the file has no image of its name", "add the image, or remove the file")
     strays = {path.with_suffix(""): path for path in files if kind_named(path.suffix) in ("document", "video")}

@@ -1,4 +1,4 @@
-"""What goes into a reader, what passes between its halves, and what comes out."""
+"""Defines the options for reading, the tables that pass from formats to layouts, and the Source that comes out."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +15,8 @@ from .values import check_text
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """These options say how to read one source of data. Most have a flag of the same name."""
+
     columns: Mapping[str, str] = field(default_factory=dict)  # role -> column name
     prompt: str | None = None  # the question of rows that have none
     system: str | None = None  # the system message of rows that have none
@@ -55,6 +57,7 @@ class ReadOptions:
                 raise InputError(f"--columns names no column for {role}. Fix: write {role}=NAME.")
 
     def check(self) -> None:
+        """Raises if a text, the image root or the encoding cannot be used."""
         for flag, text in (("--prompt", self.prompt), ("--system", self.system)):
             try:
                 check_text(text or "")
@@ -76,19 +79,21 @@ class ReadOptions:
         return self.columns.get(role) or self.trained_columns.get(role)
 
     def known_columns(self) -> frozenset[str]:
-        """The plain names by which a header or a row is recognised."""
+        """Returns the plain names by which a header or a row is recognised."""
         named = [*self.columns.values(), *self.trained_columns.values()]
         return KNOWN | {plain(part) for column in named for part in (column, *column.split("+"))}
 
 
 @dataclass
 class Source:
+    """A source holds the conversations and the bad rows of one split, and says how they were read."""
+
     name: str
     description: str  # the layout and columns that were chosen
     rows: list[Conversation]
     bad: list[BadRow]
     validation: "Source | None" = None
-    files: tuple[Path, ...] = ()  # that were read, the pictures aside
+    files: tuple[Path, ...] = ()  # the files that were read, apart from pictures
     used_options: frozenset[str] = frozenset()  # those of ReadOptions that some row needed, by name
     unused_inputs: UnusedInputs = field(default_factory=UnusedInputs, compare=False)  # shared with `validation`
     is_classes: bool = False  # its answers are the names of folders
@@ -96,30 +101,32 @@ class Source:
 
 @dataclass
 class Reading:
-    """The options for one source, and what reading it has touched so far."""
+    """A reading holds the options for one source, and records what reading it has touched so far."""
 
     options: ReadOptions
     unused_inputs: UnusedInputs
-    folder: Path | None = None  # that was given as the data
-    repository: Path | None = None  # of a hub dataset
+    folder: Path | None = None  # the folder that was given as the data
+    repository: Path | None = None  # the local copy of a hub dataset
     pictures: set[str] = field(default_factory=set)  # the paths that rows have named
     files: list[Path] = field(default_factory=list)
     used_options: set[str] = field(default_factory=set)
-    notes: dict[str, None] = field(default_factory=dict)  # for the description, in order
+    notes: dict[str, None] = field(default_factory=dict)  # the phrases of the description, in order
 
     def fork(self) -> "Reading":
-        """For one split."""
+        """Returns a copy that records its files, options and notes apart from this one, as each split needs."""
         return replace(self, files=list(self.files), used_options=set(self.used_options), notes=dict(self.notes))
 
     def note(self, text: str) -> None:
+        """Adds a phrase to the data's description."""
         self.notes[text] = None
 
     def doubt(self, message: str) -> None:
+        """Raises DoubtError, unless the data's meaning is settled or its answers are not needed."""
         if not (self.options.is_trusted or self.options.unanswered):
             raise DoubtError(message)
 
     def use(self, option: str) -> Any:
-        """An option's value, at a point where it makes a difference."""
+        """Returns an option's value, and records that it made a difference."""
         self.used_options.add(option)
         return getattr(self.options, option)
 
@@ -137,13 +144,13 @@ ClassNames = dict[str, list[str]]  # by column, or by `column.key` inside one
 
 @dataclass
 class Table:
-    """The records of one file or object."""
+    """A table holds the records of one file or object."""
 
     records: Iterable[Record]
     root: Path | None = None  # where relative image paths start
     uniform: bool = False  # every row has the same columns
     class_names: ClassNames = field(default_factory=dict)
-    name: str = ""  # of its file
+    name: str = ""  # the name of its file
     is_sheet: bool = False  # its cells may once have been merged
     is_classes: bool = False  # its answers are the names of folders
     # Columns that the format has chosen, by role, before its first record. None takes back what --columns gave.

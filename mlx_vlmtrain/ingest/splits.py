@@ -1,4 +1,4 @@
-"""Data that comes in named parts, and which of them to read."""
+"""Recognises splits in the names of files and folders or in a column, and chooses which of them to read."""
 
 import re
 import unicodedata
@@ -10,7 +10,8 @@ from .columns import listed, plain
 from .source import Reading, Table
 from .values import is_blank
 
-# By name, each read only if it is chosen. Data without splits has the one name WHOLE.
+# Each split has a function that reads it, which is called only if it is chosen.
+# Data without splits has the one name WHOLE.
 Splits = dict[str, Callable[[Reading], Iterable[Table]]]
 WHOLE = ""
 
@@ -42,11 +43,12 @@ POSSIBLE_SPLIT_COLUMNS = (*SPLIT_COLUMNS, *_FLAGS, *_VAGUE_COLUMNS)
 
 
 def split_kind(name: str) -> str | None:
+    """Returns "train", "validation" or "test" for any usual name of such a split, and otherwise None."""
     return _KINDS.get(name.lower())
 
 
 def split_in(stem: str) -> str | None:
-    """The split that a file name such as `receipts_val` or `train-00000-of-00002` stands for."""
+    """Returns the split that a file name such as `receipts_val` or `train-00000-of-00002` stands for."""
     shard = re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*", stem)
     if shard:
         return None if shard[1] == "data" else shard[1]
@@ -54,7 +56,7 @@ def split_in(stem: str) -> str | None:
 
 
 def split_folders(names: Collection[str]) -> dict[str, str]:
-    """The split that each of some sibling folders stands for: `training_set` is one, and `train_station` is not."""
+    """Returns the split that each of some sibling folders stands for. `training_set` is one, `train_station` is not."""
     found = {name: name for name in names if split_kind(name)}
     marked: dict[str, dict[str, str]] = {}  # by the rest of the name
     for name in set(names) - set(found):
@@ -78,7 +80,7 @@ def first_of(kind: str, names: Collection[str]) -> str | None:
 
 
 def choose_splits(data: str, names: Collection[str], wanted: str | None, validation: bool) -> tuple[str, str | None]:
-    """The split to read, and the one that validates it."""
+    """Returns the split to read, and the one that validates it."""
     if list(names) == [WHOLE]:
         # --split describes --data, and need not apply to a plain file of validation rows.
         if wanted and not validation and split_kind(wanted) != "train":
@@ -101,7 +103,10 @@ def choose_splits(data: str, names: Collection[str], wanted: str | None, validat
 def row_splits(
     cells: Sequence[Mapping[str, Any] | None], data: str, reading: Reading
 ) -> tuple[str, list[str | None]] | None:
-    """The column, and the split of each row. `cells` has a row's candidates, or None if it could not be parsed."""
+    """Returns the column that gives the splits, and each row's split, or None if no column does.
+
+    `cells` has each row's cells in the possible columns, or None for a row that could not be parsed.
+    """
     rows = [row for row in cells if row is not None]
     columns = sorted({name for row in rows for name in row}, key=lambda name: POSSIBLE_SPLIT_COLUMNS.index(plain(name)))
     for column in columns:

@@ -1,4 +1,4 @@
-"""One JSON value at a time, within the limits of a row."""
+"""Reads single values: JSON within the limits of a row, and cells as text, answers or lists."""
 
 import ast
 import datetime
@@ -22,7 +22,7 @@ _FIELD_BUDGET = 2000  # characters
 
 
 class SpelledNumber(float):
-    """A JSON number that remembers its spelling: the answer 1.50 is not 1.5."""
+    """A spelled number remembers how JSON wrote it, since the answer 1.50 is not 1.5."""
 
     __slots__ = ("text",)
 
@@ -31,14 +31,14 @@ class SpelledNumber(float):
 
 
 class JsonParser:
-    """Parses one value at a time. Syntax errors are JSONDecodeError; passed limits are RowError."""
+    """This parses one JSON value at a time. Syntax errors are JSONDecodeError, and passed limits are RowError."""
 
     def __init__(self) -> None:
         self._decoder = json.JSONDecoder(strict=False, parse_float=SpelledNumber, object_pairs_hook=self._object)
         self._repeated: str | None = None
 
     def parse_at(self, text: str, start: int) -> tuple[Any, int]:
-        """The value and its end. A value that parses but cannot be used comes back as a RowError."""
+        """Returns the value at `start`, and its end. One that parses but cannot be used is given as a RowError."""
         self._repeated = None
         try:
             value, end = self._decoder.raw_decode(text, start)
@@ -55,7 +55,7 @@ class JsonParser:
         return value, end
 
     def parse(self, text: str) -> Any:
-        """Text that is exactly one value. Every fault is a RowError."""
+        """Parses text that is exactly one value. Every fault is raised as a RowError."""
         check_value_count(text)
         try:
             value, end = self.parse_at(text, len(text) - len(text.lstrip()))
@@ -84,7 +84,7 @@ def parsed_texts(texts: Iterable[str]) -> list[Any]:
 
 
 def check_value_count(text: str) -> None:
-    """Before parsing, which is what takes the memory."""
+    """Raises if the text has too many values. It is called before parsing, which is what takes the memory."""
     if len(text) > limits.MAX_ROW_VALUES and sum(map(text.count, ",[{")) > limits.MAX_ROW_VALUES:
         raise too_large(f"{limits.MAX_ROW_VALUES:,} JSON values")
 
@@ -136,13 +136,13 @@ def is_blank(value: Any) -> bool:
 
 
 def has_items(value: Any) -> bool:
-    """A CSV file spells an empty list out."""
+    """Returns whether a cell is neither blank nor an empty list, which a CSV file spells out as []."""
     value = native(value)
     return not is_blank(value) and not (isinstance(value, str) and value.strip() == "[]")
 
 
 def as_text(value: Any, what: str) -> str:
-    """Numbers and JSON objects are spelled out, as a model would write them."""
+    """Returns a cell as text. Numbers and JSON objects are spelled out, as a model would write them."""
     value = native(value)
     if value is None or isinstance(value, str):
         return value or ""
@@ -159,7 +159,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def _json_text(value: Any) -> str:
-    """As `json.dumps` writes it, which would make 1.5 of 1.50."""
+    """Writes JSON as `json.dumps` does, except that a SpelledNumber keeps its spelling."""
     if isinstance(value, SpelledNumber):
         return value.text
     if isinstance(value, list | tuple):
@@ -186,7 +186,7 @@ def check_text(text: str) -> None:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """A list, or one written into a text cell as JSON or by Python."""
+    """Returns a cell as a list, which may have been written into text as JSON or by Python."""
     value = native(value)
     if is_blank(value):
         return []
@@ -220,7 +220,7 @@ def image_values(value: Any) -> list[Any]:
 
 
 def answers(value: Any) -> list[str]:
-    """Every distinct right answer, the most frequent first."""
+    """Returns every distinct right answer in a cell, the most frequent first."""
     if isinstance(value, list):
         if all(isinstance(item, Mapping) and "answer" in item for item in value):  # VQAv2
             value = [item["answer"] for item in value]
@@ -233,7 +233,7 @@ def answers(value: Any) -> list[str]:
 
 
 def is_light(value: Any) -> bool:
-    """Whether a cell is plain data, and small enough to keep beside every row."""
+    """Returns whether a cell is plain data, and small enough to keep beside every row."""
     budget, waiting = _FIELD_BUDGET, [value]
     while waiting and budget >= 0:
         item = waiting.pop()

@@ -1,1 +1,1 @@
-"""The rows of the files that `predict` and `audit` write, which people then correct."""
+"""Defines the rows of the files that `predict` and `audit` write, and finds what people have corrected in them."""

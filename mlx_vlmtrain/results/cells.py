@@ -1,4 +1,7 @@
-"""Results as CSV, for a spreadsheet: JSON answers become columns, and no cell can be run as a formula."""
+"""Writes results as cells for a spreadsheet. No cell can run as a formula, and a JSON answer's fields become columns.
+
+Fields are read and changed in the answer's text, so that everything else keeps its spelling.
+"""
 
 import csv
 import io
@@ -10,7 +13,7 @@ from typing import Any, NamedTuple
 FIRST = ("where", "images", "question", "answer", "confidence", "checked")
 LAST = ("truncated", "error", "original")
 OURS = (*FIRST, "id", "system", "boxes", *LAST)
-SCORES = ("score", "rejected", "rejected_score")  # of a reward model
+SCORES = ("score", "rejected", "rejected_score")  # the columns that a reward model adds
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?")
 _OPENING = re.compile(r"\s*(```\w*\s*)?(?=\{)")
 _BETWEEN = re.compile(r"[\s,:]*")
@@ -27,7 +30,7 @@ def could_run(text: str) -> bool:
 
 
 def guarded(text: str) -> str:
-    """Spreadsheets take an apostrophe to mean that text follows."""
+    """Puts an apostrophe, which tells a spreadsheet that text follows, before text that could run as a formula."""
     return f"'{text}" if could_run(text) else text
 
 
@@ -57,6 +60,8 @@ def field_cells(answer: str, are_scores: bool) -> dict[str, str]:
 
 
 class Field(NamedTuple):
+    """A field is a value in a JSON answer that has no fields of its own."""
+
     path: tuple[str, ...]
     source: str  # its value, as JSON text
 
@@ -66,7 +71,7 @@ class Field(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The value as a cell shows it. A number keeps its spelling, so 1.50 does not become 1.5."""
+        """Returns the value as a cell shows it. A number keeps its spelling, so 1.50 does not become 1.5."""
         value = self.value
         if value is None or isinstance(value, str):
             return value or ""
@@ -85,7 +90,7 @@ def opens_an_object(answer: str) -> bool:
 
 
 def object_start(answer: str) -> int | None:
-    """Returns None unless the whole answer is one JSON object, which may be in a Markdown fence."""
+    """Returns where the JSON object starts, or None unless it is the whole answer, apart from a Markdown fence."""
     opening = _OPENING.match(answer)
     if opening is None:
         return None
@@ -138,7 +143,7 @@ def with_field(answer: str, field: Field, later: Sequence[tuple[str, ...]]) -> s
 
 
 def _members(text: str, start: int) -> Iterator[_Member]:
-    """Yields those of the valid JSON value at `start`, if it is an object."""
+    """Yields the members of the valid JSON value at `start`, if it is an object."""
     at = _after_gap(text, start + 1)
     while text[start] == "{" and text[at] != "}":
         key, key_end = _DECODER.raw_decode(text, at)

@@ -1,4 +1,4 @@
-"""The `original` cell, which holds a row as it was written, so that any copy of the file shows what was edited.
+"""Writes and reads the `original` cell, which holds a row as it was written, so that any copy shows what was edited.
 
 It is encoded, since a spreadsheet must not respell it, and Replace All must not correct it along with the answer.
 """
@@ -41,7 +41,7 @@ def is_encoded(cell: Any) -> bool:
 
 
 def decoded(cell: Any, file: str) -> Original | None:
-    """Returns None for a cell that is blank or damaged."""
+    """Returns the original in a cell, or None if the cell is blank or damaged."""
     found = _ENCODED.match(cell.strip()) if isinstance(cell, str) else None
     if found:
         require_version(int(found[1]), FORMAT_VERSION, Path(file))
@@ -60,7 +60,7 @@ def journal_key(cells: Mapping[str, Any]) -> str:
 
 
 def keys_of(rows: Sequence[Conversation | BadRow]) -> list[str]:
-    """A row's key follows from what it asks. Rows may be added before it, and its own answer may be corrected."""
+    """Returns a key for each row from what it asks, so that rows may be added before it and its answer corrected."""
     seen, keys = Counter[str](), []
     for row in rows:
         asked: Any = str(row.where)
@@ -77,7 +77,7 @@ def keys_of(rows: Sequence[Conversation | BadRow]) -> list[str]:
 
 
 def original_of(key: str, row: Conversation | BadRow, cells: Mapping[str, Any]) -> Original:
-    """Keeps the cells that may be trained, and what the other cells cannot say of the question."""
+    """Returns a row's original: the cells that may be trained, and what the other cells cannot say of the question."""
     names = ("where", "id", "answer", "given", "rejected", "boxes", "truncated")
     original = {"key": key, **{name: cells[name] for name in names if name in cells}}
     if isinstance(row, BadRow):
@@ -103,7 +103,7 @@ def _message(turn: Turn) -> dict[str, Any]:
 
 
 def _part(image: ImageSource, size: Resize | None) -> dict[str, Any]:
-    """The file's name is left to the `images` cell, where it can be corrected."""
+    """Returns an image as a message's part. The file's name is left to the `images` cell, where it can be corrected."""
     part: dict[str, Any] = dict(zip(_SIZE_KEYS, size or ()))
     if isinstance(image, FrameList):
         part |= {"video": [frame.name for frame in image.frames], "fps": image.fps}

@@ -95,7 +95,7 @@ def _tidy(text: str) -> str:
 
 
 def _is_recoded(cell: str, written: str) -> bool:
-    """A file that is not saved as Unicode loses some characters, and others may be read in the wrong code page."""
+    """Returns whether the cell is the text with characters lost to a code page, or read in the wrong one."""
     if written.isascii():
         return False
     lost = "".join(re.escape(mark) if mark.isascii() else f"[{mark}?_\ufffd]" for mark in _in_units(written, cell))
@@ -103,7 +103,7 @@ def _is_recoded(cell: str, written: str) -> bool:
 
 
 def _in_units(written: str, cell: str) -> str:
-    """Windows loses an emoji as two characters."""
+    """Doubles each emoji if the cell's length calls for it, since Windows loses one as two characters."""
     return written if len(cell) == len(written) else "".join(mark * (1 + (mark > "\uffff")) for mark in written)
 
 
@@ -156,7 +156,7 @@ def _numbers(text: str) -> list[Decimal]:
 
 
 def _is_serial_of(cell: str, written: str) -> bool:
-    """A date that has lost its format shows as the days since the end of 1899."""
+    """Returns whether the cell is a date that has lost its format, and shows as the days since the end of 1899."""
     is_serial = len(cell) == 5 and cell.isdecimal()
     return is_serial and str(datetime.date(1899, 12, 30) + datetime.timedelta(int(cell))) == written
 
@@ -206,6 +206,6 @@ def _days(text: str, is_day_first: bool | None) -> list[_Day]:
 
 
 def _is_same_day(one: _Day, other: _Day) -> bool:
-    """A date with no year is given the current one, and is shown with or without it."""
+    """Compares two days. A date with no year is given the current one, and is shown with or without it."""
     digits = 4 if len(one.year) == len(other.year) == 4 else 2
     return one[1:] == other[1:] and (not other.year or one.year[-digits:] == other.year.zfill(2)[-digits:])

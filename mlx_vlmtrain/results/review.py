@@ -1,4 +1,4 @@
-"""What a person has done to a row that `predict` or `audit` wrote."""
+"""Finds what a person has done to the rows that `predict` or `audit` wrote."""
 
 import json
 import os
@@ -24,13 +24,13 @@ _MISSING_TO_PANDAS = ("N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "None")
 
 
 def _says_yes(text: str) -> bool:
-    """Anything but a word for no does, such as an x, initials or a date."""
+    """Takes anything but a word for no as a yes, such as an x, initials or a date."""
     text = text.strip()
     return bool(text) and truth_of(text) != "false" and not _NO.fullmatch(text.casefold().rstrip(".!"))
 
 
 class ResultRow:
-    """A row's cells, beside its original if that is known."""
+    """A result row holds its cells as they are now, beside its original if that is known."""
 
     def __init__(self, cells: dict[str, Any], file: str, text_of: Callable[[Any], str]) -> None:
         """`text_of` spells a cell that is not a string, in the way that the file's reader does."""
@@ -69,7 +69,7 @@ class ResultRow:
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        """Holds those of the answer that was written, by column."""
+        """Returns the fields of the answer that was written, by column."""
         return {} if self.is_suspect else self.fields_of(self.written("answer"))
 
     def fields_of(self, answer: str) -> dict[str, Field]:
@@ -77,7 +77,7 @@ class ResultRow:
 
     @property
     def is_guess(self) -> bool:
-        """A row that a person added is none, and nor is an answer of the data's own, which was only judged."""
+        """Returns whether a model wrote the answer, and not a person who added the row or made the judged data."""
         if self.original:
             return bool(self.original.get("is_guess", True))
         is_added = "confidence" in self.cells and not any(map(self.text, ("confidence", "original", "truncated")))
@@ -93,7 +93,7 @@ class ResultRow:
         return _says_yes(self._text_of(self.cells.get("checked")))
 
     def _is_own(self, original: Original) -> bool:
-        """It is another row's if only some of the columns were sorted."""
+        """Returns whether the original is this row's. It is another's if only some of the columns were sorted."""
         if self.text("where"):
             return is_respelling(os.path.basename(self.text("where")), os.path.basename(original.get("where", "")))
         names = [os.path.splitext(name)[0] for name in original.get("names", ())]
@@ -101,7 +101,7 @@ class ResultRow:
 
 
 class Review:
-    """The rows of one file, which together show its columns of fields, their types, and how its dates are written."""
+    """A review learns from all rows of a file its columns of fields, their types, and how its dates are written."""
 
     def __init__(self, rows: Sequence[ResultRow]) -> None:
         self.paths: dict[str, tuple[str, ...]] = {}  # by column

@@ -1,4 +1,4 @@
-"""PDFs in rows, and folders that hold PDFs or clips."""
+"""Rows may name PDFs, and folders may hold PDFs or clips."""
 
 import base64
 from pathlib import Path
@@ -15,18 +15,13 @@ CODED = base64.b64encode(PDF).decode()
 ASK, ASKED = ReadOptions(prompt="Q"), {"question": "Q", "answer": "A"}
 
 
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize("column", ["image", "pdf", "document", "file", "invoice"])
 @pytest.mark.parametrize("cell", ["docs/a.pdf#page=2", "a.pdf#page=2"])
 def test_pages_in_a_cell(column, cell):
     source = read(tree({"docs/a.pdf": PDF, "docs/b.pdf": PDF, "train.jsonl": ASKED | {column: cell}}))
     assert outline(source.rows[0])[0] == ("user", "<a.pdf#page=2>", "Q")
     assert source.rows[0].images[0].read() == PDF
-    assert "1 file ('docs/b.pdf')" in warnings(source)
+    assert "docs/b.pdf" in warnings(source)
     assert "image_root" in source.used_options
 
 

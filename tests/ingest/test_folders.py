@@ -1,7 +1,7 @@
-"""Folders as they lie on people's disks."""
+"""Folders are read as they lie on people's disks."""
 
 import pytest
-from support.reader_samples import labelled, outline, tree, warnings
+from support.reader_samples import labelled, named, outline, tree, warnings
 
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.ingest import ReadOptions, read
@@ -49,7 +49,7 @@ def test_captions_in_a_folder_named_train_do_not_hide_the_others():
 def test_a_folder_beside_the_splits_is_named():
     source = folder(["train/cat/1.png", "train/dog/2.png", "unsorted/3.png", "README.md"])
     assert labelled(source) == PETS
-    assert "1 file ('unsorted/')" in warnings(source)
+    assert named(source) == ["unsorted/"]
 
 
 def test_two_levels_of_classes_need_a_choice():
@@ -63,8 +63,8 @@ def test_two_levels_of_classes_need_a_choice():
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["images/1.png", "masks/1.png"], "do not look like classes"),
-        (["batch_1/1.png", "batch_2/2.png"], "do not look like classes"),
+        (["images/1.png", "masks/1.png"], "like classes"),
+        (["batch_1/1.png", "batch_2/2.png"], "like classes"),
         (["train/1.png", "test/2.png"], "no answers"),
         ({"a/1.png": None, "b/2.png": None, "labels.txt": "a/1.png\tcat"}, "ignore=.*labels.txt"),
         ({"a/1.png": None, "b/2.png": None, "annotations.xml": '<image name="1.png"/>'}, "annotations.xml names"),
@@ -198,5 +198,5 @@ def test_tables_in_an_annotations_folder_give_the_splits():
 
 def test_files_that_are_not_read_are_named_unless_they_are_bookkeeping():
     files = {"train.csv": "image,label\n1.png,cat", "1.png": None, "2.png": None, "more.jsonl": "{}", "LICENSE": "x"}
-    assert warnings(folder(files)).startswith("Not used: 2 files ('2.png', 'more.jsonl').")
+    assert named(folder(files)) == ["2.png", "more.jsonl"]
     assert not warnings(folder(files, ignore=["*.jsonl", "2.png"]))

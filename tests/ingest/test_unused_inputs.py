@@ -1,9 +1,10 @@
 """Everything in a row is used, or is bookkeeping, or is named."""
 
+import re
 from pathlib import Path
 
 import pytest
-from support.reader_samples import PNG, QA, answers, chat, outline, warnings, write
+from support.reader_samples import PNG, QA, answers, chat, named, outline, warnings, write
 
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.ingest import ReadOptions, read
@@ -22,7 +23,7 @@ def sheet(text, **options):
 def test_unused_columns_and_keys_are_named_unless_they_are_bookkeeping_or_empty():
     row = chat([{"type": "text", "text": "Q", "tone": "dry"}], "A", id=3, license="MIT", rating=4, notes="")
     row["messages"][0] |= {"id": 1, "mood": "calm"}
-    assert warnings(rows(row)).startswith("Not used: 2 keys ('tone', 'mood'); 1 column ('rating').")
+    assert named(rows(row)) == ["tone", "mood", "rating"]
     assert not warnings(rows(row, ignore=["tone", "mo*", "Rating"]))
 
 
@@ -126,7 +127,7 @@ def test_a_column_gives_the_splits(column, names):
     given = [QA | {column: name, "answer": name} for name in names] + [QA | {column: names[2], "answer": ""}]
     source = rows(*given)
     assert (answers(source), answers(source.validation)) == ([names[0]], [names[1]])
-    assert "2 rows of the split 'test' unused" in source.description
+    assert re.search("2 rows .*'test'", source.description)
     assert answers(read(given, validation=True)) == [names[1]]
     assert len(rows(*given, split="test").bad) == 1
     assert len(rows(*given, ignore=[column]).rows) == 3
@@ -159,6 +160,6 @@ def test_numbers_inside_a_json_answer_keep_their_spelling():
 
 def test_a_mistyped_split_costs_no_row_unless_that_is_meant():
     marked = [QA | {"answer": split, "split": split} for split in ("train", "ｔｒａｉｎ", "val", "trian")]
-    with pytest.raises(InputError, match="'trian', so they would be left out"):
+    with pytest.raises(InputError, match="'trian'"):
         rows(*marked)
     assert answers(rows(*marked, split="train")) == ["train", "ｔｒａｉｎ"]

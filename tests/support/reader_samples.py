@@ -1,7 +1,8 @@
-"""Small builders for the tests of readers and images."""
+"""Builds small samples of data, and summarises what is read from them."""
 
 import io
 import json
+import re
 from pathlib import Path
 
 from PIL import Image
@@ -31,7 +32,7 @@ def chat(*contents, **columns):
 
 
 def outline(row):
-    """[(role, part, ...), ...] with each image as <its file name>."""
+    """Returns [(role, part, ...), ...], with each image as <its file name>."""
     return [
         (turn.role, *(part if isinstance(part, str) else f"<{Path(part.name).name}>" for part in turn.parts))
         for turn in row.turns
@@ -44,14 +45,14 @@ def answers(source):
 
 
 def boxes(row, width=100, height=100):
-    """[(label, left, top, right, bottom), ...] in pixels of a picture of that size."""
+    """Returns [(label, left, top, right, bottom), ...] in pixels of a picture of that size."""
     scale = row.annotation.scale
     factors = (width / scale, height / scale) * 2 if scale else (1,) * 4
     return [(label, *(round(x * f, 3) for x, f in zip(corners, factors))) for label, corners in row.annotation.boxes]
 
 
 def tree(files, root="data"):
-    """A folder of these files. One with no content is a picture."""
+    """Writes a folder of these files. One with no content is a picture."""
     for name in files:
         content = files[name] if isinstance(files, dict) else None
         content = json.dumps(content) if isinstance(content, dict | list) else content
@@ -60,13 +61,18 @@ def tree(files, root="data"):
 
 
 def labelled(source):
-    """{picture's name: answer}"""
+    """Returns {picture's name: answer}."""
     assert not source.bad
     return {Path(row.images[0].name).name: row.turns[-1].text for row in source.rows}
 
 
 def warnings(source):
     return "\n".join(source.unused_inputs.warnings())
+
+
+def named(source):
+    """Returns the names that the source's warnings quote."""
+    return re.findall(r"'([^']*)'", warnings(source))
 
 
 PNG = encoded(Image.new("RGB", (4, 2), "red"))

@@ -1,4 +1,4 @@
-"""Parquet and Arrow, read in small batches with their images still encoded."""
+"""Reads Parquet and Arrow files, in small batches and with their images still encoded."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def _read(file: DataFile) -> Iterator[Record] | None:
 
 
 def _records(file: DataFile) -> Iterator[Record]:
-    """`datasets` would copy the file to its cache first, and decode batches of any size."""
+    """Yields the rows through pyarrow. `datasets` would copy the file to its cache, and decode batches of any size."""
     import pyarrow as pa
 
     try:
@@ -70,7 +70,7 @@ def _ipc(file: Any) -> tuple[Any, Iterable[Any]]:
 
 
 def _features(schema: Any) -> Any:
-    """Those that change how a cell is read. `datasets` is slow to import, and fails on a type that it lacks."""
+    """Returns the features that change how a cell is read. `datasets` is slow to import, and fails on new types."""
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     needed = {name: kind for name, kind in (info.get("features") or {}).items() if _NEEDED.search(repr(kind))}
     if not needed:

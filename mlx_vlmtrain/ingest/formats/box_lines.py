@@ -1,4 +1,4 @@
-"""Tables with a line for each box. A picture's lines become one row, or each would teach that it has one object."""
+"""Joins a table's lines, one for each box, into a row a picture. Alone, each would teach that it has one object."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +19,7 @@ from .data_file import RowFormat
 
 # The columns' names, without `_` or a prefix such as `bbox`, and the order that they settle.
 _ORDERS = {
-    "x1 y1 x2 y2 x3 y3 x4 y4": "xyxy",  # of the box around these corners
+    "x1 y1 x2 y2 x3 y3 x4 y4": "xyxy",  # read as the box around these corners
     "xmin ymin xmax ymax": "xyxy",
     "minx miny maxx maxy": "xyxy",
     "x0 y0 x1 y1": "xyxy",
@@ -44,11 +44,13 @@ Line = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class _BoxColumns:
+    """This says which columns of such a table hold what."""
+
     image: str
-    numbers: list[str]  # or one column that holds them all
+    numbers: list[str]  # the coordinates' columns, or one column that holds them all
     order: str | None
     label: str | None
-    shared: list[str]  # lines are of one row if they agree in these
+    shared: list[str]  # lines belong to one row if they agree in these columns
     size: list[str]
 
 
@@ -124,6 +126,7 @@ def _numbers(row: Line, columns: _BoxColumns) -> list[Any]:
 
 
 def _form(columns: _BoxColumns, lines: list[Record], reading: Reading) -> str:
+    """Returns the table's box format, from the columns' names and the size of the numbers, or from --box-format."""
     given = reading.use("box_format")
     if given and (columns.order is None or len(columns.numbers) == 2 or given.partition("-")[0] == columns.order):
         return given
@@ -136,7 +139,7 @@ def _form(columns: _BoxColumns, lines: list[Record], reading: Reading) -> str:
 
 
 def _joined(group: list[Record], columns: _BoxColumns, form: str, reading: Reading) -> Record:
-    """One faulty line costs the picture: without it, the answer would leave an object out."""
+    """Returns one picture's row. A faulty line costs the picture, since without it the answer would lack an object."""
     found = Annotation(())
     for where, row in group:
         numbers, label = _numbers(row, columns), row.get(columns.label) if columns.label else objects.UNNAMED
@@ -160,7 +163,7 @@ def _is_crowd(row: Line) -> Any:
 
 
 def _with_listed_boxes(group: list[Record], columns: _BoxColumns, reading: Reading) -> list[tuple[Place, Any]]:
-    """For lines whose box is one cell, which the layout reads."""
+    """Joins lines whose box is one cell into lists of boxes and labels, which the layout reads."""
     (column,), (where, first) = columns.numbers, group[0]
     if not isinstance(first, Mapping) or not _is_one_box(first.get(column)):
         return group

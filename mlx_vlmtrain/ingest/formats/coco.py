@@ -1,4 +1,4 @@
-"""COCO annotation files: one JSON object of images, annotations and categories, read as a row for each image."""
+"""Reads COCO annotation files, which are one JSON object of images, annotations and categories, as a row an image."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import reprlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +56,7 @@ def _document(file: DataFile) -> Any:
 
 
 def _ends_within(start: str) -> bool:
-    """Whether the first value is whole, or is one broken line among others."""
+    """Returns whether the first value is whole, or is one broken line among others."""
     try:
         json.JSONDecoder().raw_decode(start.lstrip())
     except (ValueError, RecursionError):
@@ -129,7 +128,7 @@ def _picture(image: dict[str, Any], folder: str) -> str:
 
 
 def _captions(where: Place, picture: str, own: list[dict[str, Any]]) -> Iterator[Record]:
-    """Each is trained, and in scoring the others are right too."""
+    """Yields a row for each caption. In scoring, the picture's other captions are right too."""
     texts = [as_text(item.get("caption"), "a caption").strip() for item in own] or [""]
     for text in texts:
         others = [other for other in dict.fromkeys(texts) if text and other != text]
@@ -144,11 +143,11 @@ def _boxes(image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, An
     labels = [names[str(item.get("category_id"))] for item in own]
     boxes, crowds = ([item.get(key) for item in own] for key in ("bbox", "iscrowd"))
     size = objects.declared_size(image.get("width"), image.get("height"))
-    return replace(objects.annotation(boxes, labels, crowds, "xywh", reading), size=size)
+    return objects.annotation(boxes, labels, crowds, "xywh", reading, size)
 
 
 def _image_folder(path: Path, images: list[dict[str, Any]]) -> str:
-    """The usual place that holds the first images. COCO's own annotations/instances_val2017.json has ../val2017."""
+    """Returns the usual folder that holds the first images, such as ../val2017 for COCO's own annotations."""
     split = path.stem.rpartition("_")[2]
     files = [image["file_name"] for image in images[:20] if isinstance(image.get("file_name"), str)]
     for folder in ("", split, f"images/{split}", "images", "data", f"../{split}", f"../images/{split}", "../images"):

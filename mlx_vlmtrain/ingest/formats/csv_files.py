@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them and as scripts write them. Every cell stays text."""
+"""Reads CSV and TSV, as spreadsheets save them and as scripts write them. Every cell stays text."""
 
 import csv
 import io
@@ -32,7 +32,7 @@ class _Dialect:
     spaced: bool  # typed with a space after each delimiter
 
     def split(self, line: str) -> list[str]:
-        """Takes quotation marks for text. After a picture's name and a space, the rest of a line is one cell."""
+        """Splits a line, taking quotes for text. After a picture's name and a space, the rest of it is one cell."""
         cells = line.rstrip("\n").split(self.delimiter, 1 if self.delimiter == " " else -1)
         return [cell.lstrip(" ") for cell in cells] if self.spaced else cells
 
@@ -64,7 +64,10 @@ def records(file: DataFile) -> Iterator[Record]:
 
 
 def _find_dialect(lines: list[str], file: DataFile) -> _Dialect | None:
-    """Tries each delimiter. There may be a title above the header, and a table inside a cell below it."""
+    """Tries each delimiter on the first lines, and takes the one that gives the most plausible header and rows.
+
+    `csv.Sniffer` would be misled by a title above the header, or by a table inside a cell below it.
+    """
     candidates, known = [], file.reading.options.known_columns()
     for delimiter in _DELIMITERS:
         rows = [row for row in _opening_rows(lines, delimiter) if any(row[1])]
@@ -96,7 +99,7 @@ def _is_name(cell: str) -> bool:
 
 
 def _opening_rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of its last line."""
+    """Yields the rows of these lines, each with the number of its last line."""
     if delimiter == " ":
         yield from ((number, line.strip().split(" ", 1)) for number, line in enumerate(lines, 1))
         return
@@ -114,7 +117,7 @@ def _lines(file: DataFile, dialect: _Dialect) -> Iterator[Line]:
 
 
 def _quotes_are_text(file: DataFile, dialect: _Dialect) -> bool:
-    """Says whether a script wrote its cells as they are: each line is then a whole row, and not all are valid CSV."""
+    """Returns whether a script wrote its cells unquoted: each line is a whole row, and not all are valid CSV."""
     lines, enclosed, has_stray_quote = 0, 0, False
     for _, line in _lines(file, dialect):
         cells = dialect.split(line)
@@ -137,7 +140,7 @@ def _has_cells_of_several_lines(file: DataFile, dialect: _Dialect) -> bool:
 
 
 def _quoted_rows(file: DataFile, dialect: _Dialect) -> Iterator[tuple[Place, list[str] | RowError]]:
-    """A stray quote costs only its own line. The lines that it would swallow are read again."""
+    """Yields the rows as CSV. A stray quote costs only its line, since those it would swallow are read again."""
     unread, again = _lines(file, dialect), deque[Line]()
     taken: list[Line] = []
 
@@ -178,7 +181,7 @@ def _swallows_rows(lines: list[Line], dialect: _Dialect, file: DataFile) -> bool
 
     def has_picture(cells: list[str]) -> bool:
         names = [cell.strip() for cell in cells if len(cell) < 1024 and (kind_named(cell) or not has_extensions)]
-        return any(file.pictures.exists(name) or file.pictures.find(name) or "://" in name for name in names)
+        return any(file.media.exists(name) or file.media.find(name) or "://" in name for name in names)
 
     whole = [cells for cells in others if len(cells) == len(first) == len(dialect.header.names) > 1]
     if whole and has_picture(first) and any(map(has_picture, whole)):

@@ -1,8 +1,7 @@
-"""CVAT for images 1.1: one XML file, with each picture's shapes in pixels, or its tags."""
+"""Reads CVAT for images 1.1, which is one XML file with each picture's shapes in pixels, or its tags."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -18,7 +17,7 @@ from .data_file import DataFile, FileFormat
 
 
 def _is_export(path: Path) -> bool:
-    """Tells it from the XML files that belong to one picture each."""
+    """Tells CVAT's file from the XML files that belong to one picture each."""
     if path.suffix.lower() != ".xml" or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -81,7 +80,7 @@ def _annotation(image: Element, reading: Reading) -> Annotation:
         reading.unused_inputs.add("key", attribute.get("name", "attribute"), "CVAT")
     boxes, labels = [_corners(shape, reading) for shape in shapes], [shape.get("label") for shape in shapes]
     size = objects.declared_size(image.get("width"), image.get("height"))
-    return replace(objects.annotation(boxes, labels, [], "xyxy", reading), size=size)
+    return objects.annotation(boxes, labels, [], "xyxy", reading, size)
 
 
 def _corners(shape: Element, reading: Reading) -> list[float]:

@@ -1,4 +1,4 @@
-"""A file as the formats are handed it."""
+"""Defines the three kinds of format, and the file that a format is handed."""
 
 import codecs
 import re
@@ -21,7 +21,7 @@ from ..splits import Splits
 from ..values import too_large
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_EVIDENCE = 64 * limits.MB  # that an encoding is told from, since the first accent may come late
+_EVIDENCE = 64 * limits.MB  # the bytes that an encoding is told from, since the first accent may come late
 _SAMPLED_FILES = 30  # the number of sidecar files that decide how all are read
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -84,6 +84,8 @@ class SidecarFormat:
 
 
 class DataFile:
+    """A data file gives a format its first bytes, and its text in the encoding that is named or detected."""
+
     def __init__(self, path: Path, name: str, reading: Reading) -> None:
         self.path, self.name, self.reading = path, name, reading
         self.home = path.parent  # where its pictures are sought: for an unpacked copy, the original's folder
@@ -96,12 +98,13 @@ class DataFile:
         reading.files.append(path)
 
     @cached_property
-    def pictures(self) -> MediaFinder:
-        """Those that its cells could name."""
+    def media(self) -> MediaFinder:
+        """Finds the pictures that its cells could name, without recording anything."""
         return MediaFinder(self.home, self.name, self.reading.fork())
 
     @cached_property
     def encoding(self) -> str:
+        """Returns the encoding that --encoding names, or else that chardet finds. A byte-order mark must agree."""
         given = self.reading.use("encoding")
         if given and not self.start.startswith(_BYTE_ORDER_MARKS):
             return self._noted(codecs.lookup(given).name)
@@ -137,7 +140,7 @@ class DataFile:
             return text.read(characters)
 
     def whole_text(self, most: int = limits.MAX_ROW_CHARS) -> str:
-        """Of a file that belongs to one picture, and so costs only that row if it is faulty."""
+        """Returns the text of a file that belongs to one picture. A fault is a RowError, and costs only its row."""
         try:
             with self.text() as file:
                 text = file.read(most + 1)
@@ -151,7 +154,7 @@ class DataFile:
 
     @contextmanager
     def text(self) -> Iterator[TextIO]:
-        """Every kind of line end is read as \\n. Bytes that do not fit are left for `check_decoded`."""
+        """Opens the text, with every line end as a newline. Bytes that do not fit are left for `check_decoded`."""
         errors = "surrogatepass" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
         try:
             with self.path.open(encoding=self.encoding, errors=errors) as text:
@@ -161,7 +164,7 @@ class DataFile:
             raise InputError(f"{self.path} is not valid text ({error}). Fix: {fix}.") from error
 
     def lines(self) -> Iterator[tuple[Place, str]]:
-        """A line past the limit ends the reading: finding its end could take any time."""
+        """Yields each line with its place. A line past the limit raises, since finding its end could take any time."""
         with self.text() as text:
             for number, line in enumerate(iter(lambda: text.readline(limits.MAX_ROW_CHARS + 1), ""), 1):
                 place = Place(self.name, number)

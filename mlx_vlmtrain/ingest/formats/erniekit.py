@@ -1,4 +1,4 @@
-"""ERNIEKit's rows, which PaddleOCR-VL is tuned on: tagged texts, and pictures that name the text they precede."""
+"""Rewrites ERNIEKit's rows, which PaddleOCR-VL is tuned on, as messages. A picture names the text that it precedes."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby

@@ -1,4 +1,4 @@
-"""The row of a sheet that names its columns, if it has one."""
+"""Finds the row of a CSV file or a sheet that names its columns, if it has one."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Header(NamedTuple):
 
 
 def header_of(rows: Sequence[Sequence[str]], file: DataFile) -> Header:
-    """There may be a title above a header. A row that names a picture is no header, and nor is any row below it."""
+    """Returns the row with the most known names, above any that names a picture. With none, columns are numbered."""
     known = file.reading.options.known_columns()
     first, column = _first_picture(rows, file)
     ranks = [(header_hits(cells, known), _filled(cells) > 1) for cells in rows[:first]]
@@ -35,7 +35,7 @@ def header_of(rows: Sequence[Sequence[str]], file: DataFile) -> Header:
 
 
 def header_hits(cells: Sequence[str], known: frozenset[str]) -> int:
-    """Two known names are as good as any more."""
+    """Counts the known names in a row, up to two, which are as good as any more."""
     return min(sum(plain(cell) in known for cell in cells), 2) if _filled(cells) > 1 else 0
 
 
@@ -62,12 +62,12 @@ def _first_picture(rows: Sequence[Sequence[str]], file: DataFile) -> tuple[int, 
     for index, cells in enumerate(rows):
         for column, cell in enumerate(cells):
             # A title may end with the name of a file.
-            if kind_named(cell) and (" " not in cell or _filled(cells) > 1 or file.pictures.exists(cell)):
+            if kind_named(cell) and (" " not in cell or _filled(cells) > 1 or file.media.exists(cell)):
                 return index, column
     known = file.reading.options.known_columns()
     if len(rows) > 1 and _filled(rows[0]) > 1 and not _is_name(rows[0][:1], known) and header_hits(rows[0], known) < 2:
         for column, pair in enumerate(zip(rows[0], rows[1])):
-            if all(map(file.pictures.find, pair)):
+            if all(map(file.media.find, pair)):
                 return 0, column
     return len(rows), None
 

@@ -1,4 +1,4 @@
-"""JSON and JSONL, told apart by content and read a row at a time."""
+"""Reads JSON and JSONL, which are told apart by content, a row at a time."""
 
 import itertools
 import json
@@ -62,7 +62,7 @@ def _lines(file: DataFile) -> Iterator[Record]:
 
 
 class _Stream:
-    """The elements of an array, or objects that follow each other, over any number of lines.
+    """A stream gives the elements of an array, or objects that follow each other, without holding the whole file.
 
     ijson gives no line numbers, refuses NaN and a last comma, and turns half a surrogate pair into "?".
     """
@@ -137,7 +137,7 @@ class _Stream:
 
 
 def _document(record: Record, file: DataFile) -> Iterator[Record]:
-    """A file that is one object: a single row, COCO annotations, or a wrapper around the rows."""
+    """Returns the rows of a file that is one object, which is a single row or some wrapper around the rows."""
     document: Any = record[1]
     if file.is_nested_row(document):
         return iter([record])

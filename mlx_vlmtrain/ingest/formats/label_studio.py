@@ -1,10 +1,10 @@
-"""Label Studio's exports: JSON, JSON-MIN and CSV. Its coordinates are percentages of the picture."""
+"""Rewrites Label Studio's JSON, JSON-MIN and CSV exports. Its coordinates are percentages of the picture."""
 
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
@@ -26,7 +26,7 @@ Value = Mapping[str, Any]  # what one control gave for the picture, or for one r
 
 @dataclass
 class _Task:
-    """One annotation of one task."""
+    """This holds one annotation of one task."""
 
     cells: dict[str, Any]
     texts: dict[str, list[str]] = field(default_factory=dict)  # by control
@@ -99,7 +99,7 @@ def _full_task(data: Mapping[str, Any], results: Iterable[Any], reading: Reading
 
 
 def _flat_task(row: Mapping[str, Any]) -> _Task:
-    """One choice or one text is a plain cell here, which the layouts find as they do in any table."""
+    """Reads a row of JSON-MIN or CSV. One choice or one text stays a plain cell, which the layouts find as usual."""
     task = _Task({})
     for name, cell in row.items():
         if isinstance(cell, str) and re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"', cell):  # a CSV holds JSON as text
@@ -130,7 +130,7 @@ def _text(value: Value) -> str:
 
 
 def _choose(texts: list[str], regions: list[str], table: Table, reading: Reading) -> bool:
-    """Whether the answer is the boxes. If not, it sets the control that is."""
+    """Returns whether the answer is the boxes, and sets the table's roles to the control that is the answer."""
     options, is_ignored = reading.options, reading.unused_inputs.is_ignored
     named = {plain(options.named_column(role)) for role in NAMES}
     answers = [name for name in texts if plain(name) not in (*_NOT_ANSWERS, *named) and not is_ignored(name)]
@@ -154,7 +154,7 @@ def _choose(texts: list[str], regions: list[str], table: Table, reading: Reading
 
 
 def _annotation(task: _Task, reading: Reading) -> Annotation:
-    """A region is listed once by each control that says something of it."""
+    """Returns the task's boxes. Each control that says something of a region lists it, so repeats are joined."""
     labels: dict[tuple[float, ...], list[str]] = {}
     values = [
         value for name, own in task.regions.items() if not reading.unused_inputs.is_ignored(name) for value in own
@@ -167,7 +167,7 @@ def _annotation(task: _Task, reading: Reading) -> Annotation:
     if control and control not in task.regions:  # such as each region's transcription
         names = task.texts.get(control) or objects.label_list(task.cells.get(control))
     size = objects.declared_size(values[0].get("original_width"), values[0].get("original_height")) if values else None
-    return replace(objects.annotation(list(map(list, labels)), names, [], "xyxy-100", reading), size=size)
+    return objects.annotation(list(map(list, labels)), names, [], "xyxy-100", reading, size)
 
 
 def _corners(value: Value, reading: Reading) -> list[float]:

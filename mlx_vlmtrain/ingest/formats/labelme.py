@@ -1,8 +1,7 @@
-"""LabelMe: a JSON file of shapes for each picture, in pixels, and of flags for the whole picture."""
+"""Reads LabelMe's JSON file for each picture, which has shapes in pixels, and flags for the whole picture."""
 
 import math
 import re
-from dataclasses import replace
 from typing import Any
 
 from ...data.boxes import Annotation
@@ -53,7 +52,7 @@ def _annotation(document: dict[str, Any], reading: Reading) -> Annotation:
         )
     boxes, labels = [_corners(shape, reading) for shape in shapes], [shape.get("label") for shape in shapes]
     size = objects.declared_size(document.get("imageWidth"), document.get("imageHeight"))
-    return replace(objects.annotation(boxes, labels, [], "xyxy", reading), size=size)
+    return objects.annotation(boxes, labels, [], "xyxy", reading, size)
 
 
 def _corners(shape: dict[str, Any], reading: Reading) -> list[float]:

@@ -1,4 +1,4 @@
-"""Tables with a column of 0 and 1 for each class, such as Roboflow's `_classes.csv`."""
+"""Rewrites tables with a column of 0 and 1 for each class, such as Roboflow's `_classes.csv`, into an answer column."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Labels in formats that are not read. They are refused by name, or else they would be trained as text."""
+"""Refuses labels in formats that are not read, by the tool's name. They would otherwise be trained as text."""
 
 import re
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ _BOX_LINE = re.compile(rf"(?<![\d.])(?!(\d{{4}} ){{3}}){_PIXEL}(?:(?:, ?| ){_PIX
 
 
 def refuse_other_tool(text: str, name: object) -> None:
-    """`text` is the start of the file."""
+    """Raises if `text`, the start of a file, has keys that only such a tool writes."""
     for tool, keys in _TOOLS.items():
         if re.search(keys, text, re.DOTALL):
             raise InputError(f"{name} is an export of {tool}, whose format is not read. Fix: {EXPORT_ADVICE}.")

@@ -1,4 +1,4 @@
-"""The files that `predict`, `audit` and `evaluate` write, read back as data. A model's guess is marked as one."""
+"""Reads back as data the files that `predict`, `audit` and `evaluate` write. A model's guess is marked as one."""
 
 import os
 import re
@@ -41,7 +41,7 @@ def _fits(row: Mapping[Any, Any], reading: Reading) -> bool:
 
 
 def _is_result(row: Mapping[Any, Any]) -> bool:
-    """Without `original`, a row is known by its columns, of which some may have been deleted."""
+    """Returns whether `predict` or `audit` wrote the row. Without `original`, the columns that are left must tell."""
     names = set(map(plain, row))
     if "original" in names and any(map(is_encoded, row.values())):
         return True
@@ -73,7 +73,7 @@ def _is_evaluated(row: Mapping[Any, Any]) -> bool:
 
 
 def _rewrite(rows: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
-    """Rows of other kinds, as in a file that was joined to one of ours, pass as they are."""
+    """Yields each row with its corrected answer. Rows of other kinds, as in a file that was joined on, stay."""
     file = table.root / Path(table.name).name if table.root and table.name else None
     journal = read_journal(file) if file else None
     found = [(where, _with_original(row, journal) if journal else row) for where, row in rows]
@@ -109,6 +109,8 @@ def _with_original(row: Any, journal: Journal) -> Any:
 
 
 class _ResultReader:
+    """A result reader turns the rows of one file into training rows, and reports those that it leaves out."""
+
     def __init__(self, review: Review, table: Table, reading: Reading) -> None:
         self._review, self._table, self._reading, self._options = review, table, reading, reading.options
         self._left_out: dict[str, list[Place]] = {_NO_ANSWER: [], _TRUNCATED: []}
@@ -117,7 +119,7 @@ class _ResultReader:
         self._answers = {plain(name) for name in (self._options.named_column("answer") or "").split("+")}
 
     def row(self, row: ResultRow, where: Place) -> dict[str, Any] | None:
-        """Returns None for a row that is left out."""
+        """Returns the row to train on, or None for a row that is left out."""
         if row.text("where") == "where" and row.text("images") == "images":
             fix = "give each file as a --data of its own"
             raise InputError(f"{where}: a file with other columns was joined on here. Fix: {fix}.")

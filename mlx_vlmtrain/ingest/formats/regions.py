@@ -1,4 +1,4 @@
-"""Rows with a cell that lists a picture's regions, as Create ML, RectLabel, LabelImg and PPOCRLabel write them."""
+"""Rewrites rows with a cell that lists a picture's regions, as Create ML, RectLabel, LabelImg and PPOCRLabel write."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -52,7 +52,7 @@ def _found_in(row: Mapping[str, Any]) -> tuple[str, str] | None:
 
 
 def _without(row: Mapping[str, Any], column: str) -> dict[str, Any]:
-    """These tools write a path from the folder above, or from another machine."""
+    """Returns the row's other cells. Its path is marked, since these tools write it from another folder or machine."""
     cells = {name: cell for name, cell in row.items() if name not in (column, "verified")}
     picture = next((name for name in cells if plain(name) in _PICTURE_COLUMNS and isinstance(cells[name], str)), None)
     return {"image": Uploaded(cells.pop(picture))} | cells if picture else cells

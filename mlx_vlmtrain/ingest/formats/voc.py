@@ -1,7 +1,6 @@
-"""Pascal VOC: an XML file of boxes for each picture, and lists of the pictures in each split."""
+"""Reads Pascal VOC, which has an XML file of boxes for each picture, and lists of the pictures in each split."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -36,11 +35,11 @@ def _annotation(text: str, reading: Reading) -> Annotation:
         reading.unused_inputs.add("key", tag, "Pascal VOC")
     boxes = [_corners(item, reading) for item in found]
     size = objects.declared_size(root.findtext("size/width"), root.findtext("size/height"))
-    return replace(objects.annotation(boxes, [item.findtext("name") for item in found], [], "xyxy", reading), size=size)
+    return objects.annotation(boxes, [item.findtext("name") for item in found], [], "xyxy", reading, size)
 
 
 def _corners(item: ElementTree.Element, reading: Reading) -> list[Any]:
-    """RectLabel lists a polygon's points as x1, y1 and so on, and LabelMe's web tool as an x and a y in each `pt`."""
+    """Returns an object's box, or that around its polygon. RectLabel writes x1, y1 and so on, and LabelMe x and y."""
     if item.find("bndbox") is not None or item.find("polygon") is None:
         return [item.findtext(f"bndbox/{corner}") for corner in _CORNERS]
     reading.unused_inputs.remark("Polygons are trained as the boxes around them.")
@@ -49,14 +48,14 @@ def _corners(item: ElementTree.Element, reading: Reading) -> list[Any]:
 
 
 def _without_masks(files: Sequence[Path]) -> list[Path]:
-    """A mask has the stem of its picture."""
+    """Leaves out the segmentation masks, each of which has the stem of its picture."""
     if not any(path.suffix.lower() == ".xml" for path in files):
         return list(files)
     return [path for path in files if path.parent.name.lower() not in _MASK_FOLDERS]
 
 
 def _listed_splits(files: Sequence[Path], reading: Reading) -> dict[str, set[str]]:
-    """The stems in each list of ImageSets/Main. `trainval` counts only where `train` is missing."""
+    """Returns the stems in each list of ImageSets/Main. `trainval` counts only where `train` is missing."""
     lists = {path.stem.lower(): path for path in files if "/imagesets/main/" in f"/{path.as_posix().lower()}"}
     if "train" not in lists and "trainval" in lists:
         lists["train"] = lists["trainval"]

@@ -1,4 +1,4 @@
-"""Excel workbooks. A cell is the text that it shows, and a merged cell counts in every row that it spans."""
+"""Reads Excel workbooks. A cell is the text that it shows, and a merged cell counts in every row that it spans."""
 
 import datetime
 import re
@@ -38,7 +38,7 @@ def _read(file: DataFile) -> Iterator[Record] | None:
 
 
 def _book_records(file: DataFile) -> Iterator[Record]:
-    """Only the first rows of each sheet are read, until it is chosen."""
+    """Yields the rows of the chosen sheets. Only the first rows of the others are read."""
     with _opened(file) as (book, archive):
         openings = {sheet.title: dict(islice(_rows(sheet), HEADER_WITHIN)) for sheet in book.worksheets}
         headers = {title: _header(rows, file) for title, rows in openings.items() if rows}
@@ -88,7 +88,10 @@ def _rows(sheet: Any) -> Iterator[tuple[int, Cells]]:
 
 
 def _whole_sheet(sheet: Any, archive: zipfile.ZipFile) -> Rows:
-    """openpyxl's streaming reader has no merged cells, and gives a formula that was never computed as a blank."""
+    """Returns a sheet's rows, with merged cells filled in and with formulas that were never computed as faults.
+
+    openpyxl's streaming reader reports neither, so the sheet's XML is read for them.
+    """
     from openpyxl.utils.cell import coordinate_to_tuple
 
     rows = dict(_rows(sheet))
@@ -128,7 +131,7 @@ def _file_of(title: str, archive: zipfile.ZipFile) -> str:
 
 
 def _choose(headers: dict[str, Header], file: DataFile) -> list[str]:
-    """One sheet, or several that are named as splits."""
+    """Returns the title of one sheet, or those of several that are named as splits."""
     reading, known = file.reading, file.reading.options.known_columns()
     wanted = reading.use("subset") or (
         reading.options.trained_subset if reading.options.trained_subset in headers else None
@@ -190,6 +193,7 @@ def _names_a_picture(row: dict[str, str]) -> bool:
 
 
 def _shown_text(cell: Any) -> str | RowError:
+    """Returns the text that a cell shows under its number format."""
     value, form = cell.value, cell.number_format or "General"
     if cell.data_type == "e":
         return RowError("broken cell", f"{cell.coordinate} holds the error {value}", "correct its formula")

@@ -1,4 +1,4 @@
-"""YOLO and darknet: a text file for each picture, with a class number and fractions of the picture on each line."""
+"""Reads YOLO's and darknet's text file for each picture, with a class and fractions of the picture on each line."""
 
 import os
 import re
@@ -50,7 +50,7 @@ def _are_labels(sidecars: Sidecars) -> bool:
 
 
 def _is_config(path: Path) -> bool:
-    """Ultralytics' data.yaml, or darknet's obj.data."""
+    """Returns whether the file is Ultralytics' data.yaml, or darknet's obj.data."""
     if path.suffix.lower() not in (".yaml", ".yml", ".data") or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -71,7 +71,7 @@ def _config_splits(config: Path, base: Path, search: Reading) -> Splits:
 
 
 def _classes_among(files: Sequence[Path], reading: Reading) -> _Classes:
-    """For labels with no config. LabelImg writes a classes.txt into each folder that it saves to."""
+    """Finds the classes of labels that have no config. LabelImg writes a classes.txt into each folder it saves to."""
     for name in _NAME_FILES:
         lists = {path: _lines(path, reading) for path in files if path.name.lower() == name}
         if len({tuple(names) for names in lists.values()}) > 1:
@@ -152,7 +152,7 @@ def _lines(path: Path, reading: Reading) -> list[str]:
 
 
 def _find(text: str, home: Path, root: str) -> Path | None:
-    """Paths are often those of the machine that wrote them, so their first folders are dropped until one is found."""
+    """Finds a path that may be another machine's, by dropping its first folders until the rest exists under `home`."""
     parts = Path(root.replace("\\", "/"), text.strip().replace("\\", "/")).parts
     endings = (home.joinpath(*parts[start:]) for start in range(max(len(parts), 1)))
     return next((Path(os.path.normpath(path)) for path in endings if path.exists()), None)
@@ -191,7 +191,7 @@ def _is_ignored(path: Path, base: Path, reading: Reading) -> bool:
 
 
 def _label_file(picture: Path) -> Path | None:
-    """Under `labels` in place of the last `images`, or else beside the picture."""
+    """Returns a picture's label file, which is under `labels` in place of the last `images`, or else beside it."""
     folders = [picture.parent]
     for depth, name in enumerate(picture.parts[:-1]):
         if name.lower() in ("images", "jpegimages"):

@@ -1,4 +1,4 @@
-"""Layouts turn a record into a conversation. To add one, write a subclass of Layout, and list it here."""
+"""Layouts turn a record into a conversation. To add one, write a subclass of Layout, and give it a line in LAYOUTS."""
 
 from ...errors import RowError
 from ..columns import Columns, listed

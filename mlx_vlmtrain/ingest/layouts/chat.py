@@ -1,4 +1,4 @@
-"""A column of messages: TRL, OpenAI, LLaVA, ShareGPT, the_cauldron."""
+"""Reads rows with a column of messages, as TRL, OpenAI, LLaVA, ShareGPT and the_cauldron have them."""
 
 from dataclasses import replace
 

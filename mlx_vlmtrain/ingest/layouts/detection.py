@@ -1,4 +1,4 @@
-"""Rows with structured boxes. Their answers are left for the Encoder, which knows the model and the image."""
+"""Reads rows with structured boxes. Their answers are written by the ExampleBuilder, which knows model and image."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ DEFAULT_PROMPT = "Detect every object in the image, and give its label and bound
 
 
 class Detection(Layout):
-    """An image and its boxes, with no written answer."""
+    """A detection row has an image and its boxes, and no written answer."""
 
     name = "detection"
 
@@ -44,7 +44,7 @@ class Detection(Layout):
         conversation, cell = super().read(where, row, media), row.get(self._boxes)
         if self.options.unanswered:
             return conversation
-        if isinstance(cell, Annotation):  # from a format that knows its boxes
+        if isinstance(cell, Annotation):  # a format has read the boxes already
             return objects.annotated(conversation, cell)
         if cell is None or (isinstance(cell, str) and not cell.strip()):
             cause = f"{self._boxes!r} is blank, which could mean no objects or not labelled"

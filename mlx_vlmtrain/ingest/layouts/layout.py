@@ -1,4 +1,4 @@
-"""What every layout shares: images, videos, the system message, rejected answers, and the columns left over."""
+"""Defines what every layout shares: images, videos, the system message, rejected answers, and the other columns."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -27,7 +27,10 @@ _UNSUPPORTED = ("audio", "audios", "tools")
 
 
 class Layout(ABC):
-    """Reads the rows that have one set of columns. The constructor takes the columns that it needs."""
+    """A layout reads the rows that have one set of columns.
+
+    A subclass takes its own columns in its constructor, before it calls this one, and gives `fits` and `drafts`.
+    """
 
     name: str
 
@@ -55,13 +58,14 @@ class Layout(ABC):
 
     @abstractmethod
     def drafts(self, row: Row, media: MediaFinder) -> tuple[list[Draft], list[str]]:
-        """The turns, and the other right answers to the last one."""
+        """Returns the row's turns, and the other right answers to the last one."""
 
     def describe(self) -> str:
         roles = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.columns.taken.items())
         return f"{'preference pairs' if self._rejected and self.options.preferences else self.name} ({roles})"
 
     def read(self, where: Place, row: Row, media: MediaFinder) -> Conversation:
+        """Returns the conversation for a row: its drafts, finished with what the shared columns hold."""
         self._refuse_untrainable(row)
         rejected = [name for name in self._rejected if not (values.is_blank(row[name]) or self.options.unanswered)]
         pairs.check_kind(rejected, "chosen" in self.columns.taken, self.options)
@@ -109,7 +113,7 @@ class Layout(ABC):
         return tuple(name for role in roles for name in self.columns.taken.get(role, ()))
 
     def _all_columns(self, row: Row) -> dict[str, Any]:
-        """Those that may hold whole pictures, only if they are small."""
+        """Returns the cells for reward functions. Those that may hold whole pictures count only if they are small."""
         bulky = self._prompt_columns()
         return {name: row[name] for name in self.columns.names if name not in bulky or values.is_light(row[name])}
 
@@ -118,7 +122,7 @@ class Layout(ABC):
         return "messages" in taken or any(is_messages(unpacked(row.get(name))) for name in taken.get("question", ()))
 
     def _add_reasoning(self, drafts: list[Draft], row: Row) -> None:
-        """To the last answer, unless that holds its own."""
+        """Adds the reasoning column to the last answer, unless that holds its own."""
         cell = row.get(self._reasoning) if self._reasoning else None
         if self._reasoning and drafts and not drafts[-1].reasoning and not isinstance(cell, bool | None):
             if "</think>" not in "".join(part for part in drafts[-1].parts if isinstance(part, str)):

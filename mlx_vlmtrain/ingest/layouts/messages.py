@@ -1,4 +1,4 @@
-"""Chat messages in every dialect, read into drafts: turns whose images are not yet settled."""
+"""Reads chat messages in every dialect into drafts, which are turns whose images are not yet placed."""
 
 import re
 import reprlib
@@ -70,7 +70,7 @@ def read_history(value: Any, media: MediaFinder) -> list[Draft]:
 
 
 def with_input(drafts: list[Draft], extra: Any) -> list[Draft]:
-    """`extra` follows the first question, on a line of its own."""
+    """Puts `extra` after the first question, on a line of its own."""
     asked = next((draft for draft in drafts if draft.role == "user"), None)
     if asked and not is_blank(extra):
         asked.parts.append("\n" + as_text(extra, "the input"))
@@ -78,7 +78,7 @@ def with_input(drafts: list[Draft], extra: Any) -> list[Draft]:
 
 
 def unpacked(value: Any) -> Any:
-    """Messages, or one message, that were saved into a text cell; any other text stays as it is."""
+    """Parses messages, or one message, that were saved into a text cell. Any other text stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and _MESSAGE_KEY.search(value):
         try:
             parsed = as_list(value if looks_like_list(value) else f"[{value}]", "the cell")
@@ -89,7 +89,7 @@ def unpacked(value: Any) -> Any:
 
 
 def read_answer(value: Any, column: str, media: MediaFinder) -> tuple[list[Draft], list[str]]:
-    """The turns in an answer's cell, and the other right answers."""
+    """Returns the turns in an answer's cell, and the other right answers."""
     if plain(column) in ("completion", *PAIR_NAMES):
         value = unpacked(value)
     elif plain(column) in ("answers", "captions") and looks_like_list(value):
@@ -108,7 +108,7 @@ def read_answer(value: Any, column: str, media: MediaFinder) -> tuple[list[Draft
 
 
 def _joined(value: Any, column: str, reading: Reading) -> Any:
-    """A list of texts is the lines of one answer, labels that all apply, or several answers that are each right."""
+    """Joins a list of texts that are the lines or labels of one answer. A list of alternatives stays a list."""
     if not isinstance(value, list) or len(value) < 2 or not all(isinstance(item, str) for item in value):
         return value
     has_repeats = len(set(value)) < len(value)  # as where several people answered
@@ -126,7 +126,7 @@ def _joined(value: Any, column: str, reading: Reading) -> Any:
 
 
 def _read_message(message: dict[str, Any], number: int, media: MediaFinder) -> list[Draft]:
-    """Takes from `message` the keys that it reads."""
+    """Returns the drafts of one message, and removes from `message` the keys that it reads."""
     keys, name = list(message), _take(message, "role", "from")
     if name is None:
         for question, answer in _PAIRS:
@@ -173,7 +173,7 @@ def _read_answer_keys(answer: Draft, message: dict[str, Any], number: int) -> No
 
 
 def _take(message: dict[str, Any], *keys: str) -> Any:
-    """The first of these that it has."""
+    """Removes and returns the value of the first of these keys that the message has."""
     for key in keys:
         if key in message:
             return message.pop(key)

@@ -1,4 +1,4 @@
-"""Multiple choice: a row's options are shown after its question, and an answer that is a number becomes a letter."""
+"""Shows a multiple-choice row's options after its question, and turns an answer that is a number into a letter."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _NAMES_A_LETTER = re.compile(r"\W*([A-Za-z])(?:[.):].*)?\W*|.*answer(?: is|:)\W*
 
 
 class OptionColumns:
-    """One column with a list of options, or a column for each."""
+    """The options are in one column that lists them, or in a column each."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
@@ -30,7 +30,7 @@ class OptionColumns:
         self.names = self._listed or ([name for _, name in order] if len(order) > 1 else [])
 
     def of(self, row: Mapping[str, Any], turn: Turn) -> Options:
-        """None are given unless the answer bears them out: a car has `options` too."""
+        """Returns the row's options, but only if its answer bears them out, since a car has `options` too."""
         options = _from_cell(row.get(self._listed[0])) if self._listed else _lettered([row[n] for n in self.names])
         answer = turn.text.strip()
         named = _NAMES_A_LETTER.fullmatch(answer)
@@ -69,7 +69,7 @@ def _lettered(items: list[Any]) -> Options:
 
 
 def with_options(row: Conversation, options: Options) -> Conversation:
-    """Unless the question lists them already."""
+    """Adds the options to the last question, unless it lists them already."""
     index = max(index for index, turn in enumerate(row.turns) if turn.role == "user")
     question = row.turns[index]
     if all(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", question.text) for text in options.values()):
@@ -83,7 +83,7 @@ def with_options(row: Conversation, options: Options) -> Conversation:
 
 
 def with_letters(rows: Mapping[int, tuple[Conversation, Options]], reading: Reading) -> dict[int, Conversation]:
-    """The rows, if all their answers are places in the options. Only all of them can tell whether 1 is the first."""
+    """Returns the rows with letters for answers, if all are numbers of options. Only all can tell if 1 is the first."""
     answers = {position: row.turns[-1].text.strip() for position, (row, _) in rows.items()}
     if not answers or not all(answer.isdecimal() and len(answer) < 4 for answer in answers.values()):
         return {}

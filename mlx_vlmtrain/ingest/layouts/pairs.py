@@ -1,4 +1,4 @@
-"""Preference pairs: two conversations that differ only in their last answer."""
+"""Reads preference pairs, which are two conversations that differ only in their last answer."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from .parts import Draft
 
 
 def take_chosen(columns: Columns) -> str | None:
-    """Beside a rejected answer, `chosen` outranks every other answer. Alone, it is only a last resort."""
+    """Takes `chosen` as the answer. Beside a rejected answer it outranks every other, and alone it is a last resort."""
     if "answer" in columns.chosen or plain(columns.chosen.get("messages")) == "chosen":
         return None
     supervised = columns.candidates("messages") or columns.candidates("answer")
@@ -19,7 +19,7 @@ def take_chosen(columns: Columns) -> str | None:
 
 
 def check_kind(rejected: list[str], has_chosen: bool, options: ReadOptions) -> None:
-    """`rejected` names the row's filled columns of rejected answers."""
+    """Raises if a row is a pair and must not be, or the reverse. `rejected` names its filled columns of that role."""
     if options.only_scored:
         return
     if has_chosen and not rejected:
@@ -41,7 +41,7 @@ def holds_prompt(replies: list[Draft]) -> bool:
 
 
 def after(prompt: list[Draft], replies: list[Draft]) -> list[Draft]:
-    """The prompt and its replies, which may repeat it. Copies, since finishing a draft changes it."""
+    """Returns the prompt and its replies, which may repeat it. They are copies, since finishing a draft changes it."""
     if holds_prompt(replies):
         if not _inline_images(prompt) <= _inline_images(replies):
             cause = "the answer's messages repeat the prompt without its images"
@@ -69,7 +69,7 @@ def sides(chosen: list[Draft], rejected_replies: list[Draft]) -> tuple[list[Draf
 
 
 def join(chosen: tuple[Turn, ...], rejected: tuple[Turn, ...], options: ReadOptions) -> tuple[tuple[Turn, ...], Turn]:
-    """The chosen conversation with only its last answer trained, and the rejected last answer."""
+    """Returns the chosen conversation with only its last answer trained, and the rejected last answer."""
     ours, theirs = (
         [replace(turn, context_only=turn.role == "assistant") for turn in side[:-1]] for side in (chosen, rejected)
     )

@@ -1,4 +1,4 @@
-"""The parts of one message: text, images, documents and videos with the size that they ask for, and reasoning."""
+"""Reads the parts of one message: text, reasoning, and images, documents and videos with their size and timing."""
 
 import math
 import reprlib
@@ -36,6 +36,8 @@ _VIDEO_FILE_KEYS = ("bytes", "path", "url")
 
 
 class Timing(NamedTuple):
+    """A timing says which seconds of a video to take, and at what rate."""
+
     fps: float | None = None
     start: float = 0  # seconds
     end: float | None = None
@@ -45,7 +47,7 @@ class Timing(NamedTuple):
         return Timing(video.fps, video.start, video.end) if isinstance(video, VideoFile) else Timing(video.fps)
 
     def applied(self, video: Video) -> Video:
-        """What this leaves open stays as the video has it."""
+        """Returns the video with this timing. What it leaves open stays as the video has it."""
         fps = self.fps or video.fps
         if isinstance(video, VideoFile):
             has_span = self.start or self.end
@@ -59,7 +61,7 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Placeholder:
-    """Stands for the next of the row's images, or of its videos."""
+    """A placeholder stands for the next of the row's images, or of its videos."""
 
     is_video: bool = False
     timing: Timing = field(default_factory=Timing)
@@ -67,20 +69,20 @@ class Placeholder:
 
 @dataclass(slots=True)
 class Draft:
-    """A turn whose images are not yet settled."""
+    """A draft is a turn whose images are not yet placed."""
 
     role: Role
     parts: list[Part | Placeholder]
     tagged: bool = False  # the content was one string, in which <image> is a placeholder
     context_only: bool = False
     reasoning: str = ""
-    sizes: list[Resize | None] = field(default_factory=list)  # of its last images
-    unread: list[str] = field(default_factory=list)  # keys that hold something
-    is_stand_in: bool = False  # for an answer that the row lacks
+    sizes: list[Resize | None] = field(default_factory=list)  # the sizes of its last images
+    unread: list[str] = field(default_factory=list)  # the keys that hold something and were not read
+    is_stand_in: bool = False  # it stands in for an answer that the row lacks
 
 
 def present(mapping: Mapping[Any, Any], media: MediaFinder) -> dict[str, Any]:
-    """Arrow gives every message and part the keys of all the others, as nulls."""
+    """Returns the keys that are set and not ignored. Arrow gives every message the keys of all others, as nulls."""
     found = {plain(key): value for key, value in mapping.items() if value is not None}
     if media.reading.options.ignore:
         return {key: value for key, value in found.items() if not media.reading.unused_inputs.is_ignored(key)}
@@ -88,7 +90,7 @@ def present(mapping: Mapping[Any, Any], media: MediaFinder) -> dict[str, Any]:
 
 
 def unread_keys(rest: Mapping[str, Any]) -> list[str]:
-    """A weight of 1, or a "train" that is true, asks for nothing."""
+    """Returns the keys that ask for something. A weight of 1, or a "train" that is true, does not."""
     return [key for key, value in rest.items() if not is_blank(native(value)) and native(value) not in (1, "1")]
 
 
@@ -178,7 +180,7 @@ def _add_video(result: Draft, part: dict[str, Any], media: MediaFinder) -> None:
 
 
 def _add_file(result: Draft, part: dict[str, Any], media: MediaFinder) -> None:
-    """OpenAI wraps the file's keys in `file`, and Anthropic in `source`."""
+    """Adds a PDF part. OpenAI wraps the file's keys in `file`, and Anthropic in `source`."""
     for wrapper in ("file", "source", "document", "document_url", "pdf"):
         if isinstance(part.get(wrapper), Mapping):
             part.update(present(part.pop(wrapper), media))
@@ -200,7 +202,7 @@ def _first_set(part: dict[str, Any], keys: tuple[str, ...]) -> str | None:
 
 
 def take_size(cells: dict[str, Any]) -> Resize | None:
-    """Removes the keys that set an image's size."""
+    """Returns the size that an image's keys ask for, and removes those keys."""
     numbers = []
     for key in SIZE_KEYS:
         value = native(cells.pop(key, None))
@@ -220,7 +222,7 @@ def _is_unset(value: Any) -> bool:
 
 
 def take_timing(cells: dict[str, Any]) -> Timing:
-    """Removes the keys that it reads."""
+    """Returns the timing that a video's keys ask for, and removes those keys."""
     rates = {rate for key in _RATE_KEYS if (rate := _take_number(cells, key, "frames a second")) is not None}
     start, end = (_take_number(cells, key, "seconds") for key in SPAN_KEYS)
     if len(rates) > 1:
@@ -245,7 +247,7 @@ def _take_number(cells: dict[str, Any], key: str, unit: str) -> float | None:
 
 
 def cell_videos(cell: Any, media: MediaFinder, unread: dict[str, Any]) -> list[Video]:
-    """A list of pictures is one video, and any other list has one in each item. Keys left over go to `unread`."""
+    """Returns a cell's videos, and puts the keys that it does not read in `unread`. A list of pictures is one video."""
     items = image_values(cell)
     is_list = isinstance(native(cell), list) or looks_like_list(cell)
     is_one = is_list and items and all(map(is_frame, items))

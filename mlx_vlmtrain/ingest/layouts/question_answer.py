@@ -1,4 +1,4 @@
-"""A column for the answer and usually one for the question: tables, Alpaca, ms-swift, prompt/completion."""
+"""Reads rows with a column for the answer and usually one for the question, as tables, Alpaca and ms-swift have."""
 
 from ...errors import RowError
 from .. import values

@@ -1,4 +1,4 @@
-"""From drafts to finished turns: images find their places, and the rules of every layout are checked."""
+"""Finishes drafts into turns: markers in the text become placeholders, images fill them, and the result is checked."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ def finish(
     reading: Reading,
     media: MediaFinder,
 ) -> tuple[Turn, ...]:
-    """`size` is for the images that ask for none of their own."""
+    """Returns a row's turns. `size` is for the images that ask for none of their own."""
     texts = [part for draft in drafts for part in (*draft.parts, draft.reasoning) if isinstance(part, str)]
     if sum(map(len, texts)) + len(system) > limits.MAX_TEXT_CHARS:
         raise too_large(f"{limits.MAX_TEXT_CHARS:,} characters of text")
@@ -73,7 +73,7 @@ def _is_video(part: Part | Placeholder) -> bool:
 
 
 def _place(drafts: list[Draft], images: list[ImageSource], videos: list[Video]) -> None:
-    """Each kind fills its own placeholders. One that has none goes first in the first question."""
+    """Fills the placeholders of images and of videos. A kind that has none goes first in the first question."""
     image_places: list[tuple[Draft, int]] = []
     video_places: list[tuple[Draft, int]] = []
     for draft in drafts:
@@ -91,7 +91,7 @@ def _place(drafts: list[Draft], images: list[ImageSource], videos: list[Video]) 
 
 
 def _fill(places: list[tuple[Draft, int]], images: Sequence[ImageSource], kind: str) -> Sequence[ImageSource]:
-    """Returns the images if there is no place for any."""
+    """Puts the images in their places, and returns them if there is no place for any."""
     if not places:
         return images
     given = [draft.parts[i] for draft, i in places]
@@ -118,7 +118,7 @@ def _fill(places: list[tuple[Draft, int]], images: Sequence[ImageSource], kind: 
 
 
 def _identity(image: ImageSource) -> object:
-    """A video is the same one whatever part of it is taken."""
+    """Returns what tells an image from others. A video is the same one whatever part of it is taken."""
     return image.files if isinstance(image, Video) else image
 
 
@@ -220,7 +220,7 @@ def _marks_a_video(drafts: list[Draft]) -> bool:
 def _expand_markers(
     drafts: list[Draft], images: Sequence[ImageSource], videos: Sequence[Video], media: MediaFinder
 ) -> None:
-    """For a row with no image or video parts. Only messages that were plain strings are searched."""
+    """Replaces markers, in any family's spelling, and paths in the messages that were plain strings."""
     for tag in ("<image>", "<video>") if videos else ("<image>",):
         for draft in drafts:
             if draft.tagged and draft.role != "user" and tag in str(draft.parts[0]):
@@ -265,7 +265,7 @@ def _expand_videos(asked: list[Draft], text: str, videos: Sequence[Video], media
 
 
 def _place_numbered(asked: list[Draft], text: str, images: Sequence[ImageSource], kind: str) -> None:
-    """Each goes where its number is first written. Later mentions only refer to it, and stay text."""
+    """Puts each image where its number is first written. Later mentions only refer to it, and stay text."""
     pattern = _NUMBERED if kind == "image" else _NUMBERED_VIDEO
     numbers = [int(number) for number in pattern.findall(text)]
     first = 0 if 0 in numbers else 1

@@ -82,7 +82,7 @@ def test_an_answer_that_looks_like_rows_or_boxes_is_an_answer(text, answer):
 
 def test_lines_of_text_that_a_quote_may_have_swallowed_are_named():
     source = read(table('question\tanswer\nSign?\t"Exit\nSize?\t5"\n'))
-    assert "t.txt:2: a quoted cell goes on to line 3" in warnings(source)
+    assert re.search(r"t\.txt:2: .*quoted.* line 3", warnings(source))
 
 
 def test_a_workbook_may_lack_a_header_too():

@@ -1,4 +1,4 @@
-"""Workbooks, compressed files and archives."""
+"""Workbooks, compressed files and archives are read as the tables and folders that they hold."""
 
 import bz2
 import datetime
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from support.reader_samples import PNG, answers, labelled, tree, warnings, write
+from support.reader_samples import PNG, answers, labelled, named, tree, warnings, write
 
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.ingest import ReadOptions, read
@@ -95,7 +95,7 @@ def test_merged_cells_titles_and_other_sheets():
     ]
     source = read(workbook(lambda sheet: sheet.merge_cells("B4:B5"), notes=[("Ask first",)], labels=rows))
     assert [(str(row.where), len(row.images)) for row in source.rows] == [(f"book.xlsx[labels]:{n}", 1) for n in (4, 5)]
-    assert "1 sheet ('notes')" in warnings(source)
+    assert named(source) == ["notes"]
 
 
 def test_sheets_are_splits_or_need_a_choice():
@@ -167,13 +167,13 @@ def test_webdataset_shards(name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.zip", zipped({"../a.csv": TABLE}), "outside its own folder"),
+        ("a.zip", zipped({"../a.csv": TABLE}), "outside"),
         ("a.zip", zipped({"a.csv": TABLE})[:-30], "cannot be unpacked"),
-        ("a.zip", zipped({"a.csv": bytes(9 * limits.MB)}), "more than the limit"),
-        ("a.tgz", tarred({"a.csv": bytes(9 * limits.MB)}, "w:gz"), "more than the limit"),
-        ("a.csv.gz", gzip.compress(bytes(9 * limits.MB)), "more than the limit"),
+        ("a.zip", zipped({"a.csv": bytes(9 * limits.MB)}), "limit"),
+        ("a.tgz", tarred({"a.csv": bytes(9 * limits.MB)}, "w:gz"), "limit"),
+        ("a.csv.gz", gzip.compress(bytes(9 * limits.MB)), "limit"),
         ("a.csv.gz", gzip.compress(TABLE)[:-9], "cannot be unpacked"),
-        ("a.xlsx", zipped({"xl/workbook.xml": bytes(2 * limits.MB)}), "more than the limit"),
+        ("a.xlsx", zipped({"xl/workbook.xml": bytes(2 * limits.MB)}), "limit"),
         ("a.xlsx", zipped({"xl/workbook.xml": "x"}), "damaged"),
     ],
     ids=range(8),

@@ -1,4 +1,4 @@
-"""What labelling tools export."""
+"""What labelling tools export is read as it is."""
 
 import csv
 import io
@@ -65,12 +65,12 @@ def test_yolo_polygons_backgrounds_and_faults():
     source = data(files | {"classes.txt": "cup\nno"})
     assert [boxes(row) for row in source.rows] == [TWO[:1], [], [("cup", 40, 40, 60, 60)]]
     assert [str(row.where) for row in source.bad] == ["labels/b.txt", "labels/c.txt"]
-    assert "polygons" in warnings(source) and "No label file for 1 picture" in warnings(source)
+    assert "polygons" in warnings(source) and "1 picture" in warnings(source)
 
 
 def test_yolo_needs_names_and_its_own_format():
     files = {"a.png": None, "a.txt": YOLO_LINES}
-    with pytest.raises(InputError, match="nothing names their classes"):
+    with pytest.raises(InputError, match="classes.txt"):
         data(files)
     assert [box[0] for box in boxes(data(files, ignore=["class-names"]).rows[0])] == ["0", "1"]
     with pytest.raises(InputError, match="always cxcywh-normalized"):

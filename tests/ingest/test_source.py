@@ -1,4 +1,4 @@
-"""What a source says of its files and options, and the columns and subset that an adapter brings."""
+"""A source says which files and options it used, and an adapter's columns and subset apply where they exist."""
 
 import json
 

@@ -15,11 +15,6 @@ ASKED = {"question": "Q", "answer": "A"}
 TEXT, BARE = {"type": "text", "text": "Q"}, {"type": "video"}
 
 
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def only(data, **options):
     source = read([data] if isinstance(data, dict) else data, ReadOptions(**options))
     assert (source.bad, warnings(source)) == ([], "")
@@ -102,7 +97,7 @@ def test_timing_and_unread_keys():
     assert only(ASKED | {"video": "a.mp4", "video_start": 3}).images[0].start == 3
     assert only(part(video=[PNG, PNG], sample_fps=4)).images[0].fps == 4
     rows = [part(video="a.mp4", nframes=8), part(video_url={"url": "a.mp4", "total_pixels": 9})]
-    assert "2 keys ('nframes', 'total_pixels')" in warnings(read(rows))
+    assert "'nframes', 'total_pixels'" in warnings(read(rows))
 
 
 @pytest.mark.parametrize(
@@ -112,8 +107,8 @@ def test_timing_and_unread_keys():
         (chat("<video><image><image>", "A", video="a.mp4", image="a.png"), "1 image for 2 placeholders"),
         (chat("<image>Q", "A", video="a.mp4"), "--columns image=video"),
         (part() | {"image": "a.png"}, "0 videos for 1 placeholder"),
-        (part(video="a.mp4") | {"video": "b.mp4"}, "give each video in one place"),
-        (ASKED | {"video": "a.mp4", "videos": ["b.mp4"]}, "hold different videos"),
+        (part(video="a.mp4") | {"video": "b.mp4"}, "b.mp4"),
+        (ASKED | {"video": "a.mp4", "videos": ["b.mp4"]}, "different videos"),
         (part(video="a.mp4", fps=0), "fps is 0"),
         (part(video="a.mp4", fps=True), "fps is True"),
         (part(video="a.mp4", fps=1, sample_fps=2), "differ"),

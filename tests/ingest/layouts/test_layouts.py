@@ -8,7 +8,7 @@ from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.ingest import ReadOptions, read
 from mlx_vlmtrain.media.videos import Video
 
-MANUAL = (Path(__file__).parents[2] / "docs/data.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/data.md").read_text()
 EXAMPLES, MEDIA, PAIRS, DETECTION = (
     re.findall(r"```(\w+)\n(.*?)```", MANUAL.split(f"\n## {title}\n")[1].split("\n## ")[0], re.DOTALL)
     for title in ("Layouts", "Video and documents", "Preference pairs", "Detection")
@@ -28,7 +28,7 @@ def only(row, **options):
 
 
 def documented(folder, kind, body):
-    """The example on disk, beside a picture."""
+    """Writes the example to disk, beside a picture."""
     if kind != "text":
         write(folder / "cat.jpg", PNG)
         return write(folder / f"data.{kind}", body)
