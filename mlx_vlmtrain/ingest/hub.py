@@ -142,9 +142,9 @@ def _by_config_name(entries: Any) -> dict[str, Any]:
 def _patterns(data_files: Any) -> dict[str, list[str]]:
     """Returns the file patterns of each split. Patterns that are given with no split are the training data."""
     if isinstance(data_files, list) and any(isinstance(item, dict) for item in data_files):
-        by_split = {item["split"]: item["path"] for item in data_files}
+        by_split = {item["split"]: item["path"] for item in data_files if set(item) == {"split", "path"}}
         if len(by_split) < len(data_files):
-            raise ValueError("data_files names a split twice")
+            raise ValueError("each item of data_files must have just a `path` and a `split` of its own")
     else:
         by_split = data_files if isinstance(data_files, dict) else {"train": data_files} if data_files else {}
     return {str(split): paths if isinstance(paths, list) else [paths] for split, paths in by_split.items()}

@@ -70,7 +70,7 @@ def test_yolo_polygons_backgrounds_and_faults():
 
 def test_yolo_needs_names_and_its_own_format():
     files = {"a.png": None, "a.txt": YOLO_LINES}
-    with pytest.raises(InputError, match="classes.txt"):
+    with pytest.raises(InputError, match=r"classes\.txt"):
         data(files)
     assert [box[0] for box in boxes(data(files, ignore=["class-names"]).rows[0])] == ["0", "1"]
     with pytest.raises(InputError, match="always cxcywh-normalized"):

@@ -107,5 +107,5 @@ def test_erniekit_rows():
 
 def test_xml_is_never_read_as_a_table():
     folder = folder_of({"labels.txt": '<?xml version="1.0"?><dataset><images/></dataset>'})
-    with pytest.raises(InputError, match="XML .*<dataset>"):
+    with pytest.raises(InputError, match=r"XML .*<dataset>"):
         read(folder / "labels.txt")
