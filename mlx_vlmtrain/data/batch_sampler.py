@@ -1,7 +1,11 @@
-"""Which rows go in which update. Pure functions of the examples, the seed and the step."""
+"""This module chooses the examples of each update, and divides them among ranks.
+
+Each choice is a pure function of the examples, the seed and the step. So a run resumes from its step alone, and all
+ranks agree without talking.
+"""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,9 +16,9 @@ from .example import Example
 
 
 class Share(NamedTuple):
-    """The training rows of one source."""
+    """One source gives these training rows, and an epoch sees each of them `weight` times on average."""
 
-    rows: range
+    rows: range  # indices into the training examples
     weight: float
 
     @property
@@ -23,27 +27,25 @@ class Share(NamedTuple):
 
 
 def content_key(example: Example) -> str:
-    """Equal for rows with the same tokens and the same images."""
+    """Returns a digest that is equal for examples with the same tokens and the same images."""
     tokens = b"".join(sequence.ids.tobytes() for sequence in example.sequences)
     return xxhash.xxh3_128_hexdigest(tokens + "".join(image.info.digest for image in example.images).encode())
 
 
 def image_groups(examples: Sequence[Example]) -> list[list[int]]:
-    """Rows that open with the same image. A row without images is a group of its own."""
-    return _grouped(example.images[0].key if example.images else row for row, example in enumerate(examples))
-
-
-def _grouped(keys: Iterable[Hashable]) -> list[list[int]]:
+    """Groups the indices of examples that open with the same image. One without images is a group of its own."""
     groups: dict[Hashable, list[int]] = {}
-    for row, key in enumerate(keys):
-        groups.setdefault(key, []).append(row)
+    for index, example in enumerate(examples):
+        groups.setdefault(example.images[0].key if example.images else index, []).append(index)
     return list(groups.values())
 
 
 class BatchSampler:
-    """Every row is in exactly one update of each epoch; only an epoch's last update may be short.
+    """Shuffles the examples anew for each epoch, and cuts them into updates of `batch_size`.
 
-    In a source of another weight than 1, each row is there that many times. Rows take turns at a fraction.
+    Each example is in exactly one update of an epoch, unless its source has a weight other than 1. Only an epoch's last
+    update may be short. With `group_by_image`, examples about one image go into the same update where they can, so that
+    the image is computed once for all of them.
     """
 
     def __init__(
@@ -55,68 +57,81 @@ class BatchSampler:
         shares: Sequence[Share] = (),
     ) -> None:
         self._groups = image_groups(examples) if group_by_image else [[index] for index in range(len(examples))]
-        self._batch_size, self._seed, self._rows = batch_size, seed, len(examples)
+        self._batch_size, self._seed, self._example_count = batch_size, seed, len(examples)
         self._shares = [share for share in shares if share.weight != 1]
-        rows = len(examples) + sum(share.rows_per_epoch - len(share.rows) for share in self._shares)
-        self.updates_per_epoch = math.ceil(rows / batch_size)
+        per_epoch = len(examples) + sum(share.rows_per_epoch - len(share.rows) for share in self._shares)
+        self.updates_per_epoch = math.ceil(per_epoch / batch_size)
         self.epoch = lru_cache(maxsize=2)(self._epoch)
 
     def update(self, step: int) -> list[int]:
-        """The rows of an update. Steps count from 1."""
-        epoch, index = divmod(step - 1, self.updates_per_epoch)
-        return self.epoch(epoch)[index]
+        """Returns the indices of the examples that a step trains on. Steps count from 1."""
+        epoch, position = divmod(step - 1, self.updates_per_epoch)
+        return self.epoch(epoch)[position]
 
     def rows_within(self, steps: int) -> list[int]:
-        """Those that a run of this length trains on, in the order of their first turns."""
-        rows: dict[int, None] = {}
+        """Returns the index of each example that the first `steps` updates use, in the order of first use."""
+        seen: dict[int, None] = {}
         for step in range(1, steps + 1):
-            rows.update(dict.fromkeys(self.update(step)))
-            if len(rows) == self._rows:
+            seen.update(dict.fromkeys(self.update(step)))
+            if len(seen) == self._example_count:
                 break
-        return list(rows)
+        return list(seen)
 
     def _weighted_groups(self, epoch: int) -> list[list[int]]:
-        """A row's repeats are in groups of their own, or they would fill one update."""
+        """Returns the epoch's groups, in which each example occurs as often as its source's weight asks.
+
+        A weighted source is shuffled once into a cycle, and each epoch takes the next `rows_per_epoch` places of it.
+        So with a weight of 0.5, two epochs see each row once. Repeats form groups of their own, or one example's
+        repeats would fill an update.
+        """
         if not self._shares:
             return self._groups
-        times = np.ones(self._rows, int)
+        counts = np.ones(self._example_count, int)  # (examples,)
         for share in self._shares:
-            ring = np.random.default_rng([self._seed, share.rows.start, 1]).permutation(len(share.rows))
-            turns = epoch * share.rows_per_epoch + np.arange(share.rows_per_epoch)
-            times[share.rows] = np.bincount(ring[turns % len(ring)], minlength=len(ring))
+            cycle = np.random.default_rng([self._seed, share.rows.start, 1]).permutation(len(share.rows))
+            places = epoch * share.rows_per_epoch + np.arange(share.rows_per_epoch)
+            counts[share.rows] = np.bincount(cycle[places % len(cycle)], minlength=len(cycle))
         return [
-            [row for row in group if times[row] > repeat]
+            [index for index in group if counts[index] > repeat]
             for group in self._groups
-            for repeat in range(times[group].max())
+            for repeat in range(counts[group].max())
         ]
 
     def _epoch(self, epoch: int) -> list[list[int]]:
+        """Returns an epoch's updates, each a list of indices.
+
+        Each group fills as many whole updates as it can. What remains of the groups is joined, in a random order of
+        groups, and cut into further updates. Then the updates are shuffled, and a short one stays last.
+        """
         random = np.random.default_rng([self._seed, epoch])
         size, groups = self._batch_size, self._weighted_groups(epoch)
         updates: list[list[int]] = []
-        unused_inputs: list[int] = []
+        remainders: list[int] = []
         for position in random.permutation(len(groups)):
             group = groups[position]
-            rows = random.permutation(group).tolist() if len(group) > 1 else group
-            whole = len(rows) - len(rows) % size
-            updates += chunks(rows[:whole], size)
-            unused_inputs += rows[whole:]
-        updates += chunks(unused_inputs, size)
+            indices = random.permutation(group).tolist() if len(group) > 1 else group
+            whole = len(indices) - len(indices) % size
+            updates += chunks(indices[:whole], size)
+            remainders += indices[whole:]
+        updates += chunks(remainders, size)
         short = [updates.pop()] if updates and len(updates[-1]) < size else []
         return [updates[position] for position in random.permutation(len(updates))] + short
 
 
-def chunks(rows: Sequence[int], size: int) -> list[list[int]]:
-    return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+def chunks(indices: Sequence[int], size: int) -> list[list[int]]:
+    return [list(indices[start : start + size]) for start in range(0, len(indices), size)]
 
 
-def rank_share(examples: Sequence[Example], rows: Sequence[int], rank: int, ranks: int) -> list[int]:
-    """The longest rows first, each to the rank with the fewest tokens so far. A share may be empty."""
-    tokens = {row: sum(sequence.length for sequence in examples[row].sequences) for row in rows}
+def rank_share(examples: Sequence[Example], indices: Sequence[int], rank: int, ranks: int) -> list[int]:
+    """Returns those of `indices` that `rank` computes, which may be none.
+
+    It balances tokens, not examples: from the longest down, each goes to the rank with the fewest tokens so far.
+    """
+    tokens = {index: sum(sequence.length for sequence in examples[index].sequences) for index in indices}
     loads, mine = [0] * ranks, set()
-    for row in sorted(rows, key=lambda row: -tokens[row]):
+    for index in sorted(indices, key=lambda index: -tokens[index]):
         lightest = loads.index(min(loads))
-        loads[lightest] += tokens[row]
+        loads[lightest] += tokens[index]
         if lightest == rank:
-            mine.add(row)
-    return [row for row in rows if row in mine]
+            mine.add(index)
+    return [index for index in indices if index in mine]

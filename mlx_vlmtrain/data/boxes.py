@@ -1,4 +1,4 @@
-"""Boxes: as the data gives them, and as a model writes them."""
+"""This module holds bounding boxes and points, and converts them from the data's coordinates to fractions."""
 
 import json
 import math
@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..errors import RowError
 from ..media.images import ImageInfo
 
-# JOINED: Boxes as the data gives them, and their way to fractions of the upright image.
+if TYPE_CHECKING:
+    from .image_processor import Geometry
+
 
 Corners = tuple[float, float, float, float]  # left, top, right, bottom; a point has no width and no height
 WHOLE_IMAGE: Corners = (0, 0, 1, 1)
 REF_TAG, BOX_TAG = "<ref-object>", "<bbox>"  # ms-swift's placeholders
 OVERHANG = 0.01  # of a side, or one pixel: how far labelling tools let a box pass the edge
+NUMBER = r"\s*(-?\d{1,9}(?:\.\d+)?)\s*"
 
 
 class Box(NamedTuple):
@@ -25,11 +28,11 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Annotation:
-    """The objects in a row's one image. After `upright`, and so in every Example, corners are its fractions."""
+    """Lists the objects in a row's one image. In an `Example`, corners are fractions of the upright image."""
 
     boxes: tuple[Box, ...]
     crowds: tuple[Box, ...] = ()  # regions of objects that nobody told apart: neither trained nor scored
-    scale: float | None = None  # the coordinate of the far edge; None for pixels
+    scale: float | None = None  # the coordinate of the right and bottom edges; None for pixels
     frame: str | None = None  # "stored" or "upright", if the user said which
     size: tuple[float, float] | None = None  # the width and height that the data declares
     refs: tuple[str, ...] = ()  # for the REF_TAGs in the row's text
@@ -37,6 +40,7 @@ class Annotation:
 
 
 def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
+    """Returns the annotation with its corners as fractions of the image, after the image's EXIF rotation."""
     if not annotation.boxes and not annotation.crowds:
         return annotation
     if info.frames:
@@ -55,14 +59,14 @@ def upright(annotation: Annotation, info: ImageInfo) -> Annotation:
 
     def convert(boxes: tuple[Box, ...]) -> tuple[Box, ...]:
         turn = info.orientation if stored else 1
-        return tuple(Box(box.label, _turned(_fractions(box, annotation.scale, size), turn)) for box in boxes)
+        return tuple(Box(box.label, _oriented(_fractions(box, annotation.scale, size), turn)) for box in boxes)
 
     boxes, crowds = convert(annotation.boxes), convert(annotation.crowds)
     return replace(annotation, boxes=boxes, crowds=crowds, scale=1, frame="upright", size=None)
 
 
 def _as_labelled(annotation: Annotation, page: ImageInfo) -> ImageInfo:
-    """A PDF's page has whatever size it was drawn at for labelling."""
+    """Gives a PDF's page, which has no pixels, the size that it was drawn at for labelling."""
     if annotation.size is None:
         cause = "the boxes are in pixels, but a PDF's page has none"
         raise RowError("invalid box", cause, "give the width and height that they are for, or boxes from 0 to 1")
@@ -76,6 +80,7 @@ def _stored_size(info: ImageInfo) -> tuple[int, int]:
 
 
 def _is_stored(annotation: Annotation, info: ImageInfo) -> bool:
+    """Says whether the boxes are for the pixels as stored, before EXIF rotation. It raises if nothing tells."""
     if info.orientation == 1 or annotation.frame:
         return annotation.frame == "stored"
     stored, seen = _stored_size(info), (info.width, info.height)
@@ -103,8 +108,8 @@ def _fractions(box: Box, scale: float | None, size: tuple[int, int]) -> Corners:
     return inside
 
 
-def _turned(corners: Corners, orientation: int) -> Corners:
-    """Every EXIF orientation is a swap of the axes, or none, followed by flips."""
+def _oriented(corners: Corners, orientation: int) -> Corners:
+    """Applies an EXIF orientation, each of which is a swap of the axes, or none, followed by flips."""
     x0, y0, x1, y1 = corners
     if orientation >= 5:
         x0, y0, x1, y1 = y0, x0, y1, x1
@@ -120,10 +125,10 @@ def is_point(corners: Corners) -> bool:
 
 
 def clipped(corners: Corners) -> Corners | None:
-    """The part within 0 to 1, if any."""
+    """Returns the part of a box that lies within 0 to 1, or None if no part does."""
     x0, y0, x1, y1 = inside = _clamped(corners)
-    is_left = inside == corners if is_point(corners) else x0 < x1 and y0 < y1
-    return inside if is_left else None
+    is_visible = inside == corners if is_point(corners) else x0 < x1 and y0 < y1
+    return inside if is_visible else None
 
 
 def _clamped(corners: Corners) -> Corners:
@@ -132,7 +137,7 @@ def _clamped(corners: Corners) -> Corners:
 
 
 def into(window: Corners, corners: Corners) -> Corners:
-    """From fractions of the image to fractions of a window on it."""
+    """Converts corners from fractions of the image to fractions of a window on it."""
     left, top, right, bottom = window
     width, height = right - left, bottom - top
     x0, y0, x1, y1 = corners
@@ -140,32 +145,25 @@ def into(window: Corners, corners: Corners) -> Corners:
 
 
 def out_of(window: Corners, corners: Corners) -> Corners:
+    """Converts corners from fractions of a window back to fractions of the image."""
     left, top, right, bottom = window
     width, height = right - left, bottom - top
     x0, y0, x1, y1 = corners
     return left + x0 * width, top + y0 * height, left + x1 * width, top + y1 * height
 
 
-# JOINED: How a model writes boxes. A family with a convention of its own has a subclass in its folder.
-
-
-if TYPE_CHECKING:
-    from .image_processor import Geometry
-
-NUMBER = r"\s*(-?\d{1,9}(?:\.\d+)?)\s*"
-
-
 class BoxStyle:
-    """A JSON list of `bbox_2d` or `point_2d` and `label`, from 0 to 1000.
+    """Writes and parses boxes as a model does. A family with a convention of its own subclasses it.
 
-    Corners come and go as fractions of what the model sees.
+    The default is a JSON list of `bbox_2d` or `point_2d` and `label`, from 0 to 1000. Its methods take and return
+    corners as fractions of what the model sees.
     """
 
-    in_pixels = False  # so the numbers change when the image is resized
+    in_pixels = False  # if True, the numbers change when the image is resized
     box_key, point_key = "bbox_2d", "point_2d"
 
     def extent(self, geometry: "Geometry") -> tuple[int, int]:
-        """The whole numbers that stand for the right and the bottom edge."""
+        """Returns the whole numbers that stand for the right and the bottom edge."""
         return 1000, 1000
 
     def write_box(self, corners: Corners, geometry: "Geometry") -> str:
@@ -182,7 +180,7 @@ class BoxStyle:
         return json.dumps(items, ensure_ascii=False)
 
     def parse(self, text: str, geometry: "Geometry") -> list[Box]:
-        """Every whole box in the text, which may have prose or a code fence around it, or be cut short."""
+        """Returns every whole box in an answer, which may have prose or a code fence around it, or be cut short."""
         boxes = []
         for item in _json_objects(text):
             numbers = item.get(self.box_key, item.get("bbox", item.get(self.point_key)))
@@ -191,7 +189,7 @@ class BoxStyle:
         return boxes
 
     def rounded(self, corners: Corners, geometry: "Geometry") -> list[int]:
-        """At least one step wide and high, so that a tiny object keeps an area. A point is two numbers."""
+        """Returns a point's two numbers or a box's four. A tiny box stays at least one step wide and high."""
         width, height = self.extent(geometry)
         x0, y0, x1, y1 = (round(value * side) for value, side in zip(corners, (width, height) * 2))
         x0, y0 = min(x0, width - 1), min(y0, height - 1)

@@ -1,4 +1,4 @@
-"""A model's chat template, run as `apply_chat_template` runs it."""
+"""This module runs a model's chat template, so that a row gives the same text on every day."""
 
 import json
 import re
@@ -29,29 +29,27 @@ def with_fixed_day(source: str, day: date = FIXED_DAY) -> str:
 
 
 class ChatTemplate:
-    """transformers runs it in Jinja's sandbox. This says whether a failure is the row's or the template's."""
+    """Wraps `apply_chat_template`, and tells a fault of the row from a fault of the template."""
 
     def __init__(self, source: str, tokenizer: Any, switches_thinking: bool = True) -> None:
         self.folder, self.day = tokenizer.name_or_path, FIXED_DAY
-        self._source, self._switches_thinking = source, switches_thinking
-        self._special_tokens = tokenizer.special_tokens_map  # `apply_chat_template` would gather them at each call
+        self._tokenizer, self._source, self._switches_thinking = tokenizer, source, switches_thinking
 
     def render(self, messages: list[Message], generation_prompt: bool, thinking: bool) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
-
+        switch = {"enable_thinking": thinking} if self._switches_thinking else {}
         try:
-            (text,), _ = render_jinja_template(
-                [messages],
+            (text,) = self._tokenizer.apply_chat_template(
+                [messages],  # as a batch of one, since a lone conversation may not be empty
                 chat_template=with_fixed_day(self._source, self.day),
                 add_generation_prompt=generation_prompt,
-                **({"enable_thinking": thinking} if self._switches_thinking else {}),
-                **self._special_tokens,
+                tokenize=False,
+                **switch,
             )
             return str(text)
         except TemplateSyntaxError as error:
-            raise self._broken("is not valid Jinja", error) from None
+            raise self._template_error("is not valid Jinja", error) from None
         except SecurityError as error:
-            raise self._broken("reaches outside its sandbox", error) from None
+            raise self._template_error("reaches outside its sandbox", error) from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(
                 "chat template",
@@ -60,7 +58,7 @@ class ChatTemplate:
             ) from None
 
     def with_defaults(self, system: Message | None, thinking: bool) -> str:
-        """Returns the source, changed so that these hold for a caller who gives no system message or choice."""
+        """Returns the template's source, changed to use `system` and `thinking` when its caller gives neither."""
         defaults = []
         if system:
             message = json.dumps(system, ensure_ascii=False).replace(GUARD, "")
@@ -70,8 +68,8 @@ class ChatTemplate:
         lines = (f"{{% if {is_missing} %}}{{% set {value} %}}{{% endif %}}\n" for is_missing, value in defaults)
         return "".join(lines) + with_fixed_day(self._source, self.day)
 
-    def _broken(self, cause: str, error: Exception) -> InputError:
-        """No row is to blame."""
+    def _template_error(self, cause: str, error: Exception) -> InputError:
+        """Returns the error for a fault of the template itself, which no row is to blame for."""
         return InputError(
             f"The chat template in {self.folder} {cause} ({str(error).rstrip('.')}). "
             "Restore the template that was published with the model."

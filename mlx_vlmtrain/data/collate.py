@@ -1,4 +1,4 @@
-"""Lay sequences end to end. Nothing is padded, so no pad width exists to go negative."""
+"""This module packs sequences end to end into one stream of tokens, with no padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,36 +8,36 @@ from typing import Literal
 import mlx.core as mx
 import numpy as np
 
-from .example import Expanded, PlacedImage, TokenSequence
+from .example import PlacedImage, TokenSequence
 from .image_processor import ImageProcessor
 from .prefixes import picture_prefix, segments_of
 
-# Where the frozen part of the vision side ends: what a batch carries for each crop.
+# The cut is where the frozen part of the vision side ends. A batch carries that stage's output for each crop.
 Cut = Literal["pixels", "tower", "projector"]
-# What each layer remembers of some tokens: keys and values, each (tokens, key heads, dim), or a recurrence's state.
+# A KV cache maps each layer to its keys and values, each (tokens, key heads, dim), or to its recurrent state.
 KVCache = dict[int, tuple[mx.array, mx.array]]
 
 
 @dataclass(frozen=True)
 class Packing:
-    """The indices of a batch, in NumPy, so that it can be measured before any pixel is read."""
+    """Holds the indices of a batch in NumPy, so that the batch can be measured before any pixel is read."""
 
     tokens: np.ndarray  # (slots,)
     positions: np.ndarray  # (axes, slots)
     offsets: tuple[int, ...]  # segment i is slots offsets[i] to offsets[i + 1]
     parents: tuple[int | None, ...]  # the segment that each one continues
     images: tuple[PlacedImage, ...]
-    image_slots: np.ndarray  # (features,)
+    image_slots: np.ndarray  # (features,) the slot that each image feature goes in
     output_slots: np.ndarray  # the slots, in order, whose hidden states are needed
     target_outputs: np.ndarray  # (targets,) indices into output_slots
     labels: np.ndarray  # (targets,)
-    target_offsets: tuple[int, ...]  # of each sequence, into labels
+    target_offsets: tuple[int, ...]  # sequence i has labels[target_offsets[i] : target_offsets[i + 1]]
     sequence_slots: tuple[np.ndarray, ...]  # the slot of each token of each sequence
-    prefixes: tuple[TokenSequence, ...]  # computed already, and so not in the stream
-    segment_prefixes: tuple[int | None, ...]  # the one that comes before each segment and its ancestors
+    prefixes: tuple[TokenSequence, ...]  # these have a KV cache, and so are not in the stream
+    segment_prefixes: tuple[int | None, ...]  # for each segment, the index of the prefix that its sequences start with
 
     def attention_sizes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The number of queries, and of keys, of each segment."""
+        """Returns how many queries and how many keys each segment has, as two (segments,) arrays."""
         queries = np.diff(self.offsets)
         keys = queries.copy()
         for segment, (parent, prefix) in enumerate(zip(self.parents, self.segment_prefixes)):
@@ -56,47 +56,63 @@ def pack(
     freeze_prefixes: bool = False,
     opening: TokenSequence | None = None,
 ) -> Packing:
-    """A sequence with no targets is a prompt: its last slot is its output.
+    """Lays sequences end to end in one stream, and returns the indices that the model and the loss need.
 
-    What has been computed already is left out: each sequence's frozen prefix, or an `opening` that all begin with.
+    The stream is made of *segments*, and attention sees only a segment and its ancestors. Without `share_prefixes`,
+    each sequence is one segment. With it, a common start is stored once. Take the sequences `p p a X` and `p p b Y Z`,
+    where capitals are targets, and `p p` stands for a start that is long enough to share:
+
+                       not shared          shared
+        tokens         p p a|p p b Y       p p|a|b Y
+        offsets        0, 3, 7             0, 2, 3, 5
+        parents        None, None          None, 0, 0
+        output_slots   2, 5, 6             2, 3, 4
+        labels         X Y Z               X Y Z
+
+    A sequence with no targets is a prompt, whose output is its last slot. `all_slots` makes every slot an output.
+    Tokens that have a KV cache already are left out: with `freeze_prefixes` each sequence's `picture_prefix`, and
+    otherwise the `opening` that all sequences start with, if one is given.
     """
-    frozen = [
-        picture_prefix(item, image_processor.closing_tokens) if freeze_prefixes else opening for item in sequences
-    ]
-    prefixes = {prefix.key: prefix for prefix in frozen if prefix}
-    roots = [list(prefixes).index(prefix.key) if prefix else None for prefix in frozen]
-    expanded, own_positions = [], []
-    for sequence, prefix in zip(sequences, frozen):
+    # 1. Find the prefix of each sequence that has a KV cache, and so stays out of the stream.
+    closing = image_processor.closing_tokens
+    cached = [picture_prefix(sequence, closing) if freeze_prefixes else opening for sequence in sequences]
+    prefixes = {prefix.key: prefix for prefix in cached if prefix}
+    roots = [list(prefixes).index(prefix.key) if prefix else None for prefix in cached]
+
+    # 2. Expand the rest. Positions are counted over the whole sequence, so they continue from its prefix.
+    uncached, inputs, sequence_positions = [], [], []
+    for sequence, prefix in zip(sequences, cached):
         whole, start = sequence.expand(), prefix.length if prefix else 0
-        expanded.append(Expanded(*(column[start:] for column in whole)))
+        stop = -1 if sequence.targets else None  # the last target is predicted, but nothing is predicted from it
+        uncached.append(whole.sliced(start, None))
+        inputs.append(whole.sliced(start, stop))
         geometries = [image.geometry for image in sequence.images]
-        own_positions.append(image_processor.positions(whole.image_index >= 0, geometries)[:, start:])
-    # The last target is predicted, but nothing is predicted from it.
-    inputs = [
-        Expanded(*(column[:-1] for column in item)) if sequence.targets else item
-        for sequence, item in zip(sequences, expanded)
-    ]
+        sequence_positions.append(image_processor.positions(whole.image_index >= 0, geometries)[:, start:stop])
+
+    # 3. Lay the segments end to end, which gives each token a slot. Sequences that share a token share its slot.
     segments = segments_of(sequences, inputs, share_prefixes, roots)
     offsets = tuple(accumulate((segment.end - segment.start for segment in segments), initial=0))
-
     sequence_slots = tuple(np.empty(len(item.tokens), np.int32) for item in inputs)
     for segment, offset in zip(segments, offsets):
         for member in segment.members:
             sequence_slots[member][segment.start : segment.end] = offset + np.arange(segment.end - segment.start)
 
-    tokens = np.empty(offsets[-1], np.int32)
-    positions = np.empty((image_processor.position_axes, offsets[-1]), np.int32)
+    # 4. Scatter each sequence into its slots.
+    tokens = np.empty(offsets[-1], np.int32)  # (slots,)
+    positions = np.empty((image_processor.position_axes, offsets[-1]), np.int32)  # (axes, slots)
     images: dict[int, tuple[PlacedImage, np.ndarray]] = {}  # by first slot, so that a shared image counts once
-    predicting = []
-    for sequence, whole, item, slots, own in zip(sequences, expanded, inputs, sequence_slots, own_positions):
-        tokens[slots] = item.tokens
-        positions[:, slots] = own[:, : len(slots)]
+    for sequence, item, slots, item_positions in zip(sequences, inputs, sequence_slots, sequence_positions):
+        tokens[slots], positions[:, slots] = item.tokens, item_positions
         for index, image in enumerate(sequence.images):
             image_slots = slots[item.image_index == index]
-            if len(image_slots):  # or it is in a frozen prefix
+            if len(image_slots):  # an image in a cached prefix has none
                 images[int(image_slots[0])] = image, image_slots
-        predicting.append(slots[whole.is_target[1:]] if sequence.targets else slots[-1:])
 
+    # 5. Find the slot before each target, which predicts it. A shared slot can predict several targets.
+    predicting = [
+        slots[item.is_target[1:]] if sequence.targets else slots[-1:]
+        for sequence, item, slots in zip(sequences, uncached, sequence_slots)
+    ]
     if all_slots:
         output_slots, target_outputs = np.arange(len(tokens)), np.concatenate(predicting)
     else:
@@ -110,7 +126,7 @@ def pack(
         image_slots=np.concatenate([np.empty(0, np.int32), *(slots for _, slots in images.values())]),
         output_slots=output_slots,
         target_outputs=target_outputs,
-        labels=np.concatenate([item.tokens[item.is_target] for item in expanded]),
+        labels=np.concatenate([item.tokens[item.is_target] for item in uncached]),
         target_offsets=tuple(accumulate((sequence.targets for sequence in sequences), initial=0)),
         sequence_slots=sequence_slots,
         prefixes=tuple(prefixes.values()),
@@ -119,7 +135,7 @@ def pack(
 
 
 class Batch:
-    """One flat stream of tokens, and one flat array of image features. A slot is a place in the stream.
+    """A batch is one flat stream of tokens and one flat array of image features. A slot is a place in the stream.
 
     tokens            (slots,) every sequence, end to end, up to the token before its last target
     sequence_offsets  sequence i is tokens[sequence_offsets[i] : sequence_offsets[i + 1]]; where a prefix is shared,
@@ -135,7 +151,7 @@ class Batch:
 
     def __init__(self, packing: Packing, crops: Sequence[mx.array], cut: Cut) -> None:
         self.packing, self.cut = packing, cut
-        self.kv_caches: list[KVCache] = []  # of packing.prefixes
+        self.kv_caches: list[KVCache] = []  # one for each of packing.prefixes
         self.tokens = mx.array(packing.tokens)
         self.sequence_offsets = packing.offsets
         self.positions = mx.array(packing.positions)

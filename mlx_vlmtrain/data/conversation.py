@@ -1,4 +1,4 @@
-"""A row as every reader delivers it: typed turns of text and images."""
+"""This module defines `Conversation`, the one form that every reader gives a row: typed turns of text and images."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,20 +10,20 @@ from .boxes import Annotation
 
 Role = Literal["system", "user", "assistant"]
 Part = str | ImageSource
-THINK, END_THINK = "<think>", "</think>"  # around reasoning, as data has it
+THINK, END_THINK = "<think>", "</think>"  # the marks around reasoning in users' data
 
 
 @dataclass(frozen=True, order=True, slots=True)
 class Place:
-    """Where a row is. Places sort as their rows lie in the data."""
+    """Says where a row is in the user's data. Places sort in the order of their rows."""
 
-    file: str = ""  # or the split of rows in memory
+    file: str = ""  # for rows in memory, the name of their split
     line: int = 0
-    row: int = 0  # from 1, where there are no lines or a line holds several rows
+    row: int = 0  # counts from 1; set where there are no lines, or a line holds several rows
     image_id: str | None = None  # in a COCO file
 
     def within(self, name: str) -> "Place":
-        """For a file whose own name does not tell it from another's."""
+        """Returns the place with a source's name before its file, since two sources may have files of one name."""
         return replace(self, file=f"{name}/{self.file}" if self.file else name)
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class Place:
 
 
 class Resize(NamedTuple):
-    """The size that the data asks for an image, in pixels."""
+    """Holds the size, in pixels, that a row asks for one of its images."""
 
     width: int | None
     height: int | None
@@ -47,12 +47,14 @@ class Resize(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """A turn is one message of a conversation. Its parts are text and images, in their order."""
+
     role: Role
     parts: tuple[Part, ...]
     context_only: bool = False  # an answer that is shown to the model but not trained
     reasoning: str = ""
     sizes: tuple[Resize | None, ...] = ()  # one for each image, or none at all
-    is_stand_in: bool = False  # for the answer of a row that is only asked
+    is_stand_in: bool = False  # it holds the place of the answer, in a row that has none
 
     @property
     def text(self) -> str:
@@ -67,6 +69,7 @@ class Turn:
         return list(zip_longest(self.images, self.sizes))
 
     def with_images(self, replacements: Iterator[Sequence[ImageSource]]) -> "Turn":
+        """Returns the turn with each image replaced by the next list from `replacements`."""
         parts: list[Part] = []
         sizes: list[Resize | None] = []
         own_sizes = iter(self.sizes)
@@ -93,12 +96,14 @@ NO_ANSWER = Turn("assistant", ("(no answer)",), is_stand_in=True)
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """A conversation is one row of data, before any model has seen it. Its images are named, and not yet opened."""
+
     where: Place
     turns: tuple[Turn, ...]
     other_answers: tuple[str, ...] = ()  # also right for the last turn: scored, never trained
     fields: Mapping[str, Any] = field(default_factory=dict)  # columns that the layout did not use
-    rejected: Turn | None = None  # of a preference pair: a worse last turn. Earlier answers are then context only
-    annotation: Annotation | None = None  # structured boxes, which the Encoder writes into the turns
+    rejected: Turn | None = None  # the worse last turn of a preference pair, whose earlier answers are context only
+    annotation: Annotation | None = None  # structured boxes, which `ExampleBuilder` writes into the turns
     is_chat: bool = False  # its prompt was written as messages. Only known of rows whose answers are sampled
     prompt_columns: tuple[str, ...] = ()  # those of `fields` that the turns were made of
     is_unchecked: bool = False  # its answer is a model's guess, which no person has confirmed or corrected
@@ -113,7 +118,7 @@ class Conversation:
 
     @property
     def labels(self) -> list[str]:
-        """The label of each of its boxes, or else its last answer."""
+        """Returns the label of each of its boxes or, if it has no annotation, its last answer."""
         if self.annotation:
             return [box.label for box in self.annotation.boxes]
         return [self.turns[-1].text.strip()] if self.is_answered else []
@@ -123,26 +128,28 @@ class Conversation:
         return [image for turn in self.turns for image in turn.images]
 
     def with_images(self, replacements: Iterable[Sequence[ImageSource]]) -> "Conversation":
-        """Each of its images gives way to the next of these."""
+        """Returns the row with each image replaced by the next list, as a document is replaced by its pages."""
         remaining = iter(replacements)
         return replace(self, turns=tuple(turn.with_images(remaining) for turn in self.turns))
 
     def last_question(self) -> "Conversation":
-        """With its last answer as its only trained one."""
+        """Returns the row with its last answer as the only one that is trained."""
         *_, last = self.each_answer()
         return replace(last, annotation=self.annotation)
 
     def each_answer(self) -> "Iterator[Conversation]":
-        """A row for each trained answer, with the true history before it."""
+        """Yields a conversation for each trained answer, in which the earlier turns are context only."""
         for index, turn in enumerate(self.turns):
             if turn.is_target:
                 history = (replace(earlier, context_only=True) for earlier in self.turns[:index])
-                own = self if turn is self.turns[-1] else replace(self, other_answers=(), annotation=None)
-                yield replace(own, turns=(*history, turn))
+                row = self if turn is self.turns[-1] else replace(self, other_answers=(), annotation=None)
+                yield replace(row, turns=(*history, turn))
 
 
 @dataclass(frozen=True, slots=True)
 class BadRow:
+    """Records why a row cannot be used. Reports group bad rows by `kind`."""
+
     where: Place
     kind: str
     cause: str

@@ -1,4 +1,7 @@
-"""A row as tokens."""
+"""This module defines `Example`, which is a conversation as tokens and targets for one model.
+
+An example holds no pixels. It knows how many tokens each image will become, which is enough to measure a batch.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -15,14 +18,16 @@ from .video_processor import VideoGeometry
 
 
 class PlacedImage(NamedTuple):
+    """Pairs an image, a page or a video with the geometry in which this example shows it to the model."""
+
     source: ImageSource
     info: ImageInfo
     geometry: Geometry
-    size: Resize | None = None  # that its row asks for
+    size: Resize | None = None  # the size that its row asks for
 
     @property
     def key(self) -> tuple[str, Geometry]:
-        """Equal for images that give the same features."""
+        """Returns a key that is equal for images that give the same features."""
         return self.info.digest, self.geometry
 
     @property
@@ -34,22 +39,31 @@ class PlacedImage(NamedTuple):
         return self.info.is_drawn or isinstance(self.source, Pages)
 
 
-class Expanded(NamedTuple):
-    tokens: np.ndarray
-    is_target: np.ndarray
-    image_index: np.ndarray  # which of the sequence's images a token stands for; -1 for text
+class ExpandedSequence(NamedTuple):
+    """Holds a sequence as the model reads it, with one entry for every token of every image."""
+
+    tokens: np.ndarray  # (length,)
+    is_target: np.ndarray  # (length,)
+    image_index: np.ndarray  # (length,) which of the sequence's images a token stands for; -1 for text
+
+    def sliced(self, start: int | None, stop: int | None) -> "ExpandedSequence":
+        return ExpandedSequence(*(column[start:stop] for column in self))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TokenSequence:
-    """Held short, with one token for each run of image tokens, so that a large dataset stays small in memory."""
+    """Holds the tokens of a prompt and its answers, and says which are targets.
 
-    ids: np.ndarray
-    is_target: np.ndarray
+    A *run* is an unbroken stretch of image tokens. It is stored as a single placeholder, so that a large dataset stays
+    small in memory, and `expand` restores it when a batch is packed.
+    """
+
+    ids: np.ndarray  # (text tokens + runs,)
+    is_target: np.ndarray  # (text tokens + runs,) whether the loss counts the prediction of this token
     image_token_id: int
     images: tuple[PlacedImage, ...]
-    length: int  # when expanded
-    targets: int
+    length: int  # after `expand`
+    targets: int  # how many there are
 
     @property
     def crops(self) -> list[Crop]:
@@ -61,20 +75,20 @@ class TokenSequence:
 
     @property
     def written_ids(self) -> np.ndarray:
-        """`ids`, in which every placeholder is an image's, with those of videos as the model has them."""
+        """Returns `ids` with the model's video token in the placeholders of videos. `ids` has the image token."""
         if not any(image.is_video for image in self.images):
             return self.ids
         ids, geometries = self.ids.copy(), [image.geometry for image in self.images]
-        own = [
+        placeholders = [
             item.video_processor.token_id if isinstance(item, VideoGeometry) else self.image_token_id
             for item in geometries
         ]
-        ids[ids == self.image_token_id] = np.repeat(own, [len(item.runs) for item in geometries])
+        ids[ids == self.image_token_id] = np.repeat(placeholders, [len(item.runs) for item in geometries])
         return ids
 
     @property
     def key(self) -> Hashable:
-        """Equal for sequences of the same tokens and pictures."""
+        """Returns a key that is equal for sequences of the same tokens and images."""
         return self.ids.tobytes(), *(image.key for image in self.images)
 
     @property
@@ -83,38 +97,41 @@ class TokenSequence:
 
     @property
     def prompt_length(self) -> int:
-        """The tokens before the first target, if no image comes after that."""
+        """Counts the expanded tokens before the first target. It assumes that no image follows that target."""
         return self.length - (len(self.ids) - int(self.is_target.argmax()))
 
     def continued(self, tokens: Sequence[int]) -> "TokenSequence":
-        """This sequence and then those tokens, which are its only targets."""
+        """Returns this sequence followed by `tokens`, which become its only targets."""
         ids = np.concatenate([self.ids, np.array(tokens, np.int32)])
         is_target = np.arange(len(ids)) >= len(self.ids)
         return replace(self, ids=ids, is_target=is_target, length=self.length + len(tokens), targets=len(tokens))
 
     def imagined_answers(self, count: int, tokens: int) -> "tuple[TokenSequence, ...]":
-        """So many continuations of that length, all different. They are only to be measured."""
+        """Returns `count` distinct continuations of `tokens` tokens each, to measure rollouts before any exist."""
         return tuple(self.continued([self.image_token_id + 1 + number] * tokens) for number in range(count))
 
     def for_scoring(self) -> "TokenSequence":
-        """With one more token as its only target, so that its one output has seen all of it, to the end of the turn."""
+        """Returns the sequence for a reward model: one added target makes its last token the only output."""
         return self.continued(self.ids[-1:].tolist())
 
-    def expand(self) -> Expanded:
-        """Each placeholder becomes its run of tokens, and the target mask grows with it."""
+    def expand(self) -> ExpandedSequence:
+        """Repeats each placeholder to the length of its run, and the target mask along with it."""
         is_run = self.ids == self.image_token_id
         repeats = np.ones(len(self.ids), int)
         repeats[is_run] = self.runs
         image_index = np.full(len(self.ids), -1)
         image_index[is_run] = [index for index, image in enumerate(self.images) for _ in image.geometry.runs]
-        return Expanded(*(np.repeat(column, repeats) for column in (self.written_ids, self.is_target, image_index)))
+        return ExpandedSequence(
+            *(np.repeat(column, repeats) for column in (self.written_ids, self.is_target, image_index))
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
-    """Usually one sequence. A template that rewrites earlier turns gives one for each version of the history.
+    """An example is a conversation with its token sequences, of which there is usually one.
 
-    A preference pair has two: the chosen, then the rejected.
+    A template that rewrites earlier turns, as by dropping their reasoning, gives a sequence for each version of the
+    history. A preference pair has two: the chosen, then the rejected.
     """
 
     conversation: Conversation
@@ -136,7 +153,7 @@ class Example:
 
 
 def examples_digest(examples: Sequence[Example]) -> str:
-    """Of what the model would see, so that moving or re-saving the data changes nothing."""
+    """Returns a digest of what the model would see, so that moving or re-saving the data does not change it."""
     digest = xxhash.xxh3_64()
     for example in examples:
         for sequence in example.sequences:

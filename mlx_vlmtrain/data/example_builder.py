@@ -1,9 +1,12 @@
-"""From a conversation to an example within the budgets, never cutting through an image or an answer."""
+"""This module builds an example from a conversation, within the budgets of tokens.
+
+Truncating a long row could cut through an image or an answer, so a row is never sliced.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ..config import DEFAULT_MAX_VIDEO_TOKENS
@@ -17,13 +20,13 @@ from .image_processor import Geometry
 from .render import Renderer, Transcript
 from .video_processor import Clip, VideoGeometry
 
-SHRINK_FLOOR = 64  # tokens an image
-VIDEO_FLOOR = 4  # times that, for a video
+SHRINK_FLOOR = 64  # an image is not shrunk below this many tokens
+VIDEO_FLOOR = 4  # a video's floor is this many times an image's
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """What the network can index. MLX does not bounds-check a gather, so it is checked here."""
+    """Holds the sizes that the network can index. MLX does not bounds-check a gather, so rows are checked first."""
 
     vocabulary: int
     context: int
@@ -32,12 +35,14 @@ class Capacity:
 
 
 class VideoBudget(NamedTuple):
-    fps: float | None = None  # the model's own
+    fps: float | None = None  # None takes the model's own rate
     tokens: int = DEFAULT_MAX_VIDEO_TOKENS
 
 
 @dataclass(frozen=True)
-class Encoded:
+class BuiltExample:
+    """Holds an example, and what had to change in its row to make it."""
+
     example: Example
     shrunk: bool
     dropped_exchanges: int
@@ -45,6 +50,8 @@ class Encoded:
 
 
 class ExampleBuilder:
+    """Sizes a conversation's images, renders it, and makes it fit `max_seq_length`, without weights or pixels."""
+
     def __init__(
         self, renderer: Renderer, capacity: Capacity, max_seq_length: int, max_image_tokens: int, videos: VideoBudget
     ) -> None:
@@ -60,6 +67,7 @@ class ExampleBuilder:
         self.geometry = lru_cache(maxsize=2**16)(self._geometry)
 
     def place(self, source: ImageSource, info: ImageInfo, size: Resize | None = None) -> PlacedImage:
+        """Gives an image or a video the geometry that its own budget allows, whatever the length of its row."""
         if isinstance(source, Video):
             return PlacedImage(source, info, self.video_geometry(source, info, self.videos.tokens, size), size)
         return PlacedImage(source, info, self.geometry(info.width, info.height, self.max_image_tokens, size), size)
@@ -72,19 +80,14 @@ class ExampleBuilder:
         if budget and budget < video_processor.fewest_tokens:
             raise InputError(
                 f"--max-video-tokens is {budget}, but this model makes {video_processor.fewest_tokens} tokens of "
-                "one frame. "
-                f"Use --max-video-tokens {VIDEO_FLOOR * video_processor.fewest_tokens} or more."
+                f"one frame. Use --max-video-tokens {VIDEO_FLOOR * video_processor.fewest_tokens} or more."
             )
-        clip = Clip(
-            info.width,
-            info.height,
-            info.frames,
-            info.fps or fps or video_processor.usual_fps,
-            isinstance(video, FrameList),
-        )
+        clip_fps = info.fps or fps or video_processor.usual_fps
+        clip = Clip(info.width, info.height, info.frames, clip_fps, isinstance(video, FrameList))
         return video_processor.video_geometry(clip, fps, budget, size)
 
     def prompt(self, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool = False) -> TokenSequence:
+        """Returns the tokens that the model is given when it is to answer `turns`."""
         sequence = self.renderer.tokenize(self.renderer.prompt(turns, thinking), images)
         self._check_capacity(sequence)
         return sequence
@@ -95,39 +98,40 @@ class ExampleBuilder:
         infos: Mapping[ImageSource, ImageInfo],
         reserved: int = 0,
         thinking: bool = False,
-    ) -> Encoded:
-        """Shrinks the images first, then drops whole exchanges from the end.
+    ) -> BuiltExample:
+        """Builds the example for a conversation, or raises RowError if it cannot fit.
 
-        With `reserved`, an answer of so many tokens must fit in place of the row's only one, which is never trained.
-        With `thinking`, it must fit after the prompt that lets the model think, which can be longer.
+        A row that is too long first has its images shrunk, and then loses whole exchanges from its end.
+
+        For rollouts, `reserved` tokens must fit after the prompt, in place of the row's own answer. With `thinking`,
+        that prompt is the one that lets the model think, which can be longer.
         """
         images = self.placed(conversation.turns, infos)
         ends = [index + 1 for index, turn in enumerate(conversation.turns) if turn.is_target]
-        tries: dict[int, Encoded] = {}
+
+        @cache
+        def without(dropped: int) -> BuiltExample:
+            return self._build_through(conversation, ends[-1 - dropped], dropped, images, reserved, thinking)
 
         def fits(dropped: int) -> bool:
-            tries[dropped] = self._through(conversation, ends[-1 - dropped], dropped, images, reserved, thinking)
-            return _needed(tries[dropped].example, reserved) <= self.max_seq_length
+            return _needed_length(without(dropped).example, reserved) <= self.max_seq_length
 
-        # A search, since each try renders every exchange that it keeps.
-        dropped = 0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits)
-        encoded = tries.get(dropped) or self._through(
-            conversation, ends[-1 - dropped], dropped, images, reserved, thinking
-        )
-        length = _needed(encoded.example, reserved)
+        # Each try renders every exchange that it keeps, so the number to drop is found by bisection.
+        built = without(0 if fits(0) else bisect_left(range(len(ends) - 1), True, key=fits))
+        length = _needed_length(built.example, reserved)
         if length > self.max_seq_length:
             raise RowError(
                 "too long",
-                f"it needs {length} tokens at the least{_for_pages(images)}, and --max-seq-length is "
+                f"it needs {length} tokens at the least{_page_count_note(images)}, and --max-seq-length is "
                 f"{self.max_seq_length}",
-                f"use --max-seq-length {length} or more, or {_fewer_pages(images) or 'shorten the row'}"
-                + _shorter_answers(reserved),
+                f"use --max-seq-length {length} or more, or {_fewer_pages_fix(images) or 'shorten the row'}"
+                + _shorter_answers_fix(reserved),
             )
-        for sequence in encoded.example.sequences:
+        for sequence in built.example.sequences:
             self._check_capacity(sequence, reserved)
-        return encoded
+        return built
 
-    def _through(
+    def _build_through(
         self,
         conversation: Conversation,
         end: int,
@@ -135,15 +139,15 @@ class ExampleBuilder:
         images: list[PlacedImage],
         reserved: int,
         thinking: bool,
-    ) -> Encoded:
-        """With the turns before `end`."""
+    ) -> BuiltExample:
+        """Builds the example for the turns before `end`, which leaves out `dropped` exchanges."""
         if end < len(conversation.turns):
             others = () if dropped else conversation.other_answers
             conversation = replace(conversation, turns=conversation.turns[:end], other_answers=others)
         transcripts = self._transcripts(conversation, thinking)
         example = self._fit(conversation, transcripts, images, reserved, thinking)
         shrunk = any(new.geometry != old.geometry for new, old in zip(example.images, images))
-        return Encoded(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
+        return BuiltExample(example, shrunk, dropped, any(item.lost_reasoning for item in transcripts))
 
     def _geometry(self, width: int, height: int, budget: int | None, size: Resize | None = None) -> Geometry:
         if size:
@@ -164,25 +168,27 @@ class ExampleBuilder:
         reserved: int,
         thinking: bool,
     ) -> Example:
-        """The example with the largest images that fit, or with the smallest allowed if none do."""
+        """Returns the example with the largest images that fit, or with the smallest allowed if none do."""
 
         def build(placed: list[PlacedImage]) -> Example:
-            written = with_boxes(
-                conversation, placed, self.image_processor
-            )  # their numbers can depend on the image's size
+            # A box's coordinates can depend on the image's size, so boxes are written anew for each size.
+            written = with_boxes(conversation, placed, self.image_processor)
             texts = transcripts if written is conversation else self._transcripts(written, thinking)
             return Example(written, tuple(self.renderer.tokenize(item, placed) for item in texts))
 
         example = build(images)
-        if _needed(example, reserved) <= self.max_seq_length:
+        if _needed_length(example, reserved) <= self.max_seq_length:
             return example
-        return build(self.shrunk(images, lambda placed: _needed(build(placed), reserved)))
+        return build(self._shrunk(images, lambda placed: _needed_length(build(placed), reserved)))
 
-    def shrunk(self, images: Sequence[PlacedImage], length: Callable[[list[PlacedImage]], int]) -> list[PlacedImage]:
-        """For images that make a row too long: as large as its `length` allows, or else as small as they may be."""
+    def _shrunk(self, images: Sequence[PlacedImage], length: Callable[[list[PlacedImage]], int]) -> list[PlacedImage]:
+        """Shrinks images until their row's `length` fits, or until they reach the floor.
+
+        It bisects for the highest cap on an image's tokens that fits. So large images shrink, and small ones do not.
+        """
 
         def capped(cap: int) -> list[PlacedImage]:
-            return [image._replace(geometry=self._shrink(image, cap)) for image in images]
+            return [image._replace(geometry=self._capped_geometry(image, cap)) for image in images]
 
         largest = max((image.geometry.tokens for image in images), default=0)
         caps = range(max(SHRINK_FLOOR, self.image_processor.fewest_image_tokens), largest)
@@ -190,22 +196,19 @@ class ExampleBuilder:
         return capped(caps[max(first_too_long - 1, 0)]) if caps else list(images)
 
     def fitted_to(self, transcript: Transcript, images: Sequence[PlacedImage]) -> Sequence[PlacedImage]:
-        """Shrunk as a training row's would be."""
+        """Returns the images, shrunk as they would be in a training row with this transcript."""
 
         def length(placed: Sequence[PlacedImage]) -> int:
             return self.renderer.tokenize(transcript, placed).length
 
-        return images if length(images) <= self.max_seq_length else self.shrunk(images, length)
+        return images if length(images) <= self.max_seq_length else self._shrunk(images, length)
 
-    def _shrink(self, image: PlacedImage, cap: int) -> Geometry:
+    def _capped_geometry(self, image: PlacedImage, cap: int) -> Geometry:
         if isinstance(image.source, Video):
             floor = VIDEO_FLOOR * max(SHRINK_FLOOR, self.renderer.video_processor().fewest_tokens)
-            is_small = image.geometry.tokens <= max(cap, floor)
-            return (
-                image.geometry
-                if is_small
-                else self.video_geometry(image.source, image.info, max(cap, floor), image.size)
-            )
+            if image.geometry.tokens <= max(cap, floor):
+                return image.geometry
+            return self.video_geometry(image.source, image.info, max(cap, floor), image.size)
         # Sizes come in steps, so a cap at the floor can give fewer tokens than the floor.
         for budget in range(cap, image.geometry.tokens):
             geometry = self.geometry(image.info.width, image.info.height, budget, image.size)
@@ -225,27 +228,27 @@ class ExampleBuilder:
                 "use the tokenizer files that belong to these weights",
             )
         if length > capacity.context:
-            fewer = _fewer_pages(sequence.images) or "fewer or smaller images"
+            fewer = _fewer_pages_fix(sequence.images) or "fewer or smaller images"
             raise RowError(
                 "past the context",
-                f"it has {length} tokens{_for_pages(sequence.images)}, but the model's context is {capacity.context} "
+                f"it has {length} tokens{_page_count_note(sequence.images)}, but the model's context is {capacity.context} "
                 f"({capacity.context_key} in {capacity.config_file})",
-                f"use --max-seq-length {capacity.context}, or {fewer}" + _shorter_answers(reserved),
+                f"use --max-seq-length {capacity.context}, or {fewer}" + _shorter_answers_fix(reserved),
             )
 
 
-def _needed(example: Example, reserved: int) -> int:
+def _needed_length(example: Example, reserved: int) -> int:
     return example.sequences[0].prompt_length + reserved if reserved else example.length
 
 
-def _for_pages(images: Sequence[PlacedImage]) -> str:
+def _page_count_note(images: Sequence[PlacedImage]) -> str:
     pages = sum(image.is_page for image in images)
     return f", with its {pages:,} pages" if pages > 1 else ""
 
 
-def _fewer_pages(images: Sequence[PlacedImage]) -> str:
-    return "choose pages, as in file.pdf#page=1-4" if _for_pages(images) else ""
+def _fewer_pages_fix(images: Sequence[PlacedImage]) -> str:
+    return "choose pages, as in file.pdf#page=1-4" if _page_count_note(images) else ""
 
 
-def _shorter_answers(reserved: int) -> str:
+def _shorter_answers_fix(reserved: int) -> str:
     return f", or lower --max-completion-length, which takes {reserved} of them" if reserved else ""

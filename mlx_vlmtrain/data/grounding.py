@@ -1,4 +1,4 @@
-"""Writes a row's boxes as text once the size of its image is settled, and reads a model's boxes back."""
+"""This module writes a row's boxes as text once its image's size is settled, and reads a model's boxes back."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from .image_processor import ImageProcessor
 NO_OBJECTS = "No objects found."
 _TAGS = re.compile(f"{REF_TAG}|{BOX_TAG}")
 _WRITTEN_BOXES = re.compile(rf"[\[(]{NUMBER},{NUMBER},{NUMBER},{NUMBER}[\])]|bbox_2d|point_2d")
-_MAYBE_POINTS = re.compile(rf"""[\[(]{NUMBER},{NUMBER}[\])]|\bx1?["']?\s*[=:]\s*["']?\d""")  # or mathematics
+_MAYBE_POINTS = re.compile(rf"""[\[(]{NUMBER},{NUMBER}[\])]|\bx1?["']?\s*[=:]\s*["']?\d""")  # mathematics matches too
 _WARNINGS = {
     "crowds": "Crowd regions in {rows} are not trained, and are ignored in scoring.",
     "cropped_boxes": (
@@ -31,7 +31,7 @@ _WARNINGS = {
 def with_boxes(
     conversation: Conversation, images: Sequence[PlacedImage], image_processor: ImageProcessor
 ) -> Conversation:
-    """The conversation with its boxes written as this model should write them for this image."""
+    """Returns the conversation with its boxes written as this model should write them for this image."""
     if conversation.annotation is None:
         return conversation
     if len(images) > 1:
@@ -39,12 +39,12 @@ def with_boxes(
         raise RowError("invalid box", cause, "name the page that they are on, as in file.pdf#page=2")
     (image,), style = images, image_processor.box_style
     annotation = upright(conversation.annotation, image.info)
-    seen = _in_view(annotation.boxes, image, image_processor)
-    if annotation.inline and len(seen) < len(annotation.boxes):
+    visible = _in_view(annotation.boxes, image, image_processor)
+    if annotation.inline and len(visible) < len(annotation.boxes):
         cause = "the text refers to a box that this model's crop of the image leaves out"
         raise RowError("invalid box", cause, "pad the image to a square, or remove the row")
     fillings = {REF_TAG: iter([style.write_ref(ref) for ref in annotation.refs])}
-    fillings[BOX_TAG] = iter([style.write_box(box.corners, image.geometry) for box in seen if annotation.inline])
+    fillings[BOX_TAG] = iter([style.write_box(box.corners, image.geometry) for box in visible if annotation.inline])
 
     def filled(turn: Turn) -> Turn:
         parts = (
@@ -55,7 +55,7 @@ def with_boxes(
 
     turns = [filled(turn) for turn in conversation.turns]
     if not annotation.inline:
-        turns[-1] = replace(turns[-1], parts=(style.write(seen, image.geometry) if seen else NO_OBJECTS,))
+        turns[-1] = replace(turns[-1], parts=(style.write(visible, image.geometry) if visible else NO_OBJECTS,))
     boxes = [list(box.corners) for box in annotation.boxes]
     labels = [box.label for box in annotation.boxes]
     fields = {**conversation.fields, "boxes": boxes, "labels": labels}
@@ -69,7 +69,7 @@ def _in_view(boxes: Sequence[Box], image: PlacedImage, image_processor: ImagePro
 
 
 def read_boxes(answer: str, image: PlacedImage, image_processor: ImageProcessor) -> list[Box]:
-    """The boxes in an answer about `image`, as fractions of the upright image."""
+    """Returns the boxes in an answer about `image`, as fractions of the upright image."""
     window = image_processor.window(image.info.width, image.info.height)
     return [
         Box(box.label, out_of(window, box.corners)) for box in image_processor.box_style.parse(answer, image.geometry)
@@ -77,7 +77,7 @@ def read_boxes(answer: str, image: PlacedImage, image_processor: ImageProcessor)
 
 
 def box_notes(example: Example, image_processor: ImageProcessor) -> list[str]:
-    """What the user should hear about this row's boxes, as keys for `box_warnings`."""
+    """Returns what the user should hear about this row's boxes, as keys for `box_warnings`."""
     conversation, images = example.conversation, example.images
     annotation = conversation.annotation
     if annotation is None:

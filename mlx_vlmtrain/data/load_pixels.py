@@ -1,4 +1,4 @@
-"""From a placed image or video to the pixels that the model is given."""
+"""This module loads the pixels that the model is given for a placed image or video."""
 
 from collections.abc import Iterator
 
@@ -14,8 +14,8 @@ from .video_processor import VideoGeometry
 
 
 def pixels_of(image: PlacedImage, image_processor: ImageProcessor) -> list[np.ndarray]:
-    """A normalized array for each crop."""
-    # Features are filed under the content that was checked, so they must be made from that content.
+    """Decodes an image or a video, and returns a normalized array for each of its crops."""
+    # Features are cached under the content that was checked, so they must be made from that content.
     if image.source.content_digest() != image.info.digest:
         raise InputError(f"{image.source.name} changed after it was checked. Restore it, or start a new run.")
     if isinstance(image.geometry, VideoGeometry):
@@ -24,6 +24,7 @@ def pixels_of(image: PlacedImage, image_processor: ImageProcessor) -> list[np.nd
 
 
 def picture_of(image: PlacedImage, image_processor: ImageProcessor) -> Image.Image:
+    """Decodes a still image. A PDF's page is drawn at just the size that its geometry needs."""
     return open_image(image.source, image_processor.seen_size(image.info.width, image.info.height, image.geometry))
 
 

@@ -1,4 +1,4 @@
-"""The model's tokenizer, arranged so that users' text never becomes a control token."""
+"""This module wraps the model's tokenizer, so that text in a user's data never becomes a control token."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -10,24 +10,26 @@ from ..errors import RowError
 from .conversation import END_THINK, THINK, Conversation
 from .image_processor import ImageProcessor
 
-# A Unicode noncharacter. Set inside a control token's spelling, it stops the tokenizer from matching that token, and
-# is removed before the text is split into ordinary tokens.
+# This Unicode noncharacter is put inside a control token's spelling, to stop the tokenizer from matching that token.
+# The normalizer removes it before the text is split into ordinary tokens.
 GUARD = "\ufdd0"
-# The special tokens that decoders are published with: those of ChatML, Llama and Mistral, and SmolLM's from code.
+# Decoders are published with these special tokens: those of ChatML, Llama and Mistral, and SmolLM's for code.
 _PUBLISHED = (
     r"<\|(endoftext|im_(start|end)|(begin|end)_of_text|(start|end)_header_id|eo[tm]_id|python_tag|finetune_\w+)\|>"
     r"|<\|reserved_special_token_\d+\|>|</?s>|<unk>|<pad>|\[/?INST\]"
     r"|<(repo_?name|file_?name|file_sep|gh_stars|issue_\w+|jupyter_\w+|empty_output)>"
 )
-# The usual marks, Mistral's, Gemma 4's and MedGemma's. Any model may write any, since it learns those of its data.
+# These are the usual marks, Mistral's, Gemma 4's and MedGemma's. A model may write any, as it learns those of its data.
 REASONING_MARKS = {THINK: END_THINK, "[THINK]": "[/THINK]", "<|channel>": "<channel|>", "<unused94>": "<unused95>"}
 _END_OF_REASONING = re.compile("|".join(map(re.escape, REASONING_MARKS.values())))
 
 
 class Vocabulary:
-    """A special token is a control token if the model's own machinery has a use for it.
+    """Encodes and decodes text with a copy of the model's tokenizer, and knows which tokens are control tokens.
 
-    The others were added to be read and written, such as a document's tags, and stay single tokens.
+    A control token is a special token that the template, the processor or generation has a use for, such as
+    `<|im_end|>`. Other special tokens, such as a document's tags, are meant to be read and written, and stay single
+    tokens in users' text.
     """
 
     def __init__(
@@ -56,12 +58,13 @@ class Vocabulary:
             filter(None, (image_processor.image_token, image_processor.template_token, image_processor.end_of_turn))
         )
         control -= {*image_processor.content_tokens, THINK, END_THINK}
+        # A token that is matched after normalizing would be found once the guard is gone, so it is matched before.
         matched_late = [token.content for token in added if token.normalized and token.content in control]
         self._tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in matched_late])
         steps = [normalizers.Replace(GUARD, ""), self._tokenizer.normalizer]
         self._tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
-        self._takes_neighbours = {token.content for token in added if token.lstrip or token.single_word}
+        self._depend_on_context = {token.content for token in added if token.lstrip or token.single_word}
         self.control_ids = frozenset(id_ for id_ in map(self._tokenizer.token_to_id, control) if id_ is not None)
         self.end_of_reasoning = image_processor.end_of_reasoning
         # A part that ends with the start of a control token could be completed by the next part.
@@ -78,22 +81,23 @@ class Vocabulary:
         return self._tokenizer.to_str()
 
     def guard(self, text: str) -> str:
+        """Returns users' text with `GUARD` inside any control token, so that it is tokenized as plain text."""
         if GUARD in text:
             raise RowError("unreadable text", "the text holds the noncharacter U+FDD0", "remove it")
-        if not self._first_character.search(text):  # most text, and far quicker to tell
+        if not self._first_character.search(text):  # most text has none, and this search is far quicker
             return text
         return self._control_start.sub(rf"\1{GUARD}", text)
 
     def opening(self, text: str) -> list[int]:
-        """BOS, if the tokenizer adds one and the template has not. As text it would change the first word's token."""
+        """Returns [BOS] if the tokenizer adds it and `text` lacks it. As text, it would change the next token."""
         return [] if text.startswith(self._bos) else [self._bos_id]
 
     def last_boundary(self, text: str, token: str, end: int) -> int:
-        """The last place before `end` where `token` starts, so that each side can be encoded alone. Else 0."""
-        return 0 if token in self._takes_neighbours else max(text.rfind(token, 0, end), 0)
+        """Returns where the last `token` before `end` starts, if each side of that can be encoded alone, or else 0."""
+        return 0 if token in self._depend_on_context else max(text.rfind(token, 0, end), 0)
 
     def encode(self, text: str) -> Encoding:
-        # Unlike `encode`, this lets go of the interpreter, so the threads that decode images get their turns.
+        # Unlike `encode`, this releases the GIL, so the threads that decode images get their turns.
         return self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -107,7 +111,7 @@ class Vocabulary:
 
 
 def references_of(row: Conversation) -> tuple[str, ...]:
-    """The answers that count as right, for scores and rewards alike."""
+    """Returns the answers that count as right for a row, in scores and rewards alike."""
     return tuple(map(without_reasoning, (row.turns[-1].text, *row.other_answers)))
 
 
@@ -117,7 +121,7 @@ def without_reasoning(answer: str) -> str:
 
 
 def final_answer(text: str) -> str:
-    """Returns what follows the reasoning. Nothing does, if a block is never closed."""
+    """Returns what follows the reasoning, which is nothing if a block of reasoning is never closed."""
     reply = without_reasoning(text)
     return "" if any(start in reply for start in REASONING_MARKS) else reply
 

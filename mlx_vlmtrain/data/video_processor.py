@@ -1,4 +1,4 @@
-"""What a model family does with a video: which frames it takes, at what size, and the text around them."""
+"""This module defines what a model family does with a video: which frames it takes, their size and their markup."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from .image_processor import Geometry, ImageProcessor
 
 
 class Clip(NamedTuple):
-    """A video as a family needs to know it."""
+    """Holds what a family needs to know of a video. Its `repr` is part of the keys of stored features."""
 
     width: int
     height: int
@@ -28,11 +28,11 @@ class Clip(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class VideoGeometry(Geometry):
-    """How one video is presented to the model. Each crop is a frame, or as many as the tower takes together."""
+    """Says how one video is shown to the model. Each crop is a frame, or as many as the tower takes together."""
 
     video_processor: "VideoProcessor"
     clip: Clip
-    frames: tuple[int, ...]  # of the clip
+    frames: tuple[int, ...]  # the numbers of the clip's frames that are used
     moments: tuple[int, ...]  # each crop's place on the time axis, if its positions have one
 
     @property
@@ -40,42 +40,42 @@ class VideoGeometry(Geometry):
         return [frame / self.clip.fps for frame in self.frames]
 
     def __repr__(self) -> str:
-        """Returns its part of the key under which features are stored, which version 1 of the store fixes."""
+        """Returns its part of the keys of stored features. Version 1 of the store fixes every word of it."""
         sampled = f"clip={self.clip}, frames={self.frames}, moments={self.moments}"
         return f"Reel(crops={self.crops}, grid={self.grid}, filming={self.video_processor!r}, {sampled})"
 
 
 class VideoProcessor(ABC):
-    """Its `image_processor` treats each frame, with the model's settings for video and not those for images."""
+    """A family that reads videos subclasses this. Its `image_processor` has the model's settings for frames."""
 
-    stored_name = ""  # in the keys of stored features, if not the name of its class
-    template_text: str | None = None  # what the chat template writes for a video. None if it knows of none
-    usual_fps = 2.0  # at which frames are taken, or those of a list are thought to have been
-    fewest_tokens = 1  # of a frame
+    stored_name = ""  # its name in the keys of stored features, if that is not the name of its class
+    template_text: str | None = None  # what the chat template writes for a video; None if it has no video part
+    usual_fps = 2.0  # the default rate for sampling frames, and the rate assumed for a list of frames
+    fewest_tokens = 1  # that one frame can become
 
     def __init__(self, image_processor: ImageProcessor, token_id: int, settings: object) -> None:
-        """`token_id` is the one that a video's features replace."""
+        """Takes the id of the placeholder that a video's features replace, as `token_id`."""
         self.image_processor, self.token_id, self._settings = image_processor, token_id, settings
         image_processor.resizes_as_torch = True  # as every video processor does
 
     def __repr__(self) -> str:
-        """Part of the key under which features are stored."""
+        """Returns its part of the keys of stored features."""
         return f"{self.stored_name or type(self).__name__}({self._settings!r})"
 
     @abstractmethod
     def video_geometry(self, clip: Clip, fps: float | None, budget: int | None, size: Resize | None) -> VideoGeometry:
-        """The model's own treatment at `fps` if that is within `budget` tokens, else the nearest that is."""
+        """Returns the model's own geometry at `fps` or, if that is over `budget` tokens, the nearest within."""
 
     @abstractmethod
     def markup(self, video_geometry: VideoGeometry) -> str:
-        """What replaces the template's text, with one image token for each crop."""
+        """Returns the text that replaces `template_text`, with one image token for each crop."""
 
     @abstractmethod
     def budget_settings(self, fps: float | None, budget: int) -> dict[str, Any]:
         """Returns the settings that hold transformers' video processor to the same rate and budget."""
 
     def pixels(self, frames: Iterable[Image.Image], video_geometry: VideoGeometry) -> list[np.ndarray]:
-        """A normalized array for each crop. Each frame is made small before the next is decoded."""
+        """Returns a normalized array for each crop. Each frame is made small before the next is decoded."""
         return [self.image_processor.pixels(frame, Geometry(video_geometry.crops[:1]))[0] for frame in frames]
 
     def _video_geometry(

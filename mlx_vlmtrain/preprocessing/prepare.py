@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..data.conversation import BadRow, Conversation
 from ..data.example import Example
-from ..data.example_builder import Encoded, ExampleBuilder
+from ..data.example_builder import BuiltExample, ExampleBuilder
 from ..data.grounding import box_notes
 from ..errors import InputError, RowError
 from ..ingest import Source
@@ -114,20 +114,20 @@ def prepare(
 
     def add(parts: Sequence[Conversation]) -> None:
         # All are encoded first, since one fault spoils the row.
-        encodings = [example_builder.encode(part, infos, reserved, thinking) for part in parts]
-        result.rows.append([encoded.example for encoded in encodings])
-        for part, encoded in zip(parts, encodings):
-            note_changes(part, encoded)
+        results = [example_builder.encode(part, infos, reserved, thinking) for part in parts]
+        result.rows.append([built.example for built in results])
+        for part, built in zip(parts, results):
+            note_changes(part, built)
 
-    def note_changes(row: Conversation, encoded: Encoded) -> None:
-        result.changes["rows_with_shrunk_images"] += encoded.shrunk
-        result.changes["rows_with_dropped_exchanges"] += encoded.dropped_exchanges > 0
-        result.changes["dropped_exchanges"] += encoded.dropped_exchanges
+    def note_changes(row: Conversation, built: BuiltExample) -> None:
+        result.changes["rows_with_shrunk_images"] += built.shrunk
+        result.changes["rows_with_dropped_exchanges"] += built.dropped_exchanges > 0
+        result.changes["dropped_exchanges"] += built.dropped_exchanges
         result.changes["rows_with_unanswered_ending"] += not row.turns[-1].is_target
-        result.changes["rows_with_dropped_reasoning"] += encoded.lost_reasoning
+        result.changes["rows_with_dropped_reasoning"] += built.lost_reasoning
         if not example_builder.image_processor.takes_any_size:
-            result.changes["rows_with_unused_sizes"] += any(image.size for image in encoded.example.images)
-        result.changes.update(box_notes(encoded.example, example_builder.image_processor))
+            result.changes["rows_with_unused_sizes"] += any(image.size for image in built.example.images)
+        result.changes.update(box_notes(built.example, example_builder.image_processor))
 
     rows = inspected(source.rows, cache_dir, later_pages=not source.unused_inputs.is_ignored("pages"))
     for found in progress(rows, total=len(source.rows), desc="Checking rows", unit=" rows", leave=False, delay=1):
