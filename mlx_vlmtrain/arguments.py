@@ -1,4 +1,4 @@
-"""Checks of a public call's arguments, so that a slip gets an InputError and not a traceback from deep inside."""
+"""This module checks a public call's arguments, so that a slip gets an InputError and not a deep traceback."""
 
 import difflib
 import functools
@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 from .errors import ArgumentError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-# By annotation: what a message calls it, and what passes for it.
+# This maps an annotation to what a message calls it, and to the class that passes for it.
 _KINDS: dict[Any, tuple[str, type]] = {
     int: ("a whole number", numbers.Integral),
     float: ("a number", numbers.Real),
@@ -34,7 +34,7 @@ def wrong_type(name: str, value: Any, expected: str) -> ArgumentError:
 
 
 def instances(name: str, given: Any, kind: type) -> list[Any]:
-    """One or several. Whatever has all the public names of `kind` passes for one."""
+    """Returns one or several instances of `kind` as a list. Whatever has all its public names passes for one."""
     items = [] if given is None else list(given) if isinstance(given, list | tuple | Iterator) else [given]
     for item in items:
         if isinstance(item, type) or not all(hasattr(item, member) for member in vars(kind) if member[0] != "_"):

@@ -1,4 +1,4 @@
-"""The errors that a user can fix."""
+"""This module defines the errors that a user can fix."""
 
 from .spelling import respelled
 

@@ -1,4 +1,4 @@
-"""DataSource: one of several kinds of data in a run, with the settings that are its own."""
+"""This module defines `DataSource`, which is one of several datasets in a run, with settings of its own."""
 
 import json
 import math
@@ -19,9 +19,10 @@ _OTHER_NAMES = {"path": "data", "dataset": "data", "hf_dataset_config": "subset"
 
 @dataclass(frozen=True)
 class DataSource:
-    """`data` is anything that trains. In an epoch, each of its rows is seen `weight` times, which may be a fraction.
+    """Gives one dataset of a mix its own weight and settings.
 
-    The other settings are those of TrainConfig, and hold for this source in place of the run's.
+    `data` is anything that `Trainer` takes as data. In an epoch, each of its rows is seen `weight` times, which may be
+    a fraction. The other settings are those of TrainConfig, and hold for this source in place of the run's.
     """
 
     data: Any
@@ -46,7 +47,7 @@ class DataSource:
     def __post_init__(self) -> None:
         if isinstance(self.weight, bool) or not (math.isfinite(self.weight) and 0 < self.weight <= MAX_WEIGHT):
             raise InputError(f"A source's weight must be above 0 and at most {MAX_WEIGHT}, not {self.weight!r}.")
-        own = {name: value for name, value in vars(self).items() if name in TrainConfig.__dataclass_fields__}
+        own = {spec.name: getattr(self, spec.name) for spec in fields(TrainConfig) if spec.name in vars(self)}
         checked = TrainConfig(**own)
         for name in own:
             object.__setattr__(self, name, getattr(checked, name))
@@ -56,12 +57,13 @@ DataSource.__init__ = checked_call(DataSource.__init__, "DataSource")  # type: i
 
 
 def own_settings(source: DataSource) -> dict[str, Any]:
-    plain = vars(DataSource(None))
-    return {name: value for name, value in vars(source).items() if name != "data" and value != plain[name]}
+    """Returns the settings of a source that differ from their defaults."""
+    defaults = vars(DataSource(None))
+    return {name: value for name, value in vars(source).items() if name != "data" and value != defaults[name]}
 
 
 def as_sources(data: Any) -> list[DataSource]:
-    """A list of paths or sources is several. Anything else is one, since a row is neither."""
+    """Returns a source for each item of a list of paths or sources. Any other data, such as rows, is one source."""
     items = data if isinstance(data, list | tuple) and data else [data]
     if not all(isinstance(item, DataSource | str | os.PathLike) for item in items):
         if any(isinstance(item, DataSource) for item in items):
@@ -71,7 +73,7 @@ def as_sources(data: Any) -> list[DataSource]:
 
 
 def source_names(sources: Sequence[DataSource]) -> list[str]:
-    """As short as tells them apart."""
+    """Returns for each source the shortest name that tells it from the others."""
     paths = [os.fsdecode(item.data) if _is_path(item.data) else "the data" for item in sources]
     choices = [
         [item.name or Path(os.path.abspath(path)).name, item.name or path, f"{item.name or path} {number}"]
@@ -82,7 +84,7 @@ def source_names(sources: Sequence[DataSource]) -> list[str]:
 
 
 def source_from(item: Any, where: str) -> DataSource:
-    """From a path, or from the keys that a YAML file gives."""
+    """Builds a source from a path, or from the keys that a YAML file gives."""
     if isinstance(item, str):
         return DataSource(item)
     if not isinstance(item, dict):
@@ -102,14 +104,14 @@ def source_from(item: Any, where: str) -> DataSource:
 
 
 def written_sources(sources: Sequence[DataSource]) -> list[dict[str, Any]]:
-    """As JSON holds them; none if any is rows in memory."""
+    """Returns the sources as JSON values, or an empty list if any of them is rows in memory."""
     if not all(_is_path(source.data) for source in sources):
         return []
     return [{"data": os.fsdecode(source.data), **own_settings(source)} for source in sources]
 
 
 def as_word(written: Mapping[str, Any]) -> str:
-    """As --data takes it."""
+    """Returns one of `written_sources` as --data takes it on the command line."""
     return written["data"] if len(written) == 1 else json.dumps(written, ensure_ascii=False)
 
 

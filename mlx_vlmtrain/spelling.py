@@ -1,4 +1,8 @@
-"""Messages are written with command-line flags. Outside a command, each flag is spelled as the argument that it is."""
+"""This module rewrites the flags in a message as Python arguments, for a reader who called the library.
+
+Messages are written once, with command-line flags. Outside a command, `--val-fraction 0` becomes `val_fraction=0`, and
+`--no-cache` becomes `cache=False`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -8,28 +12,40 @@ SWITCHES = (
     *("include_trained", "skip_bad_rows", "fast", "train_projector", "train_vision", "thinking", "group_by_image"),
     *("overwrite", "cache", "for_metal", "wire_memory", "relax_gpu_watchdog", "per_page", "public"),
 )
-_OTHER_NAMES = {"hf_dataset_config": "subset", "image": "images", "video": "videos", "predictions": "path"}
-_LISTS = ("ignore", "target_modules", "reward_functions", "choices")
-_QUOTED = r"""(?<!\w)(?:'[^'\n]*'|"[^"\n]*"|`[^`\n]*`)(?!\w)"""
-_CHOICE = (
-    r"sft|dpo|orpo|reward|grpo|ppo|lora|dora|full|peft|hf|mlx|gguf|b?float\d\d|skip|train|stored|upright|above|none"
-    r"|lines|commas|alternatives|(?:xyxy|xywh|cxcywh)(?:-\w+)?"
+_ARGUMENT_NAMES = {"hf_dataset_config": "subset", "image": "images", "video": "videos", "predictions": "path"}
+_LIST_ARGUMENTS = ("ignore", "target_modules", "reward_functions", "choices")
+# A bare word after a flag is its value only if it is one of these. Any other word continues the sentence.
+_CHOICES = (
+    *("sft", "dpo", "orpo", "reward", "grpo", "ppo"),
+    *("lora", "dora", "full"),
+    *("peft", "hf", "mlx", "gguf", r"b?float\d\d"),
+    *("skip", "train", "stored", "upright", "above", "none", "lines", "commas", "alternatives"),
+    r"(?:xyxy|xywh|cxcywh)(?:-\w+)?",
 )
-_WORD = rf"(?:{_QUOTED}|[^\s,;]*[^\s,;.:)])"
-# A quotation is a user's text or a whole command, and stays as it is.
-_FLAG = re.compile(
-    rf"{_QUOTED}|(?<![^\s(])--(?:"
-    rf"columns(?P<roles>(?: [a-z]+={_WORD})+)"
-    rf"|ignore (?P<ignored>(?!(?:and|or|is|to)\b){_WORD}(?: \w+\.\w+)*)"
-    rf"|(?P<name>[a-z]+(?:-[a-z]+)*)(?: (?P<value>{_QUOTED}|(?:\d+(?:\.\d+)?|{_CHOICE})(?![\w/'-]|\.\w)))?"
-    rf"(?P<others>(?:, (?:{_CHOICE}))* or (?:{_CHOICE})(?=[.,;)]|$))?"
-    r")"
-)
-_commands: list[None] = []  # one for each that is running in this process
+
+_CHOICE = f"(?:{'|'.join(_CHOICES)})"
+_NUMBER = r"\d+(?:\.\d+)?"
+_QUOTATION = r"""(?<!\w)(?:'[^'\n]*'|"[^"\n]*"|`[^`\n]*`)(?!\w)"""
+_WORD = rf"(?:{_QUOTATION}|[^\s,;]*[^\s,;.:)])"  # without the punctuation that follows it
+_DASHES = r"(?<![^\s(])--"  # at the start of a word
+_VALUE = rf"{_QUOTATION}|(?:{_NUMBER}|{_CHOICE})(?![\w/'-]|\.\w)"  # and not the start of a longer word or a path
+_OTHER_CHOICES = rf"(?:, {_CHOICE})* or {_CHOICE}(?=[.,;)]|$)"
+
+# --columns image=a answer=b
+_COLUMNS = rf"{_DASHES}columns(?P<columns>(?: [a-z]+={_WORD})+)"
+# --ignore a.txt b.txt
+_IGNORE = rf"{_DASHES}ignore (?P<ignored>(?!(?:and|or|is|to)\b){_WORD}(?: \w+\.\w+)*)"
+# --fast, --rank 4, or --algorithm dpo, grpo or ppo
+_ANY_FLAG = rf"{_DASHES}(?P<name>[a-z]+(?:-[a-z]+)*)(?: (?P<value>{_VALUE}))?(?P<others>{_OTHER_CHOICES})?"
+# A quotation is a user's text or a whole command. It is matched only so that the flags inside it are not.
+_FLAG = re.compile("|".join((_QUOTATION, _COLUMNS, _IGNORE, _ANY_FLAG)))
+
+_commands: list[None] = []  # one entry for each command that is running in this process
 
 
 @contextmanager
 def as_flags() -> Iterator[None]:
+    """Leaves messages as they are written, for as long as a command runs."""
     _commands.append(None)
     try:
         yield
@@ -43,27 +59,31 @@ def respelled(message: str) -> str:
 
 
 def _as_arguments(found: re.Match[str]) -> str:
-    if found["roles"]:
-        pairs = re.findall(rf"([a-z]+)=({_WORD})", found["roles"])
-        return "columns={" + ", ".join(f'"{role}": {_text(column)}' for role, column in pairs) + "}"
+    if found["columns"]:
+        pairs = re.findall(rf"([a-z]+)=({_WORD})", found["columns"])
+        return "columns={" + ", ".join(f'"{role}": {_quoted(column)}' for role, column in pairs) + "}"
     if found["ignored"]:
-        return f"ignore=[{', '.join(map(_text, re.findall(_WORD, found['ignored'])))}]"
+        return f"ignore=[{', '.join(map(_quoted, re.findall(_WORD, found['ignored'])))}]"
     if not found["name"]:
         return found[0]
     others = found["others"] or ""
-    return _argument(found) + (re.sub(r"(?!or\b)\b[\w-]+", r'"\g<0>"', others) if found["value"] else others)
+    if found["value"]:
+        others = re.sub(r"(?!or\b)\b[\w-]+", lambda choice: _quoted(choice[0]), others)
+    return _argument(found) + others
 
 
 def _argument(found: re.Match[str]) -> str:
     name, value = found["name"].replace("-", "_"), found["value"]
-    if name.removeprefix("no_") in SWITCHES and not found.string.startswith((" (True", " (False"), found.end()):
-        return f"{name.removeprefix('no_')}={not name.startswith('no_')}" + (f" {value}" if value else "")
-    name = _OTHER_NAMES.get(name, name)
+    switch = name.removeprefix("no_")
+    states_its_value = found.string.startswith((" (True", " (False"), found.end())
+    if switch in SWITCHES and not states_its_value:
+        return f"{switch}={name == switch}" + (f" {value}" if value else "")
+    name = _ARGUMENT_NAMES.get(name, name)
     if not value:
         return name
-    value = value if value[0].isdecimal() else _text(value)
-    return f"{name}=[{value}]" if name in _LISTS else f"{name}={value}"
+    value = value if value[0].isdecimal() else _quoted(value)
+    return f"{name}=[{value}]" if name in _LIST_ARGUMENTS else f"{name}={value}"
 
 
-def _text(word: str) -> str:
+def _quoted(word: str) -> str:
     return word if word[0] in "'\"" else f'"{word}"'

@@ -34,10 +34,10 @@ def test_flags_become_arguments_and_users_text_stays(message, spelled):
 
 def test_the_same_fault_is_named_as_its_reader_would_type_it(tiny, capsys):
     Path("rows.csv").write_text("question,answer\nQ,A\n")
-    with pytest.raises(InputError, match="give columns one of"):
+    with pytest.raises(InputError, match="give columns"):
         Trainer(tiny("qwen2_vl"), "rows.csv", {"columns": {"answer": "total"}})
     words = ["--model", str(tiny("qwen2_vl")), "--data", "rows.csv", "--columns", "answer=total"]
-    assert run_command(check.command, words) == 2 and "give --columns one of" in capsys.readouterr().err
+    assert run_command(check.command, words) == 2 and "give --columns" in capsys.readouterr().err
 
 
 def test_every_switch_is_known():

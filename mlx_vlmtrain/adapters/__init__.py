@@ -1,1 +1,1 @@
-"""What is trained, and the files that hold it."""
+"""This package chooses what is trained, adds LoRA and DoRA layers, and reads and writes adapters' files."""

@@ -1,4 +1,4 @@
-"""Put a saved adapter on a network. Anything that does not match is an error, never an adapter that does nothing."""
+"""This module puts a saved adapter on a network. Any mismatch is an error, never an adapter that does nothing."""
 
 from dataclasses import dataclass, replace
 
@@ -25,11 +25,11 @@ HEAD, EMBEDDING = "lm_head.weight", "decoder.embed_tokens.weight"
 class SavedAdapter:
     files: AdapterFiles
     tuning: Tuning
-    tensors: Tensors  # under our names, and not yet read
+    tensors: Tensors  # under our names; they are lazy, so not yet read
 
 
 def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) -> SavedAdapter:
-    """Checks names against `network`, which may be an outline."""
+    """Reads an adapter's settings, and checks its tensors' names against `network`, which needs no weights."""
     _check_base(files, pretrained, len(network.decoder.layers))
     stored = read_tensors(files.weights_file)
     stored = {name: tensor for name, tensor in stored.items() if not pretrained.family.is_unused(name)}
@@ -43,7 +43,9 @@ def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) 
     parameters = {name for name, _ in tree_flatten(network.parameters()) if not name.endswith((".scales", ".biases"))}
     # A tied head counts: an adapter that tunes it unties it.
     adaptable = {"lm_head", *(path for path, module in linears(network).items() if not isinstance(module, Embedding))}
-    tensors, adapted = _place(stored, files, pretrained, parameters, set() if tuning.kind == "full" else adaptable)
+    tensors, adapted = _match_tensors(
+        stored, files, pretrained, parameters, set() if tuning.kind == "full" else adaptable
+    )
     _check_listed(files, pretrained, listed, adapted)
     if not tensors:
         raise _mismatch(files, pretrained, "it holds no tensors")
@@ -67,10 +69,10 @@ def _check_base(files: AdapterFiles, pretrained: Pretrained, layers: int) -> Non
         raise _mismatch(files, pretrained, f"it is for {trained_layers} decoder layers, and the model has {layers}")
 
 
-def _place(
+def _match_tensors(
     stored: Tensors, files: AdapterFiles, pretrained: Pretrained, parameters: set[str], adaptable: set[str]
 ) -> tuple[Tensors, set[str]]:
-    """The tensors under our names, and the paths of the linears that they adapt."""
+    """Returns the tensors under our names, and the paths of the linears that they adapt."""
     tensors: Tensors = {}
     adapted, unmatched = set(), set()
     family = pretrained.family
@@ -105,9 +107,10 @@ def _check_lacking(files: AdapterFiles, pretrained: Pretrained, lacking: set[str
 
 
 def _trained_whole(files: AdapterFiles, tensors: Tensors, parameters: set[str], is_tied: bool) -> set[str]:
-    """The fewest paths that name the model's tensors in the file, so that one saved norm does not train a decoder.
+    """Returns the fewest paths that cover the model's own tensors in the file, and no others.
 
-    A head that only repeats a tied embedding is removed from `tensors`.
+    So one saved norm does not train the whole decoder. A head that only repeats a tied embedding is removed from
+    `tensors`.
     """
     held = tensors.keys() & {*parameters, HEAD}
     if is_tied and EMBEDDING in held:
@@ -128,7 +131,7 @@ def _trained_whole(files: AdapterFiles, tensors: Tensors, parameters: set[str], 
 def apply_adapter(
     adapter: SavedAdapter, pretrained: Pretrained, network: Network, tuning: Tuning | None = None, seed: int = 0
 ) -> None:
-    """`tuning` may train more than the adapter holds."""
+    """Adds the adapter's layers to `network`, and loads its tensors. `tuning` may train more than it holds."""
     files, saved = adapter.files, adapter.tuning
     for path, linear in linears(network).items():
         if linear.quantization and f"{path}.weight" in adapter.tensors:
@@ -150,7 +153,7 @@ def apply_adapter(
 
 
 def _mlx_settings(files: AdapterFiles) -> tuple[Tuning, list[str]]:
-    """With no paths yet, and the modules that the config lists."""
+    """Reads mlx-lm's or mlx-vlm's config. Returns a tuning with no paths yet, and the modules that it lists."""
     config = files.config
     kind, lora = config.get("fine_tune_type", "lora"), config.get("lora_parameters")
     if kind == "full":

@@ -1,4 +1,4 @@
-"""What the base model makes of a row's pictures, for --fast: each layer's keys and values, or its recurrent state."""
+"""This module computes and stores the base model's KV cache of each row's image prefix, for --fast."""
 
 import mlx.core as mx
 import xxhash
@@ -16,33 +16,33 @@ from ..models.network import Network
 from .tuning import without_adapters
 
 
-class _Recording(Stream):
-    """One sequence, of which it keeps what each layer needs to go on."""
+class _RecordingStream(Stream):
+    """Runs one sequence, and records each layer's keys and values, or its recurrent state."""
 
     def __init__(self, packing: Packing) -> None:
         super().__init__(packing.offsets, [None], packing.output_slots, image_slots=packing.image_slots)
-        self.past: KVCache = {}
+        self.kv_cache: KVCache = {}
 
     def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
-        self.past[layer] = k, v
+        self.kv_cache[layer] = k, v
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
-        outputs, self.past[layer] = recurrence(None, *inputs)
+        outputs, self.kv_cache[layer] = recurrence(None, *inputs)
         return outputs
 
 
 class FrozenPrefixes:
-    """Kept beside the features, in up to `allowance` bytes: those cost more to make again, and get the rest."""
+    """Stores KV caches beside the image features, in up to `allowance` bytes, as features cost more to make again."""
 
     def __init__(self, network: Network, image_processor: ImageProcessor, features: Features, allowance: int) -> None:
         self._network, self._image_processor, self._features = network, image_processor, features
         self._store, self._allowance = features.store, allowance
-        self._counted: set[str] = set()
+        self._admitted: set[str] = set()
         mixers = {index: layer.mixer for index, layer in enumerate(network.decoder.layers) if layer.mixer.remembers}
         shapes = {layer: (own.key_heads, own.dim) for layer, own in mixers.items() if isinstance(own, SelfAttention)}
-        self._attention_layers = list(shapes) if len(set(shapes.values())) == 1 else []  # those that are joined
+        self._attention_layers = list(shapes) if len(set(shapes.values())) == 1 else []  # stored as one array
         apart = [layer for layer in mixers if layer not in self._attention_layers]
-        self._parts = [JOINED, *apart] if self._attention_layers else apart  # of an entry
+        self._parts = [JOINED, *apart] if self._attention_layers else apart  # the keys of a stored cache
         if self._store:
             with without_adapters(network):  # so that runs with other adapters find the same entries
                 self._weights = digest_arrays(array for _, array in sorted(tree_flatten(network.decoder.parameters())))
@@ -51,31 +51,32 @@ class FrozenPrefixes:
         return self._store is not None and self._key(prefix) in self._store
 
     def of(self, prefix: TokenSequence) -> KVCache:
+        """Returns a prefix's KV cache from the store, or computes it, and stores it if the allowance has room."""
         if self._store is None:
             return self._compute(prefix)
         key = self._key(prefix)
         stored = self._store.get(key)
-        past = dict(zip(self._parts, zip(stored[::2], stored[1::2]))) if stored else self._compute(prefix)
-        arrays = [array for part in self._parts for array in past[part]]
+        kv_cache = dict(zip(self._parts, zip(stored[::2], stored[1::2]))) if stored else self._compute(prefix)
+        arrays = [array for part in self._parts for array in kv_cache[part]]
         size = sum(array.nbytes for array in arrays)
-        if key not in self._counted and (stored or size <= self._allowance):
-            self._counted.add(key)
+        if key not in self._admitted and (stored or size <= self._allowance):
+            self._admitted.add(key)
             self._allowance -= size
-        if key in self._counted and not stored:
+        if key in self._admitted and not stored:
             self._store.put(key, arrays)
-        return past
+        return kv_cache
 
     def _compute(self, prefix: TokenSequence) -> KVCache:
-        """Always alone, so that it is the same to the bit whichever of its neighbours were in the cache."""
+        """Computes a prefix alone, so that it is the same to the bit whichever others of its batch were stored."""
         batch = self._features.batch(pack([prefix], self._image_processor))
-        recording = _Recording(batch.packing)
+        recording = _RecordingStream(batch.packing)
         self._network.eval()
         with without_adapters(self._network), device.gradient_free():
             self._network(batch, recording)  # never evaluated, so the last layer makes only its keys and values
-        pairs = joined(recording.past, self._attention_layers)
-        past = {part: (mx.contiguous(first), mx.contiguous(second)) for part, (first, second) in pairs.items()}
-        mx.eval(past)
-        return past
+        pairs = joined(recording.kv_cache, self._attention_layers)
+        kv_cache = {part: (mx.contiguous(first), mx.contiguous(second)) for part, (first, second) in pairs.items()}
+        mx.eval(kv_cache)
+        return kv_cache
 
     def _key(self, prefix: TokenSequence) -> str:
         images = [self._features.key(image) for image in prefix.images]

@@ -1,4 +1,4 @@
-"""LoRA and DoRA layers. Their tensors are float32, and are cast to the dtype of the model."""
+"""This module holds the LoRA and DoRA layers. Their tensors are float32, and are cast to the model's dtype."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from .dropout import TokenDropout
 
 
 class LoRALinear(nn.Module):
+    """Computes `linear(x) + scale * (x @ lora_a) @ lora_b` (LoRA: Hu et al., 2021). `lora_b` starts at zero."""
+
     def __init__(self, linear: Linear, rank: int, scale: float, key: mx.array) -> None:
         super().__init__()
         self.linear, self.scale = linear, scale
@@ -22,7 +24,7 @@ class LoRALinear(nn.Module):
         self.number = 0  # sets this layer's dropout apart from the others'
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self.__dict__["_casts"] = {}  # of `lora_a` and `lora_b` as they now are, by dtype
+        self.__dict__["_casts"] = {}  # a new tensor makes the kept casts stale
         super().__setitem__(name, value)
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -38,17 +40,17 @@ class LoRALinear(nn.Module):
         return mx.addmm(y, narrow, b)
 
     def _cast(self, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
-        """With no gradient, the first casts are kept. Decoding would otherwise make them again for each token."""
+        """Casts both tensors. Without a gradient it keeps the casts, or decoding would make them for each token."""
         casts = self.lora_a.astype(dtype), self.lora_b.astype(dtype)
         return self._casts.setdefault(dtype, casts) if device.is_gradient_free() else casts
 
     def fused_weight(self) -> mx.array:
-        """In float32."""
+        """Returns the (outputs, inputs) weight with the adapter merged in, in float32."""
         return self.linear.dense().astype(mx.float32) + self.scale * (self.lora_b.T @ self.lora_a.T)
 
 
 class ExpertLoRA(LoRALinear):
-    """An adapter for each expert. Its tensors are (experts, outputs, inputs), as the experts' own are."""
+    """Gives each expert an adapter. Its tensors are (experts, outputs, inputs), as the experts' own are."""
 
     def __init__(self, linear: Linear, rank: int, scale: float, key: mx.array) -> None:
         super().__init__(linear, rank, scale, key)
@@ -66,7 +68,7 @@ class ExpertLoRA(LoRALinear):
 
 
 class DoRALinear(LoRALinear):
-    """LoRA gives each output's direction; `m` is its length."""
+    """Learns the direction of each output's weights by LoRA, and their length as `m` (DoRA: Liu et al., 2024)."""
 
     def __init__(self, linear: Linear, rank: int, scale: float, key: mx.array) -> None:
         super().__init__(linear, rank, scale, key)
@@ -86,7 +88,7 @@ class DoRALinear(LoRALinear):
         return weight * (self.m / mx.maximum(mx.linalg.norm(weight, axis=1), 1e-12))[:, None]
 
     def _gain(self) -> mx.array:
-        """m over each output's norm in W + s(AB)', by expanding the square, so that no matrix of W's size is formed."""
+        """Returns `m` over each output's norm in W + s(AB)'. It expands the square, to form no matrix of W's size."""
         a, b = mx.stop_gradient(self.lora_a), mx.stop_gradient(self.lora_b) * self.scale
         weight = self.linear.scales if self.linear.quantization else self.linear.weight
         dtype = weight.dtype if mx.issubdtype(weight.dtype, mx.floating) else mx.float32

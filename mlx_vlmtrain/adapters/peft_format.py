@@ -1,4 +1,4 @@
-"""How PEFT names an adapter's settings and tensors."""
+"""This module translates an adapter's settings and tensor names from and to PEFT's."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from .tuning import Tuning
 
 PREFIX = "base_model.model."
 _SUFFIXES = {".lora_a": ".lora_A.weight", ".lora_b": ".lora_B.weight", ".m": ".lora_magnitude_vector"}
-# Each changes what the tensors mean.
+# Each of these settings changes what the tensors mean.
 _UNSUPPORTED = (
     *("rank_pattern", "alpha_pattern", "layer_replication", "lora_bias", "alora_invocation_tokens"),
     *("use_qalora", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config", "target_parameters"),
@@ -20,7 +20,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and its 
 
 
 def read_settings(config: dict[str, Any], file: Path) -> Tuning:
-    """With no paths yet: the tensors give those."""
+    """Returns the tuning that PEFT's config describes, with no paths yet, since the tensors give those."""
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
         unsupported.append(f"init_lora_weights {config['init_lora_weights']}")
@@ -38,7 +38,7 @@ def read_settings(config: dict[str, Any], file: Path) -> Tuning:
 
 
 def trained_tensors(config: dict[str, Any], stored: Tensors) -> Tensors:
-    """With an adapter on the head, PEFT also saves the head and the embedding, though it trained neither."""
+    """Renames PEFT's tensors, and drops the untrained head and embedding that it saves with a head's adapter."""
     tensors = dict(from_peft(name, tensor) for name, tensor in stored.items())
     if not any(name.endswith("lm_head.lora_a") for name in tensors):
         return tensors
@@ -57,7 +57,7 @@ def from_peft(name: str, tensor: mx.array) -> tuple[str, mx.array]:
 
 
 def to_peft(name: str, tensor: mx.array) -> tuple[str, mx.array]:
-    """`name` is in transformers' naming."""
+    """Returns PEFT's name and layout for a tensor, whose `name` is already in transformers' naming."""
     for ours, theirs in _SUFFIXES.items():
         if name.endswith(ours):
             return PREFIX + name.removesuffix(ours) + theirs, tensor.T

@@ -1,4 +1,4 @@
-"""Files beside an adapter or a model that loading would leave out: more weights, a tokenizer, a chat template."""
+"""This module reports files beside an adapter or a model that loading would leave out, such as a tokenizer."""
 
 import re
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def check_sibling_files(pretrained: Pretrained, adapter: AdapterFiles | None, ig
     if adapter and RECORD_KEY not in adapter.config:  # one of ours is whole, whatever lies around it
         _check_weights(adapter, pretrained, unused_inputs)
         if not is_one_folder:
-            _check_wording(adapter.folder, adapter.record, pretrained, unused_inputs)
+            _check_tokenizer_and_template(adapter.folder, adapter.record, pretrained, unused_inputs)
             _check_image_settings(adapter.folder, adapter.record, pretrained, unused_inputs)
     for warning in unused_inputs.warnings():
         warn(warning)
@@ -49,7 +49,7 @@ def _check_model(pretrained: Pretrained, unused_inputs: UnusedInputs) -> None:
 
 
 def _check_weights(adapter: AdapterFiles, pretrained: Pretrained, unused_inputs: UnusedInputs) -> None:
-    """Some trainers save what they trained whole, such as the tower, in a file of its own."""
+    """Stops at trained weights outside the adapter. Some trainers save a tuned tower in a file of its own."""
     for path in _weight_files(adapter.folder):
         is_known = path.stem == adapter.weights_file.stem or path.resolve() in pretrained.shards()[0]
         if is_known or is_bookkeeping("model file", path.name):
@@ -61,11 +61,8 @@ def _check_weights(adapter: AdapterFiles, pretrained: Pretrained, unused_inputs:
         known = (pretrained.family.our_name(name.removeprefix(PREFIX)) for name in names)
         if any(known) or re.search("non_lora|projector|merger|vi(t|sion|sual)", path.stem):
             cause = f"{path} holds trained weights that are not in the adapter, and they would be lost"
-            unused_inputs.stop(
-                path.name,
-                cause,
-                "merge them into the base model with the trainer that wrote them, and give that as --model",
-            )
+            fix = "merge them into the base model with the trainer that wrote them, and give that as --model"
+            unused_inputs.stop(path.name, cause, fix)
         unused_inputs.add("model file", path.name, adapter.folder)
 
 
@@ -74,7 +71,9 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, paths))
 
 
-def _check_wording(folder: Path, record: AdapterMetadata, pretrained: Pretrained, unused_inputs: UnusedInputs) -> None:
+def _check_tokenizer_and_template(
+    folder: Path, record: AdapterMetadata, pretrained: Pretrained, unused_inputs: UnusedInputs
+) -> None:
     found = _new_tokens(folder, pretrained) | _other_template(folder, record, pretrained)
     differences = {name: how for name, how in found.items() if not unused_inputs.is_ignored(name)}
     if differences:

@@ -122,7 +122,7 @@ class ExampleBuilder:
         if length > self.max_seq_length:
             raise RowError(
                 "too long",
-                f"it needs {length} tokens at the least{_page_count_note(images)}, and --max-seq-length is "
+                f"it needs {length} tokens at the least{_pages_note(images)}, and --max-seq-length is "
                 f"{self.max_seq_length}",
                 f"use --max-seq-length {length} or more, or {_fewer_pages_fix(images) or 'shorten the row'}"
                 + _shorter_answers_fix(reserved),
@@ -231,7 +231,7 @@ class ExampleBuilder:
             fewer = _fewer_pages_fix(sequence.images) or "fewer or smaller images"
             raise RowError(
                 "past the context",
-                f"it has {length} tokens{_page_count_note(sequence.images)}, but the model's context is {capacity.context} "
+                f"it has {length} tokens{_pages_note(sequence.images)}, but the model's context is {capacity.context} "
                 f"({capacity.context_key} in {capacity.config_file})",
                 f"use --max-seq-length {capacity.context}, or {fewer}" + _shorter_answers_fix(reserved),
             )
@@ -241,13 +241,13 @@ def _needed_length(example: Example, reserved: int) -> int:
     return example.sequences[0].prompt_length + reserved if reserved else example.length
 
 
-def _page_count_note(images: Sequence[PlacedImage]) -> str:
+def _pages_note(images: Sequence[PlacedImage]) -> str:
     pages = sum(image.is_page for image in images)
     return f", with its {pages:,} pages" if pages > 1 else ""
 
 
 def _fewer_pages_fix(images: Sequence[PlacedImage]) -> str:
-    return "choose pages, as in file.pdf#page=1-4" if _page_count_note(images) else ""
+    return "choose pages, as in file.pdf#page=1-4" if _pages_note(images) else ""
 
 
 def _shorter_answers_fix(reserved: int) -> str:

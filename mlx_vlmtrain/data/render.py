@@ -270,7 +270,7 @@ class Renderer:
         if turn.role == "assistant" and self._answer_suffix:
             last = content.pop()["text"] if content and "text" in content[-1] else ""
             content.append({"type": "text", "text": last + self._answer_suffix})
-        message = {"role": turn.role, "content": content or [{"type": "text", "text": ""}]}
+        message: Message = {"role": turn.role, "content": content or [{"type": "text", "text": ""}]}
         if turn.reasoning:  # templates know it by either name
             message |= dict.fromkeys(("reasoning_content", "thinking"), guard(turn.reasoning))
         return message

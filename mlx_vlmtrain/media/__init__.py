@@ -1,1 +1,5 @@
-"""Pictures: where their bytes are, whether they are sound, and their pixels."""
+"""This package finds, checks and decodes pictures, pages and videos. It knows nothing of models or rows.
+
+`images` turns a value from the data into a handle, whose classes are in `image_sources`. `opening` inspects and decodes
+a handle, through `pixels`, `documents` or `clips`, and `image_index` remembers what it found.
+"""

@@ -1,4 +1,4 @@
-"""A video file's frames, upright, through PyAV. One frame is in memory at a time.
+"""This module decodes a video file's frames, upright, through PyAV. One frame is in memory at a time.
 
 A phone varies its frame rate with the light. Such a clip is read as if it had its usual rate throughout: frame i is the
 one on screen at i / fps seconds. Where the rate is constant, that is the file's own frame i.
@@ -6,38 +6,45 @@ one on screen at i / fps seconds. Where the rate is constant, that is the file's
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from ..errors import RowError
 from . import pixels
 from .image_sources import ImageSource
-from .tone_mapping import HLG, PQ, tone_mapped
 from .videos import VideoFile
 
-# FFmpeg also reads playlists, which name other files and addresses.
+# Only these are opened, since FFmpeg also reads playlists, which name other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,ogg,flv,gif,apng"
 _HIGHEST_FPS = 240
-# The signs of a display matrix's first two rows, as an EXIF orientation.
+# This maps the signs of a display matrix's first two rows to an EXIF orientation.
 _ORIENTATIONS: dict[tuple[int, ...], int] = {
     **{(1, 0, 0, 1): 1, (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4},
     **{(0, 1, 1, 0): 5, (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8},
 }
+PQ, HLG = 16, 18  # FFmpeg's numbers for the two transfer functions, which are those of ITU-T H.273
+_WHITE_NITS = 203  # the brightness of white paper
+_KNEE = 0.75  # light above this share of white is compressed, so that highlights keep some detail
+_TABLE_POINTS = 33  # on each axis of the tone-mapping table
+_LUMINANCE = np.array([0.2627, 0.6780, 0.0593])
+_TO_BT709 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
 
 
 class Timeline(NamedTuple):
+    """Maps the frames of a clip at a constant rate to the time stamps in its file."""
+
     fps: float
-    shown: np.ndarray  # the time stamp of the file's frame that stands for each of ours
+    shown: np.ndarray  # (frames,) the time stamp of the file's frame that is on screen at each step
     keyframes: np.ndarray  # time stamps at which decoding can start
-    is_counted: bool  # the file's stamps cannot be trusted, and each frame's is its number
+    is_counted: bool  # the file's stamps cannot be trusted, so frames are known by their numbers
 
 
-def survey(video: VideoFile) -> tuple[Image.Image, int, float]:
-    """Its first frame, and the number and rate of its frames. Only that one is decoded."""
+def inspect_clip(video: VideoFile) -> tuple[Image.Image, int, float]:
+    """Returns a clip's first frame, and the number and rate of its frames. Only that frame is decoded."""
     timeline = _timeline(video)
     (first,) = _decoded(video, timeline, [0])
     return first, len(timeline.shown), timeline.fps
@@ -49,7 +56,7 @@ def is_hdr(video: VideoFile) -> bool:
 
 
 def frames_of(video: VideoFile, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    """`numbers` never fall."""
+    """Yields the frames with these numbers, which must be in rising order and may repeat."""
     return _decoded(video, _timeline(video), numbers)
 
 
@@ -98,9 +105,9 @@ def _timeline(video: VideoFile) -> Timeline:
 
 @lru_cache(16)
 def _whole_timeline(file: ImageSource, stamp: str) -> Timeline:
-    """From the packets alone, since the number of frames that a file states may be absent or wrong."""
+    """Builds the timeline from the file's packets, since the number of frames that it states may be wrong."""
     stamps, keyframes, last_end = [], [], 0
-    reached = 0.0  # seconds, by any stream
+    reached = 0.0  # the latest second that any stream reaches
     with _opened(file) as (container, stream):
         for packet in container.demux():
             end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
@@ -115,7 +122,7 @@ def _whole_timeline(file: ImageSource, stamp: str) -> Timeline:
                 last_end = max(last_end, end)
         tick, stated_rate = float(stream.time_base), float(stream.average_rate or stream.guessed_rate or 25)
         stated_seconds = (container.duration or 0) / 1e6
-        is_counted = None in stamps or container.format.name == "avi"  # where they are in the order of decoding
+        is_counted = None in stamps or container.format.name == "avi"  # AVI stamps in the order of decoding
     if not stamps:
         raise _damaged(file, "it has no frames")
     ordered = np.arange(len(stamps)) if is_counted else np.sort(stamps)
@@ -124,12 +131,12 @@ def _whole_timeline(file: ImageSource, stamp: str) -> Timeline:
         raise _damaged(file, f"it holds {reached:.1f} of its {stated_seconds:.1f} seconds")
     if is_counted:
         return Timeline(stated_rate, ordered, ordered[:1], True)
-    fps, shown = _evened(seconds, (last_end - ordered[0]) * tick, stated_rate)
+    fps, shown = _constant_rate(seconds, (last_end - ordered[0]) * tick, stated_rate)
     return Timeline(fps, ordered[shown], np.sort([key for key in keyframes if key is not None]), False)
 
 
-def _evened(seconds: np.ndarray, length: float, stated_rate: float) -> tuple[float, np.ndarray]:
-    """A constant rate for frames at these times, and which of them is on screen in the middle of each step."""
+def _constant_rate(seconds: np.ndarray, length: float, stated_rate: float) -> tuple[float, np.ndarray]:
+    """Returns a constant rate for frames at these times, and which is on screen in the middle of each step."""
     numbers = np.arange(len(seconds))
     if np.abs(seconds * stated_rate - numbers).max() < 0.5 and length * stated_rate < len(seconds) + 1.5:
         return stated_rate, numbers
@@ -140,13 +147,14 @@ def _evened(seconds: np.ndarray, length: float, stated_rate: float) -> tuple[flo
 
 
 def _decoded(video: VideoFile, timeline: Timeline, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    """Decodes forward to each wanted frame, and seeks instead where a keyframe lies on the way."""
     with _opened(video.file) as (container, stream):
         has_index = "mp4" in container.format.name or "matroska" in container.format.name
         frames, frame, reached = container.decode(stream), None, None
         for wanted in timeline.shown[list(numbers)].tolist():
             passed = timeline.keyframes[timeline.keyframes <= wanted]
             if has_index and len(passed) > 1 and (reached is None or passed[-1] > reached):
-                frames, reached = _rewound(container, stream, timeline.keyframes, wanted), None
+                frames, reached = _frames_from_keyframe(container, stream, timeline.keyframes, wanted), None
             while reached is None or reached < wanted:
                 frame = next(frames, None)
                 if frame is None or (frame.pts is None and not timeline.is_counted):
@@ -155,8 +163,8 @@ def _decoded(video: VideoFile, timeline: Timeline, numbers: Sequence[int]) -> It
             yield _upright(frame, float(stream.sample_aspect_ratio or 1), stream.codec_context.color_trc)
 
 
-def _rewound(container: Any, stream: Any, keyframes: np.ndarray, wanted: int) -> Iterator[Any]:
-    """Frames from no later than `wanted`. Those just before a keyframe may need the one before it, as in HEVC."""
+def _frames_from_keyframe(container: Any, stream: Any, keyframes: np.ndarray, wanted: int) -> Iterator[Any]:
+    """Seeks, and returns frames from no later than `wanted`. In HEVC, that can take an earlier keyframe."""
     for start in [*keyframes[keyframes <= wanted][::-1].tolist(), int(keyframes.min(initial=wanted)) - 1]:
         container.seek(start, stream=stream)
         frames = container.decode(stream)
@@ -169,7 +177,37 @@ def _rewound(container: Any, stream: Any, keyframes: np.ndarray, wanted: int) ->
 def _upright(frame: Any, pixel_aspect: float, transfer: int) -> Image.Image:
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     image = pixels.to_rgb(Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24")))
-    image = pixels.stretched(tone_mapped(image, transfer), pixel_aspect)
+    image = pixels.stretched(_tone_mapped(image, transfer), pixel_aspect)
     matrix = frame.side_data.get("DISPLAYMATRIX")
     signs = np.sign(np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]).tolist() if matrix else (1, 0, 0, 1)
     return pixels.turned(image, _ORIENTATIONS.get(tuple(signs), 1))
+
+
+def _tone_mapped(image: Image.Image, transfer: int) -> Image.Image:
+    """Converts an HDR frame to the colours of an ordinary screen, by the steps of ITU-R BT.2100 and BT.2408.
+
+    An iPhone records HLG in BT.2020's colours. Taken for ordinary video, such a frame looks grey and flat.
+    """
+    return image.filter(_tone_table(transfer)) if transfer in (PQ, HLG) else image
+
+
+@cache
+def _tone_table(transfer: int) -> ImageFilter.Color3DLUT:
+    steps = np.linspace(0, 1, _TABLE_POINTS)
+    signal = np.stack(np.meshgrid(steps, steps, steps, indexing="ij")[::-1], axis=-1)  # red varies fastest
+    nits = _pq_light(signal) if transfer == PQ else _hlg_light(signal)
+    light = (nits / _WHITE_NITS @ _TO_BT709.T).clip(min=0)  # (points, points, points, 3)
+    brightest = light.max(axis=-1, keepdims=True).clip(min=_KNEE)  # all three are scaled alike, which keeps the hue
+    light *= (_KNEE + (1 - _KNEE) * np.tanh((brightest - _KNEE) / (1 - _KNEE))) / brightest
+    return ImageFilter.Color3DLUT(_TABLE_POINTS, (light ** (1 / 2.4)).astype(np.float32))  # type: ignore[arg-type]
+
+
+def _pq_light(signal: np.ndarray) -> np.ndarray:
+    power = signal ** (1 / 78.84375)
+    return 10_000 * ((power - 0.8359375).clip(min=0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
+
+
+def _hlg_light(signal: np.ndarray) -> np.ndarray:
+    """Returns the light, in nits, that a screen of 1,000 nits shows for an HLG signal."""
+    scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    return 1000 * scene * (scene @ _LUMINANCE)[..., None] ** 0.2

@@ -1,10 +1,9 @@
-"""The bytes at an http(s) address, within limits of time and size."""
+"""This module downloads the bytes at an http(s) address, within limits of time and size."""
 
 import io
 import os
 import re
 import time
-from typing import Any
 
 import requests
 import urllib3
@@ -12,24 +11,15 @@ from requests.adapters import HTTPAdapter
 
 from ..errors import RowError
 from ..system import limits
-from .image_sources import check_byte_count
 
-
-class _Retry(urllib3.Retry):
-    def increment(self, *arguments: Any, **details: Any) -> "_Retry":
-        if details.get("response") is not None:
-            details["response"].close()  # or urllib3 reads an error page to its end, however long
-        return super().increment(*arguments, **details)
-
-
-_RETRIES = _Retry(
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+# This retries failed connections alone. To retry a status, urllib3 would read the error page to its end, however long.
+_RETRIES = urllib3.Retry(
     total=limits.MAX_RETRIES,
-    connect=1,  # the first retry has no pause, so being offline is reported quickly
+    connect=1,  # with no pause, so being offline is reported quickly
     read=1,
-    status_forcelist=(408, 429, 500, 502, 503, 504),
-    backoff_factor=0.5,
+    respect_retry_after_header=False,
     retry_after_max=limits.MAX_RETRY_PAUSE_SECONDS,
-    raise_on_status=False,
 )
 _CONNECTIONS = HTTPAdapter(max_retries=_RETRIES)  # threads can share these, but not a Session
 
@@ -43,14 +33,25 @@ def download(url: str, name: str) -> bytes:
     session.headers["Accept-Encoding"] = "identity"
     # requests reads a redirect's body without a cap, unless it is closed first.
     session.hooks["response"].append(lambda response, **_: response.close() if response.is_redirect else None)
-    certificates = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR") or True
     try:
-        with session.get(url, stream=True, timeout=limits.DOWNLOAD_SILENCE_SECONDS, verify=certificates) as response:
+        with _get(session, url) as response:
             return _body(response, name)
     except RowError:
         raise
     except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
         raise _failed(name, _reason(error)) from error
+
+
+def _get(session: requests.Session, url: str) -> requests.Response:
+    """Sends the request, and asks a busy server again: after the pause that it names, or else after 0, 1 and 2 s."""
+    certificates = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR") or True
+    for retries in range(limits.MAX_RETRIES + 1):
+        response = session.get(url, stream=True, timeout=limits.DOWNLOAD_SILENCE_SECONDS, verify=certificates)
+        if response.status_code not in _BUSY_STATUSES or retries == limits.MAX_RETRIES:
+            break
+        response.close()
+        time.sleep(_RETRIES.get_retry_after(response.raw) or retries)
+    return response
 
 
 def _body(response: requests.Response, name: str) -> bytes:
@@ -67,12 +68,11 @@ def _body(response: requests.Response, name: str) -> bytes:
             raise RowError("image too large", cause, "download it yourself and give its path")
         if time.monotonic() > deadline:
             raise _failed(name, f"not finished after {limits.DOWNLOAD_TOTAL_SECONDS:g} s")
-    check_byte_count(name, body.tell())
     return body.getvalue()
 
 
 def _reason(error: BaseException) -> str:
-    """The first error of the chain. Those around it quote the address, which may hold a secret."""
+    """Describes the first error of a chain. Those around it quote the address, which may hold a secret."""
     earlier = error.__cause__ or error.__context__
     if earlier is not None:
         return _reason(earlier)

@@ -1,4 +1,4 @@
-"""Checks every distinct image once, in threads, and remembers the result between runs."""
+"""This module checks every distinct image once, in threads, and remembers the results between runs."""
 
 import json
 import os
@@ -19,17 +19,17 @@ from .image_sources import ImageSource, RemoteImage
 from .images import ImageInfo
 from .opening import inspect_image
 
-_INDEX_FILE = "images-v6.txt"  # a new name whenever inspect_image would answer differently
-_NOT_THE_FILES_FAULT = ("missing page", "missing frames", "PyAV missing")  # so its download is kept
-_FACTS = [spec.name for spec in fields(ImageInfo) if spec.compare]
+_INDEX_FILE = "images-v6.txt"  # it needs a new name whenever inspect_image would answer differently
+_NOT_THE_FILES_FAULT = ("missing page", "missing frames", "PyAV missing")  # after these, a download is kept
+_STORED_FIELDS = [spec.name for spec in fields(ImageInfo) if spec.compare]
 _MAX_THREADS = 8
-_AHEAD = 256  # images, which is also how many are checked between saves
+_QUEUED = 256  # images that are queued for the threads, and that are checked between saves
 
 
 def inspections(
     sources: Iterable[ImageSource], cache_dir: Path | None, later_pages: bool = True
 ) -> Generator[tuple[ImageSource, ImageInfo | RowError], None, None]:
-    """What each image is, or why it cannot be used, in order. Faults are not remembered: they are tried again."""
+    """Yields each distinct source, in order, with its info or its fault. Faults are not remembered between runs."""
     distinct = list(dict.fromkeys(sources))
     any_remote = any(isinstance(file, RemoteImage) for source in distinct for file in source.files)
     pool = ThreadPoolExecutor(_MAX_THREADS if any_remote else min(_MAX_THREADS, os.cpu_count() or 1))
@@ -50,12 +50,12 @@ def inspections(
             return RowError(error.kind, error.cause, error.fix)  # the original's traceback holds pixels
 
     try:
-        started = deque(pool.submit(check, source) for source in distinct[:_AHEAD])
+        started = deque(pool.submit(check, source) for source in distinct[:_QUEUED])
         for number, source in enumerate(distinct):
-            if number + _AHEAD < len(distinct):
-                started.append(pool.submit(check, distinct[number + _AHEAD]))
+            if number + _QUEUED < len(distinct):
+                started.append(pool.submit(check, distinct[number + _QUEUED]))
             result = started.popleft().result()
-            if not started or number % _AHEAD == _AHEAD - 1:
+            if not started or number % _QUEUED == _QUEUED - 1:
                 index.save()
             yield source, result
     finally:
@@ -63,7 +63,7 @@ def inspections(
 
 
 class _Index:
-    """A sealed line for each image, only ever appended: writers need no lock, and damage costs only its lines."""
+    """Appends a line with a checksum for each image. So writers need no lock, and damage costs only its own lines."""
 
     # SQLite and diskcache miss a changed byte and fail on a damaged file, and diskcache unpickles what it finds.
     def __init__(self, path: Path | None) -> None:
@@ -76,15 +76,15 @@ class _Index:
 
     def inspect(self, source: ImageSource) -> ImageInfo:
         key = _hash(source.stamp())
-        text, _, seal = self._lines.get(key, "").strip().rpartition(" ")
-        if seal == _hash(text):
+        text, _, checksum = self._lines.get(key, "").strip().rpartition(" ")
+        if checksum == _hash(text):
             _, thumbprint, facts = text.split(" ", 2)
             known = json.loads(facts)
             known["stored_size"] = known.get("stored_size") and tuple(known["stored_size"])
             return ImageInfo(**known, thumbprint=bytes.fromhex(thumbprint))
         info = inspect_image(source)
         if not ImageFile.LOAD_TRUNCATED_IMAGES:  # a host program that set this hid any truncation
-            facts = json.dumps({name: value for name in _FACTS if (value := getattr(info, name))})
+            facts = json.dumps({name: value for name in _STORED_FIELDS if (value := getattr(info, name))})
             text = f"{key} {info.thumbprint.hex()} {facts}"
             self._unsaved.append(f"\n{text} {_hash(text)}")  # the break comes first: the file may have been cut short
         return info

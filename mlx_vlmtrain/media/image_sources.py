@@ -1,4 +1,4 @@
-"""Where the bytes of an image are: in a file, in this process's spool, or at an http(s) address."""
+"""This module defines the handles that say where an image's bytes are: in a file, a spool or at an address."""
 
 import hashlib
 import io
@@ -22,29 +22,29 @@ from ..system.files import replacing
 _spool_file = cache(lambda: tempfile.TemporaryFile())  # noqa: SIM115 (unnamed, so even a kill leaves nothing)
 _spool_lock = threading.Lock()
 _spooled: dict[str, tuple[int, int]] = {}  # the offset and size of each digest's bytes
-_copies: dict[str, "ImageSource"] = {}  # of downloads, by URL; the bytes are on disk
+_copies: dict[str, "ImageSource"] = {}  # the local copy of each URL that was downloaded
 
 
 class ImageSource(ABC):
-    """A small, hashable handle on an encoded image. Its methods raise RowError and are thread-safe."""
+    """An image source is a small, hashable handle on encoded bytes. Its methods are thread-safe, and raise RowError."""
 
     __slots__ = ()
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """What messages call the image."""
+        """Returns what messages call the image."""
 
     @abstractmethod
     def open(self) -> IO[bytes]: ...
 
     @abstractmethod
     def stamp(self) -> str:
-        """A string that changes whenever the bytes do, found without reading them."""
+        """Returns a string that changes whenever the bytes do, without reading them."""
 
     @property
     def files(self) -> "tuple[ImageSource, ...]":
-        """Those that its bytes are in."""
+        """Returns the sources that hold its bytes, such as a page's document."""
         return (self,)
 
     def read(self) -> bytes:
@@ -58,7 +58,7 @@ class ImageSource(ABC):
 
 @lru_cache(2**18)
 def remembered_digest(file: ImageSource, stamp: str) -> str:
-    """Many rows may name one frame, document or clip, which is read once for as long as its stamp stays the same."""
+    """Returns a file's digest, and reads a file that many rows name only once while its stamp stays the same."""
     return file.content_digest()
 
 
@@ -114,14 +114,14 @@ class FileImage(ImageSource):
 
 @dataclass(frozen=True, slots=True)
 class StreamedFile(FileImage):
-    """One that is never in memory whole, and so may be of any size."""
+    """A streamed file is never in memory whole, so it may be of any size."""
 
     def _check_size(self, size: int) -> None:
         check_byte_count(self.path, min(size, 1))
 
 
 def _respell(path: str) -> str:
-    """The path as this disk spells it: macOS decomposes accents, and Windows writes backslashes."""
+    """Returns the path as this disk spells it: macOS decomposes accents, and Windows writes backslashes."""
     found = ""
     for part in Path(path.replace("\\", "/")).parts:
         forms = (part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part))
@@ -134,6 +134,8 @@ def _respell(path: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class SpooledImage(ImageSource):
+    """Names an image that was embedded in the data, and whose bytes `spool` has moved to a temporary file."""
+
     digest: str
     name: str = field(compare=False)
 
@@ -183,19 +185,17 @@ class RemoteImage(ImageSource):
         return self.fetch().stamp()
 
     def fetch(self, folder: Path | None = None) -> ImageSource:
-        """The local copy, which is downloaded if there is none. It outlives the process only in `folder`."""
-        from .downloads import download  # requests is slow to import, and most data has no use for it
-
+        """Returns the local copy, and downloads it if there is none. It outlives the process only in `folder`."""
         copy = _copies.get(self.url)
         if isinstance(copy, FileImage) and not os.path.exists(copy.path):  # the cache was cleared
             copy = None
         if folder is not None:
             path = folder.absolute() / xxhash.xxh3_128_hexdigest(self.url.encode())
             if not path.exists():
-                _save(copy.read() if copy else download(self.url, self.name), path)
+                _save(copy.read() if copy else self._download(), path)
             copy = FileImage(str(path))
         elif copy is None:
-            copy = spool(download(self.url, self.name), self.name)
+            copy = spool(self._download(), self.name)
         _copies[self.url] = copy
         return copy
 
@@ -204,6 +204,13 @@ class RemoteImage(ImageSource):
         copy = _copies.pop(self.url, None)
         if isinstance(copy, FileImage):
             Path(copy.path).unlink(missing_ok=True)
+
+    def _download(self) -> bytes:
+        from .downloads import download  # requests is slow to import, and most data has no use for it
+
+        data = download(self.url, self.name)
+        check_byte_count(self.name, len(data))
+        return data
 
 
 def _save(data: bytes, path: Path) -> None:

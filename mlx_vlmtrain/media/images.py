@@ -1,4 +1,4 @@
-"""Images, pages and videos in every form that data holds them, named without being opened."""
+"""This module turns any value that names an image, a page or a video into a handle, without opening it."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ from .videos import VIDEO_SUFFIXES, FrameList, Video, VideoFile
 
 __all__ = ["ImageInfo", "ImageSource", "image_source", "video_source"]
 
-_EMBEDDED = "the embedded image"
+_EMBEDDED, _PIL_IMAGE = "the embedded image", "the PIL image"
 _FORMS = "give a path, a file://, data: or http(s) URL, bytes or a PIL image"
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]{1,20})://")
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|UklGR|R0lGOD|JVBERi0)[A-Za-z0-9+/=\s]{40,}")  # JPEG, PNG, WebP, GIF, PDF
@@ -32,23 +32,25 @@ _PAGES = re.compile(r"(.+)#page=([0-9]{1,9})(?:-([0-9]{1,9}))?", re.IGNORECASE |
 
 @dataclass(frozen=True, slots=True)
 class ImageInfo:
+    """Holds what `inspect_image` learned of a picture, a document or a video."""
+
     digest: str  # xxh3_128 of the encoded bytes
-    width: int  # upright
+    width: int  # once it is upright
     height: int
     orientation: int = 1  # the EXIF turn that makes the stored picture upright
-    pages: int = 1  # of a document, whose first page the rest describes
+    pages: int = 1  # in a document; the other fields describe its first page
     is_animated: bool = False
     thumbprint: bytes = field(default=b"", compare=False, repr=False)  # the upright picture in a few RGB pixels
     is_drawn: bool = False  # a PDF's page, which can have any size
     frames: int = 0  # of a video
     fps: float = 0  # of a video file
-    is_hdr: bool = False  # likewise
+    is_hdr: bool = False  # of a video file
     stored_size: tuple[int, int] | None = None  # if its pixels are not square, and so it is shown stretched
     each_page: "tuple[ImageInfo, ...]" = field(default=(), compare=False, repr=False)
 
 
 def image_source(value: Any, root: Path | None = None) -> ImageSource:
-    """A handle on `value` that opens no file and no connection. Relative paths start at `root`."""
+    """Returns a handle on `value`, and opens no file and no connection. Relative paths start at `root`."""
     name = _EMBEDDED
     if isinstance(value, Mapping):
         if isinstance(value.get("path"), str) and value["path"]:
@@ -64,14 +66,14 @@ def image_source(value: Any, root: Path | None = None) -> ImageSource:
         embedded = spool(bytes(value), name)
         return as_video(embedded) if name.lower().rstrip("'\"").endswith(VIDEO_SUFFIXES) else embedded
     if isinstance(value, Image.Image):
-        with pixels.decoding("the PIL image"):
+        with pixels.decoding(_PIL_IMAGE):
             data = _encode(value)
-        return spool(data, "the PIL image")
+        return spool(data, _PIL_IMAGE)
     raise RowError("not an image", f"{reprlib.repr(value)} is not an image", _FORMS)
 
 
 def video_source(value: Any, root: Path | None = None) -> Video:
-    """As `image_source`, for what is known to be a video: a file in any of those forms, or a list of frames."""
+    """Returns a handle on a video: a file in any form that `image_source` takes, or a list of frames."""
     if not isinstance(value, list | tuple):
         return as_video(image_source(value, root))
     frames = tuple(image_source(frame, root) for frame in value)
@@ -87,7 +89,7 @@ def as_video(source: ImageSource) -> Video:
 
 
 def _named(text: str, file_of: Callable[[str], ImageSource]) -> ImageSource:
-    """A name may choose pages, or show that it is a video's."""
+    """Returns the handle for a name, which may choose pages with `#page=`, or show by its suffix that it is a video."""
     if text[:5].lower() == "data:":
         return as_video(file_of(text)) if text[5:11].lower() == "video/" else file_of(text)
     if pages := _PAGES.fullmatch(text):
@@ -137,15 +139,22 @@ def _from_path(text: str, root: Path | None) -> ImageSource:
 
 
 def _encode(image: Image.Image) -> bytes:
-    pixels.check_size(image, "the PIL image")
-    if isinstance(image, ImageFile.ImageFile) and image.format in ("JPEG", "MPO", "PNG"):
-        # Decoding one that is not loaded yet would leave the pixels of every image in the caller's list.
-        is_untouched = image.tile and not image.tell() and not image.decoderconfig
-        if is_untouched and image.fp is not None and not image.fp.closed:
-            image.fp.seek(0)
-            return image.fp.read()
-        if is_untouched and image.filename:
-            return Path(os.fsdecode(image.filename)).read_bytes()
+    """Returns the bytes of a PIL image's own file if it is still as that file has it, and otherwise a PNG."""
+    pixels.check_sides(*image.size, _PIL_IMAGE)
+    # Decoding one that is not loaded yet would leave the pixels of every image in the caller's list.
+    if isinstance(image, ImageFile.ImageFile) and (data := _unloaded_file(image)):
+        header = pixels.open_header(io.BytesIO(data), _PIL_IMAGE)
+        if (header.size, header.mode) == (image.size, image.mode):  # `draft` changes these without loading
+            return data
     buffer = io.BytesIO()
     pixels.as_seen(image, in_place=False).save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()
+
+
+def _unloaded_file(image: ImageFile.ImageFile) -> bytes | None:
+    if image.format not in ("JPEG", "MPO", "PNG") or not image.tile or image.tell():
+        return None
+    if image.fp is not None and not image.fp.closed:
+        image.fp.seek(0)
+        return image.fp.read()
+    return Path(os.fsdecode(image.filename)).read_bytes() if image.filename else None

@@ -1,4 +1,4 @@
-"""Pictures, pages and frames, opened as a person sees them."""
+"""This module opens pictures, pages and frames as a person sees them, and finds out whether they are sound."""
 
 import contextlib
 import threading
@@ -10,7 +10,7 @@ from typing import IO
 from PIL import Image, ImageFile
 
 from ..errors import RowError
-from . import clips, pdf, pixels, tiff
+from . import clips, documents, pixels
 from .documents import Pages, chosen_pages, first_page
 from .image_sources import ImageSource
 from .images import ImageInfo
@@ -21,13 +21,15 @@ _decoding: list[int] = []  # the pixels of each image that a thread is decoding
 _decoding_changed = threading.Condition()
 
 
-def open_image(source: ImageSource, needed: pdf.Size | None = None) -> Image.Image:
-    """The image upright, in 8-bit RGB, with transparency on white. A PDF's page is drawn at the size `needed`."""
+def open_image(source: ImageSource, needed: documents.Size | None = None) -> Image.Image:
+    """Returns the image upright, in 8-bit RGB, with transparency on white. A PDF's page is drawn at `needed`."""
     with source.open() as file, pixels.decoding(source.name):
         if _is_pdf(file):
             name, number = source.files[0].name, first_page(source)
-            with pdf.opened(source.files[0]) as document:
-                return pdf.draw(document, number, needed or pdf.page_size(document, number, name))
+            with documents.open_pdf(source.files[0]) as document:
+                return documents.draw_pdf_page(
+                    document, number, needed or documents.pdf_page_size(document, number, name)
+                )
         image = _at_page(file, source)
         aspect = pixels.pixel_aspect(image)
         return pixels.stretched(pixels.as_seen(image, in_place=True), aspect)
@@ -41,11 +43,11 @@ def open_frames(video: Video, numbers: Sequence[int]) -> Iterator[Image.Image]:
 
 
 def inspect_image(source: ImageSource) -> ImageInfo:
-    """It keeps no pixels."""
+    """Decodes an image to learn its size and digest, and keeps no pixels. A broken one raises RowError."""
     if isinstance(source, FrameList):
         return _inspect_frames(source)
     if isinstance(source, VideoFile):
-        first, frames, fps = clips.survey(source)
+        first, frames, fps = clips.inspect_clip(source)
         info = ImageInfo(source.content_digest(), *first.size, thumbprint=pixels.thumbprint(first, None))
         return replace(info, frames=frames, fps=fps, is_hdr=clips.is_hdr(source))
     with source.open() as file, pixels.decoding(source.name):
@@ -53,23 +55,23 @@ def inspect_image(source: ImageSource) -> ImageInfo:
 
 
 def _is_pdf(file: IO[bytes]) -> bool:
-    """A picture's metadata may hold a PDF's header too."""
-    return pdf.has_header(file) and not pixels.is_picture(file)
+    """Tells a PDF from a picture, whose metadata may hold a PDF's header too."""
+    return documents.has_pdf_header(file) and not pixels.is_picture(file)
 
 
 def _at_page(file: IO[bytes], source: ImageSource) -> ImageFile.ImageFile:
     if isinstance(source, Pages):
         offsets = _page_offsets(source.document, source.document.stamp())
         chosen_pages(source, len(offsets))
-        file = tiff.starting_at(file, offsets[source.first - 1])
+        file = documents.tiff_starting_at(file, offsets[source.first - 1])
     return pixels.open_header(file, source.name)
 
 
 @lru_cache(64)
 def _page_offsets(document: ImageSource, stamp: str) -> list[int | None]:
-    """They are remembered, or each page would walk through all the others."""
+    """Remembers where a TIFF's pages are, or opening each page would walk through all the others."""
     with document.open() as file:
-        return tiff.page_offsets(pixels.open_header(file, document.name))
+        return documents.tiff_page_offsets(pixels.open_header(file, document.name))
 
 
 def _inspect_picture(file: IO[bytes], source: ImageSource) -> ImageInfo:
@@ -98,21 +100,22 @@ def _inspect_picture(file: IO[bytes], source: ImageSource) -> ImageInfo:
 
 def _inspect_pdf(source: ImageSource) -> ImageInfo:
     name, number = source.files[0].name, first_page(source)
-    with pdf.opened(source.files[0]) as document:
+    with documents.open_pdf(source.files[0]) as document:
         pages = chosen_pages(source, len(document))
-        size = pdf.page_size(document, number, name)
-        small = pdf.draw(document, number, (8 * pixels.THUMBPRINT_SIDE,) * 2)
+        size = documents.pdf_page_size(document, number, name)
+        small = documents.draw_pdf_page(document, number, (8 * pixels.THUMBPRINT_SIDE,) * 2)
     thumbprint = pixels.thumbprint(small, None)
     return ImageInfo(source.content_digest(), *size, pages=pages, thumbprint=thumbprint, is_drawn=True)
 
 
 def _inspect_frames(video: FrameList) -> ImageInfo:
-    first, *others = infos = [inspect_image(frame) for frame in video.frames]
+    infos = [inspect_image(frame) for frame in video.frames]
+    first = infos[0]
     for frame, info in zip(video.frames, infos):
         if info.pages > 1:
             cause = f"{frame.name} is given as a frame, but has {info.pages} pages"
             raise RowError("not a video", cause, "give one picture for each frame")
-    for frame, info in zip(video.frames[1:], others):
+    for frame, info in zip(video.frames, infos):
         if (info.width, info.height) != (first.width, first.height):
             cause = (
                 f"the frame {frame.name} is {info.width}x{info.height}, and the first is {first.width}x{first.height}"

@@ -1,24 +1,41 @@
-"""From encoded bytes to the pixels that a person sees: upright, 8-bit RGB, on white."""
+"""This module decodes a picture to the pixels that a person sees: upright, in 8-bit RGB, and on white."""
 
 import contextlib
 import io
+import re
 import struct
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.Jpeg2KImagePlugin import Jpeg2KImageFile
+from PIL.JpegImagePlugin import jpeg_factory
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
 from PIL.TiffImagePlugin import X_RESOLUTION, Y_RESOLUTION, TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
 from ..errors import RowError
 from ..system import limits
 
-# Pillow knows many more, some of which (EPS) it decodes by running another program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM")
+# Pillow knows many more formats, some of which (EPS) it decodes by running another program.
+_READERS: dict[bytes, Callable[..., ImageFile.ImageFile]] = {  # by a pattern for the file's first bytes
+    rb"\xff\xd8\xff": jpeg_factory,
+    rb"\x89PNG\r\n\x1a\n": PngImageFile,
+    rb"RIFF....WEBPVP8[ LX]": WebPImageFile,
+    rb"GIF8[79]a": GifImageFile,
+    rb"(II|MM)(\*\0|\0\*)|II\+\0|MM\0\+": TiffImageFile,
+    rb"BM": BmpImageFile,
+    rb"....ftyp(avif|avis|mif1|msf1)": AvifImageFile,
+    rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  \r\n\x87\n": Jpeg2KImageFile,
+    rb"P[0-6fy]": PpmImageFile,
+}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 THUMBPRINT_SIDE = 8
-
-Image.init()
 
 
 @contextlib.contextmanager
@@ -35,44 +52,41 @@ def decoding(name: str) -> Iterator[None]:
         raise RowError("damaged image", cause, "copy or download the image again") from error
 
 
-def _start(file: IO[bytes]) -> bytes:
+def _first_bytes(file: IO[bytes]) -> bytes:
     start = file.read(128)
     file.seek(0)
     return start
 
 
-def _factory(start: bytes) -> Any:
-    """Image.open needs process-wide settings to read HEIC, or a 100-megapixel photo without a warning."""
-    readers = [Image.OPEN[form] for form in _FORMATS if form in Image.OPEN]
-    factory = next((factory for factory, accepts in readers if accepts and accepts(start) is True), None)
+def _reader_for(start: bytes) -> Callable[..., ImageFile.ImageFile] | None:
+    """Chooses Pillow's reader for a file that starts with these bytes.
+
+    `Image.open` would need process-wide settings to read HEIC, or a 100-megapixel photo without a warning.
+    """
     is_avif = b"avif" in start or b"avis" in start  # it shares brands with HEIF
     if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and not is_avif:
         from pillow_heif import HeifImageFile
 
         return HeifImageFile
-    return factory
+    return next((reader for pattern, reader in _READERS.items() if re.match(pattern, start, re.DOTALL)), None)
 
 
 def is_picture(file: IO[bytes]) -> bool:
-    return _factory(_start(file)) is not None
+    return _reader_for(_first_bytes(file)) is not None
 
 
 def open_header(file: IO[bytes], name: str) -> ImageFile.ImageFile:
     """Identifies the format by content and checks the size, without decoding."""
-    start = _start(file)
-    factory = _factory(start)
+    start = _first_bytes(file)
+    reader = _reader_for(start)
     if start.startswith(b"version https://"):
         raise RowError("not an image", f"{name} is a Git LFS pointer, not the image", "run `git lfs pull`")
-    if factory is None:
+    if reader is None:
         cause = f"{name} is not an image in a known format (it starts with {start[:16]!r})"
         raise RowError("not an image", cause, "save it as JPEG, PNG, WebP, TIFF, HEIC or PDF")
-    image = factory(file, "")
-    check_size(image, name)
-    return image
-
-
-def check_size(image: Image.Image, name: str) -> None:
+    image = reader(file, "")
     check_sides(*image.size, name)
+    return image
 
 
 def check_sides(width: int, height: int, name: str) -> None:
@@ -84,7 +98,7 @@ def check_sides(width: int, height: int, name: str) -> None:
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation still to apply to a loaded image. From 5 up, width and height swap."""
+    """Returns the EXIF orientation still to apply to a loaded image. From 5 up, width and height swap."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):
@@ -93,23 +107,26 @@ def orientation(image: Image.Image) -> int:
 
 
 def as_seen(image: Image.Image, in_place: bool) -> Image.Image:
-    """`in_place` lets it change and return `image` itself, which saves a copy of up to 700 MB."""
+    """Returns the image upright and in RGB. `in_place` lets it change `image`, which saves a copy of up to 700 MB."""
     image.load()
     turn = orientation(image)
-    seen = to_rgb(image)
-    if seen is image and not in_place:
-        seen = image.copy()
-    return turned(seen, turn)
+    rgb = to_rgb(image)
+    if rgb is image and not in_place:
+        rgb = image.copy()
+    return turned(rgb, turn)
 
 
 def thumbprint(image: Image.Image, extent: tuple[float, float, float, float] | None) -> bytes:
-    """Nearly the same for copies of a picture, whatever their size and format."""
+    """Returns 8 x 8 RGB pixels, which are nearly the same for copies of a picture in any size and format."""
     small = to_rgb(image).resize((THUMBPRINT_SIDE,) * 2, Image.Resampling.BILINEAR, extent)
     return turned(small, orientation(image)).tobytes()
 
 
 def pixel_aspect(image: Image.Image) -> float:
-    """Of an image that is not yet loaded. A fax has half as many dots down as across, and viewers stretch it."""
+    """Returns how many times as wide as high the pixels of an image are. It must not be loaded yet.
+
+    A fax has half as many dots down as across, and viewers stretch it.
+    """
     if not isinstance(image, TiffImageFile):
         return 1
     across, down = (float(image.tag_v2.get(tag) or 0) for tag in (X_RESOLUTION, Y_RESOLUTION))
@@ -120,7 +137,7 @@ def pixel_aspect(image: Image.Image) -> float:
 
 
 def shown_size(width: int, height: int, aspect: float) -> tuple[int, int]:
-    """For pixels that are `aspect` times as wide as high."""
+    """Returns the size of an image once pixels that are `aspect` times as wide as high are made square."""
     return (round(width * aspect), height) if aspect >= 1 else (width, round(height / aspect))
 
 

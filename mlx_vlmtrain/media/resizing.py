@@ -1,11 +1,11 @@
-"""Resizing as PyTorch does it with antialiasing. Pillow's filters are the same, but it rounds them otherwise."""
+"""This module resizes as PyTorch does with antialiasing. Pillow has the same filters, but rounds them otherwise."""
 
 from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
 
-BLOCK = 32  # outputs that one product makes, from the few inputs that they reach
+BLOCK = 32  # one matrix product makes this many outputs, from the few inputs that they reach
 
 
 def _triangle(distance: np.ndarray) -> np.ndarray:
@@ -22,7 +22,7 @@ def _lanczos(distance: np.ndarray) -> np.ndarray:
     return np.sinc(distance) * np.sinc(distance / 3) * (distance < 3)
 
 
-# By Pillow's number for it: a filter, and how far it reaches.
+# This maps Pillow's number for a filter to its shape and its radius.
 FILTERS: dict[int, tuple[Callable[[np.ndarray], np.ndarray], int]] = {
     Image.Resampling.BILINEAR: (_triangle, 1),
     Image.Resampling.BICUBIC: (_cubic, 2),
@@ -31,7 +31,10 @@ FILTERS: dict[int, tuple[Callable[[np.ndarray], np.ndarray], int]] = {
 
 
 def weights(inputs: int, outputs: int, resample: int, rows: range, columns: range) -> np.ndarray:
-    """These rows of the (outputs, inputs) matrix that resizes one axis. `columns` must hold all that they reach."""
+    """Returns these rows and columns of the (outputs, inputs) matrix that resizes one axis.
+
+    `columns` must hold every input that the rows reach, since each row is normalized over them.
+    """
     shape, _ = FILTERS[resample]
     step = inputs / outputs
     offsets = np.array(columns) + 0.5 - (np.array(rows)[:, None] + 0.5) * step
@@ -46,6 +49,7 @@ def resized(image: Image.Image, width: int, height: int, resample: int) -> Image
 
 
 def _along_rows(planes: np.ndarray, outputs: int, resample: int) -> np.ndarray:
+    """Resizes (3, lines, inputs) to (3, lines, outputs), as a product with a banded matrix, a block at a time."""
     inputs = planes.shape[-1]
     if inputs == outputs:
         return planes
@@ -64,6 +68,6 @@ def _along_rows(planes: np.ndarray, outputs: int, resample: int) -> np.ndarray:
     result = np.empty((*planes.shape[:-1], outputs), np.uint8)
     for rows, columns, matrix in blocks:
         rounded = np.trunc(matrix * unit + np.copysign(0.5, matrix)) / unit
-        sums = planes[..., columns.start : columns.stop].astype(np.float64) @ rounded.T  # exact, in so many bits
+        sums = planes[..., columns.start : columns.stop].astype(np.float64) @ rounded.T  # float64 is exact here
         result[..., rows.start : rows.stop] = (sums + 0.5).clip(0, 255)
     return result

@@ -1,4 +1,4 @@
-"""A video as a row names it: a file, or a list of frames. In a row it stands where an image can."""
+"""This module defines the handles on videos."""
 
 from dataclasses import dataclass
 from typing import IO
@@ -14,8 +14,10 @@ VIDEO_SUFFIXES = (
 
 
 class Video(ImageSource):
+    """A video is a file or a list of frames. In a conversation, it stands wherever an image can."""
+
     __slots__ = ()
-    fps: float | None  # at which its row wants frames taken, or at which those of a list were
+    fps: float | None  # the rate at which its row wants frames sampled, or at which a list's frames were
 
 
 @dataclass(frozen=True, slots=True)

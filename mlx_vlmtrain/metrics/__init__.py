@@ -1,1 +1,1 @@
-"""How near an answer is to the truth. Evaluation reports these, and rewards are made of them."""
+"""This package measures how near an answer is to the truth, for evaluation and for the built-in rewards."""

@@ -1,4 +1,4 @@
-"""Score one answer, and add scores up. A score is a part and a whole, so totals are ratios of sums."""
+"""This module scores text and JSON answers. A score is a part and a whole, so that totals are ratios of sums."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from rapidfuzz.distance import Levenshtein
 from ..errors import InputError
 from .intervals import interval, ratio
 
-Ratio = tuple[float, float]
+Ratio = tuple[float, float]  # (part, whole)
 Metric = Callable[[str, Sequence[str]], float]  # (answer, references) -> score
 
 FIELD = "field:"
@@ -25,9 +25,12 @@ FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
 
 
 def score_answer(
-    answer: str, references: Sequence[str], own: Mapping[str, Metric], by_field: bool = True
+    answer: str, references: Sequence[str], custom: Mapping[str, Metric], by_field: bool = True
 ) -> dict[str, Ratio]:
-    """Each measure takes the reference that suits it best."""
+    """Returns an answer's exact match, ANLS and CER, its JSON scores if a reference is JSON, and the user's own.
+
+    Each built-in metric takes the reference that the answer does best against.
+    """
     answer, references = composed(answer.strip()), [composed(reference.strip()) for reference in references]
     edits = [(Levenshtein.distance(answer, reference), max(len(reference), 1)) for reference in references]
     similarity = max(Levenshtein.normalized_similarity(answer, text, processor=folded) for text in references)
@@ -36,22 +39,22 @@ def score_answer(
         "anls": (similarity if similarity > ANLS_THRESHOLD else 0, 1),
         "cer": min(edits, key=lambda edit: edit[0] / edit[1]),
     }
-    wanted = [fields for fields in map(json_fields, references) if fields is not None] if by_field else []
-    if wanted:
+    expected = [fields for fields in map(json_fields, references) if fields is not None] if by_field else []
+    if expected:
         given = json_fields(answer)
-        verdicts = [{name: (given or {}).get(name) == value for name, value in fields.items()} for fields in wanted]
+        verdicts = [{name: (given or {}).get(name) == value for name, value in fields.items()} for fields in expected]
         best = max(verdicts, key=lambda verdict: sum(verdict.values()) / len(verdict))
-        scores["exact_match"] = (given in wanted or answer in references, 1)
+        scores["exact_match"] = (given in expected or answer in references, 1)
         scores["json_valid"] = (given is not None, 1)
         scores["field_accuracy"] = (sum(best.values()), len(best))
         scores |= {FIELD + name: (right, 1) for name, right in best.items()}
-    return scores | {name: (_number(name, metric(answer, references)), 1) for name, metric in own.items()}
+    return scores | {name: (_number(name, metric(answer, references)), 1) for name, metric in custom.items()}
 
 
-def check_names(own: Mapping[str, Metric]) -> None:
-    if not isinstance(own, Mapping) or not all(isinstance(name, str) and callable(own[name]) for name in own):
+def check_names(custom: Mapping[str, Metric]) -> None:
+    if not isinstance(custom, Mapping) or not all(isinstance(name, str) and callable(custom[name]) for name in custom):
         raise InputError("metrics must map names to functions, such as {'short': lambda answer, references: ...}.")
-    for name in own:
+    for name in custom:
         if name in RESERVED or name.startswith(FIELD):
             raise InputError(f"The name {name!r} in metrics belongs to a built-in score. Choose another.")
 
@@ -64,12 +67,12 @@ def _number(name: str, value: Any) -> float:
 
 
 def total(rows: Sequence[Mapping[str, Ratio]], groups: Sequence[Sequence[int]] = ()) -> dict[str, Any]:
-    """Adds up each measure over the rows that have it, with 95% intervals under `intervals`.
+    """Adds up each metric over the rows that have it, with 95% intervals under `intervals`.
 
-    `groups` lists the rows that share a picture. By default, none do.
+    `groups` lists the indices of rows that share a picture. By default, none do.
     """
     result: dict[str, Any] = {}
-    fields, intervals, groups = {}, {}, groups or [[row] for row in range(len(rows))]
+    fields, intervals, groups = {}, {}, groups or [[index] for index in range(len(rows))]
     for name in dict.fromkeys(name for row in rows for name in row):
         parts, wholes = summed({index: row[name] for index, row in enumerate(rows) if name in row}, groups).T
         if name.startswith(FIELD):
@@ -80,22 +83,23 @@ def total(rows: Sequence[Mapping[str, Ratio]], groups: Sequence[Sequence[int]] =
 
 
 def summed(ratios: Mapping[int, Ratio], groups: Sequence[Sequence[int]]) -> np.ndarray:
-    """Returns (groups, part and whole), from the rows that have a ratio."""
-    own = ([ratios[row] for row in group if row in ratios] for group in groups)
-    return np.array([[sum(column) for column in zip(*rows)] for rows in own if rows], float)
+    """Adds up the parts and the wholes in each group, as a (groups, 2) array. A group with no ratio is left out."""
+    by_group = ([ratios[index] for index in group if index in ratios] for group in groups)
+    return np.array([[sum(column) for column in zip(*rows)] for rows in by_group if rows], float)
 
 
 def folded(text: str) -> str:
+    """Normalizes case, accents' encoding and whitespace, for comparing texts."""
     return " ".join(composed(text.casefold()).split())
 
 
 def composed(text: str) -> str:
-    """An é is one character or two, and a reader cannot tell which."""
+    """Normalizes to NFC, since an é may be one character or two, and a reader cannot tell which."""
     return unicodedata.normalize("NFC", text)
 
 
 def json_fields(text: str) -> dict[str, str] | None:
-    """The leaves of a JSON object or array, by path. None for anything else."""
+    """Returns the leaves of a JSON object or array by their paths, or None for any other text."""
     try:
         value = json.loads(FENCED.sub(r"\1", text), parse_constant=int)  # int refuses NaN, as JSON does
         return dict(_leaves(value, "")) if isinstance(value, dict | list) else None

@@ -1,7 +1,7 @@
-"""95% intervals for scores that are a sum of parts over a sum of wholes.
+"""This module gives 95% intervals for scores that are a sum of parts over a sum of wholes.
 
 Rows about one picture tend to be right or wrong together, so the arrays here have one entry for each group of such
-rows. A few groups cannot show how much a score varies. So each interval adds imagined groups at both ends of the
+rows. A few groups cannot show how much a score varies. So each interval adds pseudo-counts at both ends of the
 score's range, and none has a width of zero.
 """
 
@@ -39,14 +39,14 @@ def interval(parts: np.ndarray, wholes: np.ndarray, is_bounded: bool = True) -> 
 def difference_interval(first: np.ndarray, second: np.ndarray, is_bounded: bool = True) -> tuple[float, float]:
     """Returns Bonett and Price's interval for the first score less the second, extended to any score.
 
-    Each array is (groups, part and whole), for the same groups. A group that is hard for both adds no width.
+    Each array is (groups, 2): the part and the whole of each group. A group that is hard for both adds no width.
     """
     ratios = [ratio(*side.T) for side in (first, second)]
     difference = ratios[0] - ratios[1]
     wholes = first[:, 1] + second[:, 1]
     if not wholes.any():
         return -1.0, 1.0
-    # How far each group moves the difference.
+    # A group's pull is how far it moves the difference.
     pulls = [(side[:, 0] - own * side[:, 1]) / (side[:, 1].sum() or 1) for side, own in zip((first, second), ratios)]
     gaps, weights = _values(pulls[0] - pulls[1], wholes / wholes.sum())
     count = 1 / float(weights @ weights)
@@ -67,5 +67,5 @@ def _values(parts: np.ndarray, wholes: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 def _variance(values: np.ndarray, weights: np.ndarray) -> float:
-    """A group counts by the square of its weight, as it does in the variance of the weighted mean."""
+    """Returns a variance in which a group counts by the square of its weight, as it does in the weighted mean's."""
     return float(np.average((values - weights @ values) ** 2, weights=weights**2))

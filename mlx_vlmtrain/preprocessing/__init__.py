@@ -1,1 +1,1 @@
-"""From conversations to checked examples, divided into those that train and those that validate."""
+"""This package turns conversations into checked examples, and divides them into training and validation rows."""

@@ -1,4 +1,7 @@
-"""Rows with their images checked, and each document replaced by its pages."""
+"""This module turns every row into an example, or into an entry of the one report of bad rows.
+
+A row's images are checked first, and each of its documents is replaced by its pages.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -19,14 +22,18 @@ from ..media.images import ImageInfo, ImageSource
 from ..system.console import counted, progress
 from ..unused_inputs import UnusedInputs
 
+SHOWN_PER_KIND = 5
+
 
 class Inspected(NamedTuple):
+    """Holds a row whose documents are replaced by their pages, with the info or the fault of each of its images."""
+
     row: Conversation
     infos: dict[ImageSource, ImageInfo]
     faults: list[RowError]
 
     def sound(self) -> tuple[Conversation, dict[ImageSource, ImageInfo]]:
-        """For callers to whom its first fault is enough."""
+        """Returns the row and the infos of its images, or raises its first fault."""
         if self.faults:
             raise self.faults[0].with_traceback(None)
         return self.row, self.infos
@@ -38,7 +45,7 @@ Inspect = Callable[[Sequence[Conversation | BadRow]], Generator[Inspected | BadR
 def inspected(
     rows: Sequence[Conversation | BadRow], cache_dir: Path | None, later_pages: bool = True
 ) -> Generator[Inspected | BadRow, None, None]:
-    """The images of later rows are decoded while the caller works on this one."""
+    """Yields each row with its images checked. Those of later rows are decoded while the caller works on this one."""
     known: dict[ImageSource, ImageInfo | RowError] = {}
     sources = (image for row in rows if isinstance(row, Conversation) for image in row.images)
     with closing(inspections(sources, cache_dir, later_pages)) as outcomes:
@@ -62,7 +69,7 @@ def _with_pages(row: Conversation, outcomes: dict[ImageSource, ImageInfo | RowEr
 
 
 def page_by_page(rows: Sequence[Conversation | BadRow], cache_dir: Path | None) -> Iterator[Conversation | BadRow]:
-    """A row for each page of a row's document. Its other images stay with every page."""
+    """Yields a row for each page of a row's document. The row's other images stay with every page."""
     for row, found in zip(rows, inspected(rows, cache_dir)):
         if isinstance(row, BadRow) or isinstance(found, BadRow) or found.faults:
             yield row
@@ -78,18 +85,15 @@ def page_by_page(rows: Sequence[Conversation | BadRow], cache_dir: Path | None) 
             yield row
 
 
-# JOINED: Turn every row into an example, or into an entry of the one report of bad rows.
-
-SHOWN_PER_KIND = 5
-
-
 @dataclass
 class Prepared:
+    """Holds the examples and the bad rows of one source."""
+
     name: str
     description: str
     rows: list[list[Example]] = field(default_factory=list)  # one example each, or one for each of its questions
     bad: list[BadRow] = field(default_factory=list)
-    changes: Counter[str] = field(default_factory=Counter)  # rows that were altered on the way, by how
+    changes: Counter[str] = field(default_factory=Counter)  # counts the rows that were altered, by how
 
     @property
     def examples(self) -> list[Example]:
@@ -105,15 +109,16 @@ def prepare(
     reserved: int = 0,
     thinking: bool = False,
 ) -> Prepared:
-    """`by_question` makes an example of each of a row's questions.
+    """Checks the images of a source's rows and builds their examples, collecting faults instead of raising them.
 
-    `reserved` tokens are kept for a sampled answer, after a prompt that lets the model think if `thinking` is set.
+    `by_question` makes an example of each of a row's questions. `reserved` tokens are kept for a rollout, after a
+    prompt that lets the model think if `thinking` is set.
     """
     infos: dict[ImageSource, ImageInfo] = {}
     result = Prepared(source.name, source.description, bad=list(source.bad))
 
     def add(parts: Sequence[Conversation]) -> None:
-        # All are encoded first, since one fault spoils the row.
+        # All are built first, since one fault spoils the row.
         results = [example_builder.encode(part, infos, reserved, thinking) for part in parts]
         result.rows.append([built.example for built in results])
         for part, built in zip(parts, results):
@@ -140,13 +145,13 @@ def prepare(
             except RowError as error:
                 faults.append(error)
         result.bad.extend(BadRow(row.where, fault.kind, fault.cause, fault.fix) for fault in faults)
-    _name_animations(infos, source.unused_inputs)
+    _warn_of_animations(infos, source.unused_inputs)
     result.bad.sort(key=lambda row: row.where)
     return result
 
 
 def _questions(row: Conversation) -> list[Conversation]:
-    """Boxes fill a row's text as a whole, so such a row is asked only its last question."""
+    """Splits a row into its questions. Boxes fill a row's text as a whole, so such a row gives only its last."""
     if row.annotation:
         return [row.last_question()]
     *earlier, last = row.each_answer()
@@ -154,7 +159,7 @@ def _questions(row: Conversation) -> list[Conversation]:
     return [*(replace(question, fields=fields) for question in earlier), last]
 
 
-def _name_animations(infos: Mapping[ImageSource, ImageInfo], unused_inputs: UnusedInputs) -> None:
+def _warn_of_animations(infos: Mapping[ImageSource, ImageInfo], unused_inputs: UnusedInputs) -> None:
     animations = [image.name for image, info in infos.items() if info.is_animated]
     if animations and not unused_inputs.is_ignored("frames"):
         unused_inputs.remark(
@@ -163,7 +168,7 @@ def _name_animations(infos: Mapping[ImageSource, ImageInfo], unused_inputs: Unus
 
 
 def prepare_all(source: Source, example_builder: ExampleBuilder, cache_dir: Path | None) -> Prepared:
-    """For callers that have no use for part of the data."""
+    """Prepares a source, and raises InputError if any of its rows is bad."""
     prepared = prepare(source, example_builder, cache_dir)
     if prepared.bad:
         raise InputError(describe_bad_rows(prepared.bad))
@@ -185,7 +190,7 @@ def count_rows(bad: Sequence[BadRow]) -> int:
 
 
 def describe_bad_rows(bad: Sequence[BadRow]) -> str:
-    """Grouped by kind of fault, and capped."""
+    """Returns the report of bad rows, with the first few of each kind of fault."""
     by_kind: dict[str, list[BadRow]] = {}
     for row in bad:
         by_kind.setdefault(row.kind, []).append(row)

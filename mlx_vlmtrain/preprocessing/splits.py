@@ -1,41 +1,50 @@
-"""Divide a run's rows into those that it trains on and those that validate it."""
+"""This module divides a run's rows into those that it trains on and those that validate it."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import xxhash
 
 from ..config import TrainConfig
 from ..data.batch_sampler import Share
 from ..data.example import Example
 from ..errors import InputError
 from ..system.console import counted
-from .hold_out import FEWEST_ROWS, hold_out
+from .digests import files_of, linked, pictures_of
 from .loading import LoadedData
 from .trained_on import TrainedOn
 from .unchecked import guesses_left_out, selection_caveat
 
-MOST_VALIDATED = 200  # of a source's held-out rows, during training; more would slow it and change nothing
+MOST_VALIDATED = 200  # training validates on at most this many of a source's held-out rows
+DEFAULT_SHARE = 0.1
+FEWEST_ROWS = 10  # a smaller source holds out none, unless a share is given
+_LONGEST_NAME = 60
+_MOST_TRIES = 10  # where nearly all pictures are copies of each other, each try rules out only a few
 
 
 @dataclass(frozen=True)
 class Part:
-    """What one source gives."""
+    """Says which of a run's training and validation examples come from one source."""
 
     name: str
     description: str
     train: Share
-    validation: range
+    validation: range  # indices into the validation examples
     is_classes: bool  # its answers are the names of folders
     stride: int = 1  # during training, only every so many of its validation rows are used
 
 
 @dataclass(frozen=True)
 class Splits:
+    """Holds a run's training and validation examples, each in the order of their sources."""
+
     data: LoadedData
     parts: list[Part]
     train: list[Example]
     validation: list[Example]
-    trained_on: TrainedOn  # by this run and those before it
+    trained_on: TrainedOn  # the pictures that this run and those before it train on
     notes: Sequence[str] = ()  # on rows that were left out, or could not be held out
 
     @property
@@ -63,7 +72,10 @@ class Splits:
 
 
 def divide(data: LoadedData, config: TrainConfig, earlier: TrainedOn) -> Splits:
-    """`earlier` is what the starting adapter trained on. No validation row shares a picture with training."""
+    """Divides the data so that no validation row shares a picture with training.
+
+    `earlier` is what the starting adapter trained on, which counts as training too.
+    """
     left_out, notes = guesses_left_out(data, config.unchecked)
     known = TrainedOn() if config.include_trained else earlier
     held = _held_out(data, left_out, config, known, notes)
@@ -112,7 +124,7 @@ def assembled(data: LoadedData, held: Collection[Example], left_out: Collection[
 def _held_out(
     data: LoadedData, left_out: set[Example], config: TrainConfig, earlier: TrainedOn, notes: list[str]
 ) -> set[Example]:
-    """A row's questions stay together. Its last stands for it, since that holds the others in its history."""
+    """Holds out whole rows. A row's last question stands for it, since that has the others in its history."""
     rows = [[row for row in source.rows if row[-1] not in left_out] for source in data.undivided]
     others = [row[-1] for source in data.sources if source not in data.undivided for row in source.rows]
     known = replace(TrainedOn.of(others if rows else []).after(earlier), held_out=earlier.held_out)
@@ -137,3 +149,107 @@ def _why_none(rows: Sequence[Example], earlier: TrainedOn) -> str:
     if len(earlier.among(checked)) == len(checked):
         return "the starting adapter trained on all of their pictures"
     return "there are too few of each class, or they share their pictures, documents or clips"
+
+
+def hold_out(
+    sources: Sequence[Sequence[Example]], share: float | None, seed: int, earlier: TrainedOn, are_classes: bool = False
+) -> set[Example]:
+    """Chooses rows of each source that share no picture with training, nor with what `earlier` trained on.
+
+    Each row draws a number from 0 to 1, by a hash of the seed and its picture, and is held out if that is below
+    `share`. So its side stays the same as other rows come, go, move or are corrected. A chosen row that proves to be a
+    copy of a training picture is excluded, and the choice is made again.
+
+    What `earlier` held out stays held out. With `are_classes`, answers are classes even if each has one row.
+    """
+    if share == 0:
+        return set()
+    rows = [example for source in sources for example in source]
+    excluded = {example for example in rows if example.conversation.is_unchecked}
+    excluded.update(example for source in sources if share is None and len(source) < FEWEST_ROWS for example in source)
+    if len(excluded) == len(rows):
+        return set()
+    excluded.update(example for example in rows if not earlier.pictures.isdisjoint(pictures_of(example)))
+    chooser = _HoldOutChooser(sources, share or DEFAULT_SHARE, seed, earlier, are_classes)
+    for _ in range(_MOST_TRIES):
+        held = chooser.without(excluded)
+        trained = TrainedOn.of([example for example in rows if example not in held]).after(earlier)
+        leaked = trained.among([example for example in rows if example in held])
+        if not leaked:
+            return held
+        excluded |= leaked
+    return set()
+
+
+def is_class_name(answer: str) -> bool:
+    return len(answer) <= _LONGEST_NAME and "\n" not in answer and answer[:1] not in "[{"
+
+
+class _HoldOutChooser:
+    """Holds out whole groups of rows. Rows that share a picture, a document or a clip form a group."""
+
+    def __init__(
+        self, sources: Sequence[Sequence[Example]], share: float, seed: int, earlier: TrainedOn, are_classes: bool
+    ) -> None:
+        self._source = {example: number for number, source in enumerate(sources) for example in source}
+        self._sizes, self._share = [len(source) for source in sources], share
+        rows = list(self._source)
+        files = [files_of(example) for example in rows]
+        self._draw = {example: _draw(min(own), seed) for example, own in zip(rows, files)}
+        self._wanted = {example for example in rows if self._draw[example] < share or earlier.has_held_out(example)}
+        # A group goes by the draw of the row with its least digest, which is as fair to a large group as to a small.
+        groups = [[rows[i] for i in sorted(group, key=lambda i: min(files[i]))] for group in linked(files)]
+        self._groups = sorted(groups, key=lambda group: self._draw[group[0]])
+        self._classes = Counter[str]()
+        for source in range(len(sources)):  # the classes of one source do not make classes of another's answers
+            own = [[example for example in group if self._source[example] == source] for group in self._groups]
+            self._classes += _classes(own, are_classes)
+
+    def without(self, excluded: set[Example]) -> set[Example]:
+        """Returns the held-out rows, from the groups that have none of `excluded`."""
+        held: set[Example] = set()
+        rows_left, groups_left = Counter(dict(enumerate(self._sizes))), self._classes.copy()
+
+        def take(group: list[Example]) -> None:
+            """Holds out a group, unless a class would lose its last training row, or a source too many of its rows."""
+            rows = Counter(self._source[example] for example in group)
+            labels = [label for label in _labels(group) if label in groups_left]
+            leaves_enough = all(
+                rows_left[source] - count >= max(self._sizes[source] * (1 - self._share) / 2, 1)
+                for source, count in rows.items()
+            )
+            if leaves_enough and all(groups_left[label] > 1 for label in labels):
+                held.update(group)
+                rows_left.subtract(rows)
+                groups_left.subtract(labels)
+
+        free = [group for group in self._groups if excluded.isdisjoint(group)]
+        for group in free:
+            if self._wanted.issuperset(group):  # all of it, so that a new row can only bring a group into training
+                take(group)
+        for source, size in enumerate(self._sizes):
+            if rows_left[source] == size:  # it is small, or its groups are large
+                for group in free:
+                    is_due = self._draw[group[0]] < self._share or rows_left[source] == size
+                    if is_due and any(self._source[example] == source for example in group):
+                        take(group)
+        return held
+
+
+def _draw(digest: str, seed: int) -> float:
+    return xxhash.xxh3_64_intdigest(digest.encode(), seed) / 2**64
+
+
+def _labels(group: Sequence[Example]) -> set[str]:
+    return {label for example in group for label in example.conversation.labels if is_class_name(label)}
+
+
+def _classes(groups: Sequence[Sequence[Example]], are_classes: bool) -> Counter[str]:
+    """Counts the groups that have each class. An answer that only one has is a class if there are few such.
+
+    Where there are many, as among codes and totals, keeping them all in training would leave only easy rows to score.
+    """
+    counts = Counter(label for group in groups for label in _labels(group))
+    recurring = Counter({label: count for label, count in counts.items() if count > 1})
+    has_few_others = len(counts) - len(recurring) <= min(counts.total() / 2, max(counts.total() / 5, 5))
+    return counts if are_classes or has_few_others else recurring

@@ -1,4 +1,4 @@
-"""What becomes of rows whose answers are a model's guesses. They never validate or score."""
+"""This module decides what becomes of rows whose answers are a model's guesses. They never validate or score."""
 
 from collections.abc import Hashable, Sequence
 
@@ -38,7 +38,7 @@ def guesses_left_out(data: LoadedData, choice: str | None) -> tuple[set[Example]
 
 
 def selection_caveat(examples: Sequence[Example], scored: Sequence[Example]) -> list[str]:
-    """People check the answers that look wrong, so a file's checked rows are no random sample of its pictures."""
+    """Warns if a score rests on a partly checked file, since people check the answers that look wrong."""
     files = {example.conversation.where.file for example in examples if example.conversation.is_unchecked}
     picked = [example.conversation.where for example in scored if example.conversation.where.file in files]
     if not picked:

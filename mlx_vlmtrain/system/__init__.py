@@ -1,1 +1,1 @@
-"""Files, signals, the console, macOS and BLAS. Nothing here imports MLX."""
+"""This package deals with files, signals, the console, macOS and BLAS. Nothing in it imports MLX."""

@@ -1,4 +1,4 @@
-"""Swap MLX's reference BLAS on Linux for a tuned one. This must run before MLX is first imported."""
+"""This module loads a tuned BLAS on Linux in place of MLX's reference one. It must run before MLX is imported."""
 
 import ctypes
 import os

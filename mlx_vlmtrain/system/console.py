@@ -1,4 +1,4 @@
-"""Progress and notices. They go to stderr, so that stdout holds results alone."""
+"""This module prints progress and notices. They go to stderr, so that stdout holds results alone."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from ..spelling import respelled
 
 
 class _Stderr:
-    """sys.stderr, except that writing never fails: a reader that has left (`| head`) must not end a run."""
+    """Wraps sys.stderr so that writing never fails: a reader that has left (`| head`) must not end a run."""
 
     def write(self, text: str) -> None:
         try:
@@ -41,7 +41,7 @@ def warn(message: str) -> None:
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:
-    """A tqdm bar (a widget in a notebook) that redraws seldom when it goes to a log file."""
+    """Returns a tqdm bar, or a widget in a notebook. It redraws seldom when it goes to a log file."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     return tqdm(items, file=_STDERR, dynamic_ncols=True, mininterval=0.1 if interactive else 5, **options)
 

@@ -1,4 +1,4 @@
-"""Reading and writing the product's own files."""
+"""This module reads and writes the product's own files, so that a crash never leaves half of one."""
 
 import errno
 import fcntl
@@ -56,7 +56,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def finite(value: Any) -> Any:
-    """With None for each number that JSON lacks."""
+    """Returns `value` with None in place of each NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -87,12 +87,12 @@ def require_version(found: object, supported: int, path: Path) -> None:
 
 
 def is_same_file(first: Path, second: Path) -> bool:
-    """Under any spelling: a link, or another case on a Mac's disk."""
+    """Says whether two paths name one existing file, even through a link or in another case on a Mac's disk."""
     return first.exists() and second.exists() and first.samefile(second)
 
 
 def check_output(output: Path, inputs: Iterable[Path], name: str) -> None:
-    """`name` is the flag or argument that gave `output`."""
+    """Refuses an output that cannot be written, or would replace an input. `name` is the flag that gave it."""
     if output.is_dir() or not output.parent.is_dir():
         cause = "is a folder" if output.is_dir() else "is in a folder that does not exist"
         raise InputError(f"{output} {cause}. Give {name} a file in a folder that exists.")

@@ -1,4 +1,4 @@
-"""Python's cycle collector."""
+"""This module tunes Python's cycle collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """For building many objects that all stay: the collector would search them again and again, and find nothing."""
+    """Makes garbage collection rare while many lasting objects are built, which it would search again and again."""
     usual = gc.get_threshold()
     gc.set_threshold(100_000, *usual[1:])
     try:

@@ -1,4 +1,4 @@
-"""How much input is accepted. Each limit is far above real use; docs/files.md lists them."""
+"""These are the limits on what input is accepted. Each is far above real use, and the manual lists them."""
 
 MB = 1 << 20
 
@@ -15,8 +15,8 @@ MAX_RETRY_PAUSE_SECONDS = 30  # however long a server's Retry-After is
 DOWNLOAD_SILENCE_SECONDS = 15.0
 DOWNLOAD_TOTAL_SECONDS = 120.0
 
-MAX_UNPACKED_BYTES = 1024 * MB  # that any archive may unpack to; a large one may reach this many times its size:
-MAX_UNPACKED_RATIO = 100
+MAX_UNPACKED_BYTES = 1024 * MB  # any archive may unpack to this size
+MAX_UNPACKED_RATIO = 100  # a large archive may unpack to this many times its own size
 MAX_SHEET_BYTES = 256 * MB  # of a workbook's XML, or CVAT's
 
 MAX_ROW_CHARS = 64 * MB  # as saved in a text file, with its data: URLs

@@ -1,4 +1,4 @@
-"""Keep macOS from ending a long run, and say what to do when it does. This module must not import MLX."""
+"""This module keeps macOS from ending a long run, and says what to do when it does. It must not import MLX."""
 
 import os
 import re
@@ -16,10 +16,10 @@ WATCHDOG_VARIABLE = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT"
 
 
 class GPUFailure(NamedTuple):
-    pattern: str  # in MLX's message
+    pattern: str  # matches MLX's message
     cause: str
-    training_fix: str  # one that leaves the run the same run
-    fix: str  # for any other work
+    training_fix: str  # advice that lets a run continue unchanged
+    fix: str  # advice for work other than training
 
 
 _SMALLER = "use a smaller --max-image-tokens (or --max-video-tokens) or a quantized model"
@@ -59,14 +59,14 @@ _GPU_FAILURES = (
 
 
 def relax_gpu_watchdog() -> None:
-    """The GPU driver reads the variable once, as Metal starts."""
+    """Asks the GPU driver to allow long work. It reads the variable once, as Metal starts."""
     if os.environ.get(WATCHDOG_VARIABLE) != "1" and sys.platform == "darwin" and "mlx.core" in sys.modules:
         warn(f"Metal may have started already. To be sure, set {WATCHDOG_VARIABLE}=1 before Python starts.")
     os.environ[WATCHDOG_VARIABLE] = "1"
 
 
 def gpu_failure(error: BaseException) -> GPUFailure | None:
-    """MLX raises them all as RuntimeError, so only the text tells them apart."""
+    """Recognizes a failure of the GPU by its text, since MLX raises them all as RuntimeError."""
     if not isinstance(error, RuntimeError) or isinstance(error, TrainingError):
         return None
     return next((failure for failure in _GPU_FAILURES if re.search(failure.pattern, str(error))), None)

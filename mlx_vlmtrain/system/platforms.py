@@ -1,4 +1,4 @@
-"""Where MLX runs. The install runs this file before anything is installed, so it uses the standard library alone."""
+"""This module checks that MLX can run here. The install runs it first, so it uses the standard library alone."""
 
 import platform
 import sys
@@ -8,7 +8,7 @@ _NEEDS = f"mlx_vlmtrain needs macOS {OLDEST_MACOS} or later on Apple Silicon (ar
 
 
 def refusal() -> str | None:
-    """Why MLX cannot run under this Python, and what to do."""
+    """Returns why MLX cannot run under this Python and what to do about it, or None if it can."""
     system, version = platform.system(), platform.mac_ver()[0]
     if system == "Linux":
         return None

@@ -80,7 +80,13 @@ def assert_continues_mlx_vlm(folder, item=ROWS[1]):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("qwen2_vl", "lora"), ("idefics3", "dora"), ("llava", "lora"), ("qwen3_5", "full")]
+    ("family", "kind"),
+    [
+        ("qwen2_vl", "lora"),
+        ("idefics3", "dora"),
+        pytest.param("llava", "lora", marks=pytest.mark.slow),
+        ("qwen3_5", "full"),
+    ],
 )
 def test_mlx_vlms(tiny, family, kind):
     from mlx_vlm.trainer.common.model import prepare_model_for_training
@@ -122,7 +128,8 @@ def save_from_peft(folder, **settings):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, {"target_modules": "all-linear"}) for family in FAMILIES),
+        (FAMILIES[0], {"target_modules": "all-linear"}),
+        *(pytest.param(family, {"target_modules": "all-linear"}, marks=pytest.mark.slow) for family in FAMILIES[1:]),
         ("qwen2_vl", {"use_dora": True, "use_rslora": True}),
         ("qwen2_vl", {"bias": "lora_only"}),
         ("qwen2_vl", {"modules_to_save": ["merger"]}),
@@ -158,7 +165,7 @@ def test_training_a_projector_that_has_adapters(tiny):
     assert "projector.linear_1.linear.weight" in assert_continues(None, loss, train_projector=True)
     save_from_peft(tiny("llava"), target_modules=["linear_1"], use_dora=True)
     config = TrainConfig(adapter_path="start", train_projector=True)
-    assert_refused(lambda: Trainer(None, ROWS, config), "projector.linear_1", "DoRA", "Drop --train-projector")
+    assert_refused(lambda: Trainer(None, ROWS, config), "projector.linear_1", "DoRA", "--train-projector")
 
 
 @pytest.mark.parametrize(

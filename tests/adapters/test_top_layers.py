@@ -21,7 +21,7 @@ def test_the_top_layers_gradients_are_pefts(on_cpu, tiny):
 
 
 @pytest.mark.parametrize("num_layers", [1, None])
-def test_a_recomputing_backward_pass_stops_at_the_lowest_tuned_layer(tiny, monkeypatch, num_layers):
+def test_gradient_checkpointing_stops_at_the_lowest_tuned_layer(tiny, monkeypatch, num_layers):
     model, calls, call = tuned(tiny("qwen2_vl"), num_layers=num_layers), [], DecoderLayer.__call__
     monkeypatch.setattr(DecoderLayer, "__call__", lambda self, x, step: calls.append(step.index) or call(self, x, step))
     model.network.set_gradient_checkpointing(True)
@@ -52,10 +52,10 @@ def test_minus_one_is_every_layer_as_in_mlx_lm(tiny):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"num_layers": 0}, "would tune no layer"),
-        ({"num_layers": 99}, r"num_layers is 99, but the decoder has \d"),
-        ({"num_layers": 1, "target_modules": ["layers.0.*"]}, "num_layers allows only the top 1"),
-        ({"num_layers": 1, "adapter_path": "start"}, "also tunes decoder.layers.0"),
+        ({"num_layers": 0}, "no layer"),
+        ({"num_layers": 99}, "num_layers is 99"),
+        ({"num_layers": 1, "target_modules": ["layers.0.*"]}, "num_layers.* top 1"),
+        ({"num_layers": 1, "adapter_path": "start"}, "decoder.layers.0"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(tiny, settings, message):

@@ -70,6 +70,7 @@ def test_each_mode(tiny, mode):
     assert_trains(tiny("qwen2_5_vl"), mode)
 
 
+@pytest.mark.first_case
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tower_and_projector_of_each_family(tiny, family):
     assert_trains(tiny(family), "everywhere")

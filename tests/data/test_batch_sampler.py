@@ -1,12 +1,13 @@
 """Which rows go in which update."""
 
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_vlmtrain.data.batch_sampler import BatchSampler, rank_share
+from mlx_vlmtrain.data.batch_sampler import BatchSampler, Share, rank_share
 
 image_lists = st.lists(st.lists(st.integers(0, 25), max_size=2), min_size=1, max_size=40)
 
@@ -24,10 +25,10 @@ def rows_about(images, texts=None):
 
 @given(image_lists, st.integers(1, 9), st.integers(0, 99), st.booleans())
 def test_every_row_is_trained_once_an_epoch(images, size, seed, grouped):
-    plan = BatchSampler(rows_about(images), size, seed, grouped)
-    count = plan.updates_per_epoch
+    sampler = BatchSampler(rows_about(images), size, seed, grouped)
+    count = sampler.updates_per_epoch
     for epoch in range(3):
-        updates = [plan.update(epoch * count + step) for step in range(1, count + 1)]
+        updates = [sampler.update(epoch * count + step) for step in range(1, count + 1)]
         assert sorted(row for update in updates for row in update) == list(range(len(images)))
         assert all(len(update) == size for update in updates[:-1])
     assert BatchSampler(rows_about(images), size, seed, grouped).update(3 * count) == updates[-1]
@@ -61,3 +62,12 @@ def test_a_seed_gives_the_rows_that_stored_runs_rely_on():
 def test_the_longest_rows_are_shared_out_first():
     rows = rows_about([[]] * 3, texts=[0, 1, 11])  # 10, 11 and 21 tokens
     assert [rank_share(rows, range(3), rank, 2) for rank in range(2)] == [[2], [0, 1]]
+
+
+def test_weights_set_how_often_rows_are_seen():
+    sources = [Share(range(4), 2.5), Share(range(4, 10), 1 / 3), Share(range(10, 12), 1)]
+    sampler = BatchSampler(rows_about([[index] for index in range(12)]), 3, 0, True, sources)
+    epochs = [sampler.epoch(epoch) for epoch in range(6)]
+    assert {(sum(map(len, updates)), len(updates)) for updates in epochs} == {(14, sampler.updates_per_epoch)}
+    seen = Counter(index for updates in epochs for update in updates for index in update)
+    assert [seen[index] for index in range(12)] == [15] * 4 + [2] * 6 + [6] * 2

@@ -8,8 +8,12 @@ import pytest
 from PIL import Image
 from support.checking import altered, example, prepared, pretrained, targets
 from support.ours import metrics, train
+from support.reader_samples import chat
 from support.rows import picture, row
 from support.tiny import EVERY_FAMILY
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from mlx_vlmtrain import Trainer
 
 
 def photo(width, height, shade=0):
@@ -116,3 +120,21 @@ def test_other_answers_drop_with_their_exchange(tiny):
     for length, kept in [(whole.length, ("2",)), (whole.length - 1, ())]:
         encoded = pretrained(tiny("qwen2_vl")).example_builder(length, 1280).encode(conversation, {})
         assert encoded.example.conversation.other_answers == kept
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"resized_width": 112, "resized_height": 60}, (56, 112)),
+        ({"max_pixels": 8000}, smart_resize(200, 300, 28, 3136, 8000)),
+        ({"min_pixels": 90000}, smart_resize(200, 300, 28, 90000, 10**7)),
+    ],
+)
+@pytest.mark.parametrize("as_column", [False, True])
+def test_a_row_sets_its_images_size(tiny, asked, expected, as_column):
+    part = {"type": "image", "image": picture(300, 200)}
+    given = chat([part], "A", **asked) if as_column else chat([part | asked], "A")
+    (crop,) = example(tiny("qwen2_vl"), given).images[0].geometry.crops
+    assert (crop.height, crop.width) == expected
+    assert example(tiny("qwen2_vl"), given, image_tokens=4).images[0].geometry.tokens <= 4
+    assert Trainer(tiny("idefics3"), [given]).check().changes["rows_with_unused_sizes"] == 1

@@ -1,4 +1,7 @@
+"""Boxes and points are written in each family's convention, for the image as the model sees it."""
+
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +11,8 @@ from support.ours import metrics, train
 from support.reader_samples import chat, encoded, jsonl
 
 from mlx_vlmtrain import InputError
-from mlx_vlmtrain.data.grounding import NO_OBJECTS, box_warnings, read_boxes
+from mlx_vlmtrain.data.boxes import Box
+from mlx_vlmtrain.data.grounding import NO_OBJECTS, box_notes, box_warnings, read_boxes
 from mlx_vlmtrain.media.opening import open_image
 
 BOX = [800, 200, 1200, 500]  # in 2000x1000
@@ -139,7 +143,7 @@ def test_images_with_no_objects_train_unless_all_are_so(tiny):
     rows = [row(Image.new("RGB", (56, 56), color), []) for color in ("red", "blue")]
     conversation = example(tiny("qwen2_vl"), rows[0]).conversation
     assert (conversation.turns[-1].text, conversation.fields) == (NO_OBJECTS, {"boxes": [], "labels": []})
-    with pytest.raises(InputError, match="No picture in the data has a box"):
+    with pytest.raises(InputError, match="the data has a box"):
         train(tiny("qwen2_vl"), rows)
     rows.append(row(Image.new("RGB", (56, 56), "green"), [[0, 0, 9, 9]]))
     train(tiny("qwen2_vl"), rows, epochs=1, batch_size=1, box_format="xyxy")
@@ -161,3 +165,32 @@ def test_prose_cannot_refer_to_a_box_that_is_cropped_away(tiny):
     objects = {"bbox": [[0, 0, 0.1, 0.1]], "bbox_type": "norm1"}
     (bad,) = prepared(tiny("llava"), [chat("What is in <bbox>?", "A cat.", image=picture(), objects=objects)]).bad
     assert "leaves out" in bad.cause
+
+
+@pytest.mark.parametrize(
+    ("family", "written"),
+    [
+        ("qwen2_vl", "<|object_ref_start|>tip<|object_ref_end|><|box_start|>(250,500)<|box_end|>"),
+        ("qwen2_5_vl", '[{"point_2d": [28, 56], "label": "tip"}]'),
+        ("qwen3_vl", '[{"point_2d": [250, 500], "label": "tip"}]'),
+        ("llava", "tip: [0.250, 0.500]"),
+    ],
+)
+def test_a_point_is_converted_as_a_box_is_and_read_back(tiny, family, written):
+    given = {"image": Image.new("RGB", (120, 120)), "points": [[30, 60]], "labels": ["tip"]}
+    found = example(tiny(family), given, box_format="xyxy")
+    assert targets(tiny(family), found)[0].strip().startswith(written)
+    assert read_boxes(written, found.images[0], pretrained(tiny(family)).image_processor) == [
+        Box("tip", (0.25, 0.5) * 2)
+    ]
+
+
+def test_a_point_in_the_text_gets_the_warning_of_boxes(tiny):
+    found = example(tiny("qwen2_5_vl"), chat("Q", '{"coordinate": [90, 60]}', image=Image.new("RGB", (120, 120))))
+    assert box_notes(found, pretrained(tiny("qwen2_5_vl")).image_processor) == ["resized_text_points"]
+
+
+def test_a_box_format_that_nothing_uses_is_an_error(tiny, capsys):
+    Image.new("RGB", (30, 30)).save("a.png")
+    assert run(tiny("qwen2_vl"), jsonl(Path("a.jsonl"), chat("Q", "A", image="a.png")), "--box-format", "xywh") == 2
+    assert "--box-format" in capsys.readouterr().err

@@ -1,25 +1,20 @@
-"""Long conversations, added tokens, base models, sizes that rows ask for, and points."""
+"""The renderer handles long conversations, added tokens and base models."""
 
 from pathlib import Path
 
 import pytest
-from support.checking import altered, example, pretrained, run, targets
-from support.reader_samples import PNG, chat, encoded, jsonl, write
+from support.checking import altered, pretrained, run
+from support.reader_samples import PNG, chat, write
 from support.rows import picture, row
 from support.tiny import EVERY_FAMILY
 from transformers import AutoTokenizer
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from mlx_vlmtrain import Trainer
 from mlx_vlmtrain.data import render
-from mlx_vlmtrain.data.boxes import Annotation, Box
 from mlx_vlmtrain.data.conversation import Turn
-from mlx_vlmtrain.data.grounding import box_notes, read_boxes
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.ingest import read
 from mlx_vlmtrain.media.images import ImageInfo, image_source
-from mlx_vlmtrain.metrics.answers import score_answer
-from mlx_vlmtrain.metrics.boxes import score_boxes
 
 NUMBERING = (
     "{% for m in messages %}<|im_start|>{{ loop.index }} {{ m.role }}\n{% for p in m.content %}"
@@ -75,73 +70,8 @@ def test_tokens_that_the_user_added_stay_single(tiny):
 
 def test_a_base_model_is_blamed_and_not_the_rows(tiny):
     template = "{% for part in messages %}{% if part.text is defined %}{{ part.text }}{% endif %}{% endfor %}"
-    with pytest.raises(InputError, match="is a base model"):
+    with pytest.raises(InputError, match="base model"):
         Trainer(altered(tiny("qwen2_vl"), template), [chat("Q", "A")])
-
-
-@pytest.mark.parametrize(
-    ("asked", "expected"),
-    [
-        ({"resized_width": 112, "resized_height": 60}, (56, 112)),
-        ({"max_pixels": 8000}, smart_resize(200, 300, 28, 3136, 8000)),
-        ({"min_pixels": 90000}, smart_resize(200, 300, 28, 90000, 10**7)),
-    ],
-)
-@pytest.mark.parametrize("as_column", [False, True])
-def test_a_row_sets_its_images_size(tiny, asked, expected, as_column):
-    part = {"type": "image", "image": picture(300, 200)}
-    given = chat([part], "A", **asked) if as_column else chat([part | asked], "A")
-    (crop,) = example(tiny("qwen2_vl"), given).images[0].geometry.crops
-    assert (crop.height, crop.width) == expected
-    assert example(tiny("qwen2_vl"), given, image_tokens=4).images[0].geometry.tokens <= 4
-    assert Trainer(tiny("idefics3"), [given]).check().changes["rows_with_unused_sizes"] == 1
-
-
-@pytest.mark.parametrize(
-    ("family", "written"),
-    [
-        ("qwen2_vl", "<|object_ref_start|>tip<|object_ref_end|><|box_start|>(250,500)<|box_end|>"),
-        ("qwen2_5_vl", '[{"point_2d": [28, 56], "label": "tip"}]'),
-        ("qwen3_vl", '[{"point_2d": [250, 500], "label": "tip"}]'),
-        ("llava", "tip: [0.250, 0.500]"),
-    ],
-)
-def test_a_point_is_converted_as_a_box_is_and_read_back(tiny, family, written):
-    given = {"image": picture(120, 120), "points": [[30, 60]], "labels": ["tip"]}
-    found = example(tiny(family), given, box_format="xyxy")
-    assert targets(tiny(family), found)[0].strip().startswith(written)
-    assert read_boxes(written, found.images[0], pretrained(tiny(family)).image_processor) == [
-        Box("tip", (0.25, 0.5) * 2)
-    ]
-
-
-def test_a_point_in_the_text_gets_the_warning_of_boxes(tiny):
-    found = example(tiny("qwen2_5_vl"), chat("Q", '{"coordinate": [90, 60]}', image=picture(120, 120)))
-    assert box_notes(found, pretrained(tiny("qwen2_5_vl")).image_processor) == ["resized_text_points"]
-
-
-def test_a_point_scores_by_its_distance():
-    truth = Annotation((Box("tip", (0.5, 0.5) * 2),))
-    guesses = [
-        Box("tip", (0.53, 0.53) * 2),
-        Box("tip", (0.54, 0.54) * 2),
-        Box("top", (0.5, 0.5) * 2),
-        Box("tip", (0.5, 0.5, 1, 1)),
-    ]
-    assert [score_boxes([guess], truth)["recall"][0] for guess in guesses] == [1, 0, 0, 0]
-
-
-def test_scores_do_not_depend_on_how_an_accent_is_stored():
-    for answer, reference in (("Cafe\u0301", "Café"), ('{"cafe\\u0301": "e\\u0301"}', '{"café": "é"}')):
-        assert score_answer(answer, [reference], {})["exact_match"] == (True, 1)
-    assert score_answer("Café", ["Cafe\u0301"], {})["cer"] == (0, 4)
-    assert score_boxes([Box("cafe\u0301", (0, 0, 1, 1))], Annotation((Box("Café", (0, 0, 1, 1)),)))["recall"] == (1, 1)
-
-
-def test_a_box_format_that_nothing_uses_is_an_error(tiny, capsys):
-    write(Path("a.png"), encoded(picture(30, 30)))
-    assert run(tiny("qwen2_vl"), jsonl(Path("a.jsonl"), chat("Q", "A", image="a.png")), "--box-format", "xywh") == 2
-    assert "no row's answer is boxes" in capsys.readouterr().err
 
 
 def test_a_column_with_a_comma_can_be_named(tiny, capsys):

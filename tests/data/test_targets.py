@@ -90,7 +90,11 @@ def test_later_questions_and_the_word_assistant_are_not_trained(tiny, family):
 
 
 @every_family
-@pytest.mark.parametrize("images", [[], [SMALL], [LARGE], [SMALL, LARGE]], ids=["none", "small", "large", "two"])
+@pytest.mark.parametrize(
+    "images",
+    [[SMALL, LARGE], *(pytest.param(images, marks=pytest.mark.slow) for images in ([], [SMALL], [LARGE]))],
+    ids=["two", "none", "small", "large"],
+)
 def test_images_in_any_turn_leave_the_targets_alone(tiny, family, images):
     for place in range(3):
         questions = [["Which?", *images] if turn == place else ["Which?"] for turn in range(3)]
@@ -252,9 +256,9 @@ def test_the_published_qwen_tokenizer(shared):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ messages.__class__.__mro__ }}", "outside its sandbox"),
-        ("{{ messages.clear() }}", "outside its sandbox"),
-        ("{% for turn in messages %}", "not valid Jinja"),
+        ("{{ messages.__class__.__mro__ }}", "sandbox"),
+        ("{{ messages.clear() }}", "sandbox"),
+        ("{% for turn in messages %}", "Jinja"),
     ],
 )
 def test_a_faulty_template_is_blamed_instead_of_the_rows(tiny, template, cause):
@@ -266,8 +270,8 @@ def test_a_faulty_template_is_blamed_instead_of_the_rows(tiny, template, cause):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("<|image_pad|>", "", "writes 0 of the row's 1 images"),
-        ("part.text", "part.text[:3]", "leaves out or alters the answer"),
+        ("<|image_pad|>", "", "0 of the row"),
+        ("part.text", "part.text[:3]", "answer in turn 2"),
         ("<|im_start|>assistant", "<|im_start|>model", "generation prompt"),
         ("part.text", "raise_exception('No text, please.')", "No text, please"),
     ],

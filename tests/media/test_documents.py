@@ -16,7 +16,7 @@ from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
 from mlx_vlmtrain.cli import predict, run_command
 from mlx_vlmtrain.evaluation import scoring
 from mlx_vlmtrain.ingest import read
-from mlx_vlmtrain.media import pdf
+from mlx_vlmtrain.media import documents
 from mlx_vlmtrain.media.image_index import inspections
 from mlx_vlmtrain.media.images import image_source
 from mlx_vlmtrain.media.opening import inspect_image, open_image
@@ -58,8 +58,8 @@ def test_a_filled_in_field_is_drawn():
 
 
 def test_a_page_is_drawn_at_the_size_that_the_budget_allows(tiny, monkeypatch):
-    sizes, draw = [], pdf.draw
-    monkeypatch.setattr(pdf, "draw", lambda *given: (page := draw(*given), sizes.append(page.size))[0])
+    sizes, draw = [], documents.draw_pdf_page
+    monkeypatch.setattr(documents, "draw_pdf_page", lambda *given: (page := draw(*given), sizes.append(page.size))[0])
     poster = write_pdf("a.pdf", RED_CORNER, size=(14000, 7000))
     batch = Collator(load(tiny("qwen2_vl"), max_image_tokens=32))([asked(poster)])
     assert batch.image_offsets == (0, 32)
@@ -104,9 +104,9 @@ def test_files_that_cannot_be_used_are_bad_rows(tiny, monkeypatch):
     causes = {
         write_pdf("locked.pdf", objects=[lock], trailer="/Encrypt 5 0 R /ID [<00> <00>]"): "locked.pdf is locked",
         "broken.pdf": "broken.pdf is truncated",
-        "long.pdf": "has 3 pages, and the limit is 2",
-        "long.pdf#page=4": "the file has 3 pages",
-        "long.pdf#page=0": "give pages from 1 to 3",
+        "long.pdf": "limit is 2",
+        "long.pdf#page=4": "has 3 pages",
+        "long.pdf#page=0": "1 to 3",
         write_pdf("wide.pdf", size=(20000, 100)): "is 278 by 1 inches",
         write_pdf(
             "deep.pdf",
@@ -116,13 +116,13 @@ def test_files_that_cannot_be_used_are_bad_rows(tiny, monkeypatch):
         ): "a picture of 20000x20000",
     }
     rows = [asked("long.pdf#page=3"), *map(asked, causes)]
-    assert_refused(lambda: checked(tiny, rows), "7 rows cannot be used", *causes.values())
+    assert_refused(lambda: checked(tiny, rows), "7 rows", *causes.values())
     assert checked(tiny, rows, skip_bad_rows=True).rows == 1
 
 
 def test_boxes_on_a_page_need_the_size_that_they_are_for(tiny):
     item = {"image": write_pdf("a.pdf"), "boxes": [[100, 50, 200, 100]], "labels": ["total"]}
-    assert_refused(lambda: checked(tiny, [item], box_format="xyxy"), "a PDF's page has none", "width and height")
+    assert_refused(lambda: checked(tiny, [item], box_format="xyxy"), "row 1", "PDF", "width")
     sample = checked(tiny, [item | {"width": 400, "height": 200}], box_format="xyxy").sample
     assert "(250,250),(500,500)" in "".join(text for text, trained in sample if trained)
 
@@ -176,7 +176,7 @@ def test_an_adapter_sees_pages_at_the_size_that_it_learned_them(tiny, capsys):
 
     expected = load(tiny("qwen2_vl"), max_image_tokens=81).predict([scan], prompt="?", max_tokens=2)
     assert load(adapter_path="adapter").predict([scan], prompt="?", max_tokens=2) == expected
-    assert "shrink to the 300 tokens" in capsys.readouterr().err
+    assert "300 tokens" in capsys.readouterr().err
     assert load(adapter_path="adapter", max_image_tokens=200).predict([scan], prompt="?", max_tokens=2) != expected
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image, ImageFile
@@ -94,7 +95,7 @@ def test_a_huge_image_is_decoded_alone(monkeypatch):
 def test_processes_share_an_index(tmp_path, decoded):
     paths = [write(tmp_path / f"{part}-{i}.png", PNG) for part in "ab" for i in range(300)]
     script = (
-        "import sys, pathlib; from mlx_vlmtrain.data.media import image_index, images; here = pathlib.Path(); "
+        "import sys, pathlib; from mlx_vlmtrain.media import image_index, images; here = pathlib.Path(); "
         "list(image_index.inspections(map(images.image_source, here.glob(sys.argv[1])), here / 'cache'))"
     )
     children = [subprocess.Popen([sys.executable, "-c", script, pattern]) for pattern in ("a-*", "b-*")]
@@ -142,10 +143,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(image_sources, "_copies", {})
-    monkeypatch.setattr(downloads._RETRIES, "backoff_factor", 0)
+    monkeypatch.setattr(downloads, "time", SimpleNamespace(monotonic=time.monotonic, sleep=(pauses := []).append))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        server.sent_whole = []
+        server.sent_whole, server.pauses = [], pauses
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -170,12 +171,17 @@ def test_a_cleared_cache_is_downloaded_again(tmp_path, server):
     assert (source.read(), len(server.requests)) == (PNG, 2)
 
 
-def test_a_busy_server_is_asked_again_after_a_bounded_pause(server, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(time, "sleep", pauses.append)
+def test_a_busy_server_is_asked_again_after_a_bounded_pause(server):
     assert image_source(f"{server.url}/busy").read() == PNG
-    assert [pause for pause in pauses if pause >= 1] == [30, 30]
+    assert server.pauses == [30, 30]
     assert 429 not in server.sent_whole
+
+
+def test_a_server_that_names_no_pause_gets_longer_ones(server):
+    source = image_source(f"{server.url}/down")
+    assert inspect_images([source], None)[source].kind == "download failed"
+    assert server.pauses == [0, 1, 2]
+    assert 503 not in server.sent_whole
 
 
 def test_the_proxy_of_the_environment_is_used(server, monkeypatch):

@@ -157,3 +157,25 @@ def test_two_dots_after_a_link_lead_to_its_targets_parent(tmp_path):
     (tmp_path / "real" / "labels").mkdir()
     (tmp_path / "link").symlink_to(tmp_path / "real" / "labels")
     assert image_source("../a.png", tmp_path / "link").read() == PNG
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("JPEG2000", {}),
+        ("JPEG2000", {"no_jp2": True}),
+        ("PPM", {}),
+        ("TIFF", {"big_tiff": True}),
+        ("WEBP", {"lossless": True}),
+    ],
+)
+def test_rarer_formats_are_known_by_their_first_bytes(form, options):
+    assert opened(encoded(NOISE, form, **options)).tobytes() == NOISE.tobytes()
+
+
+def test_an_unloaded_image_gives_its_file_unless_a_draft_has_shrunk_it():
+    data = encoded(NOISE, "JPEG")
+    image = Image.open(io.BytesIO(data))
+    assert image_source(image).read() == data
+    image.draft(None, (32, 24))
+    assert opened(image).size == (32, 24)

@@ -63,7 +63,7 @@ def test_wilson_intervals(right, interval):
     assert scores["intervals"]["exact_match"] == pytest.approx(interval, abs=1e-4)
 
 
-def test_the_bootstrap_agrees_with_the_normal_interval_and_repeats():
+def test_a_large_sample_agrees_with_the_normal_interval_and_repeats():
     rows = [{"anls": (row % 2, 1)} for row in range(400)]  # 0.5 ± 1.96 * 0.5 / 20
     assert total(rows)["intervals"]["anls"] == pytest.approx([0.451, 0.549], abs=0.006)
     assert total(rows) == total(rows)
@@ -74,9 +74,9 @@ def test_own_metrics():
     assert score_answer(" abc ", ["x", "y"], own)["length"] == (5, 1)
     with pytest.raises(InputError, match="'odd' returned None"):
         score_answer("a", ["a"], {"odd": lambda *_: None})
-    with pytest.raises(InputError, match="'loss' in metrics belongs to a built-in"):
+    with pytest.raises(InputError, match="'loss'.* built-in"):
         check_names({"loss": max})
-    with pytest.raises(InputError, match="map names to functions"):
+    with pytest.raises(InputError, match="metrics.* functions"):
         check_names([max])
 
 

@@ -13,7 +13,7 @@ from mlx_vlmtrain.data.boxes import Annotation, Box
 from mlx_vlmtrain.data.grounding import NO_OBJECTS
 from mlx_vlmtrain.inference.engine import Engine
 from mlx_vlmtrain.inference.sampler import Drawn
-from mlx_vlmtrain.metrics.answers import total
+from mlx_vlmtrain.metrics.answers import score_answer, total
 from mlx_vlmtrain.metrics.boxes import score_boxes
 
 
@@ -106,3 +106,21 @@ def test_the_gallery_draws_true_and_predicted_boxes(tiny, monkeypatch):
     assert greenness[228:233].min() < -30
     first = json.loads(json.dumps(evaluation.predictions[0].to_dict()))
     assert first["boxes"]["tuned"] == [{"label": "cat", "corners": [0.6, 0, 1, 1]}]
+
+
+def test_a_point_scores_by_its_distance():
+    truth = Annotation((Box("tip", (0.5, 0.5) * 2),))
+    guesses = [
+        Box("tip", (0.53, 0.53) * 2),
+        Box("tip", (0.54, 0.54) * 2),
+        Box("top", (0.5, 0.5) * 2),
+        Box("tip", (0.5, 0.5, 1, 1)),
+    ]
+    assert [score_boxes([guess], truth)["recall"][0] for guess in guesses] == [1, 0, 0, 0]
+
+
+def test_scores_do_not_depend_on_how_an_accent_is_stored():
+    for answer, reference in (("Cafe\u0301", "Café"), ('{"cafe\\u0301": "e\\u0301"}', '{"café": "é"}')):
+        assert score_answer(answer, [reference], {})["exact_match"] == (True, 1)
+    assert score_answer("Café", ["Cafe\u0301"], {})["cer"] == (0, 4)
+    assert score_boxes([Box("cafe\u0301", (0, 0, 1, 1))], Annotation((Box("Café", (0, 0, 1, 1)),)))["recall"] == (1, 1)

@@ -20,9 +20,8 @@ def test_intervals_cover_the_truth(pictures, share, most_rows):
     random, covered = np.random.default_rng(0), np.zeros(2)
     for _ in range(TRIALS):
         rows = random.integers(1, most_rows + 1, pictures).astype(float)
-        chances = random.beta(
-            share / 2, (1 - share) / 2, pictures
-        )  # a picture's rows are mostly right, or mostly wrong
+        # A picture's rows are mostly right, or mostly wrong.
+        chances = random.beta(share / 2, (1 - share) / 2, pictures)
         first, second = (random.binomial(rows.astype(int), own).astype(float) for own in (chances, 0.7 * chances))
         low, high = interval(first, rows)
         least, most = difference_interval(np.stack([first, rows], 1), np.stack([second, rows], 1))

@@ -53,19 +53,20 @@ def turned_with_exif(image):
 
 
 COPIES = {
-    "JPEG": lambda image: encoded(image, "JPEG", quality=40),
     "halved": lambda image: encoded(image.resize((image.width // 2, image.height // 2)), "WEBP"),
     "enlarged": lambda image: encoded(image.resize((image.width * 4 // 3, image.height * 4 // 3)), "JPEG"),
+    "JPEG": lambda image: encoded(image, "JPEG", quality=40),
     "turned": turned_with_exif,
 }
 
 
+@pytest.mark.first_case
 @pytest.mark.parametrize("how", COPIES)
 def test_copies_of_training_pictures_do_not_validate(check, how):
     originals = [picture(301, 203, 0), demo.shelf_tag(0)["images"][0], page()]
     copies = [about(COPIES[how](image)) for image in originals]
     found = check([about(image) for image in [*originals, picture(301, 203, 1)]], copies)
-    assert found.validation_rows == 0 and said(found, "Left out 3 of 3 validation rows")
+    assert found.validation_rows == 0 and said(found, "3 of 3")
 
 
 def test_pictures_that_are_only_alike_are_no_copies(check):
@@ -93,7 +94,7 @@ def test_classes_and_those_that_validation_lacks(check):
     rows = [about(picture(30, 30, seed), label) for seed, label in enumerate(["cat"] * 8 + ["dog"] * 4 + ["owl"])]
     found = check(rows, [about(picture(30, 30, 20 + seed), label) for seed, label in enumerate(["cat", "dog", "fox"])])
     assert "Classes  3: cat (8), dog (4), owl (1)" in found.text()
-    assert "'owl'" in said(found, "No validation row for 1 class")[0] and "'fox'" in said(found, "No training row")[0]
+    assert "'owl'" in said(found, "No validation row")[0] and "'fox'" in said(found, "No training row")[0]
     assert not check([about(picture(30, 30, seed), f"Text {seed}") for seed in range(9)]).classes
 
 

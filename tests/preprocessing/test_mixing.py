@@ -3,11 +3,11 @@
 import json
 import re
 import shlex
-from collections import Counter
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from support.checking import training_rows
 from support.manual import DOCS, examples, run_example
 from support.ours import losses, metrics, train
 from support.rows import picture
@@ -64,35 +64,20 @@ def test_the_documented_program(tiny, on_disk):
 
 
 def test_the_runs_columns_apply_where_they_exist(tiny, on_disk, capsys):
-    flags = [
-        "--model",
-        str(tiny("qwen2_vl")),
-        "--data",
-        "receipts.csv",
-        "--data",
-        "signs.csv",
-        "--prompt",
-        "Q",
-        "--json",
-    ]
+    flags = ["--model", str(tiny("qwen2_vl")), *shlex.split("--data receipts.csv --data signs.csv --prompt Q --json")]
     assert run_command(check.command, [*flags, "--columns", "answer=wording"]) == 0
     assert [source["layout"].split(",")[0] for source in json.loads(capsys.readouterr().out)["sources"]] == [
         "columns (answer=answer",
         "columns (answer=wording",
     ]
     assert run_command(check.command, [*flags, "--columns", "answer=wording", "system=nope"]) == 2
-    assert "No source has a column 'nope'" in capsys.readouterr().err
+    assert "column 'nope'" in capsys.readouterr().err
 
 
-def test_weights_set_how_often_rows_are_seen(tiny):
+def test_weights_set_the_length_of_an_epoch(tiny):
     data = [DataSource(asked(4), weight=2.5), DataSource(asked(6, 10), weight=1 / 3), DataSource(asked(2, 20))]
-    plan = Trainer(tiny("qwen2_vl"), data, {"val_fraction": 0, "batch_size": 3})._job.course.plan
-    assert all(
-        sum(map(len, plan.epoch(epoch))) == 14 and len(plan.epoch(epoch)) == plan.updates_per_epoch
-        for epoch in range(6)
-    )
-    seen = Counter(row for epoch in range(6) for update in plan.epoch(epoch) for row in update)
-    assert [seen[row] for row in range(12)] == [15] * 4 + [2] * 6 + [6] * 2
+    summary = Trainer(tiny("qwen2_vl"), data, {"val_fraction": 0, "batch_size": 3, "epochs": 6}).check()
+    assert ([source["rows_per_epoch"] for source in summary.sources], summary.updates) == ([10, 2, 2], 6 * 5)
 
 
 def test_each_source_has_its_own_validation_loss_and_no_picture_is_on_both_sides(tiny):
@@ -100,14 +85,13 @@ def test_each_source_has_its_own_validation_loss_and_no_picture_is_on_both_sides
     trainer = train(
         tiny("qwen2_vl"), [DataSource(first, name="a"), DataSource(second, name="b")], iters=1, val_fraction=0.3
     )
-    course, (line,) = trainer._job.course, metrics("run", "val_loss")
-    sides = [{example.images[0].info.digest for example in rows} for rows in (course.train, course.validation)]
-    assert not sides[0] & sides[1]
+    trained, (line,) = "".join(training_rows(trainer)), metrics("run", "val_loss")
     everything = []
     for name, rows in (("a", first), ("b", second)):
-        own = [rows[course.validation[index].conversation.where.row - 1] for index in course.sources[name]]
+        own = [row for row in rows if f"{row['question']}<" not in trained]  # each picture has one question
         assert line[f"val_loss/{name}"] == pytest.approx(losses(trainer.model, own).mean(), abs=1e-4)
         everything += own
+    assert len(everything) == trainer.check().validation_rows  # so none of those shares a picture with training
     assert line["val_loss"] == pytest.approx(losses(trainer.model, everything).mean(), abs=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Ways to encode and check rows without loading weights."""
+"""These helpers build examples and check rows without loading weights."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ def decode(folder, ids):
 
 
 def targets(folder, item):
-    """The text of each unbroken run of targets."""
+    """Returns the text of each unbroken run of targets."""
     runs = []
     for sequence in item.sequences:
         tokens, is_target, _ = sequence.expand()
@@ -44,7 +44,7 @@ def targets(folder, item):
 
 
 def altered(folder, template=None, **image_settings):
-    """A copy of a checkpoint without its weights, in the test's own folder."""
+    """Copies a checkpoint without its weights into the test's folder, with another template or image settings."""
     copy = Path.cwd() / f"model-{len(list(Path.cwd().glob('model-*')))}"
     shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.safetensors*"), copy_function=shutil.copyfile)
     copy.chmod(0o755)
@@ -62,3 +62,8 @@ def run(folder, data, *flags, command=check.command):
 def summary(capsys, folder, data, *flags):
     assert run(folder, data, "--json", *flags) == 0
     return json.loads(capsys.readouterr().out)
+
+
+def training_rows(trainer):
+    """Returns the text of each row that a trainer trains on, with its targets in double brackets."""
+    return [str(trainer.row(index)) for index in range(trainer.check().rows)]

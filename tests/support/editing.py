@@ -1,4 +1,4 @@
-"""Changed copies of checkpoints and adapters, and the errors that they cause."""
+"""These helpers change copies of checkpoints and adapters, and check the errors that follow."""
 
 import json
 import shutil
@@ -22,14 +22,14 @@ def edit_json(file, section=None, **changes):
 
 
 def edit_tensors(file, change):
-    """`change` maps the file's tensors to new ones."""
+    """Rewrites a safetensors file with what `change` makes of its tensors."""
     tensors = mx.load(str(file))
     mx.eval(tensors)
     mx.save_safetensors(str(file), change(tensors), {"format": "pt"})
 
 
 def assert_refused(action, *fragments):
-    """A flag among the `fragments` stands for its argument."""
+    """Asserts that `action` raises an InputError that holds each fragment. A flag stands for its argument."""
     with pytest.raises(InputError) as caught:
         action()
     for fragment in fragments:

@@ -1,4 +1,4 @@
-"""Video files and PDFs for tests."""
+"""These helpers write video files, PDFs and TIFFs."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -11,13 +11,13 @@ from support.rows import picture
 
 
 def moving(width, height, count, seed=0):
-    """Frames of a picture that slides, so that no two are alike."""
+    """Returns frames of a picture that slides, so that no two are alike."""
     still = np.asarray(picture(width, height, seed))
     return [Image.fromarray(np.roll(still, 3 * index, axis=1)) for index in range(count)]
 
 
 def greys(count, size=(64, 48)):
-    """Frames whose brightness tells their number, through `number_of`."""
+    """Returns frames whose brightness tells their number, through `number_of`."""
     return [Image.new("RGB", size, (8 + 4 * index,) * 3) for index in range(count)]
 
 
@@ -26,7 +26,7 @@ def number_of(frame):
 
 
 def write_clip(path, frames, fps=10, codec="libx264", times=None, turn=None, pix_fmt="yuv420p", muxing=None, **options):
-    """`times` are in seconds, for a rate that varies. `turn` is the display's, as PyAV takes it."""
+    """Writes a video. `times`, in seconds, give a rate that varies. `turn` is the display's, as PyAV takes it."""
     options |= {"x265-params": "log-level=none"} if codec == "libx265" else {}
     with av.open(str(path), "w", options=muxing) as container:
         stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), options)
@@ -49,14 +49,14 @@ def every_frame(path):
 
 
 def write_scan(path, pages, keep_tags=False):
-    """A PDF or a TIFF, by its name, with a picture on each page."""
+    """Writes a PDF or a TIFF, by its name, with a picture on each page."""
     first, *others = pages if keep_tags else [page.copy() for page in pages]  # saving leaves settings on an image
     first.save(path, save_all=True, append_images=others, resolution=300)
     return str(path)
 
 
 def write_pdf(path, content="", size=(200, 100), page="", catalog="", objects=(), trailer=""):
-    """One page with these drawing commands. `objects` are numbered from 5."""
+    """Writes a PDF of one page with these drawing commands. `objects` are numbered from 5."""
     bodies = [
         f"<< /Type /Catalog /Pages 2 0 R {catalog} >>",
         "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",

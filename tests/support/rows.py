@@ -1,11 +1,11 @@
-"""Pictures and conversations for tests."""
+"""These helpers make pictures and conversations."""
 
 import numpy as np
 from PIL import Image
 
 
 def picture(width, height, seed=0):
-    """Smooth colour plus noise: no two seeds look alike, and no picture looks like its mirror image."""
+    """Returns smooth colour plus noise: no two seeds look alike, and no picture looks like its mirror image."""
     random = np.random.default_rng(seed)
     anchors = Image.fromarray(random.integers(0, 256, (3, 4, 3), dtype=np.uint8))
     smooth = np.asarray(anchors.resize((width, height), Image.Resampling.BICUBIC))
@@ -13,7 +13,7 @@ def picture(width, height, seed=0):
 
 
 def row(*turns, system=None):
-    """A row whose turns alternate user and assistant. Each is a string, or a list of strings and images."""
+    """Returns a row whose turns alternate user and assistant. Each is a string, or a list of strings and images."""
     messages = [{"role": "system", "content": [_part(system)]}] if system else []
     images = []
     for index, turn in enumerate(turns):
@@ -28,7 +28,7 @@ def _part(part):
 
 
 def ragged_rows():
-    """Rows with 0, 1, 2 and 3 images, then a multi-turn row. The two-image row has a system turn."""
+    """Returns rows with 0, 1, 2 and 3 images, then a multi-turn row. The two-image row has a system turn."""
     return [
         row("How many are there?", "three"),
         # 5 x 3 merged patches for Qwen2.5-VL, whose tiny windows are 2 x 2.
@@ -44,7 +44,7 @@ def ragged_rows():
 
 
 def held_out_rows():
-    """Rows like the first two ragged ones, which share no picture or question with them."""
+    """Returns rows like the first two ragged ones, which share no picture or question with them."""
     return [row("How many is this?", "three"), row([picture(140, 84, 11), "What colour is this?"], "red and green")]
 
 

@@ -1,15 +1,17 @@
 """A row's side follows from the row, and rows that share a picture, a document or a clip stay together."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checking import examples
+from support.checking import examples, training_rows
 from support.media import moving, write_clip, write_scan
 from support.rows import picture
 
 from mlx_vlmtrain import Trainer
 from mlx_vlmtrain.preprocessing.digests import pictures_of
-from mlx_vlmtrain.preprocessing.hold_out import hold_out
+from mlx_vlmtrain.preprocessing.splits import hold_out
 from mlx_vlmtrain.preprocessing.trained_on import TrainedOn
 from mlx_vlmtrain.runs.migrations import _positions_held
 
@@ -31,11 +33,12 @@ def held_pictures(rows, seed, share=0.3, earlier=None, are_classes=False):
     return {pictures_of(row)[0] for row in hold_out([rows], share, seed, earlier or TrainedOn(), are_classes)}
 
 
-def sides(tiny, rows, **settings):
-    splits = Trainer(tiny("qwen2_vl"), rows, settings)._job.splits
-    return [
-        [image.source for example in part for image in example.images] for part in (splits.train, splits.validation)
-    ]
+def assert_kept_together(tiny, rows, **settings):
+    """Asserts that some rows are held out, and that rows with one question are all on the same side."""
+    trainer = Trainer(tiny("qwen2_vl"), rows, settings)
+    trained, counts = "".join(training_rows(trainer)), Counter(row["question"] for row in rows)
+    assert all(trained.count(question) in (0, count) for question, count in counts.items())
+    assert trainer.check().validation_rows == len(rows) - trainer.check().rows > 0
 
 
 @given(st.sets(NUMBERS, max_size=40), st.sets(NUMBERS, max_size=40), st.sets(NUMBERS), st.randoms(), SEEDS)
@@ -68,8 +71,9 @@ def test_no_run_holds_out_what_one_before_it_trained_on(rows, runs):
 
 def test_answers_that_occur_once_are_held_out_beside_a_common_one(tiny):
     rows = [{"question": f"Code {n}?", "answer": f"Z{n}" if n % 2 else "none"} for n in range(200)]
-    held = [row.conversation.labels[0] for row in Trainer(tiny("qwen2_vl"), rows)._job.splits.validation]
-    assert 5 <= held.count("none") <= len(held) - 5
+    trainer = Trainer(tiny("qwen2_vl"), rows)
+    common_held = 100 - "".join(training_rows(trainer)).count("[[none")
+    assert 5 <= common_held <= trainer.check().validation_rows - 5
 
 
 def test_windows_over_frames_leave_nothing_to_hold_out_and_the_run_says_so(tiny):
@@ -77,7 +81,7 @@ def test_windows_over_frames_leave_nothing_to_hold_out_and_the_run_says_so(tiny)
         picture(28, 28, number).save(f"{number}.png")
     rows = [{"video": [f"{n}.png", f"{n + 1}.png"], "question": "Q", "answer": "a"} for n in range(15)]
     summary = Trainer(tiny("qwen2_vl"), rows).check()
-    assert summary.validation_rows == 0 and "No rows can be held out" in summary.warnings[0]
+    assert summary.validation_rows == 0 and "held out" in summary.warnings[0]
 
 
 def test_pages_of_a_document_and_parts_of_a_clip_stay_together(tiny):
@@ -85,21 +89,20 @@ def test_pages_of_a_document_and_parts_of_a_clip_stay_together(tiny):
     for number in range(4):
         scan = write_scan(f"{number}.tiff", [picture(28, 28, 3 * number + page) for page in range(3)])
         clip = write_clip(f"{number}.mp4", moving(32, 32, 20, 50 + number))
-        rows += [{"image": f"{scan}#page={page}"} for page in (1, 2, 3)]
-        rows += [{"video": clip, "video_start": start, "video_end": start + 1} for start in (0, 1)]
+        rows += [{"image": f"{scan}#page={page}", "question": f"Scan {number}?"} for page in (1, 2, 3)]
+        rows += [
+            {"video": clip, "video_start": start, "video_end": start + 1, "question": f"Clip {number}?"}
+            for start in (0, 1)
+        ]
     for seed in range(3):
-        found = sides(tiny, [row | {"question": "Q", "answer": "a"} for row in rows], val_fraction=0.4, seed=seed)
-        trained, held = ({source.files[0].name for source in side} for side in found)
-        assert held and trained.isdisjoint(held)
+        assert_kept_together(tiny, [row | {"answer": "a"} for row in rows], val_fraction=0.4, seed=seed)
 
 
 def test_a_copy_that_was_saved_again_is_not_held_out_against_its_original(tiny):
     originals = [picture(120, 90, seed) for seed in range(12)]
     images = [*originals, *(image.resize((80, 60)) for image in originals[:6])]
-    rows = [{"image": image, "question": f"{number % 12}", "answer": "a"} for number, image in enumerate(images)]
-    splits = Trainer(tiny("qwen2_vl"), rows, {"val_fraction": 0.5})._job.splits
-    trained, held = ({row.conversation.turns[0].text for row in part} for part in (splits.train, splits.validation))
-    assert held and trained.isdisjoint(held)
+    rows = [{"image": image, "question": f"Q{number % 12}?", "answer": "a"} for number, image in enumerate(images)]
+    assert_kept_together(tiny, rows, val_fraction=0.5)
 
 
 @pytest.mark.parametrize(("seed", "held"), [(0, {9, 2, 4}), (1, {0, 5, 7})])
