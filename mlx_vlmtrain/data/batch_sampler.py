@@ -128,10 +128,10 @@ def rank_share(examples: Sequence[Example], indices: Sequence[int], rank: int, r
     It balances tokens, not examples: from the longest down, each goes to the rank with the fewest tokens so far.
     """
     tokens = {index: sum(sequence.length for sequence in examples[index].sequences) for index in indices}
-    loads, mine = [0] * ranks, set()
+    loads, own = [0] * ranks, set()
     for index in sorted(indices, key=lambda index: -tokens[index]):
         lightest = loads.index(min(loads))
         loads[lightest] += tokens[index]
         if lightest == rank:
-            mine.add(index)
-    return [index for index in indices if index in mine]
+            own.add(index)
+    return [index for index in indices if index in own]

@@ -26,6 +26,7 @@ _ORIENTATIONS: dict[tuple[int, ...], int] = {
     **{(1, 0, 0, 1): 1, (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4},
     **{(0, 1, 1, 0): 5, (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8},
 }
+
 PQ, HLG = 16, 18  # FFmpeg's numbers for the two transfer functions, which are those of ITU-T H.273
 _WHITE_NITS = 203  # the brightness of white paper
 _KNEE = 0.75  # light above this share of white is compressed, so that highlights keep some detail

@@ -1,11 +1,11 @@
 """This module counts, chooses and draws the pages of PDFs and TIFFs. Each page is a picture."""
 
 import atexit
+import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from itertools import count
 from typing import IO, Any, Literal, cast
 
 import xxhash
@@ -18,13 +18,15 @@ from ..system.console import counted
 from .image_sources import ImageSource, remembered_digest
 
 Size = tuple[int, int]
-DOTS_PER_INCH = 300  # a page has no pixels. This gives it a size, which the token budget then reduces
-_LONGEST_SIDE = 6000  # pixels, for a poster
+
+DOTS_PER_INCH = 300  # a PDF's page has no pixels. This gives it a size, which the token budget then reduces
+_LONGEST_SIDE = 6000  # pixels; a poster is drawn at fewer dots per inch
 _POINTS_PER_INCH = 72
+_NEW_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and its bits for what is no page
+
 _pdfium_lock = threading.Lock()  # PDFium is not thread-safe, even across documents
 _open_pdf: dict[tuple[ImageSource, str], Any] = {}
 _closing = ExitStack()
-_NEW_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF tag, and its bits for what is no page
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,16 +63,16 @@ def first_page(source: ImageSource) -> int:
 
 def chosen_pages(source: ImageSource, total: int) -> int:
     """Returns how many pages `source` names, in a file that has `total`."""
-    name, count = source.files[0].name, total
+    name, chosen = source.files[0].name, total
     if isinstance(source, Pages):
         if not 1 <= source.first <= source.last <= total:
             cause = f"{source.name} is asked for, but the file has {counted(total, 'page')}"
             raise RowError("missing page", cause, f"give pages from 1 to {total}, the lower number first")
-        count = source.last - source.first + 1
-    if count > limits.MAX_PAGES:
-        cause = f"{source.name} has {count:,} pages, and the limit is {limits.MAX_PAGES:,}"
+        chosen = source.last - source.first + 1
+    if chosen > limits.MAX_PAGES:
+        cause = f"{source.name} has {chosen:,} pages, and the limit is {limits.MAX_PAGES:,}"
         raise RowError("document too large", cause, f"choose some, as in {name}#page=1-10")
-    return count
+    return chosen
 
 
 def each_page(source: ImageSource, count: int) -> list[ImageSource]:
@@ -158,7 +160,7 @@ def tiff_page_offsets(image: Image.Image) -> list[int | None]:
     if not isinstance(image, TiffImageFile) or not image.is_animated:
         return [None]
     pages: list[int | None] = []
-    for frame in count():
+    for frame in itertools.count():
         try:
             image.seek(frame)
         except EOFError:

@@ -34,14 +34,14 @@ def count_classes(splits: Splits) -> tuple[dict[str, int], list[str]]:
     counts: Counter[str] = Counter()
     warnings = []
     for part in splits.parts:
-        rows = splits.validation if len(splits.parts) == 1 else [splits.validation[i] for i in part.validation]
+        validation = splits.validation if len(splits.parts) == 1 else [splits.validation[i] for i in part.validation]
         examples = [splits.train[i] for i in part.train.rows]
-        trained, held = _labels(examples), _labels(rows)
+        trained, held = _labels(examples), _labels(validation)
         if not _are_classes(part, examples, trained + held):
             continue
         counts += trained
         unvalidated = [name for name, _ in reversed(trained.most_common()) if name not in held]
-        if unvalidated and rows:
+        if unvalidated and validation:
             warnings.append(
                 f"No validation row for {_class_count(unvalidated)}, so nothing will show whether that was learned: "
                 f"{listed(unvalidated[:5])}. Give --val-data, or a larger --val-fraction."

@@ -74,9 +74,9 @@ def test_own_metrics():
     assert score_answer(" abc ", ["x", "y"], own)["length"] == (5, 1)
     with pytest.raises(InputError, match="'odd' returned None"):
         score_answer("a", ["a"], {"odd": lambda *_: None})
-    with pytest.raises(InputError, match="'loss'.* built-in"):
+    with pytest.raises(InputError, match=r"'loss'.* built-in"):
         check_names({"loss": max})
-    with pytest.raises(InputError, match="metrics.* functions"):
+    with pytest.raises(InputError, match=r"metrics.* functions"):
         check_names([max])
 
 
