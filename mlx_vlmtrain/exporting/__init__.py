@@ -1,6 +1,6 @@
-"""Taking a tuning to other programs: a PEFT adapter, or a fused model for transformers, mlx-vlm or llama.cpp."""
+"""This package exports a tuning: as a PEFT adapter, or fused into its base for transformers, mlx-vlm or llama.cpp."""
 
 from .pipeline import export_adapter
-from .result import ExportResult
+from .probe import ExportResult
 
 __all__ = ["ExportResult", "export_adapter"]

@@ -1,4 +1,4 @@
-"""README.md for an export: a Hugging Face model card, from the adapter and its run's record."""
+"""This module writes an export's README.md: a Hugging Face model card, made from the adapter and its run's record."""
 
 import html
 import re
@@ -12,14 +12,14 @@ from ..runs.adapters import run_of
 from ..runs.record import RunRecord
 from ..system.own_files import BEST_FOLDER
 from ..training.progress import FINAL
-from .formats import Format
-from .result import ExportResult
+from .format import ExportFormat
+from .probe import ExportResult
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "full": "full tuning"}
 
 
-def card(result: ExportResult, export: Format, tuning: Tuning, published_as: str | None = None) -> str:
-    """One that is published leaves out all that comes from the user's rows or names a place on their disk."""
+def card(result: ExportResult, export: ExportFormat, tuning: Tuning, published_as: str | None = None) -> str:
+    """Returns the model card. One that is published leaves out what comes from the user's rows or names their disk."""
     pretrained, files, is_private = export.pretrained, export.files, published_as is None
     base = pretrained.name if is_private or pretrained.revision else pretrained.folder.name
     header: dict[str, Any] = {
@@ -74,7 +74,7 @@ def card(result: ExportResult, export: Format, tuning: Tuning, published_as: str
 
 
 def _results(adapter: Path, home: Path, run: RunRecord) -> dict[str, Any]:
-    """Those of the results of the run in `home` that are this adapter's."""
+    """Returns those results of the run in `home` that belong to this adapter, which may be one of its checkpoints."""
     progress = run.progress
     if adapter not in (home, home / BEST_FOLDER):
         return {"Checkpoint": adapter.name}
@@ -86,12 +86,12 @@ def _results(adapter: Path, home: Path, run: RunRecord) -> dict[str, Any]:
 
 
 def _code(language: str, text: str) -> str:
-    """In a fence that is longer than any run of backticks inside it."""
+    """Returns a code block whose fence is longer than any run of backticks inside it."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _cell(value: object) -> str:
-    """On one line, with nothing left that Markdown would take for markup."""
+    """Returns a value on one line, with all that Markdown would take for markup escaped."""
     text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
     return re.sub(r"[\\|`*\[\]]|(?<!\w)_|_(?!\w)", r"\\\g<0>", html.escape(text, quote=False))

@@ -1,6 +1,8 @@
-"""An export from start to end: load, probe, write, free, reload, probe again."""
+"""This module runs an export from start to end: load, probe, write, free, reload and probe again."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,15 +17,20 @@ from ..errors import InputError
 from ..loader import ModelSpec, describe, load_model, other_image_settings
 from ..runs.adapters import open_adapter, with_run_settings
 from ..system.console import say, warn
+from ..system.files import scratch_name
 from .card import card
-from .destination import new_folder
-from .formats import FORMATS, Format
-from .precision import fine_enough
-from .probe import Comparison, compare, probe_example, probe_logits
+from .format import ExportFormat
+from .gguf import GgufFormat
+from .hf import HfFormat
+from .mlx import MlxFormat
+from .peft import PeftFormat
+from .probe import ExportResult, ProbeMetrics, compare, probe_example, probe_logits
 from .publishing import Repository
-from .result import ExportResult
+from .weights import sufficient_precision
 
-LEAST_SURVIVING = 0.8
+# A new format is a file, its class here, and its name in config.py.
+FORMATS = {format.name: format for format in (PeftFormat, HfFormat, MlxFormat, GgufFormat)}
+LEAST_SURVIVING = 0.8  # if less of the tuning survives, the export warns
 
 
 @checked_call
@@ -115,9 +122,12 @@ def _check_options(format: str, bits: int | None, dtype: str | None) -> None:
 
 
 def _write_weights(
-    folder: Path, export: Format, probe: Example, may_widen: bool
+    folder: Path, export: ExportFormat, probe: Example, may_widen: bool
 ) -> tuple[Tuning, np.ndarray, np.ndarray]:
-    """Returns the tuning, and the probe's logits without and with it. The network does not outlive this call."""
+    """Writes the weights, and returns the tuning and the probe's logits without and with it.
+
+    The network does not outlive this call.
+    """
     say(f"Loading {export.pretrained.name}.")
     model = load_model(export.spec.base)  # the weights that training saw
     base = probe_logits(model, probe)
@@ -132,7 +142,7 @@ def _write_weights(
         )
     if export.is_fused and may_widen:
         usual = export.precision
-        export.precision = fine_enough(usual, model.engine.network, export.spec)
+        export.precision = sufficient_precision(usual, model.engine.network, export.spec)
         if export.precision != usual:
             export.remark = f"It is in {export.precision.name}, since {usual.name} would round away part of the tuning."
     write = export.weights_writer(folder, model.engine.network, tuning)
@@ -152,7 +162,7 @@ def _system_warnings(spec: ModelSpec) -> list[str]:
     ]
 
 
-def _probe_warnings(export: Format, found: Comparison) -> list[str]:
+def _probe_warnings(export: ExportFormat, found: ProbeMetrics) -> list[str]:
     if found.tuning_survived is None or found.noise is None:
         return [
             f"{export.files.weights_file} does not change the base's logits on the probe. Check that it was trained."
@@ -167,3 +177,48 @@ def _probe_warnings(export: Format, found: Comparison) -> list[str]:
     finer = "Use --dtype float16 or float32" if export.precision.name == "bfloat16" else "Use --dtype float32"
     fixes = {4: "Use --quantization-bits 8, or drop it", 8: "Drop --quantization-bits", None: finer}
     return [f"{cause} {effect}. {fixes[export.bits]}, or use the adapter without fusing it."]
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder, whose contents are at `path` after a clean exit.
+
+    So an export appears whole or not at all, and never takes the place of anything.
+    """
+    # An empty folder is filled, not replaced: it may be a mount point, or a shell's working directory.
+    name = scratch_name()
+    created: list[Path] = []
+    try:
+        _require_free(path)
+        scratch = (path if path.exists() else path.parent) / name
+        created = [parent for parent in scratch.parents if not parent.exists()]
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another --output-path.") from None
+    try:
+        yield scratch
+        _require_free(path, name)  # an export takes minutes
+        if path.exists():
+            for file in sorted(scratch.iterdir(), key=lambda file: file.name.endswith("config.json")):
+                file.rename(path / file.name)
+        else:
+            scratch.rename(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for parent in created:
+            with suppress(OSError):  # it holds the finished export
+                parent.rmdir()
+
+
+def _require_free(path: Path, ours: str = "") -> None:
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise InputError(f"{path} is a file. Give --output-path a new or empty folder.")
+    # Finder leaves .DS_Store in any folder that it has shown.
+    held = sorted(file.name for file in path.iterdir() if file.name not in (ours, ".DS_Store"))
+    if held:
+        raise InputError(
+            f"{path} already holds {held[0]}, and an export never writes over anything. "
+            "Give --output-path a new or empty folder."
+        )

@@ -1,6 +1,7 @@
-"""One fixed question about one small picture, put to the base, the tuned model and the export."""
+"""This module checks an export, by comparing its logits on one fixed example with the base's and the tuned model's."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -19,7 +20,7 @@ _ANSWER = "It is a photo of red, green and blue bands, with no text and 0 people
 
 
 def probe_example(pretrained: Pretrained) -> Example:
-    """Every network gets the same tokens and pixels, so what differs is the weights alone."""
+    """Returns the probe. Every network gets the same tokens and pixels, so that only the weights differ."""
     example_builder = pretrained.example_builder(
         DEFAULT_MAX_SEQ_LENGTH, max(IMAGE_TOKENS, pretrained.image_processor.fewest_image_tokens)
     )
@@ -30,19 +31,23 @@ def probe_example(pretrained: Pretrained) -> Example:
 
 
 def probe_logits(model: LoadedModel, probe: Example) -> np.ndarray:
-    """(answer tokens, vocabulary)"""
+    """Returns the model's logits for the probe's answer, as (answer tokens, vocabulary)."""
     return np.array(model.engine.for_inference().logits(probe).astype(mx.float32))
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ProbeMetrics:
+    """Holds the three metrics that `ExportResult` describes."""
+
     logit_difference: float
     tuning_survived: float | None
     noise: float | None
 
 
-def compare(base: np.ndarray, tuned: np.ndarray, exported: np.ndarray, control: np.ndarray | None = None) -> Comparison:
-    """Splits the export's change into a part along the tuning's change, and the rest.
+def compare(
+    base: np.ndarray, tuned: np.ndarray, exported: np.ndarray, control: np.ndarray | None = None
+) -> ProbeMetrics:
+    """Splits the export's change to the logits into a part along the tuning's change, and the rest.
 
     `control` is from the base quantized as the export was. Without it, rounding could pass for the tuning.
     """
@@ -51,13 +56,54 @@ def compare(base: np.ndarray, tuned: np.ndarray, exported: np.ndarray, control: 
     size = np.linalg.norm(wanted)
     # Below this, the change is float32's own rounding: a new DoRA adapter, for one, is not exactly the identity.
     if size <= 1e-5 * np.linalg.norm(_centred(base)):
-        return Comparison(difference, None, None)
+        return ProbeMetrics(difference, None, None)
     share = np.vdot(found if control is None else _centred(exported - control), wanted) / size**2
     survived = max(1 - abs(1 - float(share)), 0.0)  # only noise can overshoot, so that is a miss too
-    return Comparison(difference, survived, float(np.linalg.norm(found - share * wanted) / size))
+    return ProbeMetrics(difference, survived, float(np.linalg.norm(found - share * wanted) / size))
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:
-    """Adding one number to all of a token's logits changes nothing."""
+    """Subtracts each token's mean logit, which has no effect on its probabilities."""
     wide = logits.astype(np.float64)
     return wide - wide.mean(axis=-1, keepdims=True)
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """Describes a finished export. Its metrics compare the reloaded export with the tuned model, on one probe.
+
+    logit_difference  the largest difference in any logit
+    tuning_survived   how much of the tuning's change to the logits the export makes too: 1 is all, and 0 is none
+    noise             the size of the export's other changes, where the tuning's own is 1
+
+    The last two are None for a tuning that does not change the probe's logits.
+    """
+
+    path: Path
+    format: str
+    description: str
+    size_bytes: int
+    logit_difference: float
+    tuning_survived: float | None
+    noise: float | None
+    warnings: tuple[str, ...]
+    address: str | None = None  # on the Hub, if it was uploaded
+    remark: str = ""  # why its float type is not the base's, if it is not
+
+    @property
+    def probe_text(self) -> str:
+        how = "With the weights rounded as it holds them" if self.format == "gguf" else "Reloaded"
+        difference = (
+            f"{how}, its logits on a probe differ from the tuned model's by at most {self.logit_difference:.2g}."
+        )
+        if self.tuning_survived is None or self.noise is None:
+            return difference
+        return (
+            f"{difference}\n"
+            f"{self.tuning_survived:.0%} of the tuning survives; other changes are {self.noise:.0%} of its size."
+        )
+
+    def __str__(self) -> str:
+        written = f"Wrote {self.description} to {self.path} ({self.size_bytes / 1e6:,.1f} MB)."
+        uploaded = self.address and f"Uploaded it to {self.address}"
+        return "\n".join(filter(None, (written, self.remark, self.probe_text, uploaded)))

@@ -1,4 +1,4 @@
-"""Upload an export to the Hugging Face Hub, without anything of the user's rows or disk."""
+"""This module uploads an export to the Hugging Face Hub, without anything of the user's rows or disk."""
 
 import json
 import re
@@ -19,9 +19,16 @@ from ..system.own_files import EXPORT_FILE, GGUF_FILE, GGUF_VISION_FILE, TRAINED
 
 _PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[^\n]*[/\\]?[^\n]+")
 # These would be loaded in place of the new files. The repository's history keeps them.
-_EARLIER_EXPORT = ["model*.safetensors*", "config.json", "adapter_*", GGUF_FILE, GGUF_VISION_FILE, "Modelfile"]
-_EARLIER_EXPORT += [EXPORT_FILE]
-_OF_THE_ROWS = ("question", "classes", "columns", "subset", "ignore")  # in the export's record
+_EARLIER_EXPORT = [
+    "model*.safetensors*",
+    "config.json",
+    "adapter_*",
+    GGUF_FILE,
+    GGUF_VISION_FILE,
+    "Modelfile",
+    EXPORT_FILE,
+]
+_OF_THE_ROWS = ("question", "classes", "columns", "subset", "ignore")  # keys of the export's record that stay private
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Repository:
     is_public: bool
 
     def check(self) -> None:
-        """Before the work starts. It creates nothing."""
+        """Refuses a bad name, token or visibility before the work starts. It creates nothing."""
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.name, re.ASCII):
             raise InputError(f"--push-to-hub is {self.name!r}. Write it as OWNER/NAME.")
         api = huggingface_hub.HfApi()
@@ -48,7 +55,7 @@ class Repository:
             raise InputError(f"{self.name} exists and is private. Drop --public, or make it public on the Hub.")
 
     def upload(self, folder: Path, card: str) -> str:
-        """Returns the address. `card` stands in for the folder's own, which names the data."""
+        """Uploads the folder and returns its address. `card` replaces the folder's own, which names the data."""
         api = huggingface_hub.HfApi()
         with tempfile.TemporaryDirectory() as staged:
             for file in folder.iterdir():
@@ -73,7 +80,7 @@ def _stage(file: Path, copy: Path, card: str) -> None:
 
 
 def _without_paths(value: Any, key: str = "") -> Any:
-    """Configs record where a model was loaded from."""
+    """Reduces each path in a config to its last name, since configs record where a model was loaded from."""
     if isinstance(value, dict):
         return {name: _without_paths(item, name) for name, item in value.items()}
     is_path = isinstance(value, str) and key.endswith(("path", "file", "dir")) and _PATH.fullmatch(value)
@@ -82,6 +89,7 @@ def _without_paths(value: Any, key: str = "") -> Any:
 
 @contextmanager
 def _explained(kind: type[Exception], what: str, fix: str) -> Iterator[None]:
+    """Turns a failure of the Hub into an error of this `kind`, which says what failed and how to fix it."""
     try:
         yield
     except LocalTokenNotFoundError:

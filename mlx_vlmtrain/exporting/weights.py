@@ -1,31 +1,109 @@
-"""Fuse a tuning into its base, and write the result in shards.
+"""This module fuses a tuning into its base, chooses a dtype that keeps the tuning, and writes the result in shards.
 
 Tensors stay unevaluated until their shard is written. Each then lets go of the weight that it was made from.
 """
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ..adapters.adapter_file import save_tensors
-from ..adapters.tuning import Tuning, adapters
+from ..adapters.tuning import Tuning, adapters, trained_tensors
+from ..kernels.quantized import Quantization
+from ..loader import ModelSpec
 from ..models.family import Family, Naming
-from ..models.layers.basic import Linear, Quantization
-from ..models.network import Network
-from ..models.pretrained.pretrained import INDEX_FILE
-from ..models.pretrained.weights import float_tensors, is_quantized_with_decoder, linears
-from ..models.tensors import Tensors, from_ours
+from ..models.layers.basic import Linear
+from ..models.network import Network, Tensors
+from ..models.pretrained.pretrained import INDEX_FILE, Pretrained
+from ..models.pretrained.weights import attach_weights, float_tensors, is_quantized_with_decoder, linears
+from ..models.tensors import from_ours
 from ..system.console import progress
 from ..system.files import write_json
-from .precision import Precision
 
+MOST_ERROR = 0.04  # the squared error of rounding, as a share of the squared change that the tuning made
 SHARD_BYTES = 2 * 10**9
 _HEAD, _EMBEDDING = "lm_head", "decoder.embed_tokens"
 
 
+@dataclass(frozen=True)
+class Precision:
+    """Holds the dtypes to export in.
+
+    They start as those of the base's files, which a loaded network no longer shows.
+    """
+
+    main: mx.Dtype  # for a quantized base, the dtype of its scales
+    exceptions: Mapping[str, mx.Dtype]  # a 16-bit model may keep a few vectors in float32
+
+    @classmethod
+    def of(cls, pretrained: Pretrained, dtype: str | None) -> "Precision":
+        """Reads the dtypes of the base's files. `dtype`, if given, replaces the main one."""
+        stored = attach_weights(pretrained)
+        vectors = {
+            name: tensor.dtype
+            for name, tensor in tree_flatten(stored.parameters())
+            if tensor.ndim == 1 and not pretrained.family.mlx_offset(name)  # those are widened as they are read
+        }
+        exceptions = {name: own for name, own in vectors.items() if own != stored.dtype}
+        exceptions |= {name: mx.float32 for name in vectors if pretrained.family.needs_float32(name)}
+        return cls(getattr(mx, dtype) if dtype else stored.dtype, exceptions)
+
+    @property
+    def name(self) -> str:
+        return str(self.main).rpartition(".")[2]
+
+    def cast(self, name: str, tensor: mx.array) -> mx.array:
+        is_float = mx.issubdtype(tensor.dtype, mx.floating)
+        return tensor.astype(self.exceptions.get(name, self.main)) if is_float else tensor
+
+
+def sufficient_precision(precision: Precision, network: Network, spec: ModelSpec) -> Precision:
+    """Returns the first of `precision`, float16 and float32 that keeps the tuning in `network`.
+
+    bfloat16 keeps 8 bits of a weight, so it rounds away a change of less than about 0.3%, and a light tuning changes
+    most weights by less. This is judged on the weights, since a GPU's logits have rounding of their own that would hide
+    the answer.
+    """
+    pretrained = spec.pretrained
+    may_overflow = (
+        pretrained.family.overflows_float16 or spec.record.dtype == "bfloat16"
+    )  # which a run sets after an overflow
+    tries_float16 = precision.main == mx.bfloat16 and not may_overflow
+    for dtype in (precision.main, *[mx.float16] * tries_float16):
+        candidate = replace(precision, main=dtype)
+        if dtype == mx.float32 or _rounding_error(candidate, network, pretrained) <= MOST_ERROR:
+            return candidate
+    return replace(precision, main=mx.float32)
+
+
+def _rounding_error(precision: Precision, network: Network, pretrained: Pretrained) -> float:
+    """Returns the squared rounding error over the squared change of the tuning, averaged over the tensors.
+
+    Each tensor counts alike, so that one with a large change cannot hide the loss of the others'.
+    """
+    shares: list[float] = []
+    for name, base, tuned in _changes(network, pretrained):
+        error, change = (float((other - tuned).square().sum()) for other in (precision.cast(name, tuned), base))
+        shares += [min(error / change, 1)] if change else []
+    return fmean(shares or [0])
+
+
+def _changes(network: Network, pretrained: Pretrained) -> Iterator[tuple[str, mx.array, mx.array]]:
+    """Yields each tuned tensor's name, its value in the base, and its tuned value in float32."""
+    for path, adapter in adapters(network).items():
+        yield f"{path}.weight", adapter.linear.dense(), adapter.fused_weight()
+    stored = float_tensors(attach_weights(pretrained))  # which are read one at a time, as they are needed
+    for name, tensor in trained_tensors(network).items():
+        if name in stored:
+            yield name, stored.pop(name), tensor
+
+
 def fused_tensors(network: Network) -> Tensors:
-    """Every tensor of the plain float model that computes what `network` does, under our names."""
+    """Returns every tensor of the plain float model that computes what `network` does, under our names."""
     tensors = float_tensors(network)
     for path, adapter in adapters(network).items():
         for name, _ in tree_flatten(adapter.parameters()):
@@ -44,7 +122,7 @@ def model_tensors(
     quantization: Quantization | None,
     copy_head: bool,
 ) -> Tensors:
-    """The fused model as its files will hold it. `copy_head` gives a tied model a head of its own."""
+    """Returns the fused model as its files will hold it. `copy_head` gives a tied model a head of its own."""
     tensors = fused_tensors(network)
     if quantization:
         tensors |= _quantized_text_side(network, tensors, precision, quantization)
@@ -82,7 +160,7 @@ def quantize_as_exported(base: Network, tuning: Tuning, precision: Precision, qu
 
 
 def _text_side(network: Network, quantization: Quantization) -> dict[str, Linear]:
-    """The layers that are quantized, by their paths in a model without adapters."""
+    """Returns the layers that are quantized, by their paths in a model without adapters."""
     return {
         path.removesuffix(".linear"): linear
         for path, linear in linears(network).items()
@@ -91,7 +169,10 @@ def _text_side(network: Network, quantization: Quantization) -> dict[str, Linear
 
 
 def write_shards(folder: Path, tensors: Tensors, file_format: str) -> None:
-    """Empties `tensors`. The caller must hold no other reference to them, or to the network that they came from."""
+    """Writes `tensors` as safetensors files, and empties the dict to free each shard's memory.
+
+    The caller must hold no other reference to them, or to the network that they came from.
+    """
     shards: list[list[str]] = []
     room, total = 0, sum(tensor.nbytes for tensor in tensors.values())
     for name in tensors:

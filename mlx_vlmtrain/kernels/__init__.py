@@ -1,1 +1,1 @@
-"""Hand-written gradients and device paths, each beside the plain formula that it equals."""
+"""This package holds hand-written gradients and device-specific paths, each beside the plain formula that it equals."""

@@ -1,11 +1,11 @@
-"""Attention in which a query sees a window of the past, or the rest of its own picture.
+"""This module computes attention in which a query sees a sliding window, or also the rest of its own picture.
 
 One mask over the whole row would say both, but under a gradient Metal fuses no call that has a mask array, and keeps
 every score. So the queries are sorted by what they see:
 
     text within the first window    causal, stacked with other rows       fused
     a picture that sees all before  no mask, up to the picture's end      fused
-    the rest, a block at a time     a mask of the block and its window    computed again in the backward pass
+    the rest, a block at a time     a mask of the block and its window    checkpointed
 
 Heads that are too wide for the fused kernel go a block at a time as well.
 """
@@ -19,10 +19,9 @@ import mlx.core as mx
 import numpy as np
 
 from . import device
-from .attention import attend
-from .checkpointing import recomputed_call
+from .attention import Span, StackedAttention, attend
+from .checkpointing import checkpointed_call
 from .split import split
-from .stacked_attention import Span, StackedAttention
 
 BLOCK = 256  # queries
 WIDEST_FUSED_HEAD = 256
@@ -30,6 +29,8 @@ WIDEST_FUSED_HEAD = 256
 
 @dataclass(frozen=True)
 class AttentionWindow:
+    """Says which keys a layer's queries see."""
+
     window: int | None = None  # a query sees this many tokens, itself among them
     two_way: bool = False  # a picture's tokens also see its later ones
     is_fused: bool = True  # Metal has a kernel for the gradient at this width of head
@@ -39,7 +40,7 @@ CAUSAL = AttentionWindow()
 
 
 class Band(NamedTuple):
-    """A `Span` in which each query sees the keys from its `first` to its `last`."""
+    """Is a `Span` in which each query sees the keys from its `first` to its `last`."""
 
     span: Span
     first: np.ndarray
@@ -47,7 +48,7 @@ class Band(NamedTuple):
 
     @classmethod
     def of(cls, span: Span, ahead: np.ndarray, reach: AttentionWindow) -> "Band":
-        """`ahead` counts, for each query, the later tokens of its picture."""
+        """Applies a window to a span. `ahead` counts, for each query, the later tokens of its picture."""
         first = np.maximum(span.places - reach.window + 1, 0) if reach.window else np.zeros_like(span.places)
         return cls(span, first, span.places + ahead * reach.two_way)
 
@@ -60,20 +61,23 @@ class _Piece(NamedTuple):
 
     @property
     def shape(self) -> Hashable:
-        """Equal for pieces that can share a call."""
+        """Returns a value that is equal for pieces that can share a call."""
         return len(self.queries), len(self.keys), self.is_causal, self.visible is not None and self.visible.tobytes()
 
 
 def is_plain(bands: Sequence[Band], reach: AttentionWindow) -> bool:
-    """Whether causal attention is all that these need."""
+    """Returns whether ordinary causal attention gives these bands all that they see."""
     return reach.is_fused and not any(band.first.any() or (band.last > band.span.places).any() for band in bands)
 
 
 def banded_values(reach: AttentionWindow, heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
-    """As `device.attention_values`. A block's scores are never kept, but all the blocks of a layer pass together."""
-    window = (reach.window or int(keys.max())) * reach.is_fused
-    fused = np.clip(window - (keys - queries), 0, queries)  # the queries within the first window
-    kept, passing = device.attention_values(heads, fused, np.minimum(keys, window))
+    """Returns what `device.attention_values` does, for a windowed layer.
+
+    A block's scores are never kept, but those of all the blocks of a layer exist together in the backward pass.
+    """
+    first_window = (reach.window or int(keys.max())) * reach.is_fused
+    fused = np.clip(first_window - (keys - queries), 0, queries)  # the queries within the first window
+    kept, passing = device.attention_values(heads, fused, np.minimum(keys, first_window))
     seen = np.minimum(keys, reach.window + BLOCK) if reach.window else keys
     return kept, passing + 4 * heads * float((queries - fused) @ seen)
 
@@ -88,7 +92,7 @@ def plain_attend_bands(bands: Sequence[Band], q: mx.array, k: mx.array, v: mx.ar
 
 
 class BandedAttention:
-    """Its indices are worked out once a batch, and serve every layer of one reach."""
+    """Computes attention for many bands. Its indices are worked out once a batch, for all layers with one window."""
 
     def __init__(self, bands: Sequence[Band], reach: AttentionWindow) -> None:
         spans: list[Span] = []
@@ -114,7 +118,7 @@ class BandedAttention:
         self._masks = [None if one.visible is None else mx.array(one.visible) for _, one in self._calls]
 
     def __call__(self, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        """All are (tokens, heads, dim)."""
+        """Takes and returns arrays of (tokens, heads, dim)."""
         queries = split(q[self._order], self._query_sizes)
         results = [self._stacked(queries.pop(0), k, v)] if self._stacked else []
         keys, values = split(k[self._keys], self._key_sizes), split(v[self._keys], self._key_sizes)
@@ -122,13 +126,13 @@ class BandedAttention:
             stacked = [x.reshape(count, -1, *x.shape[1:]) for x in inputs]  # (pieces, tokens, heads, dim)
             call = partial(attend, causal=piece.is_causal, mask=mask)
             keeps_scores = mask is not None or not self._is_fused
-            mixed = recomputed_call(call, stacked) if keeps_scores and device.expects_backward() else call(*stacked)
+            mixed = checkpointed_call(call, stacked) if keeps_scores and device.expects_backward() else call(*stacked)
             results.append(mixed.flatten(0, 1))
         return mx.concatenate(results)[self._places]
 
 
 def _pieces(band: Band, chosen: np.ndarray) -> Iterator[_Piece]:
-    """Of these of the band's queries."""
+    """Splits the `chosen` queries of a band into whole pictures, which need no mask, and blocks of the rest."""
     keys, queries, places = band.span
     whole_picture = (band.first == 0) & (band.last > places)
     whole_picture |= (band.first == 0) & np.isin(band.last, band.last[whole_picture])  # with its last token

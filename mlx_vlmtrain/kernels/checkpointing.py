@@ -1,4 +1,4 @@
-"""Recomputation: keep a layer's input, and compute its activations again in the backward pass."""
+"""This module does gradient checkpointing: a layer keeps only its input, and runs again in the backward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +13,11 @@ Function = Callable[..., list[mx.array]]
 
 
 def recomputed(module: nn.Module, function: Function, inputs: Sequence[mx.array]) -> list[mx.array]:
-    """`function(*inputs)`, which uses the parameters of `module` and draws no random numbers without a key.
+    """Returns `function(*inputs)` under gradient checkpointing.
 
-    Unlike `mx.checkpoint`, this ties the second pass to the arrival of the gradient, and the next layer's to the end
-    of this one's. MLX orders work breadth-first, and would otherwise have many layers' activations alive at once.
+    `function` may use the parameters of `module`, and must draw no random numbers without a key. Unlike
+    `mx.checkpoint`, this ties the second pass to the arrival of the gradient, and the next layer's to the end of this
+    one's. MLX orders work breadth-first, and would otherwise have many layers' activations alive at once.
     """
     trained, count = dict(tree_flatten(module.trainable_parameters())), len(inputs)
 
@@ -36,24 +37,27 @@ def recomputed(module: nn.Module, function: Function, inputs: Sequence[mx.array]
     return forward([*inputs, *trained.values()])
 
 
-def recomputed_call(function: Callable[..., mx.array], inputs: Sequence[mx.array]) -> mx.array:
-    """For a function with no parameters."""
+def checkpointed_call(function: Callable[..., mx.array], inputs: Sequence[mx.array]) -> mx.array:
+    """Calls a function that has no parameters under gradient checkpointing."""
     return recomputed(nn.Module(), lambda *arrays: [function(*arrays)], inputs)[0]
 
 
-def run_with_arrays(module: nn.Module, function: Function, inputs: list[mx.array], recompute: bool) -> list[mx.array]:
-    """For a layer that takes or gives more than the hidden states, which come first in both."""
-    return recomputed(module, function, inputs) if recompute and device.expects_backward() else function(*inputs)
+def run_with_arrays(
+    module: nn.Module, function: Function, inputs: list[mx.array], checkpointing: bool
+) -> list[mx.array]:
+    """Runs a layer that takes or returns more arrays than the hidden states, which come first in both."""
+    return recomputed(module, function, inputs) if checkpointing and device.expects_backward() else function(*inputs)
 
 
-def run_layer(module: nn.Module, x: mx.array, *arguments: Any, recompute: bool) -> mx.array:
-    return run_with_arrays(module, lambda x: [module(x, *arguments)], [x], recompute)[0]
+def run_layer(module: nn.Module, x: mx.array, *arguments: Any, checkpointing: bool) -> mx.array:
+    """Runs a decoder layer, with gradient checkpointing if that is asked for and a backward pass is expected."""
+    return run_with_arrays(module, lambda x: [module(x, *arguments)], [x], checkpointing)[0]
 
 
-def run_block(module: nn.Module, x: mx.array, *arguments: Any, recompute: bool) -> mx.array:
-    """As `run_layer`, for a tower. With no gradient, each block's activations go before the next block's come."""
+def run_block(module: nn.Module, x: mx.array, *arguments: Any, checkpointing: bool) -> mx.array:
+    """Runs a tower's block as `run_layer` does. With no gradient, it evaluates each block to free its activations."""
     if not device.is_gradient_free():
-        return run_layer(module, x, *arguments, recompute=recompute)
+        return run_layer(module, x, *arguments, checkpointing=checkpointing)
     x = module(x, *arguments)
     mx.async_eval(x)
     return x

@@ -1,4 +1,4 @@
-"""The facts of the device, and the choices that follow from them: Metal, or a CPU."""
+"""This module holds the facts of the device, Metal or a CPU, and the choices that follow from them."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ _backward_unlikely = ContextVar("backward_unlikely", default=False)
 
 
 def on_gpu() -> bool:
+    """Returns whether to take the GPU's code paths: there is one, or one is assumed for planning."""
     return _assumed_gpu.get() or has_gpu()
 
 
@@ -32,7 +33,7 @@ def has_gpu() -> bool:
 
 @contextmanager
 def assuming_gpu(assumed: bool = True) -> Iterator[None]:
-    """For planning, on any machine, what Metal would do. Nothing that is built inside is to be run."""
+    """Plans, on any machine, what Metal would do. Nothing that is built inside may be run."""
     token = _assumed_gpu.set(assumed)
     try:
         yield
@@ -53,18 +54,18 @@ def advise_once() -> None:
 
 
 def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
-    """On a CPU only float32 reaches the BLAS; 16-bit products are 30 times slower."""
+    """Returns the dtype to compute in. On a CPU that is float32, since 16-bit products are 30 times slower."""
     return stored if on_gpu() else mx.float32
 
 
 def gathered_dtype(dtype: mx.Dtype) -> mx.Dtype:
-    """A CPU multiplies by gathered matrices in float32 alone."""
+    """Returns the dtype for `mx.gather_mm`, which a CPU computes in float32 alone."""
     return dtype if has_gpu() else mx.float32
 
 
 @cache
 def product_speed(dtype: mx.Dtype) -> float:
-    """Operations a second, in the quickest of a few large matrix products."""
+    """Measures floating-point operations a second, in the quickest of a few large matrix products."""
     side = 4096 if has_gpu() else 768 if dtype == mx.float32 else 128
     matrix, seconds = mx.ones((side, side), dtype), []
     for _ in range(4):
@@ -75,7 +76,7 @@ def product_speed(dtype: mx.Dtype) -> float:
 
 
 def overflow_advice(dtype: mx.Dtype) -> str:
-    """The likely cause of numbers that are not finite in a network that computes in `dtype`, and the fix."""
+    """Returns the likely cause of non-finite numbers in a network that computes in `dtype`, and the fix."""
     if dtype == mx.float16:
         return (
             "The model computes in float16, which overflows at 65504. Pass --dtype bfloat16, which has the range "
@@ -88,7 +89,7 @@ def overflow_advice(dtype: mx.Dtype) -> str:
 
 
 def memory_budget(most_gb: float | None = None) -> int:
-    """The bytes that a run may plan to use."""
+    """Returns the bytes that a run may plan to use."""
     if most_gb:
         return int(most_gb * GB)
     if on_gpu() and mx.metal.is_available():
@@ -113,7 +114,7 @@ def memory_limits(spare: int, wire: bool) -> Iterator[None]:
 
 @contextmanager
 def paced(room: int) -> Iterator[None]:
-    """MLX allocates for work that it has only queued. Once `room` more bytes are in use, it waits for that work."""
+    """Makes MLX wait for queued work once `room` more bytes are in use, since it allocates for work as it queues it."""
     before = mx.set_memory_limit(mx.get_active_memory() + max(room, 0))
     try:
         yield
@@ -123,7 +124,7 @@ def paced(room: int) -> Iterator[None]:
 
 @contextmanager
 def gradient_free() -> Iterator[None]:
-    """A promise that nothing inside is differentiated, which opens paths that have no gradient."""
+    """Promises that nothing inside is differentiated, which allows code paths that have no gradient."""
     token = _gradient_free.set(True)
     try:
         yield
@@ -137,7 +138,7 @@ def is_gradient_free() -> bool:
 
 @contextmanager
 def backward_unlikely(unlikely: bool = True) -> Iterator[None]:
-    """Inside, nothing is prepared for a backward pass. This is no promise: one that comes is slower, but right."""
+    """Skips the preparations for a backward pass. One that comes all the same is slower, but correct."""
     token = _backward_unlikely.set(unlikely)
     try:
         yield
@@ -150,33 +151,36 @@ def expects_backward() -> bool:
 
 
 def prefers_stacked_attention() -> bool:
-    """A GPU pays for each call, and a CPU for each padded token."""
+    """Returns whether to stack sequences. A GPU pays for each call, and a CPU for each padded token."""
     return on_gpu()
 
 
 def prefers_dense_product(tokens: int) -> bool:
-    """A CPU's quantized product bypasses the BLAS, so beyond a few tokens unpacking the weight first is faster."""
+    """Returns whether to unpack a quantized weight first, as a CPU needs to for its BLAS to be used."""
     return tokens > 4 and not on_gpu()
 
 
 def prefers_numpy(x: mx.array) -> bool:
-    """For an exponential. NumPy has no gradient, and on a small array does not repay the wait for its values."""
+    """Returns whether to take an exponential with NumPy, which has no gradient and only pays on large arrays."""
     return is_gradient_free() and not on_gpu() and x.dtype == mx.float32 and x.size > 4096
 
 
 def images_per_encoding() -> int:
-    """A CPU gains nothing from stacking, and alone an image's features are the same to the bit in any batch."""
+    """Returns how many images the tower takes at once.
+
+    A CPU gains nothing from stacking, and alone an image's features are the same to the bit in any batch.
+    """
     return 8 if on_gpu() else 1
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Fused on a GPU. On a CPU, compiling runs a C++ compiler for seconds and gains little."""
+    """Compiles a function on a GPU only. On a CPU, compiling runs a C++ compiler for seconds and gains little."""
     fused = mx.compile(function, **options)
     return lambda *arguments: (fused if on_gpu() else function)(*arguments)
 
 
 def untraced(x: mx.array) -> mx.array:
-    """`mx.stop_gradient(x)`, in a form that a compiled function will still fuse while a gradient is being taken.
+    """Returns `mx.stop_gradient(x)` in a form that a compiled function still fuses while a gradient is being taken.
 
     MLX fuses nothing whose inputs it is tracing. A gradient ends the tracing of what it visits, and this one is free.
     """
@@ -185,7 +189,7 @@ def untraced(x: mx.array) -> mx.array:
 
 
 def attention_values(heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
-    """The values that attention keeps for the backward pass, and that it needs during it, for these sequences."""
+    """Returns how many values attention keeps for the backward pass, and how many more it needs during it."""
     if on_gpu():  # fused, with scratch space for one tile of each sequence
         return 0, 4 * heads * float(np.minimum(queries, 1024) @ np.minimum(keys, 1024))
     scores = float(queries @ keys)
@@ -193,20 +197,20 @@ def attention_values(heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple
 
 
 def forward_attention_values(tokens: int) -> int:
-    """With no gradient. A CPU holds one head's scores, and Metal none."""
+    """Returns how many scores attention holds with no gradient: one head's on a CPU, and none on Metal."""
     return 0 if on_gpu() else tokens**2
 
 
 def recurrence_values(state: int, tokens: int) -> tuple[float, float]:
-    """As `attention_values`, for the gated delta rule. A CPU keeps every token's state; Metal recomputes them."""
+    """Returns what `attention_values` does, for the gated delta rule. Only a CPU keeps every token's state."""
     return (0, state * tokens / 2) if on_gpu() else (2 * state * tokens, 2.4 * state * tokens)
 
 
 def memory_margin() -> float:
-    """Metal frees an array only when its command buffer ends. This allowance is an estimate, not a measurement."""
+    """Returns a factor for Metal's freeing an array only when its command buffer ends. It is not measured."""
     return 1.3 if on_gpu() else 1.0
 
 
 def memory_reserve(weights: int) -> int:
-    """Bytes for the work that Metal has queued, however small the batch; a toy model queues less. Also an estimate."""
+    """Returns an estimate of the bytes of Metal's queued work, however small the batch. A toy model has less."""
     return min(int(0.3 * GB), weights) if on_gpu() else 0

@@ -1,4 +1,4 @@
-"""A product in which each row has a matrix of its own: that of the expert that it was sent to."""
+"""This module multiplies each row by the matrix of the expert that it was routed to."""
 
 import mlx.core as mx
 
@@ -11,7 +11,7 @@ def plain_expert_product(x: mx.array, weight: mx.array, experts: mx.array) -> mx
 
 
 def expert_product(x: mx.array, weight: mx.array | Packed, experts: mx.array) -> mx.array:
-    """(rows, inputs), (all experts, outputs, inputs), (rows,) in rising order -> (rows, outputs).
+    """Maps (rows, inputs), (all experts, outputs, inputs) and (rows,) in rising order to (rows, outputs).
 
     Rows of one expert lie together, so its matrix is read once. A packed one is never unpacked, in either pass.
     """

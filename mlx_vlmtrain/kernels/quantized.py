@@ -1,4 +1,4 @@
-"""The product with a quantized weight, which never exists whole in floats."""
+"""This module multiplies by a quantized weight, which never exists whole in floats."""
 
 from functools import reduce
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from . import device
 
-UNPACKED_VALUES = 2**22  # of a weight at a time
+UNPACKED_VALUES = 2**22  # the most values of a weight that are unpacked at a time
 
 
 class Quantization(NamedTuple):
@@ -17,7 +17,7 @@ class Quantization(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A quantized (outputs, inputs) weight."""
+    """Holds a quantized weight of (outputs, inputs)."""
 
     weight: mx.array
     scales: mx.array  # (outputs, inputs / group_size)
@@ -43,7 +43,7 @@ def quantized_product(x: mx.array, packed: Packed) -> mx.array:
 
 
 def _in_pieces(x: mx.array, packed: Packed, transpose: bool) -> mx.array:
-    """x @ weight.T, or x @ weight, which carries a gradient back to the input."""
+    """Returns x @ weight.T, or else x @ weight for the input's gradient, unpacking a few rows at a time."""
     outputs, groups = packed.scales.shape
     size = max(UNPACKED_VALUES // (groups * packed.quantization.group_size), 1)
     results: list[mx.array] = []

@@ -1,4 +1,4 @@
-"""Turning pairs of channels, in one pass and with no concatenation."""
+"""This module applies RoPE's rotation to pairs of channels, in one pass and with no concatenation."""
 
 from functools import partial
 from typing import Any
@@ -13,11 +13,11 @@ def plain_rotate(pairs: mx.array, matrices: mx.array) -> mx.array:
 
 
 def rotate(pairs: mx.array, matrices: mx.array) -> mx.array:
-    """Each pair of (..., 2, frequencies) is multiplied by its matrix in (..., 2, 2, frequencies), which is constant."""
+    """Multiplies each pair in (..., 2, frequencies) by its constant matrix in (..., 2, 2, frequencies)."""
     if not device.expects_backward():
         return _product(pairs, matrices)
     turn: Any = mx.custom_function(lambda pairs: _product(device.untraced(pairs), matrices))
-    turn.vjp(lambda _, cotangent, __: _product(cotangent, matrices.swapaxes(-3, -2)))  # the turn back
+    turn.vjp(lambda _, cotangent, __: _product(cotangent, matrices.swapaxes(-3, -2)))  # the inverse rotation
     return turn(pairs)
 
 

@@ -1,4 +1,4 @@
-"""Cutting an array into pieces, with a gradient that is a concatenation."""
+"""This module splits an array so that the gradient is one concatenation."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ def plain_split(x: mx.array, sizes: Sequence[int]) -> list[mx.array]:
 
 
 def split(x: mx.array, sizes: Sequence[int]) -> list[mx.array]:
+    """Splits the first axis into pieces of these sizes, by nesting `mx.split` if there are many."""
     if len(sizes) <= MOST_PIECES:
         return list(mx.split(x, list(accumulate(sizes[:-1])))) if len(sizes) > 1 else [x]
     step = math.ceil(len(sizes) / MOST_PIECES)

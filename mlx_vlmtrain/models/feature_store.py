@@ -1,4 +1,4 @@
-"""Image features on disk: one checksummed file an image, within a size cap."""
+"""This module caches image features on disk, in one checksummed file for each image and within a size cap."""
 
 import os
 import time
@@ -16,10 +16,11 @@ from ..system.console import warn
 from ..system.files import replacing
 
 FORMAT_VERSION = 1
-DIGESTED_BYTES = 2**28  # at a time. An axis cannot be longer than 2**31, and Gemma's tables have more bytes
+DIGESTED_BYTES = 2**28  # at a time, since an axis cannot be longer than 2**31 and some embedding tables have more bytes
 
 
 def digest_arrays(arrays: Iterable[mx.array]) -> str:
+    """Returns a hash of the arrays' shapes, dtypes and bytes."""
     digest = xxhash.xxh3_128()
     for array in arrays:
         digest.update(f"{array.shape}{array.dtype}".encode())
@@ -33,6 +34,8 @@ def digest_arrays(arrays: Iterable[mx.array]) -> str:
 
 
 class FeatureStore:
+    """Keeps lists of arrays under keys, in a folder that several runs may share."""
+
     def __init__(self, cache_dir: Path, capacity: int) -> None:
         self._folder, self._capacity = cache_dir / f"features-v{FORMAT_VERSION}", capacity
         self._opened = time.time()
@@ -44,7 +47,7 @@ class FeatureStore:
         return os.path.exists(self._path(key))
 
     def get(self, key: str) -> list[mx.array] | None:
-        """None for an entry that is missing or damaged."""
+        """Returns an entry's arrays, or None if it is missing or damaged."""
         try:
             stored, metadata = mx.load(str(self._path(key)), return_metadata=True)
             assert isinstance(stored, dict) and isinstance(metadata, dict)
@@ -58,7 +61,7 @@ class FeatureStore:
         return crops
 
     def put(self, key: str, crops: Sequence[mx.array]) -> None:
-        """What has overflowed is not kept."""
+        """Stores the arrays, unless they are not finite. A full cache or disk ends the writing with a warning."""
         if not self._writable or not mx.stack([mx.isfinite(crop).all() for crop in crops]).all():
             return
         try:
@@ -79,7 +82,10 @@ class FeatureStore:
         warn(f"The feature cache {self._folder} takes no more ({reason}). Other images are encoded each time.")
 
     def _make_room(self, size: int) -> bool:
-        """Evicts what was used longest ago, but nothing of this run: epochs cycle, so that would miss every time."""
+        """Evicts the least recently used entries until `size` bytes fit, and returns whether they do.
+
+        It evicts nothing that this run has used: epochs go round the same images, so every look-up would then miss.
+        """
         if self._used is None:
             stats = {}
             for file in self._folder.glob("*.safetensors*"):  # with what a killed run left half written
@@ -101,5 +107,6 @@ class FeatureStore:
 
 
 def open_store(config: TrainConfig) -> FeatureStore | None:
+    """Opens the cache that the settings ask for, or returns None if they turn it off."""
     folder = cache_folder(config)
     return FeatureStore(folder, int(config.cache_size_gb * GB)) if folder else None

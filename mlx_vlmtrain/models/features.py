@@ -1,4 +1,4 @@
-"""Run the frozen part of the vision side once an image, outside the gradient."""
+"""This module runs the frozen part of the vision side once for each image, outside the gradient."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,7 +26,10 @@ _version = cache(version)
 
 
 class Features:
-    """Valid for as long as the weights before `cut` stay as they are."""
+    """Turns images into the output of the vision side's stage `cut`, and caches that in `store`.
+
+    It is valid for as long as the weights before `cut` stay as they are.
+    """
 
     def __init__(
         self,
@@ -50,11 +53,15 @@ class Features:
             self._identity = repr((weights, scales, settings, cut, network.dtype, device.on_gpu()))
 
     def batch(self, packing: Packing) -> Batch:
+        """Returns the batch of the packed sequences, with their images' features."""
         found = self.of(packing.images)
         return Batch(packing, [crop for image in packing.images for crop in found[image.key]], self.cut)
 
     def decode_ahead(self, images: Iterable[PlacedImage]) -> None:
-        """Starts worker threads on images that will be needed soon. They make NumPy arrays: MLX ops stay here."""
+        """Starts worker threads on images that will be needed soon.
+
+        They make NumPy arrays, since MLX operations cannot cross threads.
+        """
         for image in images:
             if len(self._decoding) >= DECODED_AHEAD:
                 return
@@ -63,11 +70,12 @@ class Features:
                 self._decoding[image.key] = _DECODERS.submit(pixels_of, image, self._image_processor)
 
     def hold(self, images: Sequence[PlacedImage]) -> None:
+        """Keeps these images' features in memory, in place of those that were kept before."""
         self._held = {image.key: self._held[image.key] for image in images if image.key in self._held}
         self._held = self.of(images)
 
     def of(self, images: Sequence[PlacedImage]) -> dict[Hashable, list[mx.array]]:
-        """What each distinct image is at the cut, a crop at a time."""
+        """Returns the features of each distinct image, as one array for each crop."""
         found: dict[Hashable, list[mx.array]] = {}
         missing = []
         for key, image in {image.key: image for image in images}.items():
@@ -100,6 +108,7 @@ class Features:
         return encoded
 
     def key(self, image: PlacedImage) -> str:
+        """Returns an image's key in the store, which covers all that its features depend on."""
         made_by = [_version("pypdfium2")] if image.info.is_drawn else [_version("av")] if image.info.fps else []
         made_by += ["tone-mapped"] * image.info.is_hdr
         return xxhash.xxh3_128_hexdigest(repr((self._identity, image.key, *made_by)).encode())

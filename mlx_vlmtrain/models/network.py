@@ -1,9 +1,10 @@
-"""A vision-language model: tower, projector, decoder and head. The way from a batch to hidden states."""
+"""This module defines `Network`, which takes a batch through the vision tower, the projector and the decoder."""
 
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from ..data.collate import Batch, Cut
 from .layers.basic import Linear
@@ -11,14 +12,15 @@ from .layers.decoder import Decoder
 from .layers.stream import Stream
 from .layers.vision import Tower
 
+Tensors = dict[str, mx.array]
 PATCHES_PER_CALL = 4096  # attention's scratch space grows with the number of crops that are stacked
 
 
 class Network(nn.Module):
-    """The projector maps the tower's output to (crops, tokens, n x decoder width).
+    """Joins a vision tower, a projector, a decoder and an output head into one vision-language model.
 
-    The first width replaces the placeholders' embeddings. Any further ones are added to the same slots after the
-    decoder's first layers.
+    The projector maps the tower's output to (crops, tokens, n x decoder width). The first width replaces the embeddings
+    of the image placeholders. Any further ones are added to the same slots after the decoder's first layers.
     """
 
     def __init__(self, tower: Tower, projector: nn.Module, decoder: Decoder, logit_cap: float | None = None) -> None:
@@ -27,11 +29,11 @@ class Network(nn.Module):
         self.lm_head = Linear(decoder.embed_tokens.inputs, decoder.embed_tokens.outputs)
         self.logit_cap = logit_cap
         self.dtype = mx.float32
-        self.recompute = False
+        self.gradient_checkpointing = False
 
     @property
     def head(self) -> nn.Module:
-        """From hidden states to logits."""
+        """Returns the module that maps hidden states to logits, which is the embedding table if the two are tied."""
         linear = self.get("lm_head", self.decoder.embed_tokens)
         return _CappedHead(linear, self.logit_cap) if self.logit_cap else linear
 
@@ -39,16 +41,16 @@ class Network(nn.Module):
         del self["lm_head"]
 
     def set_gradient_checkpointing(self, enabled: bool) -> None:
-        self.recompute = self.tower.recompute = enabled
+        self.gradient_checkpointing = self.tower.gradient_checkpointing = enabled
 
     def frozen_cut(self) -> Cut:
-        """The last point of the vision side that training cannot change."""
+        """Returns the last stage of the vision side whose output training cannot change, and so can cache."""
         if trains(self.tower):
             return "pixels"
         return "tower" if trains(self.projector) else "projector"
 
     def lowest_trained_layer(self) -> int:
-        """The backward pass ends at this layer of the decoder."""
+        """Returns the index of the decoder layer at which the backward pass ends."""
         layers = self.decoder.layers
         before = (part for name, part in self.decoder.items() if isinstance(part, nn.Module) and name != "norm")
         if self.frozen_cut() != "projector" or any(map(trains, before)):
@@ -56,7 +58,7 @@ class Network(nn.Module):
         return next((index for index, layer in enumerate(layers) if trains(layer)), len(layers) - 1)
 
     def encode(self, crops: Sequence[mx.array], start: Cut, end: Cut) -> list[mx.array]:
-        """Carries each crop from one point of the vision side to a later one."""
+        """Runs each crop through the stages of the vision side that lie after `start`, up to `end`."""
         crops = list(crops)
         if start == "pixels" and end != "pixels":
             crops = _stacked(self.tower, crops, lambda shape: shape[0] * shape[1] // self.tower.patch_size**2)
@@ -71,7 +73,7 @@ class Network(nn.Module):
         return mx.concatenate(crops) if crops else mx.zeros((0, 0))
 
     def __call__(self, batch: Batch, stream: Stream | None = None, features: mx.array | None = None) -> mx.array:
-        """The hidden states of the batch's output slots."""
+        """Returns the final hidden states of the batch's output slots, as (output slots, width)."""
         packing = batch.packing
         x = self.embed(batch.tokens)  # (slots, width)
         additions = []
@@ -83,9 +85,9 @@ class Network(nn.Module):
         if stream is None:
             kv_caches = [None if index is None else batch.kv_caches[index] for index in packing.segment_prefixes]
             stream = Stream(packing.offsets, packing.parents, packing.output_slots, kv_caches, packing.image_slots)
-        recompute = self.recompute and self.training
+        checkpointing = self.gradient_checkpointing and self.training
         return self.decoder(
-            x, batch.tokens, packing.positions, stream, additions, recompute, self.lowest_trained_layer()
+            x, batch.tokens, packing.positions, stream, additions, checkpointing, self.lowest_trained_layer()
         )
 
     def embed(self, tokens: mx.array) -> mx.array:
@@ -93,6 +95,8 @@ class Network(nn.Module):
 
 
 class _CappedHead(nn.Module):
+    """Applies logit soft-capping, cap * tanh(logits / cap), to an output head."""
+
     def __init__(self, linear: nn.Module, cap: float) -> None:
         super().__init__()
         self.linear, self.cap = linear, cap
@@ -102,7 +106,8 @@ class _CappedHead(nn.Module):
 
 
 def trains(module: nn.Module) -> bool:
-    return bool(nn.utils.tree_flatten(module.trainable_parameters()))
+    """Returns whether the module has any trainable parameter."""
+    return bool(tree_flatten(module.trainable_parameters()))
 
 
 def _stacked(module: nn.Module, crops: list[mx.array], patches: Callable[[tuple[int, ...]], int]) -> list[mx.array]:

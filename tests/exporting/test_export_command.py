@@ -19,7 +19,7 @@ from support.rows import ragged_rows
 from mlx_vlmtrain import InputError, export, export_adapter, load
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.exporting import pipeline, weights
-from mlx_vlmtrain.exporting.formats import Format
+from mlx_vlmtrain.exporting.format import ExportFormat
 from mlx_vlmtrain.exporting.probe import compare
 
 ROWS = ragged_rows()[:2]
@@ -170,8 +170,8 @@ def test_shards_free_the_model_as_they_are_written(base, monkeypatch):
         return reload(*arguments)
 
     gc.collect()
-    at_start, before_reload, reload = mx.get_active_memory(), [], Format.exported_logits
-    monkeypatch.setattr(Format, "exported_logits", reloading)
+    at_start, before_reload, reload = mx.get_active_memory(), [], ExportFormat.exported_logits
+    monkeypatch.setattr(ExportFormat, "exported_logits", reloading)
     monkeypatch.setattr(weights, "SHARD_BYTES", 100_000)
     monkeypatch.setattr(weights, "save_tensors", measured)
     export_adapter("adapter", "hf", "out")

@@ -23,8 +23,8 @@ from mlx_vlmtrain.adapters.adapter_file import AdapterMetadata
 from mlx_vlmtrain.data.chat_template import ChatTemplate
 from mlx_vlmtrain.data.conversation import Turn
 from mlx_vlmtrain.exporting import pipeline
-from mlx_vlmtrain.exporting.gguf.prompts import jinja_template, write_modelfile
-from mlx_vlmtrain.exporting.processor import write_processor
+from mlx_vlmtrain.exporting.prompts import jinja_template, write_modelfile
+from mlx_vlmtrain.exporting.settings import write_processor
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.media.image_sources import FileImage
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained, templates_in

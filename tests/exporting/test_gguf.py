@@ -16,8 +16,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mlx_vlmtrain import export_adapter
 from mlx_vlmtrain.adapters.adapter_file import AdapterMetadata
-from mlx_vlmtrain.exporting.gguf import files
-from mlx_vlmtrain.exporting.gguf.prompts import jinja_template
+from mlx_vlmtrain.exporting import gguf as gguf_format
+from mlx_vlmtrain.exporting.prompts import jinja_template
 from mlx_vlmtrain.models.layers.basic import Linear
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
@@ -70,9 +70,9 @@ def test_llama3_positions_are_slowed_as_transformers_slows_them(tiny):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_check_probes_the_numbers_that_a_quantized_file_holds(bits, monkeypatch):
-    monkeypatch.setattr(files, "PIECE_VALUES", 256)  # so that it is encoded in pieces of unequal size
-    experts, kind = np.random.default_rng(0).normal(size=(3, 2, 64)).astype(np.float32), files.KINDS[bits]
+    monkeypatch.setattr(gguf_format, "PIECE_VALUES", 256)  # so that it is encoded in pieces of unequal size
+    experts, kind = np.random.default_rng(0).normal(size=(3, 2, 64)).astype(np.float32), gguf_format.KINDS[bits]
     linear = Linear(64, 2)
     linear.weight = mx.array(experts)
-    files.round_as_written(linear, kind, mx.float32)
+    gguf_format.round_as_written(linear, kind, mx.float32)
     np.testing.assert_allclose(linear.dense(), gguf.dequantize(gguf.quantize(experts, kind), kind), atol=1e-6)

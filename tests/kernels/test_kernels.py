@@ -8,12 +8,19 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_vlmtrain.kernels import attention, banded_attention, cross_entropy, device, quantized, rotation, sigmoid, split
-from mlx_vlmtrain.kernels import checkpointing as recompute
-from mlx_vlmtrain.kernels.banded_attention import AttentionWindow, Band, BandedAttention, plain_attend_bands
-from mlx_vlmtrain.kernels.experts import expert_product, plain_expert_product
-from mlx_vlmtrain.kernels.gated import gated, plain_gated
-from mlx_vlmtrain.kernels.stacked_attention import (
+from mlx_vlmtrain.kernels import (
+    activations,
+    attention,
+    banded_attention,
+    checkpointing,
+    cross_entropy,
+    device,
+    quantized,
+    rotation,
+    split,
+)
+from mlx_vlmtrain.kernels.activations import gated, plain_gated
+from mlx_vlmtrain.kernels.attention import (
     SCORES_PER_CALL,
     WASTE,
     Span,
@@ -22,6 +29,8 @@ from mlx_vlmtrain.kernels.stacked_attention import (
     plain_attend_spans,
     stacks_of,
 )
+from mlx_vlmtrain.kernels.banded_attention import AttentionWindow, Band, BandedAttention, plain_attend_bands
+from mlx_vlmtrain.kernels.experts import expert_product, plain_expert_product
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -66,20 +75,20 @@ def calls_of(monkeypatch, owner, name):
 
 
 def test_sigmoid(branch, monkeypatch):
-    calls = [calls_of(monkeypatch, sigmoid, name) for name in ("_numpy_sigmoid", "_power_sigmoid")]
-    assert_equal(sigmoid.sigmoid, sigmoid.plain_sigmoid, 4 * normal(100, 100))
+    calls = [calls_of(monkeypatch, activations, name) for name in ("_numpy_sigmoid", "_power_sigmoid")]
+    assert_equal(activations.sigmoid, activations.plain_sigmoid, 4 * normal(100, 100))
     assert [bool(made) for made in calls] == [branch == "cpu"] * 2
 
 
 def test_sigmoid_saturates(branch):
     x = mx.tile(mx.array([-200.0, 200.0]), 5000)
-    assert not mx.grad(lambda x: sigmoid.sigmoid(x).sum())(x).any()
+    assert not mx.grad(lambda x: activations.sigmoid(x).sum())(x).any()
     with device.gradient_free():
-        assert mx.array_equal(sigmoid.sigmoid(x), x > 0)
+        assert mx.array_equal(activations.sigmoid(x), x > 0)
 
 
 def silu(x):
-    return x * sigmoid.sigmoid(x)
+    return x * activations.sigmoid(x)
 
 
 def test_gated_activation(branch):
@@ -189,12 +198,12 @@ def test_chunked_head(branch, trains):
     assert_equal(kernel, plain, normal(tokens, 8), module=head)
 
 
-@pytest.mark.parametrize("run", [recompute.run_layer, recompute.run_block])
-def test_recomputation(branch, monkeypatch, run):
+@pytest.mark.parametrize("run", [checkpointing.run_layer, checkpointing.run_block])
+def test_gradient_checkpointing(branch, monkeypatch, run):
     layer = nn.Sequential(nn.Linear(8, 16), mx.tanh, nn.Linear(16, 8))
     layer.layers[0].freeze(keys="bias")
-    calls = calls_of(monkeypatch, recompute, "recomputed")
-    assert_equal(partial(run, layer, recompute=True), layer, normal(5, 8), module=layer)
+    calls = calls_of(monkeypatch, checkpointing, "recomputed")
+    assert_equal(partial(run, layer, checkpointing=True), layer, normal(5, 8), module=layer)
     assert calls
 
 
@@ -267,10 +276,11 @@ def test_the_gated_activation_keeps_less_than_its_formula(on_cpu):
     assert kernel < 0.8 * plain
 
 
-def test_recomputation_keeps_one_layer_at_a_time(on_cpu):
+def test_gradient_checkpointing_keeps_one_layer_at_a_time(on_cpu):
     layer = nn.Sequential(nn.Linear(8, 512), mx.tanh, nn.Linear(512, 8)).freeze()
     kernel, plain = (
-        peak_bytes(deep(partial(recompute.run_layer, layer, recompute=on)), normal(100, 8)) for on in (True, False)
+        peak_bytes(deep(partial(checkpointing.run_layer, layer, checkpointing=on)), normal(100, 8))
+        for on in (True, False)
     )
     assert kernel < 0.5 * plain
 

@@ -58,7 +58,7 @@ def test_launches_do_not_grow_with_rows(tiny, launches):
     assert launches(lambda: gradients(many)) == launches(lambda: gradients(few))
 
 
-def test_a_layers_launches_do_not_grow_with_pasts(launches):
+def test_a_layers_launches_do_not_grow_with_kv_caches(launches):
     def in_a_later_layer(rows):
         x = mx.zeros((30 * rows, 2, 8))
         kv_caches = [

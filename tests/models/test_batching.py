@@ -1,4 +1,4 @@
-"""Batched = alone, shared = separate, recomputed = kept, and what stands in for Metal."""
+"""Batched = alone, shared = separate, checkpointed = kept, and what stands in for Metal."""
 
 import mlx.core as mx
 import numpy as np
@@ -12,8 +12,7 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import Collator, InputError, TrainConfig, load
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.kernels import checkpointing as recompute
-from mlx_vlmtrain.kernels import cross_entropy, device, gated, quantized
+from mlx_vlmtrain.kernels import activations, checkpointing, cross_entropy, device, quantized
 from mlx_vlmtrain.models.layers import decoder
 from mlx_vlmtrain.models.layers.basic import Linear
 from mlx_vlmtrain.models.layers.stream import Stream, joined
@@ -67,9 +66,9 @@ def test_stacked_attention_is_exact(tiny, use_gpu_branch):
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("join", [False, True])
-def test_a_past_stands_for_the_tokens_that_it_was_made_from(use_gpu_branch, on_gpu, join):
+def test_a_kv_cache_stands_for_the_tokens_that_it_was_made_from(use_gpu_branch, on_gpu, join):
     q, k, v = mx.random.normal((3, 60, 2, 8), key=mx.random.key(0))
-    # Segments 0 and 1 become pasts. Two segments continue the first, one of those has a child, and the last has none.
+    # Segments 0 and 1 are cached. Two segments continue the first, one of those has a child, and the last has none.
     offsets, parents, outputs = [0, 20, 33, 36, 46, 50, 55, 60], [None, None, 0, 1, 0, 2, None], np.array([35, 40, 54])
     use_gpu_branch(False)
     expected = Stream(offsets, parents, outputs).attend(2, q, k, v, outputs_only=False)
@@ -77,7 +76,7 @@ def test_a_past_stands_for_the_tokens_that_it_was_made_from(use_gpu_branch, on_g
     use_gpu_branch(on_gpu)
     state = mx.zeros(1), mx.zeros(1)
     kv_caches = [{0: (v[part], k[part]), 1: state, 2: (k[part], v[part])} for part in (slice(0, 20), slice(20, 33))]
-    first, second = (joined(past, [0, 2]) if join else past for past in kv_caches)
+    first, second = (joined(kv_cache, [0, 2]) if join else kv_cache for kv_cache in kv_caches)
     rest = [offset - 33 for offset in offsets[2:]]
     stream = Stream(rest, [None, None, None, 0, None], outputs - 33, [first, second, first, first, None])
     assert mx.allclose(stream.attend(2, q[33:], k[33:], v[33:], outputs_only=False), expected[33:], atol=1e-5)
@@ -119,11 +118,8 @@ def test_work_that_no_target_needs_is_skipped(tiny, monkeypatch):
     last = model.network.decoder.layers[-1]
     assert slots_seen[id(last.self_attn.k_proj)] == len(batch.tokens)
     assert slots_seen[id(last.self_attn.q_proj)] == slots_seen[id(last.mlp.up_proj)] == len(batch.labels)
-    assert [id(block.mlp.fc1) in slots_seen for block in model.network.tower.example_builder["layers"]] == [
-        True,
-        True,
-        False,
-    ]
+    blocks = model.network.tower.encoder["layers"]
+    assert [id(block.mlp.fc1) in slots_seen for block in blocks] == [True, True, False]
 
 
 def test_features_added_after_the_last_layer_reach_their_slots(tiny):
@@ -140,10 +136,10 @@ def test_features_added_after_the_last_layer_reach_their_slots(tiny):
 def test_no_gradient_flows_below_the_lowest_trained_layer(tiny, monkeypatch):
     model, reached, call = tuned(tiny("qwen3_5"), target_modules=["layers.2.*"]), set(), decoder.DecoderLayer.__call__
 
-    def watched(layer, x, step):
+    def watched(layer, x, context):
         probe = mx.custom_function(lambda y: y)
-        probe.vjp(lambda _, cotangent, __: reached.add(step.index) or cotangent)
-        return probe(call(layer, x, step))
+        probe.vjp(lambda _, cotangent, __: reached.add(context.index) or cotangent)
+        return probe(call(layer, x, context))
 
     monkeypatch.setattr(decoder.DecoderLayer, "__call__", watched)
     loss_and_gradients(model, Collator(model)(ragged_rows()))
@@ -151,14 +147,18 @@ def test_no_gradient_flows_below_the_lowest_trained_layer(tiny, monkeypatch):
 
 
 def test_layers_below_the_lowest_trained_one_prepare_no_backward_pass(tiny, monkeypatch):
-    model, slopes, redone = tuned(tiny("qwen3_5"), target_modules=["layers.2.*"]), [], []
+    model, gate_gradients, redone = tuned(tiny("qwen3_5"), target_modules=["layers.2.*"]), [], []
     layers, batch = model.network.decoder.layers, Collator(model)(ragged_rows()[:1])
-    with_slope, recomputed = gated._with_slope, recompute.recomputed
+    with_gradient, recomputed = activations._with_gate_gradient, checkpointing.recomputed
     monkeypatch.setattr(device, "compiled", lambda function, **_: function)
-    monkeypatch.setattr(gated, "_with_slope", lambda *arguments: slopes.append(1) or with_slope(*arguments))
-    monkeypatch.setattr(recompute, "recomputed", lambda layer, *rest: redone.append(layer) or recomputed(layer, *rest))
+    monkeypatch.setattr(
+        activations, "_with_gate_gradient", lambda *arguments: gate_gradients.append(1) or with_gradient(*arguments)
+    )
+    monkeypatch.setattr(
+        checkpointing, "recomputed", lambda layer, *rest: redone.append(layer) or recomputed(layer, *rest)
+    )
     loss_and_gradients(model, batch)
-    assert len(slopes) == len(layers) - 2
+    assert len(gate_gradients) == len(layers) - 2
     model.network.train().set_gradient_checkpointing(True)
     loss_and_gradients(model, batch)
     assert list(map(id, redone)) == list(map(id, layers[2:]))
@@ -183,7 +183,7 @@ def test_bfloat16_stays_bfloat16_between_layers(tiny, family, train_type, monkey
 
     for owner, name in (
         (decoder, "run_layer"),
-        (recompute, "run_layer"),
+        (checkpointing, "run_layer"),
         (Linear, "__call__"),
         (mx.fast, "scaled_dot_product_attention"),
     ):

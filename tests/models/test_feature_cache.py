@@ -12,7 +12,7 @@ from support.rows import picture, row
 from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models import feature_store, features
-from mlx_vlmtrain.models.families.qwen2_vl.tower import QwenTower
+from mlx_vlmtrain.models.families.qwen2_vl.network import QwenTower
 from mlx_vlmtrain.models.feature_store import FeatureStore
 
 ROWS = [row([picture(90, 60, seed), "What?"], "this") for seed in range(4)]

@@ -18,9 +18,9 @@ from support.rows import picture, row
 from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import Collator, export_adapter
-from mlx_vlmtrain.exporting.gguf.recipes import RECIPES
+from mlx_vlmtrain.models.families import registry
 
-FAMILIES = [family for family in EVERY_FAMILY if family.partition("-")[0] in RECIPES]
+FAMILIES = [family for family in EVERY_FAMILY if registry.FAMILIES.find(family.partition("-")[0]).gguf_recipe]
 # Options of `tiny`. llama.cpp takes some sizes for granted, and stretches a table of positions in its own way.
 SIZES = {
     "mistral3": {"tower_theta": 10_000.0},

@@ -1,1 +1,1 @@
-"""Layers that the families share."""
+"""This package holds the layers that the families share."""

@@ -1,7 +1,7 @@
-"""Linear maps, norms and activations.
+"""This module holds linear layers, norms, activations and MLPs.
 
-Each casts its parameters to its input's dtype, so a trained tensor can be kept in float32 in a 16-bit model.
-Parameters start as unevaluated zeros: building a network costs no memory.
+Each casts its parameters to its input's dtype, so a trained tensor can be kept in float32 in a 16-bit model. Parameters
+start as unevaluated zeros, so building a network costs no memory.
 """
 
 import math
@@ -13,22 +13,24 @@ import mlx.nn as nn
 
 from ...errors import InputError
 from ...kernels import device
-from ...kernels.gated import Activation, gated
+from ...kernels.activations import Activation, gated, sigmoid
 from ...kernels.quantized import Packed, Quantization, quantized_product
-from ...kernels.sigmoid import sigmoid
 
 
 class Parts(nn.Module):
-    """A level of names with no behaviour. Arrays in a plain dict could not be frozen."""
+    """Groups arrays and modules under one name, as a plain dict would, but so that its arrays can be frozen."""
 
     def __init__(self, **parts: Any) -> None:
         super().__init__()
-        dict.update(self, parts)
+        for name, part in parts.items():
+            setattr(self, name, part)
 
 
 class Linear(nn.Module):
+    """Computes x @ weight.T + bias, with a weight that can be quantized in place and can take an adapter."""
+
     active = 1  # how many matrices of this shape a token goes through
-    is_sensitive = False
+    is_sensitive = False  # if it is, it is never quantized and takes no adapter
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
@@ -46,11 +48,13 @@ class Linear(nn.Module):
         return self.product(x) + bias if self.quantization else mx.addmm(bias, x, self.weight.astype(x.dtype).T)
 
     def product(self, x: mx.array) -> mx.array:
+        """Returns x @ weight.T, without the bias."""
         if self.quantization:
             return quantized_product(x, self._packed())
         return x @ self.weight.astype(x.dtype).T
 
     def dense(self) -> mx.array:
+        """Returns the weight in floats, unpacked if it is quantized."""
         return self._packed().unpack() if self.quantization else self.weight
 
     def quantize(self, quantization: Quantization) -> None:
@@ -70,7 +74,7 @@ class Linear(nn.Module):
 
 
 class Embedding(Linear):
-    """A table read with `lookup`. Called, it is the tied output head."""
+    """Holds a table that `lookup` reads. Calling it computes logits, as a tied output head does."""
 
     def __init__(self, count: int, width: int) -> None:
         super().__init__(width, count)
@@ -85,13 +89,13 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = mx.zeros(width), eps
 
     def __call__(self, x: mx.array, factor: float = 1) -> mx.array:
-        """`factor` scales the result. On the weight, it costs no pass over that."""
+        """Returns the normed input times `factor`, which is folded into the weight to spare a pass."""
         weight = self.weight if factor == 1 else self.weight.astype(mx.float32) * factor
         return mx.fast.rms_norm(x, weight.astype(x.dtype), self.eps)
 
 
 class CenteredNorm(RMSNorm):
-    """Its weight is stored as the difference from one."""
+    """Is an RMS norm whose weight is stored as its difference from one."""
 
     def __call__(self, x: mx.array, factor: float = 1) -> mx.array:
         weight = 1 + self.weight.astype(mx.float32)
@@ -108,12 +112,12 @@ class LayerNorm(nn.Module):
 
 
 def _gelu_tanh(x: mx.array) -> mx.array:
-    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
-    return x * sigmoid(x * (slope + 0.044715 * slope * x * x))
+    scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    return x * sigmoid(x * (scale + 0.044715 * scale * x * x))
 
 
 def _widened(formula: Activation) -> Activation:
-    """In float16, a large input overflows in a formula's terms or their gradients, and infinity times zero is NaN."""
+    """Computes a float16 activation in float32, since a large input would overflow its terms or their gradients."""
     return lambda x: formula(x.astype(mx.float32)).astype(x.dtype) if x.dtype == mx.float16 else formula(x)
 
 
@@ -129,6 +133,7 @@ _ACTIVATIONS = {name: _widened(formula) for name, formula in _FORMULAS.items()}
 
 @cache  # so that all layers share one compiled function
 def activation(name: str) -> Activation:
+    """Returns the activation that transformers' configs call `name`."""
     if name not in _ACTIVATIONS:
         raise InputError(f"config.json asks for the activation {name!r}. Use a model with {', '.join(_ACTIVATIONS)}.")
     return device.compiled(_ACTIVATIONS[name], shapeless=True)
@@ -147,6 +152,8 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    """Computes down(act(gate(x)) * up(x)), as Llama's MLP does."""
+
     def __init__(self, inputs: int, hidden: int, outputs: int, act: str, bias: bool = False) -> None:
         super().__init__()
         self.gate_proj, self.up_proj = Linear(inputs, hidden, bias), Linear(inputs, hidden, bias)
@@ -159,7 +166,7 @@ class GatedMLP(nn.Module):
 
 
 def convolved(history: mx.array, taps: mx.array) -> mx.array:
-    """(..., earlier tokens + tokens, channels) -> (..., tokens, channels)"""
+    """Applies a causal depthwise convolution: (..., earlier tokens + tokens, channels) -> (..., tokens, channels)."""
     length = history.shape[-2] - len(taps) + 1
     if length == 1:  # a step of generation, in two launches
         return (history * taps).sum(axis=-2, keepdims=True)

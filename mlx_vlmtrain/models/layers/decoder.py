@@ -1,4 +1,9 @@
-"""The Llama-style decoder that the families build on, on a flat stream of tokens. Positions are inputs, never state."""
+"""This module holds the Llama-style decoder that the families build on.
+
+It runs on a flat stream of tokens, and takes their positions as an input. A *mixer* is the part of a layer in which
+tokens meet: attention, a recurrence or a convolution. Each kind of mixer also reports its sizes to the memory
+prediction.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +14,9 @@ import mlx.nn as nn
 import numpy as np
 
 from ...kernels import device
+from ...kernels.attention import computed_sizes
 from ...kernels.banded_attention import BLOCK, CAUSAL, banded_values
 from ...kernels.checkpointing import run_layer
-from ...kernels.stacked_attention import computed_sizes
 from .basic import Embedding, GatedMLP, Linear, RMSNorm
 from .rotary import Rotary, Rotation, head_dim
 from .stream import Stream
@@ -19,11 +24,11 @@ from .stream import Stream
 
 @dataclass(frozen=True)
 class LayerContext:
-    """What a layer needs to know besides its input."""
+    """Holds what a decoder layer needs to know besides its input."""
 
     stream: Stream
-    rotation: Rotation
-    index: int
+    rotation: Rotation  # the RoPE table of all slots
+    index: int  # of the layer
     kept_slots: mx.array | None  # set in the last layers, where only the output slots still matter
     is_trimmed: bool = False  # the layer's input holds those slots alone already
 
@@ -36,15 +41,16 @@ class LayerContext:
         return self.rotation if self.kept_slots is None else Rotation(self.rotation.matrices[self.kept_slots])
 
     def keep(self, x: mx.array) -> mx.array:
+        """Returns the rows of `x` that this layer computes an output for."""
         return x if self.kept_slots is None or self.is_trimmed else x[self.kept_slots]
 
 
 class SelfAttention(nn.Module):
-    """A mixer: the part of a layer in which tokens meet. Each kind also tells the memory prediction what it holds."""
+    """Computes grouped-query causal attention with RoPE, and optionally with norms on queries and keys."""
 
     projection_copies = 2  # arrays of its projections' size that are kept for the backward pass
-    remembers = True  # it has a past of its own
-    query_scale = 1.0  # beside the usual one over the root of a head's width. It needs a `head_norm`
+    remembers = True  # it has its own entry in the KV cache
+    query_scale = 1.0  # multiplies the usual 1 / sqrt(head width). It needs a `head_norm`
 
     def __init__(self, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> None:
         super().__init__()
@@ -58,24 +64,29 @@ class SelfAttention(nn.Module):
         if head_norm:
             self.q_norm, self.k_norm = (head_norm(self.dim, config.rms_norm_eps) for _ in range(2))
 
-    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
-        q = self.q_proj(step.keep(x)).reshape(-1, self.heads, self.dim)
-        return self.o_proj(self.mix(q, x, step))
+    def __call__(self, x: mx.array, context: LayerContext) -> mx.array:
+        q = self.q_proj(context.keep(x)).reshape(-1, self.heads, self.dim)
+        return self.o_proj(self.mix(q, x, context))
 
-    def mix(self, q: mx.array, x: mx.array, step: LayerContext) -> mx.array:
-        """q holds the kept slots, and x all. Returns (kept slots, heads x dim)."""
+    def mix(self, q: mx.array, x: mx.array, context: LayerContext) -> mx.array:
+        """Attends from the kept slots' queries `q` to all slots of `x`, and returns (kept slots, heads x dim)."""
         k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
         v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
         if "q_norm" in self:
             q, k = self.q_norm(q, self.query_scale), self.k_norm(k)
-        q, k = step.kept_rotation(q), step.rotation(k)
-        return step.stream.attend(step.index, q, k, v, step.outputs_only, self.reach).flatten(1)
+        q, k = context.kept_rotation(q), context.rotation(k)
+        return context.stream.attend(context.index, q, k, v, context.outputs_only, self.reach).flatten(1)
 
     def past_bytes(self, tokens: int, value_bytes: int) -> int:
+        """Returns the bytes that this layer's KV cache takes for one sequence."""
         return 2 * tokens * self.key_heads * self.dim * value_bytes * self.remembers
 
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
-        """Values kept and passing, for segments of these sizes, where `share` of the queries are computed."""
+        """Returns how many values attention keeps for the backward pass, and how many more it needs during it.
+
+        `queries` and `keys` count those of each segment, and `share` is the part of the queries that this layer
+        computes.
+        """
         slots, stacked = int(queries.sum()), 0
         if self.reach != CAUSAL:
             kept, passing = banded_values(self.reach, self.heads, queries, keys)
@@ -93,6 +104,8 @@ class SelfAttention(nn.Module):
 
 
 class DecoderLayer(nn.Module):
+    """Applies a mixer and then an MLP, each after a norm and with a residual connection."""
+
     width_copies = 4.4  # arrays of the decoder's width that are kept for the backward pass
 
     def __init__(
@@ -117,17 +130,17 @@ class DecoderLayer(nn.Module):
 
     @property
     def hidden_values(self) -> int:
-        """Of all the MLPs that a token goes through, side by side."""
+        """Returns the summed hidden width of the MLPs that a token goes through, for the memory prediction."""
         return sum(getattr(module, "token_values", 0) for module in self.modules())
 
-    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
-        x = step.keep(x) + self.mixer(self.input_layernorm(x), step)
+    def __call__(self, x: mx.array, context: LayerContext) -> mx.array:
+        x = context.keep(x) + self.mixer(self.input_layernorm(x), context)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
     embedding_scale = 1.0
-    input_values = 0  # that it holds for each token outside its layers, for the memory prediction
+    input_values = 0  # values that it holds for each token outside its layers, for the memory prediction
 
     def __init__(
         self, config: Any, layers: list[DecoderLayer], norm: type[RMSNorm] = RMSNorm, rotary: Rotary | None = None
@@ -141,6 +154,7 @@ class Decoder(nn.Module):
 
     @classmethod
     def llama(cls, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> "Decoder":
+        """Builds a decoder whose layers are all `SelfAttention` and a gated MLP."""
         mixers = [SelfAttention(config, qkv_bias, head_norm) for _ in range(config.num_hidden_layers)]
         return cls(config, [DecoderLayer(config, mixer) for mixer in mixers])
 
@@ -149,7 +163,7 @@ class Decoder(nn.Module):
         return x if self.embedding_scale == 1 else x * self.embedding_scale
 
     def rotations(self, positions: np.ndarray, dtype: mx.Dtype) -> list[Rotation]:
-        """For each layer."""
+        """Returns each layer's RoPE table for these positions."""
         return [self.rotary(positions, dtype)] * len(self.layers)
 
     def __call__(
@@ -159,17 +173,19 @@ class Decoder(nn.Module):
         positions: np.ndarray,
         stream: Stream,
         additions: Sequence[tuple[mx.array, mx.array]] = (),
-        recompute: bool = False,
+        checkpointing: bool = False,
         lowest_trained: int = 0,
     ) -> mx.array:
-        """(slots, width) -> (output slots, width). `additions[i]` is (slots, values) to add after layer i."""
+        """Maps (slots, width) to (output slots, width). `additions[i]` is (slots, values) to add after layer i."""
         rotations = self.rotations(positions, x.dtype)
         output_slots = mx.array(stream.output_slots)
         trims_last_layer = len(additions) < len(self.layers) and len(output_slots) < len(x)
         for index, layer in enumerate(self.layers):
             kept_slots = output_slots if trims_last_layer and layer is self.layers[-1] else None
             with device.backward_unlikely(index < lowest_trained):
-                x = run_layer(layer, x, LayerContext(stream, rotations[index], index, kept_slots), recompute=recompute)
+                x = run_layer(
+                    layer, x, LayerContext(stream, rotations[index], index, kept_slots), checkpointing=checkpointing
+                )
             if index < len(additions):
                 slots, values = additions[index]
                 x = x.at[slots].add(values)

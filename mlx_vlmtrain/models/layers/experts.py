@@ -1,28 +1,28 @@
-"""A mixture of experts: many small MLPs, of which a router picks a few for each token."""
+"""This module holds a mixture of experts: many small MLPs, of which a router picks a few for each token."""
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ...kernels.activations import gated
 from ...kernels.experts import expert_product
-from ...kernels.gated import gated
 from .basic import Linear, activation
 
 
 class Router(Linear):
-    """A small change here sends a token to other experts, so it is not quantized, and takes no adapter of ours."""
+    """Scores the experts for each token. A small change picks other experts, so it is neither quantized nor adapted."""
 
     is_sensitive = True
 
 
 def choose_experts(logits: mx.array, count: int) -> tuple[mx.array, mx.array]:
-    """The experts of each token, and their shares, which add up to one. Each is (tokens, count)."""
+    """Returns each token's top experts and their softmax weights, both as (tokens, count)."""
     logits = logits.astype(mx.float32)
     chosen = mx.stop_gradient(mx.argpartition(logits, -count, axis=-1)[:, -count:])
     return chosen, mx.softmax(mx.take_along_axis(logits, chosen, axis=-1), axis=-1)
 
 
 class ExpertLinear(Linear):
-    """One weight of (experts, outputs, inputs)."""
+    """Holds one projection of all experts, as a weight of (experts, outputs, inputs)."""
 
     def __init__(self, experts: int, inputs: int, outputs: int, active: int) -> None:
         super().__init__(inputs, outputs)
@@ -41,8 +41,8 @@ class Experts(nn.Module):
         self.token_values = active * (hidden + width // 2)  # for the memory prediction, as an MLP's hidden width
 
     def __call__(self, x: mx.array, chosen: mx.array, shares: mx.array) -> mx.array:
-        """(tokens, width) -> (tokens, width)"""
-        order = mx.argsort(chosen.flatten())  # of (tokens x active) pairs, by expert
+        """Returns the weighted sum of the chosen experts' outputs, as (tokens, width)."""
+        order = mx.argsort(chosen.flatten())  # sorts the (tokens x active) pairs by expert
         rows, experts = x[order // self.active], chosen.flatten()[order]
         hidden = gated(self.act, self.gate_proj(rows, experts), self.up_proj(rows, experts))
         outputs = self.down_proj(hidden, experts)[mx.argsort(order)].reshape(len(x), self.active, -1)

@@ -1,4 +1,4 @@
-"""Rotary positions: each pair of a head's channels turns by a position times the pair's frequency."""
+"""This module computes RoPE, in which each pair of a head's channels turns by a position times a frequency."""
 
 import math
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ def inverse_frequencies(dims: int, theta: float) -> np.ndarray:
 
 
 class Rotation(NamedTuple):
-    """A table that is built once a step and serves every layer."""
+    """Holds the RoPE table of one batch, which is built once and serves every layer."""
 
     matrices: mx.array  # (tokens, 1, 2, 2, frequencies)
     query_scales: mx.array | None = None  # (tokens, 1), for an attention whose queries grow with their position
@@ -31,7 +31,7 @@ class Rotation(NamedTuple):
         return cls(mx.array(np.moveaxis(matrices, 2, 0)[:, None].copy()).astype(dtype))
 
     def __call__(self, x: mx.array) -> mx.array:
-        """x is (..., tokens, heads, dim). Channels past the table are left as they are."""
+        """Rotates `x`, which is (..., tokens, heads, dim). Channels beyond the table are left as they are."""
         channels = 2 * self.matrices.shape[-1]
         turning, *rest = mx.split(x, [channels], axis=-1) if channels < x.shape[-1] else [x]
         pairs = mx.unflatten(turning, -1, (2, -1))  # a channel's partner is half of them further on
@@ -39,18 +39,21 @@ class Rotation(NamedTuple):
 
 
 class Rotary:
-    """Each frequency follows one axis of the positions. Plain RoPE has one axis; M-RoPE has time, height and width."""
+    """Makes the RoPE table for given positions.
+
+    Each frequency follows one axis of the positions. Plain RoPE has one axis, and M-RoPE has time, height and width.
+    """
 
     def __init__(self, rope: dict[str, Any], dim: int) -> None:
-        """`rope` is a config's `rope_parameters`, and `dim` the width of a head."""
+        """Takes a config's `rope_parameters` and the width of a head."""
         turning = int(dim * rope.get("partial_rotary_factor", 1))
         if rope.get("rope_type") == "proportional":  # all of a head's channels are paired, and most pairs stand still
             everything = inverse_frequencies(dim, rope["rope_theta"]) / np.float32(rope.get("factor", 1))
             self.frequencies = everything * (np.arange(dim // 2) < turning // 2)
         else:
             self.frequencies = _scaled(inverse_frequencies(turning, rope["rope_theta"]), rope)
-        self.length = _yarn_length(rope) if rope.get("rope_type") == "yarn" else 1  # of a turned unit vector
-        self.axes = np.zeros(len(self.frequencies), int)  # of each frequency; a family with M-RoPE sets them
+        self.length = _yarn_length(rope) if rope.get("rope_type") == "yarn" else 1  # scales the cosines and sines
+        self.axes = np.zeros(len(self.frequencies), int)  # each frequency's axis; a family with M-RoPE sets them
 
     def __call__(self, positions: np.ndarray, dtype: mx.Dtype) -> Rotation:
         followed = positions[self.axes].T.astype(np.float32)  # (axes, tokens) -> (tokens, frequencies)
@@ -58,7 +61,7 @@ class Rotary:
 
 
 def _scaled(frequencies: np.ndarray, rope: dict[str, Any]) -> np.ndarray:
-    """The kinds of scaling that only slow frequencies down, whatever the length of the sequence."""
+    """Applies the config's RoPE scaling, of the kinds that do not depend on the length of the sequence."""
     kind = rope.get("rope_type", "default")
     if kind in ("default", "mrope"):
         return frequencies
@@ -79,7 +82,7 @@ def _scaled(frequencies: np.ndarray, rope: dict[str, Any]) -> np.ndarray:
 
 
 def _yarn_ramp(rope: dict[str, Any], pairs: int) -> np.ndarray:
-    """From 0 for the pairs that turn many times within the original context, to 1 for those that hardly do."""
+    """Returns how much YaRN slows each pair: from 0 for those that turn many times in the original context, to 1."""
     turns = np.array([rope.get("beta_fast") or 32, rope.get("beta_slow") or 1])
     slowness = rope["original_max_position_embeddings"] / (2 * np.pi * turns)
     first, last = pairs * np.log(slowness) / np.log(rope["rope_theta"])  # the pairs that make so many turns
@@ -90,7 +93,7 @@ def _yarn_ramp(rope: dict[str, Any], pairs: int) -> np.ndarray:
 
 
 def _yarn_length(rope: dict[str, Any]) -> float:
-    """YaRN lengthens queries and keys, unless its two `mscale` settings cancel, as Ministral 3's do."""
+    """Returns YaRN's attention factor, which is 1 if its two `mscale` settings cancel."""
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
     growth = 0.1 * math.log(max(rope["factor"], 1))

@@ -1,4 +1,4 @@
-"""What the vision towers share."""
+"""This module holds what the vision towers share."""
 
 from typing import Any
 
@@ -20,48 +20,49 @@ class Tower(nn.Module):
     output_width: int
     heads: int
     patches_per_output = 1
-    recompute = False
+    gradient_checkpointing = False
 
     def active_blocks(self) -> list[nn.Module]:
-        """The blocks that the output depends on."""
+        """Returns the blocks that the output depends on."""
         raise NotImplementedError
 
     def explain_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> str:
-        """What a tensor of the wrong shape means, where the tower can say more than the two shapes."""
+        """Returns advice on a tensor of the wrong shape, if the tower can say more than the two shapes."""
         return ""
 
     def run(self, block: nn.Module, x: mx.array, *arguments: Any) -> mx.array:
-        return run_block(block, x, *arguments, recompute=self.recompute)
+        """Applies one block, with gradient checkpointing if that is on."""
+        return run_block(block, x, *arguments, checkpointing=self.gradient_checkpointing)
 
 
 def patches_of(pixels: mx.array, size: int) -> mx.array:
-    """(crops, height, width, 3) -> (crops, down, across, size x size x 3). Pixels past the last patch are unused."""
+    """Cuts (crops, height, width, 3) into (crops, down, across, size x size x 3), and drops any remainder."""
     down, across = pixels.shape[1] // size, pixels.shape[2] // size
     patches = pixels[:, : down * size, : across * size].reshape(len(pixels), down, size, across, -1)
     return patches.swapaxes(2, 3).flatten(3)
 
 
 def in_squares(grid: mx.array, side: int) -> mx.array:
-    """(crops, down, across, width) -> (crops, patches, width), with the patches of each square side by side."""
+    """Flattens (crops, down, across, width) to (crops, patches, width), with each square's patches together."""
     crops, down, across, width = grid.shape
     return grid.reshape(crops, down // side, side, across // side, -1).swapaxes(2, 3).reshape(crops, -1, width)
 
 
 def average_squares(grid: mx.array, side: int) -> mx.array:
-    """(crops, down, across, width) -> (crops, squares, width): the mean of each square of patches."""
+    """Averages each square of patches: (crops, down, across, width) -> (crops, squares, width)."""
     crops, down, across, width = grid.shape
     squares = grid.astype(mx.float32).reshape(crops, down // side, side, across // side, side, width)
     return squares.mean(axis=(2, 4)).flatten(1, 2).astype(grid.dtype)
 
 
 def resized_table(table: mx.array, rows: np.ndarray, columns: np.ndarray) -> mx.array:
-    """(side², width), (down, side), (across, side) -> (down, across, width). No index can run past the table."""
+    """Interpolates a position table: (side², width), (down, side), (across, side) -> (down, across, width)."""
     (down, side), rows, columns = rows.shape, rows.astype(np.float32), columns.astype(np.float32)
     return mx.array(columns) @ (mx.array(rows) @ table.reshape(side, -1)).reshape(down, side, -1)
 
 
 class PatchEmbedding(nn.Module):
-    """A convolution whose stride is its size, which is one matrix product."""
+    """Computes a convolution whose stride is its size, as one matrix product."""
 
     def __init__(self, width: int, size: int, bias: bool, frames: int | None = None) -> None:
         super().__init__()
@@ -71,7 +72,7 @@ class PatchEmbedding(nn.Module):
             self.bias = mx.zeros(width)
 
     def __call__(self, pixels: mx.array) -> mx.array:
-        """(crops, height, width, 3) -> (crops, down, across, width). A video's crop has frames x 3 channels."""
+        """Maps (crops, height, width, 3) to (crops, down, across, width). A video's crop has frames x 3 channels."""
         patches, weight = patches_of(pixels, self.size), self.weight
         if pixels.shape[-1] > 3:
             weight = mx.moveaxis(weight, 1, 3)  # (width, size, size, frames, 3)
@@ -96,7 +97,7 @@ class EncoderAttention(nn.Module):
 
 
 class EncoderLayer(nn.Module):
-    """A block of CLIP or SigLIP."""
+    """Is one transformer block of CLIP or SigLIP."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -111,7 +112,7 @@ class EncoderLayer(nn.Module):
 
 
 class EncoderTower(Tower):
-    """A stack of EncoderLayers under a learned table of positions."""
+    """Is the base of CLIP's and SigLIP's towers: a stack of `EncoderLayer`s over a learned table of positions."""
 
     extra_positions = 0  # entries of the table that are not patches
 
@@ -120,7 +121,7 @@ class EncoderTower(Tower):
         self.patch_size, self.heads = config.patch_size, config.num_attention_heads
         self.width = self.output_width = config.hidden_size
         self.side = config.image_size // config.patch_size
-        self.depth = config.num_hidden_layers  # of the block whose output is read
+        self.depth = config.num_hidden_layers  # how many blocks are run
         self.encoder = {"layers": [EncoderLayer(config) for _ in range(config.num_hidden_layers)]}
 
     def active_blocks(self) -> list[nn.Module]:
@@ -138,7 +139,7 @@ class EncoderTower(Tower):
 
 
 class SiglipTower(EncoderTower):
-    """It stretches its position table over crops of any shape."""
+    """Is SigLIP's tower, which stretches its position table over crops of any shape."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -1,1 +1,1 @@
-"""A published model's files: where they are, what they say, and their weights."""
+"""This package finds a published model's files, reads its settings, and loads its weights."""

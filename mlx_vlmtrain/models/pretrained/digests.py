@@ -1,4 +1,4 @@
-"""Digests that tell weights apart without reading gigabytes."""
+"""This module tells weight files apart without reading gigabytes."""
 
 from collections.abc import Iterable
 from pathlib import Path

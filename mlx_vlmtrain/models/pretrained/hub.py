@@ -1,9 +1,9 @@
-"""Fetch a model's files from the Hugging Face Hub, with errors that say what to do."""
+"""This module fetches a model's files from the Hugging Face Hub, with errors that say what to do."""
 
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.utils import build_hf_headers, http_backoff, httpx  # httpx is whichever client the hub uses
 
 from ...errors import InputError
@@ -13,6 +13,7 @@ OTHER_WEIGHTS = "consolidated"  # Mistral publishes a second copy under this nam
 
 
 def download(repository: str, revision: str | None, patterns: list[str], hint: str = "") -> Path:
+    """Downloads the files that match `patterns` and returns their folder. `hint` ends the error for an unknown name."""
     try:
         return _snapshot(repository, revision, patterns)
     except errors.GatedRepoError:
@@ -53,7 +54,7 @@ def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Pat
         return Path(fetch())
     except OSError as error:
         url = _limited_url(error)
-        if not url or not url.startswith(f"{constants.ENDPOINT}/api/"):  # the token goes to the Hub alone
+        if not url or not url.startswith(f"{HfApi().endpoint}/api/"):  # the token goes to the Hub alone
             raise
     # The library waits out a rate limit on a file, but not on the list of files. This waits as long as the Hub asks.
     http_backoff("GET", url, headers=build_hf_headers())
@@ -61,7 +62,7 @@ def _snapshot(repository: str, revision: str | None, patterns: list[str]) -> Pat
 
 
 def _limited_url(error: BaseException) -> str | None:
-    """The address that answered "too many requests", if that is the error or its cause."""
+    """Returns the address that answered HTTP 429, if that is the error or its cause."""
     for link in (error, error.__cause__):
         if isinstance(link, errors.HfHubHTTPError) and link.response.status_code == 429:
             return str(link.response.url)

@@ -1,4 +1,4 @@
-"""A model's files. All but the weights are small, so the data is checked before any weights are fetched."""
+"""This module reads a model's small files, so that the data can be checked before any weights are fetched."""
 
 import os
 import re
@@ -15,30 +15,32 @@ from ...data.image_processor import ImageProcessor
 from ...data.render import Renderer
 from ...data.video_processor import VideoProcessor
 from ...errors import InputError, RowError
+from ...kernels.quantized import Quantization
 from ...system.files import read_json
-from ..families.registry import ALIASES, BY_MODEL_TYPE, FAMILIES, nearest_supported
+from ..families.registry import FAMILIES, nearest_supported
 from ..family import ImageSettings
-from ..layers.basic import Quantization
 from . import hub
 from .digests import sample_digest
 
 INDEX_FILE = "model.safetensors.index.json"
-# An export's video settings only come near its budget. Under this key are those that training applied the budget to.
+# An export's video settings only approximate its budget, so it keeps the base model's own under this key.
 BASE_VIDEO_SETTINGS = "mlx_vlmtrain_base"
 Made = TypeVar("Made")
 
 
 class Pretrained:
+    """Stands for a model in a folder or on the Hub, and reads each of its files when it is first needed."""
+
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         folder = Path(model).expanduser()
-        alias = ALIASES.get(model.lower()) if isinstance(model, str) else None
+        alias = FAMILIES.aliases.get(model.lower()) if isinstance(model, str) else None
         self.revision: str | None = None
         if folder.is_dir() and (not alias or (folder / "config.json").exists()):
             self.folder = folder.resolve()
             self.name = str(self.folder)
         else:
             self.name = alias or str(model)
-            hint = f"The aliases are {', '.join(ALIASES)}."
+            hint = f"The aliases are {', '.join(FAMILIES.aliases)}."
             if self.name.count("/") != 1 or self.name.startswith((".", "/", "~")):
                 raise InputError(f"The model {self.name!r} is not a folder, an alias or a hub id (owner/name). {hint}")
             self.folder = hub.download(self.name, revision, hub.METADATA_FILES, hint)
@@ -51,12 +53,13 @@ class Pretrained:
             )
         self.raw_config = read_json(self.config_file)
         self.model_type = str(self.raw_config.get("model_type"))
-        if self.model_type not in BY_MODEL_TYPE:
+        family = FAMILIES.find(self.model_type)
+        if family is None:
             raise InputError(
                 f"{self.config_file} has model_type {self.model_type!r}, which is not supported. "
                 f"{nearest_supported(self.model_type, self.name)}"
             )
-        self.family = BY_MODEL_TYPE[self.model_type]
+        self.family = family
         self._quantization = self.raw_config.get("quantization") or self.raw_config.get("quantization_config") or {}
         if self._quantization.get("quant_method") == "fp8":
             twin = f"/{Path(self.name).name}-BF16"
@@ -77,7 +80,7 @@ class Pretrained:
 
     @cached_property
     def config(self) -> Any:
-        """transformers' reading of config.json, which fills in defaults and unifies its many forms."""
+        """Returns transformers' reading of config.json, which fills in defaults and unifies its many forms."""
         from transformers import AutoConfig
 
         config = self._from_files(AutoConfig, "config.json")
@@ -137,7 +140,7 @@ class Pretrained:
 
     @cached_property
     def video_settings(self) -> ImageSettings:
-        """Those for images stand in, as they do in transformers."""
+        """Returns the video processor's settings, or those for images if it has none, as transformers does."""
         nested, own = "processor_config.json", "video_preprocessor_config.json"
         for name, values in (
             (nested, self.optional_json(nested).get("video_processor")),
@@ -182,6 +185,7 @@ class Pretrained:
     def example_builder(
         self, max_seq_length: int, max_image_tokens: int, videos: VideoBudget | None = None
     ) -> ExampleBuilder:
+        """Returns what turns conversations into tokens for this model, within the given budgets."""
         text = self.config.text_config
         # A decoder that ignores its config's window is exact only for sequences that fit in one.
         slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
@@ -192,26 +196,26 @@ class Pretrained:
 
     @property
     def width(self) -> int:
-        """Of the decoder's hidden states."""
+        """Returns the width of the decoder's hidden states."""
         return self.config.text_config.hidden_size
 
     @property
     def stored_dtype(self) -> mx.Dtype:
-        """What the config says of the weights, for use before they are fetched."""
+        """Returns the dtype that the config gives for the weights, for use before they are fetched."""
         sections = (self.raw_config, self.raw_config.get("text_config") or {})
         names = [section.get(key) for section in sections for key in ("dtype", "torch_dtype")]
         return next((getattr(mx, name) for name in names if name in DTYPES), mx.bfloat16)
 
     @property
     def ties_head(self) -> bool:
-        """What the config says. Weights that hold a head of their own overrule it."""
+        """Returns whether the config ties the head to the embedding. Weights that hold another head overrule it."""
         if "text_config" not in self.raw_config and self.raw_config.get("tie_word_embeddings") is False:
             return False  # transformers can let the decoder's default overrule a flat config
         in_text = getattr(self.config.text_config, "tie_word_embeddings", False)
         return bool(self.config.tie_word_embeddings or (in_text and "tie_word_embeddings" not in self.raw_config))
 
     def quantization(self, module: str = "") -> Quantization | None:
-        """How a module (by its mlx-vlm path) is stored, if the weights hold scales for it."""
+        """Returns the config's quantization for a module, by its mlx-vlm path, or by default for the model."""
         own = self._quantization.get(module)
         settings = own if isinstance(own, dict) else self._quantization
         if not settings:
@@ -228,11 +232,12 @@ class Pretrained:
 
     @property
     def has_weights(self) -> bool:
-        """Whether there are weights to look at without a download."""
+        """Returns whether there are weights to look at without a download."""
         files, missing = self.shards()
         return bool(files) and not (self.revision and missing)
 
     def weight_files(self) -> list[Path]:
+        """Returns the weight files, after downloading those that are missing."""
         if self.revision and not self.has_weights:
             hub.download(self.name, self.revision, ["*.safetensors"])
         files, missing = self.shards()
@@ -243,7 +248,7 @@ class Pretrained:
         return files
 
     def shards(self) -> tuple[list[Path], list[Path]]:
-        """The weight files that are here, and those that should be."""
+        """Returns the weight files that are here, and those that are missing."""
         others = (".", "adapter", hub.OTHER_WEIGHTS)
         present = {file for file in self.folder.glob("*.safetensors") if not file.name.startswith(others)}
         wanted = {self.folder / name for name in self.optional_json(INDEX_FILE).get("weight_map", {}).values()}
@@ -270,7 +275,10 @@ class Pretrained:
 
 
 def templates_in(folder: Path) -> Iterator[tuple[str, str]]:
-    """By file. The tokenizer's copy comes last: in some models it is for text alone."""
+    """Yields each chat template in a folder with its file's name.
+
+    The tokenizer's copy comes last, since in some models it is for text alone.
+    """
     if (folder / "chat_template.jinja").exists():
         yield "chat_template.jinja", (folder / "chat_template.jinja").read_text(encoding="utf-8")
     for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):

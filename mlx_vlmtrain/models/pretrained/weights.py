@@ -1,4 +1,4 @@
-"""Build a network and fill it, strictly: every tensor has a parameter, and every parameter a tensor."""
+"""This module builds a network and loads its weights strictly: every tensor has a parameter, and the reverse."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -6,22 +6,23 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from ...errors import InputError
 from ...kernels import device
+from ...kernels.quantized import Quantization
 from ..family import Family
-from ..layers.basic import Linear, Quantization
-from ..network import Network
-from ..tensors import Tensors, has_torch_axes, read_tensors, some, to_ours
+from ..layers.basic import Linear
+from ..network import Network, Tensors
+from ..tensors import has_torch_axes, read_tensors, some, to_ours
 from .pretrained import Pretrained
 
 GROUP_SIZE = 64
 
 
 def linears(network: nn.Module) -> dict[str, Linear]:
-    """Embeddings included."""
+    """Returns the network's linear layers and embeddings, by path."""
     return dict(sorted((path, module) for path, module in network.named_modules() if isinstance(module, Linear)))
 
 
 def float_tensors(network: nn.Module) -> Tensors:
-    """All its tensors, with each quantized weight unpacked. None is evaluated."""
+    """Returns all of the network's tensors, with each quantized weight unpacked. None is evaluated."""
     tensors = dict(tree_flatten(network.parameters()))
     for path, linear in linears(network).items():
         if linear.quantization:
@@ -32,7 +33,7 @@ def float_tensors(network: nn.Module) -> Tensors:
 
 
 def build_lazy_network(pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None) -> Network:
-    """The network that `load_network` would give, from the config alone. Nothing in it is evaluated.
+    """Returns the network that `load_network` would, from the config alone and with nothing evaluated.
 
     Weights that are already on disk are checked first, so that a wrong config is not blamed on the data.
     """
@@ -51,7 +52,7 @@ def build_lazy_network(pretrained: Pretrained, bits: int | None = None, gpu_dtyp
 def load_network(
     pretrained: Pretrained, bits: int | None = None, gpu_dtype: str | None = None, loaded: Tensors | None = None
 ) -> Network:
-    """Frozen, in evaluation mode. With `bits`, the decoder and head are quantized as they are read.
+    """Loads a frozen network in evaluation mode. With `bits`, the decoder and head are quantized as they are read.
 
     `loaded` are tensors of this very model that are in memory already. They are used as they are, and not read again.
     """
@@ -82,7 +83,7 @@ def cast_network(network: Network, family: Family, dtype: mx.Dtype) -> None:
 
 
 def attach_weights(pretrained: Pretrained) -> Network:
-    """The network over the files' tensors, as they are stored and not yet read."""
+    """Returns a network whose parameters are the files' tensors, checked against the config but not yet read."""
     family, network = pretrained.family, pretrained.family.network(pretrained.config)
     tensors, origins = _read(pretrained)
     embedding, head = tensors.get("decoder.embed_tokens.weight"), tensors.get("lm_head.weight")
@@ -147,7 +148,7 @@ def _check_quantization(pretrained: Pretrained, origins: dict[str, str]) -> None
 
 
 def _read(pretrained: Pretrained) -> tuple[Tensors, dict[str, str]]:
-    """The tensors under our names and in our axis order, and where each came from."""
+    """Returns the files' tensors under our names and in our layout, and where each came from, for messages."""
     family = pretrained.family
     tensors: Tensors = {}
     origins: dict[str, str] = {}
@@ -172,6 +173,7 @@ def _compute_dtype(gpu_dtype: str | None, stored: mx.Dtype) -> mx.Dtype:
 
 
 def _at_load(pretrained: Pretrained, bits: int | None) -> Quantization | None:
+    """Returns the quantization to apply while loading, or None if none is asked for or the files have it already."""
     stored = pretrained.quantization()
     if bits and stored and stored.bits != bits:
         raise InputError(
@@ -182,6 +184,7 @@ def _at_load(pretrained: Pretrained, bits: int | None) -> Quantization | None:
 
 
 def is_quantized_with_decoder(path: str, linear: Linear, quantization: Quantization) -> bool:
+    """Returns whether quantizing the text side of a model includes this layer."""
     fits = linear.inputs % quantization.group_size == 0
     return path.startswith(("decoder.", "lm_head")) and fits and not linear.is_sensitive
 

@@ -21,8 +21,7 @@ from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.data.grounding import read_boxes
 from mlx_vlmtrain.inference.sampler import Ending, Sampling
 from mlx_vlmtrain.ingest import ReadOptions, read
-from mlx_vlmtrain.kernels import banded_attention, device
-from mlx_vlmtrain.kernels import checkpointing as recompute
+from mlx_vlmtrain.kernels import banded_attention, checkpointing, device
 from mlx_vlmtrain.models.pretrained.weights import linears
 from mlx_vlmtrain.preprocessing.prepare import prepare_all
 
@@ -67,14 +66,16 @@ def test_fast_is_peft_with_adapters_that_skip_the_prefix(on_cpu, tiny, family):
     assert_fast_matches_peft(tiny(family), [*ragged_rows()[:3], *questions()[2:4]])
 
 
-def test_shared_prefixes_and_recomputed_layers_are_exact(tiny, family, monkeypatch):
+def test_shared_prefixes_and_gradient_checkpointing_are_exact(tiny, family, monkeypatch):
     model = tuned(tiny(family), **EVERYWHERE)
     separate, shared = (batch_of(model, questions(), share) for share in (False, True))
     assert len(shared.tokens) < 0.7 * len(separate.tokens)
     assert len(shared.image_offsets) - 1 == 3
     expected_loss, expected = loss_and_gradients(model, separate)
-    redone, recomputed = set(), recompute.recomputed
-    monkeypatch.setattr(recompute, "recomputed", lambda layer, *rest: redone.add(id(layer)) or recomputed(layer, *rest))
+    redone, recomputed = set(), checkpointing.recomputed
+    monkeypatch.setattr(
+        checkpointing, "recomputed", lambda layer, *rest: redone.add(id(layer)) or recomputed(layer, *rest)
+    )
     layers = set(map(id, [*model.network.decoder.layers, *model.network.tower.active_blocks()]))
     for enabled in (False, True):
         model.network.train().set_gradient_checkpointing(enabled)

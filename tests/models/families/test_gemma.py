@@ -7,14 +7,14 @@ from support.ours import loss_and_gradients, tuned
 from support.rows import row
 
 from mlx_vlmtrain import Collator, load
-from mlx_vlmtrain.models.families.gemma4.network import Layer
+from mlx_vlmtrain.models.families.gemma4.network import Gemma4Layer
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
 
 def test_layers_that_share_keys_and_values_see_the_target_rows_alone(tiny, monkeypatch):
-    model, rows, compute = tuned(tiny("gemma4")), [], Layer.compute
+    model, rows, compute = tuned(tiny("gemma4")), [], Gemma4Layer.compute
     monkeypatch.setattr(
-        Layer, "compute", lambda self, step, x, *rest: rows.append(len(x)) or compute(self, step, x, *rest)
+        Gemma4Layer, "compute", lambda self, context, x, *rest: rows.append(len(x)) or compute(self, context, x, *rest)
     )
     batch = Collator(model)([IMAGE_ROW])
     loss_and_gradients(model, batch)

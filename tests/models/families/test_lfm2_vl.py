@@ -16,21 +16,21 @@ from mlx_vlmtrain.data.boxes import Box
 from mlx_vlmtrain.data.conversation import Turn
 from mlx_vlmtrain.data.render import Renderer
 from mlx_vlmtrain.errors import InputError
-from mlx_vlmtrain.exporting.gguf.recipes import recipe_for
+from mlx_vlmtrain.exporting.gguf import recipe_for
 from mlx_vlmtrain.media.image_sources import FileImage
 from mlx_vlmtrain.media.resizing import resized
-from mlx_vlmtrain.models.families.lfm2_vl.processing import ThumbnailImageProcessor
+from mlx_vlmtrain.models.families.lfm2_vl.processing import Lfm2ImageProcessor
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
 PUBLISHED = {"tile_size": 512, "min_image_tokens": 64, "max_image_tokens": 256, "encoder_patch_size": 16}
 SIZES = [*np.exp(np.random.default_rng(0).uniform(0, 9, (300, 2))).astype(int).tolist(), (1024, 1024), (2048, 1024)]
 
 
-def imaging_with(folder, **settings):
+def image_processor_with(folder, **settings):
     pretrained = Pretrained(folder)
     config, own = pretrained.config, pretrained.image_settings
     config.vision_config.patch_size = 16
-    return ThumbnailImageProcessor(config, own._replace(values=PUBLISHED | settings))
+    return Lfm2ImageProcessor(config, own._replace(values=PUBLISHED | settings))
 
 
 def their_sizes(width, height, **settings):
@@ -57,13 +57,13 @@ def test_resizing_is_pytorchs_to_the_last_bit(resample, mode):
 
 
 def test_tiles_and_thumbnails_have_transformers_sizes(tiny):
-    image_processor = imaging_with(tiny("lfm2_vl"))
+    image_processor = image_processor_with(tiny("lfm2_vl"))
     assert [sizes(image_processor.geometry(*size, None)) for size in SIZES] == [their_sizes(*size) for size in SIZES]
 
 
 @pytest.mark.parametrize("budget", [1, 40, 300, 800, 1280])
 def test_a_budget_is_kept_and_changes_only_what_it_must(tiny, budget):
-    image_processor = imaging_with(tiny("lfm2_vl"))
+    image_processor = image_processor_with(tiny("lfm2_vl"))
     for size in SIZES:
         own, geometry = image_processor.geometry(*size, None), image_processor.geometry(*size, budget)
         assert 1 <= geometry.tokens <= budget
@@ -78,7 +78,7 @@ def test_a_budget_is_kept_and_changes_only_what_it_must(tiny, budget):
 )
 def test_image_settings_that_cannot_be_followed_are_named(tiny, settings):
     with pytest.raises(InputError, match=rf"preprocessor_config\.json .*{next(iter(settings))}"):
-        imaging_with(tiny("lfm2_vl"), **settings).geometry(100, 100, None)
+        image_processor_with(tiny("lfm2_vl"), **settings).geometry(100, 100, None)
 
 
 def test_optional_parts_give_transformers_loss(tiny):

@@ -21,7 +21,7 @@ from mlx_vlmtrain.data import chat_template
 from mlx_vlmtrain.data.chat_template import with_fixed_day
 from mlx_vlmtrain.data.tokens import final_answer
 from mlx_vlmtrain.errors import InputError
-from mlx_vlmtrain.exporting.gguf.recipes import recipe_for
+from mlx_vlmtrain.exporting.gguf import recipe_for
 from mlx_vlmtrain.models.layers.rotary import Rotary
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 

@@ -1,19 +1,21 @@
-"""Gemma 4: the E models, whose later layers share keys and values, the dense one and the mixture."""
+"""Gemma 4 comes as the E models, whose later layers share keys and values, as a dense model and as a mixture."""
 
 import re
 from typing import Any
 
-from ...expert_files import read_experts, write_experts
-from ...family import DebugSize, Family, Naming, Prefix, Spelling, Tensors
+from ...family import DebugSize, Family, Naming, PathRename, WeightPrefix
+from ...network import Tensors
+from ...tensors import read_experts, write_experts
+from .gguf import Gemma4Recipe
 from .network import build
-from .processing import BudgetImageProcessor, CountedVideoProcessor
+from .processing import Gemma4ImageProcessor, Gemma4VideoProcessor
 
 _KEYS_AND_VALUES = re.compile(r"decoder\.layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.")
 _CLIPPED = [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 def _from_files(tensors: Tensors, config: Any) -> Tensors:
-    """Layers that share another's keys and values were published with projections that nothing reads."""
+    """Drops the unread key and value projections of layers that share another's, and converts the experts."""
     text = config.text_config
     first_sharing = text.num_hidden_layers - text.num_kv_shared_layers
     matches = {name: _KEYS_AND_VALUES.match(name) for name in tensors}
@@ -34,19 +36,19 @@ FAMILY = Family(
         "gemma4-26b-a4b": "google/gemma-4-26B-A4B-it",
         "gemma4-31b": "google/gemma-4-31B-it",
     },
-    image_processor=BudgetImageProcessor,
-    video_processor={"gemma4": CountedVideoProcessor},
+    image_processor=Gemma4ImageProcessor,
+    video_processor={"gemma4": Gemma4VideoProcessor},
     network=build,
     prefixes=(
-        Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),
-        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
-        Prefix("tower", "model.vision_tower", "model.vision_tower", "vision_tower"),
-        Prefix("projector", "model.embed_vision", "model.embed_vision", "embed_vision"),
+        WeightPrefix("decoder", "model.language_model", "model.language_model", "language_model.model"),
+        WeightPrefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
+        WeightPrefix("tower", "model.vision_tower", "model.vision_tower", "vision_tower"),
+        WeightPrefix("projector", "model.embed_vision", "model.embed_vision", "embed_vision"),
     ),
-    spellings=(
-        Spelling(".experts", ".experts.switch_glu", namings=("mlx",)),
+    renames=(
+        PathRename(".experts", ".experts.switch_glu", namings=("mlx",)),
         # An adapter calls what it wraps `linear`, so ours must not.
-        *(Spelling(f".{name}.product", f".{name}.linear", under="tower") for name in _CLIPPED),
+        *(PathRename(f".{name}.product", f".{name}.linear", under="tower") for name in _CLIPPED),
     ),
     decoders=(),
     has_windows=True,
@@ -55,6 +57,8 @@ FAMILY = Family(
     from_files=_from_files,
     to_files=write_experts,
     for_export=_for_export,
+    gguf_recipe=Gemma4Recipe,
+    list_order=80,
     debug_size=DebugSize(
         vision={
             **{"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "position_embedding_size": 64},

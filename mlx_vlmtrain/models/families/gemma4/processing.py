@@ -1,4 +1,4 @@
-"""Gemma 4 writes boxes as JSON in a code fence, from 0 to 1000, with y before x."""
+"""This module prepares images and videos for Gemma 4, and writes its boxes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +13,12 @@ from ....data.video_processor import Clip, VideoGeometry, VideoProcessor, minute
 from ....errors import InputError
 from ...family import ImageSettings
 
+BUDGETS = (70, 140, 280, 560, 1120)  # in tokens: the model was trained on these alone
+
 
 class RowFirstBoxes(BoxStyle):
+    """Writes boxes as JSON in a code fence, from 0 to 1000, with y before x."""
+
     box_key, point_key = "box_2d", "point"
 
     def write(self, boxes: Sequence[Box], geometry: Geometry) -> str:
@@ -32,12 +36,9 @@ def _turned(corners: Corners) -> Corners:
     return y0, x0, y1, x1
 
 
-# JOINED: An image keeps its shape, and is scaled up or down to the area of one of a few budgets.
+class Gemma4ImageProcessor(ImageProcessor):
+    """Keeps an image's shape, and scales it up or down to the area of one of a few token budgets."""
 
-BUDGETS = (70, 140, 280, 560, 1120)  # in tokens: the model was trained on these alone
-
-
-class BudgetImageProcessor(ImageProcessor):
     image_token = "<|image|>"
     end_of_turn = "<turn|>"
     start_of_reasoning, end_of_reasoning = "<|channel>", "<channel|>"
@@ -47,11 +48,12 @@ class BudgetImageProcessor(ImageProcessor):
     box_style = RowFirstBoxes()
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
-        from transformers.models.gemma4 import image_processing_pil_gemma4 as processing
+        from transformers import Gemma4ImageProcessorPil
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
-        super().__init__(processing.Gemma4ImageProcessorPil(**settings.values))
+        super().__init__(Gemma4ImageProcessorPil(**settings.values))
         self._settings, self._vision = settings, config.vision_config
-        self._size_for = processing.get_aspect_ratio_preserving_size
+        self._size_for = get_aspect_ratio_preserving_size
 
     def geometry(self, width: int, height: int, budget: int | None) -> Geometry:
         patch, pool = self._vision.patch_size, self._vision.pooling_kernel_size
@@ -66,7 +68,7 @@ class BudgetImageProcessor(ImageProcessor):
         return Geometry((Crop(width, height, width * height // (patch * pool) ** 2),))
 
     def pixels(self, image: Image.Image, geometry: Geometry) -> list[np.ndarray]:
-        """The processor leaves them between 0 and 1. They are centred here, before 16 bits round them."""
+        """Returns pixels from -1 to 1. They are centred here, before 16 bits round them."""
         return [2 * crop - 1 for crop in super().pixels(image, geometry)]
 
     def markup(self, geometry: Geometry, before: str, after: str) -> str:
@@ -76,7 +78,7 @@ class BudgetImageProcessor(ImageProcessor):
         return dict.fromkeys(("max_soft_tokens", "image_seq_length"), self._within(budget))
 
     def asks_to_think(self, start: str, end: str) -> bool:
-        """The prompt only says so at its start. The model then opens the block itself."""
+        """Looks at the prompt's start, since the model opens the block of reasoning itself."""
         return "<|think|>" in start
 
     def _within(self, budget: int | None) -> int:
@@ -84,17 +86,16 @@ class BudgetImageProcessor(ImageProcessor):
         return max((size for size in BUDGETS if size <= most), default=BUDGETS[0])
 
 
-# JOINED: Gemma 4 takes a fixed number of frames, whatever the length. Each is a small image, after its time.
+class Gemma4VideoProcessor(VideoProcessor):
+    """Takes a fixed number of frames, whatever the length, and shows each as a small image after its time."""
 
-
-class CountedVideoProcessor(VideoProcessor):
     stored_name = "CountedFilming"
     template_text = "<|video|>"
     fewest_tokens = BUDGETS[0]
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
         values = {"max_soft_tokens": BUDGETS[0], **settings.values}
-        super().__init__(BudgetImageProcessor(config, settings._replace(values=values)), config.video_token_id, values)
+        super().__init__(Gemma4ImageProcessor(config, settings._replace(values=values)), config.video_token_id, values)
         self._count = values.get("num_frames") or 32
 
     def video_geometry(self, clip: Clip, fps: float | None, budget: int | None, size: Resize | None) -> VideoGeometry:
@@ -105,7 +106,7 @@ class CountedVideoProcessor(VideoProcessor):
         return self._video_geometry(clip, [index * clip.frames // count for index in range(count)], each, count)
 
     def budget_settings(self, fps: float | None, budget: int) -> dict[str, Any]:
-        """Its processor takes either a rate or a number of frames, and only the number bounds the tokens."""
+        """Returns either a rate or a number of frames, as transformers needs. Only the number bounds the tokens."""
         count = max(min(self._count, budget // self.fewest_tokens), 1)
         sampling = {"fps": fps, "num_frames": None} if fps else {"num_frames": count}
         return sampling | {"max_soft_tokens": self.image_processor.budget_settings(budget // count)["max_soft_tokens"]}

@@ -1,20 +1,21 @@
+"""This module builds GLM-OCR's network."""
+
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ....errors import InputError
-from ....kernels.gated import gated
+from ....kernels.activations import gated
 from ...layers.basic import GatedMLP, LayerNorm, Linear, Parts, RMSNorm, activation
 from ...layers.decoder import Decoder, DecoderLayer, LayerContext, SelfAttention
 from ...layers.rotary import Rotation
 from ...network import Network
-from ..qwen2_vl.network import with_three_axes
-from ..qwen2_vl.tower import Attend, Block, QwenTower
+from ..qwen2_vl.network import Attend, QwenTower, QwenVisionBlock, with_mrope
 
 
-class NormedBlock(Block):
-    """Queries and keys have norms."""
+class GlmVisionBlock(QwenVisionBlock):
+    """Is Qwen's vision block with norms on its queries and keys."""
 
     def __init__(self, config: Any) -> None:
         width, heads, eps = config.hidden_size, config.num_heads, config.rms_norm_eps
@@ -31,7 +32,7 @@ class NormedBlock(Block):
 
 class GlmTower(QwenTower):
     def __init__(self, config: Any) -> None:
-        super().__init__(config, config.hidden_size, [NormedBlock(config) for _ in range(config.depth)], True)
+        super().__init__(config, config.hidden_size, [GlmVisionBlock(config) for _ in range(config.depth)], True)
         self.theta = config.rope_parameters["rope_theta"]
         self.post_layernorm = RMSNorm(self.width, config.rms_norm_eps)
 
@@ -39,7 +40,7 @@ class GlmTower(QwenTower):
         return self.post_layernorm(super().__call__(pixels))
 
 
-class Merger(GatedMLP):
+class GlmMerger(GatedMLP):
     def __init__(self, config: Any) -> None:
         width = config.out_hidden_size
         super().__init__(width, width * config.in_channels, width, config.hidden_act)
@@ -49,12 +50,12 @@ class Merger(GatedMLP):
         return super().__call__(activation("gelu")(self.post_projection_norm(self.proj(x))))
 
 
-class Projector(nn.Module):
+class GlmProjector(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         merge, outputs = config.spatial_merge_size, config.out_hidden_size
         self.downsample = Parts(weight=mx.zeros((outputs, merge, merge, config.hidden_size)), bias=mx.zeros(outputs))
-        self.merger = Merger(config)
+        self.merger = GlmMerger(config)
 
     def __call__(self, x: mx.array) -> mx.array:
         # A convolution whose stride is its size, over patches that already lie square by square.
@@ -62,22 +63,22 @@ class Projector(nn.Module):
         return self.merger(mx.addmm(bias, x.reshape(len(x), -1, weight.shape[1]), weight.T))
 
 
-class AdjacentAttention(SelfAttention):
-    """Its rotary pairs are neighbours. Putting queries and keys in the usual order leaves their products the same."""
+class GlmAttention(SelfAttention):
+    """Reorders queries and keys, whose RoPE pairs are neighbours, into the usual halves. Scores do not change."""
 
-    def mix(self, q: mx.array, x: mx.array, step: LayerContext) -> mx.array:
+    def mix(self, q: mx.array, x: mx.array, context: LayerContext) -> mx.array:
         k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
         v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
-        q, k = step.kept_rotation(_evens_first(q)), step.rotation(_evens_first(k))
-        return step.stream.attend(step.index, q, k, v, step.outputs_only, self.reach).flatten(1)
+        q, k = context.kept_rotation(_evens_first(q)), context.rotation(_evens_first(k))
+        return context.stream.attend(context.index, q, k, v, context.outputs_only, self.reach).flatten(1)
 
 
 def _evens_first(x: mx.array) -> mx.array:
     return mx.unflatten(x, -1, (-1, 2)).swapaxes(-1, -2).flatten(-2)
 
 
-class JoinedMLP(nn.Module):
-    """Gate and up are one layer, and so share an adapter, as they do in PEFT and mlx-vlm."""
+class GateUpMLP(nn.Module):
+    """Is a gated MLP whose gate and up are one layer, and so share an adapter, as they do in PEFT and mlx-vlm."""
 
     def __init__(self, width: int, hidden: int, act: str) -> None:
         super().__init__()
@@ -91,19 +92,19 @@ class JoinedMLP(nn.Module):
 
 
 class GlmLayer(DecoderLayer):
-    """Each part has a norm after it too."""
+    """Is a decoder layer with a further norm after its attention and after its MLP."""
 
     width_copies = 6.4
 
     def __init__(self, config: Any) -> None:
         width = config.hidden_size
-        mlp = JoinedMLP(width, config.intermediate_size, config.hidden_act)
-        super().__init__(config, AdjacentAttention(config), mlp=mlp)
+        mlp = GateUpMLP(width, config.intermediate_size, config.hidden_act)
+        super().__init__(config, GlmAttention(config), mlp=mlp)
         self.post_self_attn_layernorm = RMSNorm(width, config.rms_norm_eps)
         self.post_mlp_layernorm = RMSNorm(width, config.rms_norm_eps)
 
-    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
-        x = step.keep(x) + self.post_self_attn_layernorm(self.mixer(self.input_layernorm(x), step))
+    def __call__(self, x: mx.array, context: LayerContext) -> mx.array:
+        x = context.keep(x) + self.post_self_attn_layernorm(self.mixer(self.input_layernorm(x), context))
         return x + self.post_mlp_layernorm(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -115,4 +116,4 @@ def build(config: Any) -> Network:
             "which is not supported. Use the published model's config."
         )
     decoder = Decoder(text, [GlmLayer(text) for _ in range(text.num_hidden_layers)])
-    return Network(GlmTower(vision), Projector(vision), with_three_axes(decoder, text, usual=(8, 12, 12)))
+    return Network(GlmTower(vision), GlmProjector(vision), with_mrope(decoder, text, usual=(8, 12, 12)))

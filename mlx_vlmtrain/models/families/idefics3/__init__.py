@@ -1,9 +1,40 @@
-"""SmolVLM, Idefics3 and granite-docling: square tiles, and a pixel shuffle that trades patches for width."""
+"""SmolVLM, Idefics3 and granite-docling take square tiles, and a pixel shuffle joins their patches into tokens."""
 
-from ...family import DebugSize, Family, Prefix
+import math
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ...family import DebugSize, Family, WeightPrefix
+from ...layers.basic import Linear
+from ...layers.vision import SiglipTower
+from ...network import Network
 from ..llava import FAMILY as LLAVA
-from .network import build
-from .processing import NarratedVideoProcessor, TiledImageProcessor
+from ..llava import build_decoder
+from .gguf import Idefics3Recipe
+from .processing import Idefics3ImageProcessor, SmolVLMVideoProcessor
+
+
+class PixelShuffle(nn.Module):
+    """Joins each square of patches into one token."""
+
+    def __init__(self, width: int, factor: int, outputs: int) -> None:
+        super().__init__()
+        self.factor = factor
+        self.modality_projection = {"proj": Linear(width * factor**2, outputs)}
+
+    def __call__(self, x: mx.array) -> mx.array:
+        """Maps (crops, patches, width) to (crops, patches / factor², outputs)."""
+        side = math.isqrt(x.shape[1]) // self.factor
+        squares = x.reshape(len(x), side, self.factor, side, -1).swapaxes(2, 3)
+        return self.modality_projection["proj"](squares.reshape(len(x), side * side, -1))
+
+
+def build(config: Any) -> Network:
+    projector = PixelShuffle(config.vision_config.hidden_size, config.scale_factor, config.text_config.hidden_size)
+    return Network(SiglipTower(config.vision_config), projector, build_decoder(config.text_config))
+
 
 FAMILY = Family(
     model_types=("idefics3", "smolvlm"),
@@ -17,17 +48,20 @@ FAMILY = Family(
         "granite-docling": "ibm-granite/granite-docling-258M",
         "idefics3": "HuggingFaceM4/Idefics3-8B-Llama3",
     },
-    image_processor=TiledImageProcessor,
-    video_processor={"smolvlm": NarratedVideoProcessor},
+    image_processor=Idefics3ImageProcessor,
+    video_processor={"smolvlm": SmolVLMVideoProcessor},
     network=build,
     prefixes=(
-        Prefix("decoder", "model.text_model", "model.text_model", "language_model"),
-        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
-        Prefix("tower", "model.vision_model", "model.vision_model", "vision_model"),
-        Prefix("projector", "model.connector", "model.connector", "connector"),
+        WeightPrefix("decoder", "model.text_model", "model.text_model", "language_model"),
+        WeightPrefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
+        WeightPrefix("tower", "model.vision_model", "model.vision_model", "vision_model"),
+        WeightPrefix("projector", "model.connector", "model.connector", "connector"),
     ),
     mlx_ties_head=False,
     mlx_vision_types={"idefics3_vision": "idefics3"},
+    gguf_recipe=Idefics3Recipe,
+    ollama_format="gguf",
+    list_order=110,
     debug_size=DebugSize(
         vision=LLAVA.debug_size.vision,
         images={"max_image_size": {"longest_edge": 56}, "size": {"longest_edge": 112}},

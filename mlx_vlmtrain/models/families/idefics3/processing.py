@@ -1,4 +1,4 @@
-"""granite-docling writes a box as four marks from 0 to 500, inside a tag that names what it holds."""
+"""This module prepares images for Idefics3 and videos for SmolVLM2, and writes granite-docling's boxes."""
 
 import math
 import re
@@ -18,9 +18,18 @@ from ....errors import InputError
 from ...family import ImageSettings
 
 _BOX = re.compile(r"<(?!loc_)([^<>/][^<>]*)>" + r"<loc_(\d{1,9})>" * 4)
+BOUNDARY = "<fake_token_around_image>"
+LONGEST_SIDE = 4096  # transformers' own bound
+_UNITS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+_UNITS += [f"{stem}teen" for stem in ("thir", "four", "fif", "six", "seven", "eigh", "nine")]
+_TENS = ("", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_MOST_IN_WORDS = 999
+_SKIPPED_SECONDS = 1  # at each end of a long clip
 
 
 class DocTagBoxes(BoxStyle):
+    """Writes a box as granite-docling does: four marks from 0 to 500, inside a tag that names what it holds."""
+
     def extent(self, geometry: Geometry) -> tuple[int, int]:
         return 500, 500
 
@@ -36,19 +45,15 @@ class DocTagBoxes(BoxStyle):
         return [Box(label, self.fractions(numbers, geometry)) for label, *numbers in _BOX.findall(text)]
 
 
-# JOINED: An image becomes a grid of square tiles, followed by the whole picture as one more.
+class Idefics3ImageProcessor(ImageProcessor):
+    """Cuts an image into a grid of square tiles, followed by the whole picture as one more."""
 
-BOUNDARY = "<fake_token_around_image>"
-LONGEST_SIDE = 4096  # transformers' own bound
-
-
-class TiledImageProcessor(ImageProcessor):
     image_token = "<image>"
     end_of_turn = "<end_of_utterance>"
     markup_tokens = rf"{BOUNDARY}|<global-img>|<row_\d+_col_\d+>"
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
-        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+        from transformers import Idefics3ImageProcessorPil
 
         super().__init__(Idefics3ImageProcessorPil(**settings.values))
         self._settings = settings
@@ -97,7 +102,7 @@ class TiledImageProcessor(ImageProcessor):
         return {"size": {"longest_edge": min(self._edge, along * self._side)}}
 
     def _first_size(self, width: int, height: int) -> tuple[int, int]:
-        """The processor first scales every image, up or down, to one longest edge, with an even short side."""
+        """Returns the size that transformers first scales an image to: one longest edge, and an even short side."""
         if not self.processor.do_resize:
             return width, height
         edge = min(self._edge, LONGEST_SIDE)
@@ -115,20 +120,13 @@ def _markup(rows: int, columns: int, image_token: str) -> str:
     return "".join(lines) + ("\n" if rows else "") + f"{BOUNDARY}<global-img>{image_token}{BOUNDARY}"
 
 
-# JOINED: SmolVLM2 takes a frame a second. Each is one square, and sentences tell of their number and times.
+class SmolVLMVideoProcessor(VideoProcessor):
+    """Takes a frame a second, each as one square, with sentences that give their number and times."""
 
-_UNITS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
-_UNITS += [f"{stem}teen" for stem in ("thir", "four", "fif", "six", "seven", "eigh", "nine")]
-_TENS = ("", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
-_MOST_IN_WORDS = 999
-_SKIPPED_SECONDS = 1  # at each end of a long clip
-
-
-class NarratedVideoProcessor(VideoProcessor):
     stored_name = "NarratedFilming"
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
-        super().__init__(TiledImageProcessor(config, settings), config.image_token_id, settings.values)
+        super().__init__(Idefics3ImageProcessor(config, settings), config.image_token_id, settings.values)
         self._nested = settings.values.get("video_sampling")
         sampling = self._nested or settings.values
         self.usual_fps = sampling.get("fps") or 1
@@ -160,6 +158,7 @@ class NarratedVideoProcessor(VideoProcessor):
 
 
 def in_words(number: int) -> str:
+    """Spells a number below 1000 in English, as transformers' processor does with num2words."""
     if number >= 100:
         return f"{_UNITS[number // 100]} hundred" + (f" and {in_words(number % 100)}" if number % 100 else "")
     if number >= 20:

@@ -1,16 +1,21 @@
-"""LFM2-VL and LFM2.5-VL: SigLIP 2 at any shape, under a decoder whose layers are mostly short convolutions."""
+"""LFM2-VL and LFM2.5-VL take SigLIP 2 at any shape, under a decoder whose layers are mostly short convolutions."""
 
 from typing import Any
 
-from ...family import DebugSize, Family, Naming, Prefix, Spelling, Tensors
+from ...family import DebugSize, Family, Naming, PathRename, WeightPrefix
+from ...network import Tensors
+from .gguf import Lfm2Recipe
 from .network import build
-from .processing import ThumbnailImageProcessor
+from .processing import Lfm2ImageProcessor
 
 _TOWER = "model.vision_tower"
 
 
 def _from_files(tensors: Tensors, config: Any) -> Tensors:
-    """With no patch convolution to tell whose axes a file has, the decoder's convolutions tell for themselves."""
+    """Puts the decoder's convolutions in our axis order, and drops a norm that the config turns off.
+
+    The tower has no convolution by which to tell a PyTorch file from an MLX one, so their own shape has to tell.
+    """
     spare = () if config.projector_use_layernorm else ("projector.layer_norm.",)  # early MLX conversions hold it anyway
     return {
         name: tensor.swapaxes(1, 2) if name.endswith(".conv.weight") and tensor.shape[1:2] == (1,) else tensor
@@ -38,30 +43,34 @@ FAMILY = Family(
         "lfm2-vl-1.6b": "LiquidAI/LFM2-VL-1.6B",
         "lfm2-vl-3b": "LiquidAI/LFM2-VL-3B",
     },
-    image_processor=ThumbnailImageProcessor,
+    image_processor=Lfm2ImageProcessor,
     network=build,
     prefixes=(
-        Prefix("decoder", "model.language_model", "model.language_model", "language_model.model"),
-        Prefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
-        Prefix("tower", f"{_TOWER}.vision_model", _TOWER, "vision_tower"),
-        Prefix("projector", "model.multi_modal_projector", "model.multi_modal_projector", "multi_modal_projector"),
+        WeightPrefix("decoder", "model.language_model", "model.language_model", "language_model.model"),
+        WeightPrefix("lm_head", "lm_head", "lm_head", "language_model.lm_head"),
+        WeightPrefix("tower", f"{_TOWER}.vision_model", _TOWER, "vision_tower"),
+        WeightPrefix(
+            "projector", "model.multi_modal_projector", "model.multi_modal_projector", "multi_modal_projector"
+        ),
     ),
     decoders=("lfm2",),
-    spellings=(
-        Spelling("decoder.norm", "decoder.embedding_norm"),
-        Spelling("input_layernorm", "operator_norm"),
-        Spelling("post_attention_layernorm", "ffn_norm"),
-        Spelling("q_norm", "q_layernorm"),
-        Spelling("k_norm", "k_layernorm"),
-        Spelling("self_attn.o_proj", "self_attn.out_proj"),
-        Spelling("mlp", "feed_forward"),
-        Spelling("gate_proj", "w1"),
-        Spelling("down_proj", "w2"),
-        Spelling("up_proj", "w3"),
+    renames=(
+        PathRename("decoder.norm", "decoder.embedding_norm"),
+        PathRename("input_layernorm", "operator_norm"),
+        PathRename("post_attention_layernorm", "ffn_norm"),
+        PathRename("q_norm", "q_layernorm"),
+        PathRename("k_norm", "k_layernorm"),
+        PathRename("self_attn.o_proj", "self_attn.out_proj"),
+        PathRename("mlp", "feed_forward"),
+        PathRename("gate_proj", "w1"),
+        PathRename("down_proj", "w2"),
+        PathRename("up_proj", "w3"),
     ),
     unused_tensors=r"vision_tower\.(vision_model\.)?head\.",
     from_files=_from_files,
     for_export=_for_export,
+    gguf_recipe=Lfm2Recipe,
+    list_order=140,
     debug_size=DebugSize(
         vision={
             "hidden_size": 64,

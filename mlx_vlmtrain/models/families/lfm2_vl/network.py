@@ -1,3 +1,5 @@
+"""This module builds LFM2-VL's network."""
+
 import copy
 import math
 from typing import Any
@@ -17,8 +19,8 @@ from ...network import Network
 State = tuple[mx.array, mx.array]  # the convolution's earlier inputs, and its latest one
 
 
-class AnyShapeTower(Tower):
-    """SigLIP 2, which resizes its square table of positions to each crop."""
+class Siglip2Tower(Tower):
+    """Is SigLIP 2's tower, which resizes its square table of positions to each crop."""
 
     def __init__(self, config: Any, merge: int) -> None:
         super().__init__()
@@ -48,7 +50,7 @@ class AnyShapeTower(Tower):
         return resized_table(self.embeddings.position_embedding.dense(), rows, columns)
 
 
-class Projector(nn.Module):
+class Lfm2Projector(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.joined = config.vision_config.hidden_size * config.downsample_factor**2
@@ -89,15 +91,15 @@ class ShortConvolution(nn.Module):
         repeated = int(keys.sum() - queries.sum())  # a shared prefix is convolved again for each branch
         return 0, 3 * repeated * width
 
-    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
+    def __call__(self, x: mx.array, context: LayerContext) -> mx.array:
         in_gate, out_gate, values = mx.split(self.in_proj(x), 3, axis=-1)
-        y = step.keep(step.stream.recur(step.index, self._scan, in_gate * values))
+        y = context.keep(context.stream.recur(context.index, self._scan, in_gate * values))
         if "bias" in self.conv:
             y = y + self.conv.bias.astype(y.dtype)
-        return self.out_proj(step.keep(out_gate) * y)
+        return self.out_proj(context.keep(out_gate) * y)
 
     def _scan(self, state: State | None, x: mx.array) -> tuple[mx.array, State]:
-        """x is (tokens, width) for one sequence. For several, it and the state have one more axis in front."""
+        """Convolves (tokens, width) for one sequence. For several, `x` and the state have one more axis in front."""
         *sequences, length, width = x.shape
         taps = self.conv.weight.squeeze(-1).T.astype(x.dtype)  # (taps, width)
         earlier = state or (mx.zeros((*sequences, len(taps) - 1, width), x.dtype),)
@@ -106,7 +108,7 @@ class ShortConvolution(nn.Module):
 
 
 def mlp_width(text: Any) -> int:
-    """Some configs give the width of an MLP with no gate, and a rule that makes it narrower."""
+    """Returns the MLP's hidden width. Some configs give that of an MLP with no gate, and a rule that narrows it."""
     if not text.block_auto_adjust_ff_dim:
         return text.intermediate_size
     width = 2 * text.intermediate_size // 3
@@ -130,4 +132,4 @@ def build(config: Any) -> Network:
         else DecoderLayer(text, SelfAttention(text, head_norm=RMSNorm))
         for kind in text.layer_types
     ]
-    return Network(AnyShapeTower(vision, config.downsample_factor), Projector(config), Decoder(text, layers))
+    return Network(Siglip2Tower(vision, config.downsample_factor), Lfm2Projector(config), Decoder(text, layers))

@@ -1,4 +1,4 @@
-"""The smaller LFM2.5-VL models write a JSON list of `label` and `bbox`, in fractions of the image."""
+"""This module prepares images for LFM2-VL, and writes its boxes."""
 
 import json
 import math
@@ -15,30 +15,6 @@ from ....media.resizing import FILTERS
 from ...family import ImageSettings
 
 STEPS = 1000
-
-
-class JsonFractionBoxes(BoxStyle):
-    box_key, point_key = "bbox", "point"
-
-    def write_box(self, corners: Corners, geometry: Geometry) -> str:
-        return str(self._numbers(corners, geometry))
-
-    def write(self, boxes: Sequence[Box], geometry: Geometry) -> str:
-        items = [
-            {"label": label, self.point_key if is_point(corners) else self.box_key: self._numbers(corners, geometry)}
-            for label, corners in boxes
-        ]
-        return json.dumps(items, ensure_ascii=False)
-
-    def fractions(self, numbers: Any, geometry: Geometry) -> Corners:
-        return super().fractions([number * STEPS for number in numbers], geometry)
-
-    def _numbers(self, corners: Corners, geometry: Geometry) -> list[float]:
-        return [number / STEPS for number in self.rounded(corners, geometry)]
-
-
-# JOINED: A small image keeps its shape. A large one becomes a grid of square tiles, and then a thumbnail of the whole.
-
 # transformers' processor for this family cannot be imported without torchvision, so its defaults are here.
 _DEFAULTS: dict[str, Any] = {
     "encoder_patch_size": 16,
@@ -62,7 +38,31 @@ FIRST_VOCABULARY = 65536
 _COUNTS = ("min_image_tokens", "max_image_tokens", "tile_size", "min_tiles", "max_tiles")
 
 
-class ThumbnailImageProcessor(ImageProcessor):
+class JsonFractionBoxes(BoxStyle):
+    """Writes a JSON list of `label` and `bbox` in fractions of the image, as the smaller models do."""
+
+    box_key, point_key = "bbox", "point"
+
+    def write_box(self, corners: Corners, geometry: Geometry) -> str:
+        return str(self._numbers(corners, geometry))
+
+    def write(self, boxes: Sequence[Box], geometry: Geometry) -> str:
+        items = [
+            {"label": label, self.point_key if is_point(corners) else self.box_key: self._numbers(corners, geometry)}
+            for label, corners in boxes
+        ]
+        return json.dumps(items, ensure_ascii=False)
+
+    def fractions(self, numbers: Any, geometry: Geometry) -> Corners:
+        return super().fractions([number * STEPS for number in numbers], geometry)
+
+    def _numbers(self, corners: Corners, geometry: Geometry) -> list[float]:
+        return [number / STEPS for number in self.rounded(corners, geometry)]
+
+
+class Lfm2ImageProcessor(ImageProcessor):
+    """Keeps a small image's shape, and cuts a large one into square tiles followed by a thumbnail."""
+
     resizes_as_torch = True
     image_token = "<image>"
     end_of_turn = "<|im_end|>"
@@ -112,6 +112,7 @@ class ThumbnailImageProcessor(ImageProcessor):
         return {"min_image_tokens": min(own.min_image_tokens, most), "max_image_tokens": most, **splitting}
 
     def _under(self, settings: Any, width: int, height: int) -> Geometry:
+        """Returns the geometry that transformers' processor gives this size under `settings`."""
         whole, side = self._whole(settings, width, height), self._side
         down, across = (max(round(length / side), 1 / self._merge) for length in (height, width))
         is_large = down * across > settings.max_image_tokens * settings.max_pixels_tolerance
@@ -124,7 +125,7 @@ class ThumbnailImageProcessor(ImageProcessor):
         return Geometry((*tiles, whole) if settings.use_thumbnail else tiles, (rows, columns))
 
     def _whole(self, settings: Any, width: int, height: int) -> Crop:
-        """The image in one crop: at its own size, unless that makes too many tokens or too few."""
+        """Returns the image as one crop, at its own size unless that makes too many tokens or too few."""
         side, lengths = self._side, (height, width)
         down, across = (max(round(length / side), 1) for length in lengths)
         if down * across > settings.max_image_tokens:
@@ -154,7 +155,10 @@ class ThumbnailImageProcessor(ImageProcessor):
 
 
 def _nearest_grid(settings: Any, width: int, height: int) -> tuple[int, int]:
-    """Rows and columns, nearest in shape. Of equally near grids, the largest that the image fills over half of."""
+    """Returns the rows and columns that are nearest to the image in shape.
+
+    Of equally near grids, it takes the largest that the image fills over half of.
+    """
     grids = [
         (count // columns, columns)
         for count in range(settings.min_tiles, settings.max_tiles + 1)

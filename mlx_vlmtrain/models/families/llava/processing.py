@@ -1,4 +1,4 @@
-"""LLaVA 1.5 writes a box as four fractions of the square that it sees, and a point as two."""
+"""This module prepares images for LLaVA 1.5, and writes its boxes."""
 
 import re
 from collections.abc import Sequence
@@ -12,9 +12,13 @@ from ....errors import InputError
 from ...family import ImageSettings
 
 _BOX = re.compile(rf"(.*?)\[{NUMBER},{NUMBER}(?:,{NUMBER},{NUMBER})?\]")
+LONGEST_STRIP = 100  # times its width; scaling all of a longer one up would take gigabytes
+LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a square
 
 
 class FractionBoxes(BoxStyle):
+    """Writes a box as four fractions of the square that the model sees, and a point as two."""
+
     def write_box(self, corners: Corners, geometry: Geometry) -> str:
         return f"[{', '.join(f'{number / 1000:.3f}' for number in self.rounded(corners, geometry))}]"
 
@@ -30,19 +34,15 @@ class FractionBoxes(BoxStyle):
         ]
 
 
-# JOINED: An image is scaled by its short side, and its centre is kept.
+class LlavaImageProcessor(ImageProcessor):
+    """Scales an image by its short side, and keeps its centre."""
 
-LONGEST_STRIP = 100  # times its width; scaling all of a longer one up would take gigabytes
-LARGEST_SQUARE = 8192  # pixels a side; so would padding a longer image to a square
-
-
-class SquareImageProcessor(ImageProcessor):
     image_token = "<image>"
     closing_tokens = 0
     box_style = FractionBoxes()
 
     def __init__(self, config: Any, settings: ImageSettings) -> None:
-        from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
+        from transformers import CLIPImageProcessorPil
 
         super().__init__(CLIPImageProcessorPil(**settings.values))
         self._settings, self._vision = settings, config.vision_config
@@ -65,7 +65,7 @@ class SquareImageProcessor(ImageProcessor):
         return Geometry((Crop(self._width, self._height, self.fewest_image_tokens),))
 
     def window(self, width: int, height: int) -> Corners:
-        """Where `crop` pads, the window reaches past the image."""
+        """Returns the part of the image that is kept, which reaches beyond it where `crop` pads."""
         size, crop = (width, height), (self._width, self._height)
         padded = (max(size), max(size)) if getattr(self.processor, "do_pad", False) else size
         resized = self._resized(padded)

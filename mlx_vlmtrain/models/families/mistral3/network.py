@@ -1,3 +1,5 @@
+"""This module builds Mistral 3's network."""
+
 from typing import Any
 
 import mlx.core as mx
@@ -15,7 +17,7 @@ from ...network import Network
 TOWER_EPS = 1e-5  # no config gives it
 
 
-class Attention(nn.Module):
+class PixtralAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -26,11 +28,11 @@ class Attention(nn.Module):
         return self.o_proj(attend(rotation(q), rotation(k), v).flatten(2))
 
 
-class Block(nn.Module):
+class PixtralBlock(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
-        self.attention = Attention(width, config.num_attention_heads)
+        self.attention = PixtralAttention(width, config.num_attention_heads)
         self.mlp = GatedMLP(width, config.intermediate_size, width, config.hidden_act)
         self.attention_norm, self.ffn_norm = RMSNorm(width, TOWER_EPS), RMSNorm(width, TOWER_EPS)
 
@@ -48,7 +50,7 @@ class PixtralTower(Tower):
         self.frequencies = inverse_frequencies(self.width // self.heads, config.rope_parameters["rope_theta"])
         self.patch_conv = PatchEmbedding(self.width, self.patch_size, bias=False)
         self.ln_pre = RMSNorm(self.width, TOWER_EPS)
-        self.transformer = {"layers": [Block(config) for _ in range(config.num_hidden_layers)]}
+        self.transformer = {"layers": [PixtralBlock(config) for _ in range(config.num_hidden_layers)]}
 
     def active_blocks(self) -> list[nn.Module]:
         return self.transformer["layers"][: self.depth]
@@ -63,7 +65,7 @@ class PixtralTower(Tower):
         return in_squares(x.reshape(grid.shape), self.merge)
 
 
-class Projector(nn.Module):
+class Mistral3Projector(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         inputs, text, bias = config.vision_config.hidden_size, config.text_config, config.multimodal_projector_bias
@@ -80,8 +82,8 @@ class Projector(nn.Module):
         return self.linear_2(self.act(self.linear_1(x)))
 
 
-class SharpeningRotary(Rotary):
-    """Queries grow with each further multiple of the original context, so that attention does not thin out."""
+class Llama4ScaledRotary(Rotary):
+    """Scales queries up with each further multiple of the original context, as Llama 4 does."""
 
     def __init__(self, rope: dict[str, Any], dim: int) -> None:
         super().__init__(rope, dim)
@@ -94,12 +96,12 @@ class SharpeningRotary(Rotary):
         return rotation._replace(query_scales=mx.array(1 + self.beta * np.log1p(contexts[:, None]), dtype))
 
 
-class SharpenedAttention(SelfAttention):
-    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
-        q, scales = self.q_proj(step.keep(x)), step.rotation.query_scales
+class Ministral3Attention(SelfAttention):
+    def __call__(self, x: mx.array, context: LayerContext) -> mx.array:
+        q, scales = self.q_proj(context.keep(x)), context.rotation.query_scales
         if scales is not None:
-            q = q * step.keep(scales)
-        return self.o_proj(self.mix(q.reshape(-1, self.heads, self.dim), x, step))
+            q = q * context.keep(scales)
+        return self.o_proj(self.mix(q.reshape(-1, self.heads, self.dim), x, context))
 
 
 def _build_decoder(text: Any) -> Decoder:
@@ -111,8 +113,8 @@ def _build_decoder(text: Any) -> Decoder:
             "config.json describes a Ministral 3 whose rope_parameters lack llama_4_scaling_beta or "
             "original_max_position_embeddings. Copy them from the published model."
         )
-    layers = [DecoderLayer(text, SharpenedAttention(text)) for _ in range(text.num_hidden_layers)]
-    return Decoder(text, layers, rotary=SharpeningRotary(rope, head_dim(text)))
+    layers = [DecoderLayer(text, Ministral3Attention(text)) for _ in range(text.num_hidden_layers)]
+    return Decoder(text, layers, rotary=Llama4ScaledRotary(rope, head_dim(text)))
 
 
 def build(config: Any) -> Network:
@@ -123,4 +125,4 @@ def build(config: Any) -> Network:
             "which is not supported. Use one with Pixtral's tower and one feature layer, such as Ministral 3."
         )
     tower = PixtralTower(vision, config.spatial_merge_size, feature_layer)
-    return Network(tower, Projector(config), _build_decoder(config.text_config))
+    return Network(tower, Mistral3Projector(config), _build_decoder(config.text_config))

@@ -1,4 +1,7 @@
-"""mlx-vlm has one `qkv` layer where the tower has three. Its tensors come and go under our name of the first."""
+"""This module converts between the tower's three attention projections and the one `qkv` layer that mlx-vlm has.
+
+The joined tensors go under our name for the first of the three.
+"""
 
 import re
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from ....errors import InputError
-from ...family import Tensors
+from ...network import Tensors
 from ...tensors import EARLY_ADAPTER_NAMES
 
 PARTS = ("q_proj", "k_proj", "v_proj")
@@ -14,7 +17,7 @@ _PROJECTION = re.compile(r"(tower\..*)\.([qkv]_proj)\.(.*)")
 
 
 def join_for_mlx(tensors: Tensors) -> Tensors:
-    """Three adapters become one of three times the rank, with zeros for a part that has none."""
+    """Joins the three projections. Their adapters become one of three times the rank, with zeros where one lacks."""
     result, layers = _by_layer(tensors)
     for layer, parts in layers.items():
         for leaf, some in {leaf: tensor for part in parts for leaf, tensor in part.items()}.items():
@@ -30,6 +33,7 @@ def join_for_mlx(tensors: Tensors) -> Tensors:
 
 
 def split_joined(tensors: Tensors, config: Any) -> Tensors:
+    """Splits any joined `qkv` tensors, of weights or of an adapter, into the three projections."""
     result, layers = _by_layer(tensors)
     outputs = 3 * config.vision_config.hidden_size
     for layer, parts in layers.items():
@@ -40,7 +44,7 @@ def split_joined(tensors: Tensors, config: Any) -> Tensors:
 
 
 def _by_layer(tensors: Tensors) -> tuple[Tensors, dict[str, list[Tensors]]]:
-    """All other tensors, and those of each attention layer's three parts."""
+    """Returns the tensors that are no such projection, and those of each layer's three projections."""
     others: Tensors = {}
     layers: dict[str, list[Tensors]] = {}
     for name, tensor in tensors.items():

@@ -1,3 +1,5 @@
+"""This module builds PaddleOCR-VL's network."""
+
 from typing import Any
 
 import mlx.core as mx
@@ -8,12 +10,11 @@ from ...layers.basic import MLP, LayerNorm
 from ...layers.decoder import Decoder
 from ...layers.vision import SiglipTower, resized_table
 from ...network import Network
-from ..qwen2_vl.network import with_three_axes
-from ..qwen2_vl.tower import GridTower
+from ..qwen2_vl.network import GridTower, with_mrope
 
 
 class PaddleTower(SiglipTower, GridTower):
-    """SigLIP with rotary positions as well as its table."""
+    """Is SigLIP's tower with rotary positions as well as its table."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -31,12 +32,12 @@ class PaddleTower(SiglipTower, GridTower):
         return self.post_layernorm(x)
 
     def _stretch(self, patches: int) -> np.ndarray:
-        """(patches, side): each patch's share of the table's rows, linear between their centres."""
+        """Returns the (patches, side) weights that interpolate linearly between the centres of the table's rows."""
         centres = np.clip((np.arange(patches) + 0.5) * self.side / patches - 0.5, 0, self.side - 1)
         return np.maximum(1 - np.abs(centres[:, None] - np.arange(self.side)), 0)
 
 
-class Projector(MLP):
+class PaddleProjector(MLP):
     def __init__(self, width: int, merge: int, outputs: int) -> None:
         joined = width * merge**2
         super().__init__(joined, joined, outputs, "gelu", ("linear_1", "linear_2"))
@@ -50,5 +51,5 @@ def build(config: Any) -> Network:
     text, vision = config.text_config, config.vision_config
     if text.use_bias:
         raise InputError("config.json turns on use_bias, which is not supported. Use a published PaddleOCR-VL.")
-    projector = Projector(vision.hidden_size, vision.spatial_merge_size, text.hidden_size)
-    return Network(PaddleTower(vision), projector, with_three_axes(Decoder.llama(text), text))
+    projector = PaddleProjector(vision.hidden_size, vision.spatial_merge_size, text.hidden_size)
+    return Network(PaddleTower(vision), projector, with_mrope(Decoder.llama(text), text))

@@ -1,4 +1,4 @@
-"""Qwen2-VL marks a phrase and its box with tokens of their own, and counts from 0 to 1000."""
+"""This module prepares images and videos for Qwen2-VL and the families that build on it, and writes its boxes."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -18,9 +18,14 @@ _REF_OR_BOX = re.compile(
     rf"<\|object_ref_start\|>(.*?)<\|object_ref_end\|>|\({NUMBER},{NUMBER}\)\s*,\s*\({NUMBER},{NUMBER}\)"
     rf"|\({NUMBER},{NUMBER}\)\s*<\|box_end\|>"  # a point
 )
+WIDEST_ASPECT = 200  # transformers refuses a thinner strip; we squeeze it to this
+SmartResize = Callable[[int, int, int, float, float], tuple[int, int]]  # height, width, step, least and most pixels
+SMALLEST_PAIR = 64  # tokens. A budget that would make frames smaller takes fewer of them
 
 
 class TokenBoxes(BoxStyle):
+    """Marks a phrase and its box with special tokens, and counts from 0 to 1000."""
+
     def write_box(self, corners: Corners, geometry: Geometry) -> str:
         numbers = self.rounded(corners, geometry)
         pairs = ",".join(f"({x},{y})" for x, y in zip(numbers[::2], numbers[1::2]))
@@ -42,14 +47,8 @@ class TokenBoxes(BoxStyle):
         return boxes
 
 
-# JOINED: Qwen keeps an image's shape: one crop, with a token for each square of merged patches.
-
-WIDEST_ASPECT = 200  # transformers refuses a thinner strip; we squeeze it to this
-SmartResize = Callable[[int, int, int, float, float], tuple[int, int]]  # height, width, step, least and most pixels
-
-
 class GridImageProcessor(ImageProcessor):
-    """For every model that sizes and places images as Qwen does."""
+    """Keeps an image's shape, as Qwen does: one crop, with a token for each square of merged patches."""
 
     takes_any_size = True
     position_axes = 3
@@ -73,7 +72,7 @@ class GridImageProcessor(ImageProcessor):
     def within(
         self, width: int, height: int, pixels: tuple[float, float], budget: int | None, size: Resize | None
     ) -> Geometry:
-        """`pixels` are the fewest and the most, unless the row asks for a `size`."""
+        """Fits an image between the fewest and the most `pixels`, unless its row asks for a `size`."""
         self._check_patches()
         (least, most), size = pixels, size or Resize(None, None, None, None)
         width, height = size.width or width, size.height or height
@@ -90,7 +89,11 @@ class GridImageProcessor(ImageProcessor):
         return Geometry((Crop(across * self.side, down * self.side, down * across),))
 
     def positions(self, is_image: np.ndarray, geometries: Sequence[Geometry]) -> np.ndarray:
-        """Text advances on all three axes. An image spreads over two and a video over three, and text resumes past."""
+        """Returns M-RoPE positions, as (3, tokens).
+
+        Text advances on all three axes. An image spreads over two and a video over three, and text resumes after the
+        largest.
+        """
         positions = np.empty((3, len(is_image)), np.int32)
         image_slots = np.flatnonzero(is_image)
         done, position = 0, 0  # the first token that has no position yet, and the one that it gets
@@ -127,7 +130,7 @@ class GridImageProcessor(ImageProcessor):
 
 
 def _blocks(geometry: Geometry) -> list[tuple[Crop, tuple[int, ...]]]:
-    """Each unbroken run of tokens: a crop, and the moments at which one like it is shown."""
+    """Returns each unbroken run of image tokens, as a crop and the times at which one like it is shown."""
     if isinstance(geometry, VideoGeometry) and geometry.moments:
         return [(geometry.crops[0], geometry.moments)]
     return [(crop, (0,)) for crop in geometry.crops]
@@ -142,18 +145,16 @@ class QwenImageProcessor(GridImageProcessor):
     markup_tokens = r"<\|(vision|image|video|audio)_(start|end|pad)\|>|<tts_\w+>"
 
     def __init__(self, config: Any, settings: ImageSettings, box_style: BoxStyle) -> None:
-        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
+        from transformers import Qwen2VLImageProcessorPil
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         super().__init__(config, settings, Qwen2VLImageProcessorPil, smart_resize)
         self.box_style = box_style
 
 
-# JOINED: Qwen's tower takes two frames at once. In Qwen2-VL, all the pairs of a video make one run of tokens.
+class Qwen2VideoProcessor(VideoProcessor):
+    """Takes frames in pairs, as the tower does. All the pairs of a video make one run of tokens."""
 
-SMALLEST_PAIR = 64  # tokens. A budget that would make frames smaller takes fewer of them
-
-
-class PairVideoProcessor(VideoProcessor):
     stored_name = "PairFilming"
     template_text = "<|video_pad|>"
     defaults: dict[str, Any] = {"size": {"shortest_edge": 128 * 28**2, "longest_edge": 768 * 28**2}}  # noqa: RUF012
@@ -186,30 +187,34 @@ class PairVideoProcessor(VideoProcessor):
         return sampling | self.size_settings(budget, most // self.pair)
 
     def size_settings(self, budget: int, most_pairs: int) -> dict[str, Any]:
-        """The processor shares out 90% of `max_video_tokens`, and gives no frame less than 105% of its least."""
+        """Returns the sizes that hold transformers to the budget.
+
+        Its processor shares out 90% of `max_video_tokens`, and gives no frame less than 105% of its least.
+        """
         least, most = self.pixel_limits(1)
         least = min(least, int(budget // most_pairs * self.image_processor.side**2 / 1.05))
         sizes = {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}
         return sizes | {"cap_pixels_per_frame": True, "max_video_tokens": -(-budget * 10 // 9)}
 
     def choose(self, clip: Clip, wanted: float) -> Sequence[int]:
-        """Whole pairs, from the start of equal parts."""
+        """Returns about `wanted` frames in whole pairs, each from the start of an equal part of the clip."""
         count = max(int(wanted) // self.pair * self.pair, 1)
         return [int(np.float32(index * (clip.frames / count))) for index in range(count)]
 
     def pixel_limits(self, frames: int) -> tuple[float, float]:
-        """For one frame, of so many."""
+        """Returns the fewest and the most pixels of each frame, in a video of so many frames."""
         size = self.image_processor.processor.size
         return size["shortest_edge"], size["longest_edge"]
 
     def moments(self, pairs: int, sampled_fps: float) -> Sequence[int]:
+        """Returns each pair's position on the time axis."""
         return range(pairs)
 
     def markup(self, video_geometry: VideoGeometry) -> str:
         return self.image_processor.image_token * len(video_geometry.crops)
 
     def pixels(self, frames: Iterable[Image.Image], video_geometry: VideoGeometry) -> list[np.ndarray]:
-        """Each is (height, width, frames x 3). An odd last frame is repeated."""
+        """Returns an array of (height, width, frames x 3) for each pair. An odd last frame is repeated."""
         single = super().pixels(frames, video_geometry)
         single += single[-1:] * (-len(single) % self.pair)
         return [

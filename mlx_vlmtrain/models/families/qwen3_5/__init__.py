@@ -1,9 +1,10 @@
-"""Qwen3.5 and later (dense): Qwen3-VL's tower under a decoder whose layers are mostly recurrent."""
+"""Qwen3.5 and its dense successors have Qwen3-VL's tower under a decoder whose layers are mostly recurrent."""
 
 from ...family import DebugSize, Family
 from ..qwen3_vl import FAMILY as QWEN3_VL
-from ..qwen3_vl.processing import StampedVideoProcessor
-from .network import build
+from ..qwen3_vl import Qwen3VideoProcessor
+from .gguf import Qwen35Recipe
+from .network import CENTERED_NORMS, build
 
 FAMILY = Family(
     model_types=("qwen3_5",),
@@ -18,13 +19,16 @@ FAMILY = Family(
         "qwen3.8-27b": "Qwen/Qwen3.8-27B",
     },
     image_processor=QWEN3_VL.image_processor,
-    video_processor={"qwen3_5": StampedVideoProcessor},
+    video_processor={"qwen3_5": Qwen3VideoProcessor},
     network=build,
     prefixes=QWEN3_VL.prefixes,
     unused_tensors=r"(^|\.)mtp\.",  # a head for speculative decoding
-    one_added_in_mlx=r"^decoder\.(norm|.*\.(input_layernorm|post_attention_layernorm|q_norm|k_norm))\.weight$",
+    one_added_in_mlx=CENTERED_NORMS,
     float32_tensors=r"\.A_log$",  # it is exponentiated twice, and the error then compounds with each token
     mlx_vision_types={"qwen3_5_vision": "qwen3_5"},
+    gguf_recipe=Qwen35Recipe,
+    ollama_format="hf",
+    list_order=50,
     debug_size=DebugSize(
         vision={**QWEN3_VL.debug_size.vision, "deepstack_visual_indexes": []},
         images=QWEN3_VL.debug_size.images,

@@ -1,3 +1,5 @@
+"""This module builds Qwen3.5's network, whose layers are gated attention or the gated delta rule."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -6,12 +8,13 @@ import mlx.nn as nn
 import numpy as np
 
 from ....kernels import device
-from ....kernels.sigmoid import sigmoid
+from ....kernels.activations import sigmoid
 from ...layers.basic import CenteredNorm, Linear, Parts, RMSNorm, activation, convolved
 from ...layers.decoder import Decoder, DecoderLayer, LayerContext, SelfAttention
 from ...network import Network
-from ..qwen3_vl.network import with_vision
+from ..qwen3_vl import with_vision
 
+CENTERED_NORMS = r"^decoder\.(norm|.*\.(input_layernorm|post_attention_layernorm|q_norm|k_norm))\.weight$"
 State = tuple[mx.array, mx.array]  # the convolution's last inputs, and the recurrent matrix
 
 
@@ -20,12 +23,14 @@ class GatedAttention(SelfAttention):
         super().__init__(config, head_norm=CenteredNorm)
         self.q_proj = Linear(config.hidden_size, 2 * self.heads * self.dim, config.attention_bias)
 
-    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
-        q, gate = mx.split(self.q_proj(step.keep(x)).reshape(-1, self.heads, 2 * self.dim), 2, axis=-1)
-        return self.o_proj(self.mix(q, x, step) * sigmoid(gate.flatten(1)))
+    def __call__(self, x: mx.array, context: LayerContext) -> mx.array:
+        q, gate = mx.split(self.q_proj(context.keep(x)).reshape(-1, self.heads, 2 * self.dim), 2, axis=-1)
+        return self.o_proj(self.mix(q, x, context) * sigmoid(gate.flatten(1)))
 
 
 class GatedDeltaNet(nn.Module):
+    """Is linear attention by the gated delta rule (Yang et al. 2024, arXiv:2412.06464)."""
+
     projection_copies = 9
     remembers = True
 
@@ -49,16 +54,16 @@ class GatedDeltaNet(nn.Module):
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
         return device.recurrence_values(self.heads * self.dim * self.key_dim, int(keys.sum()))
 
-    def __call__(self, x: mx.array, step: LayerContext) -> mx.array:
+    def __call__(self, x: mx.array, context: LayerContext) -> mx.array:
         time_step = mx.logaddexp(self.in_proj_a(x).astype(mx.float32) + self.dt_bias, 0)
         decay = mx.exp(-mx.exp(self.A_log.astype(mx.float32)) * time_step)  # (slots, heads)
         beta = mx.sigmoid(self.in_proj_b(x))  # how strongly each token writes to the state
-        y = step.stream.recur(step.index, self._scan, self.in_proj_qkv(x), decay, beta)
-        gate = self.act(self.in_proj_z(step.keep(x)))
-        return self.out_proj(self.norm(step.keep(y)).flatten(1) * gate)
+        y = context.stream.recur(context.index, self._scan, self.in_proj_qkv(x), decay, beta)
+        gate = self.act(self.in_proj_z(context.keep(x)))
+        return self.out_proj(self.norm(context.keep(y)).flatten(1) * gate)
 
     def _scan(self, state: State | None, qkv: mx.array, decay: mx.array, beta: mx.array) -> tuple[mx.array, State]:
-        """A short causal convolution, then the gated delta rule.
+        """Applies a short causal convolution, and then the gated delta rule.
 
         The inputs are (tokens, ...) for one sequence. For several, they and the state have one more axis in front.
         """
@@ -68,8 +73,8 @@ class GatedDeltaNet(nn.Module):
         history = mx.concatenate([earlier, qkv], axis=-2)
         keys, matrix_shape = self.key_heads * self.key_dim, (self.heads, self.dim, self.key_dim)
         q, k, v = mx.split(self.act(convolved(history, taps)), [keys, 2 * keys], axis=-1)
-        q = _unit_length(q.reshape(-1, length, self.key_heads, self.key_dim)) * self.key_dim**-0.5
-        k = _unit_length(k.reshape(-1, length, self.key_heads, self.key_dim))
+        q = _l2_normalize(q.reshape(-1, length, self.key_heads, self.key_dim)) * self.key_dim**-0.5
+        k = _l2_normalize(k.reshape(-1, length, self.key_heads, self.key_dim))
         v = v.reshape(-1, length, self.heads, self.dim)
         decay, beta = (x.reshape(-1, length, self.heads) for x in (decay, beta))
         matrix = None if matrix is None else matrix.reshape(-1, *matrix_shape)
@@ -78,7 +83,7 @@ class GatedDeltaNet(nn.Module):
         return y, (history[..., length:, :], matrix.reshape(*sequences, *matrix_shape))
 
 
-def _unit_length(x: mx.array) -> mx.array:
+def _l2_normalize(x: mx.array) -> mx.array:
     return mx.fast.rms_norm(x, None, 1e-6 / x.shape[-1]) * x.shape[-1] ** -0.5
 
 
