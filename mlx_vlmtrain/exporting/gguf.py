@@ -39,7 +39,7 @@ KINDS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16, 8: Kin
 _HEADS = ("token_embd.weight", "output.weight")
 _BITS = {Kind.Q8_0: 8, Kind.Q4_0: 4}
 _FLOATS = {Kind.F32: mx.float32, Kind.F16: mx.float16, Kind.BF16: mx.bfloat16}
-PIECE_VALUES = 2**24
+PIECE_VALUES = 2**24  # the most values of a tensor that are encoded at a time
 
 
 class GgufFormat(ExportFormat):
@@ -94,10 +94,7 @@ class GgufFormat(ExportFormat):
         write_file(folder / GGUF_VISION_FILE, "clip", self._vision_keys, vision, KINDS[floats], recipe)
 
     def _logits_as_written(self, spec: ModelSpec, probe: Example) -> np.ndarray:
-        """Returns the logits of our network with its weights rounded as the files round them.
-
-        We cannot run the files.
-        """
+        """Returns our network's logits with its weights rounded as in the files, which we cannot run themselves."""
         model = load_model(spec)
         network = model.engine.network
         for adapter in adapters(network).values():

@@ -28,9 +28,8 @@ def joined(kv_cache: KVCache, attention_layers: Sequence[int]) -> KVCache:
     if not attention_layers:
         return kv_cache
     keys, values = (mx.stack(list(arrays)) for arrays in zip(*(kv_cache[layer] for layer in attention_layers)))
-    return {JOINED: (keys, values)} | {
-        layer: state for layer, state in kv_cache.items() if layer not in attention_layers
-    }
+    recurrent = {layer: state for layer, state in kv_cache.items() if layer not in attention_layers}
+    return {JOINED: (keys, values)} | recurrent
 
 
 def _cached(kv_cache: KVCache, layer: int) -> tuple[mx.array, mx.array]:

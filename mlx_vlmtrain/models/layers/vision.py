@@ -34,6 +34,11 @@ class Tower(nn.Module):
         """Applies one block, with gradient checkpointing if that is on."""
         return run_block(block, x, *arguments, checkpointing=self.gradient_checkpointing)
 
+    def run_blocks(self, x: mx.array, *arguments: Any) -> mx.array:
+        for block in self.active_blocks():
+            x = self.run(block, x, *arguments)
+        return x
+
 
 def patches_of(pixels: mx.array, size: int) -> mx.array:
     """Cuts (crops, height, width, 3) into (crops, down, across, size x size x 3), and drops any remainder."""
@@ -153,10 +158,7 @@ class SiglipTower(EncoderTower):
         grid = self.embeddings["patch_embedding"](pixels)  # (crops, down, across, width)
         positions = self._buckets(grid.shape[1])[:, None] * self.side + self._buckets(grid.shape[2])
         grid = grid + self.embeddings["position_embedding"].lookup(mx.array(positions)).astype(grid.dtype)
-        x = grid.flatten(1, 2)
-        for block in self.active_blocks():
-            x = self.run(block, x)
-        return self.post_layernorm(x)
+        return self.post_layernorm(self.run_blocks(grid.flatten(1, 2)))
 
     def _buckets(self, patches: int) -> np.ndarray:
         # In float32, as transformers does it: rounding decides the bucket of a patch that lies on a boundary.

@@ -121,8 +121,7 @@ class Gemma4Tower(Tower):
         places = np.stack(np.divmod(np.arange(down * across), across)[::-1], axis=1)  # (patches, 2): x and y
         angles = places[:, :, None].astype(np.float32) * self.frequencies
         rotation = Rotation.of(angles.reshape(len(places), -1), mx.float32)
-        for block in self.active_blocks():
-            x = self.run(block, x, rotation)
+        x = self.run_blocks(x, rotation)
         tokens = average_squares(x.reshape(grid.shape), self.pool).astype(mx.float32) * self.width**0.5
         if "std_bias" in self:
             tokens = (tokens - self.std_bias) * self.std_scale

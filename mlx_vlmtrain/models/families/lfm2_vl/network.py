@@ -40,9 +40,7 @@ class Siglip2Tower(Tower):
     def __call__(self, pixels: mx.array) -> mx.array:
         grid = self.embeddings.patch_embedding(patches_of(pixels, self.patch_size))  # (crops, down, across, width)
         x = in_squares(grid + self._positions(*grid.shape[1:3]).astype(grid.dtype), self.merge)
-        for block in self.active_blocks():
-            x = self.run(block, x)
-        return self.post_layernorm(x)
+        return self.post_layernorm(self.run_blocks(x))
 
     def _positions(self, down: int, across: int) -> mx.array:
         bilinear, known = Image.Resampling.BILINEAR, range(self.side)

@@ -35,8 +35,7 @@ class ClipTower(EncoderTower):
         first = mx.broadcast_to(self.embeddings.class_embedding.astype(patches.dtype), (len(patches), 1, self.width))
         table = self.embeddings.position_embedding.dense().astype(patches.dtype)
         x = self.pre_layrnorm(mx.concatenate([first, patches], axis=1) + table)
-        for block in self.active_blocks():
-            x = self.run(block, x)
+        x = self.run_blocks(x)
         return x if self.keeps_class_token else x[:, 1:]
 
 

@@ -60,8 +60,7 @@ class PixtralTower(Tower):
         rows, columns = np.indices(grid.shape[1:3], np.float32).reshape(2, -1, 1)
         angles = np.concatenate([rows * self.frequencies[::2], columns * self.frequencies[1::2]], axis=1)
         x, rotation = grid.flatten(1, 2), Rotation.of(angles, mx.float32)
-        for block in self.active_blocks():
-            x = self.run(block, x, rotation)
+        x = self.run_blocks(x, rotation)
         return in_squares(x.reshape(grid.shape), self.merge)
 
 

@@ -27,9 +27,7 @@ class PaddleTower(SiglipTower, GridTower):
             self.embeddings["position_embedding"].dense(), self._stretch(down), self._stretch(across)
         )
         x, rotation = self.arrange(grid + positions.astype(grid.dtype), self.merge_order(down, across))
-        for block in self.active_blocks():
-            x = self.run(block, x, rotation)
-        return self.post_layernorm(x)
+        return self.post_layernorm(self.run_blocks(x, rotation))
 
     def _stretch(self, patches: int) -> np.ndarray:
         """Returns the (patches, side) weights that interpolate linearly between the centres of the table's rows."""

@@ -76,9 +76,7 @@ class QwenTower(GridTower):
     def __call__(self, pixels: mx.array) -> mx.array:
         grid = self.patch_embed["proj"](pixels)
         x, rotation = self.arrange(grid, self.merge_order(*grid.shape[1:3]))
-        for block in self.blocks:
-            x = self.run(block, x, rotation)
-        return x
+        return self.run_blocks(x, rotation)
 
 
 class PatchMerger(nn.Module):

@@ -20,7 +20,7 @@ _REF_OR_BOX = re.compile(
 )
 WIDEST_ASPECT = 200  # transformers refuses a thinner strip; we squeeze it to this
 SmartResize = Callable[[int, int, int, float, float], tuple[int, int]]  # height, width, step, least and most pixels
-SMALLEST_PAIR = 64  # tokens. A budget that would make frames smaller takes fewer of them
+SMALLEST_PAIR = 64  # tokens in a pair of video frames. A budget that would make frames smaller takes fewer of them
 
 
 class TokenBoxes(BoxStyle):
