@@ -1,4 +1,4 @@
-"""Which models fit which Mac, in Markdown. It asks `check --for-metal`, so it runs anywhere, with no weights."""
+"""Prints which models fit which Mac, in Markdown. It asks `check --for-metal`, so it runs anywhere, with no weights."""
 
 import argparse
 from pathlib import Path
@@ -46,7 +46,7 @@ def fits(model: str, rows: list[dict], limit: int, settings: dict) -> bool:
 
 
 def line(model: str) -> list[str]:
-    """The first of the settings that fits each Mac. What fits a smaller one need not be asked again."""
+    """Returns a model's row: the first settings that fit each Mac. What fits a smaller Mac is not tried again."""
     rows, cells, candidates = rows_for(model), [], list(SETTINGS)
     for limit in LIMITS.values():
         known = cells[-1] if cells else None

@@ -88,7 +88,7 @@ def test_an_earlier_export_cannot_be_loaded_in_place_of_the_new_one(hub):
 
 def test_refusals_come_before_the_work(hub, monkeypatch):
     hub.private = False
-    with pytest.raises(InputError, match="exists and is public"):
+    with pytest.raises(InputError, match=r"me/tuned.*public"):
         export_adapter("run", "peft", "out", push_to_hub="me/tuned")
     with pytest.raises(InputError, match="OWNER/NAME"):
         export_adapter("run", "peft", "out", push_to_hub="tuned")
@@ -100,6 +100,6 @@ def test_refusals_come_before_the_work(hub, monkeypatch):
 
 def test_a_failed_upload_leaves_the_export(hub):
     hub.commit_status = 403
-    with pytest.raises(TrainingError, match="The export is whole"):
+    with pytest.raises(TrainingError, match=r"me/tuned.*out"):
         export_adapter("run", "peft", "out", push_to_hub="me/tuned", public=True)
     assert hub.private is False and Path("out/adapter_model.safetensors").exists()

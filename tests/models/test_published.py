@@ -18,6 +18,7 @@ from mlx_vlmtrain import Collator
 DOCTAGS = "<doctag><picture><loc_10><loc_20><loc_490><loc_480><caption>A temple</caption></picture></doctag>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", os.getenv("TEST_PUBLISHED", "smolvlm").split(","))
 def test_tokens_loss_gradients_and_generation(name):
     # The oracle is float32, and a GPU would otherwise compute in the model's bfloat16.

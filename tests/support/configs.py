@@ -1,4 +1,4 @@
-"""Each tiny family's JSON files, in the form its publisher wrote them rather than the form transformers saves."""
+"""This module gives each tiny model's JSON files, as its publisher wrote them and not as transformers saves them."""
 
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 

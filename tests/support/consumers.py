@@ -1,4 +1,4 @@
-"""The loss that each of the programs which read our exports computes."""
+"""This module computes the loss of an export in each of the programs that read it."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""mlx-vlm as the judge of file formats. It is imported late, because it is slow to import and patches transformers."""
+"""This module runs mlx-vlm on our files. It imports it late, since that is slow and patches transformers."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ _EXTRA_INPUTS |= {"spatial_shapes", "image_sizes"}
 
 
 def mlx_vlm_logits(folder, inputs, adapter_path=None):
-    """(tokens, vocabulary) logits for one row of `Oracle.encode`'s inputs.
+    """Returns (tokens, vocabulary) logits for one row of `Oracle.encode`'s inputs.
 
     They equal transformers', except on Idefics2 images: there mlx-vlm has other patch positions and another GELU.
     """

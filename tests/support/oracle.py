@@ -1,4 +1,4 @@
-"""The right answers, from transformers alone, one unpadded conversation at a time."""
+"""This module computes reference results with transformers alone, one unpadded conversation at a time."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ _PROCESSORS["smolvlm"], _END_OF_TURN["smolvlm"] = _PROCESSORS["idefics3"], _END_
 
 
 class Oracle:
-    """`image_processor_kwargs` override the checkpoint's image settings. `model` may be replaced by a PEFT model."""
+    """Runs a checkpoint in transformers. Keywords override its image settings, and `model` may become a PEFT model."""
 
     processor_name = turn_end = None  # for a family's subclass to set
 
@@ -33,7 +33,7 @@ class Oracle:
 
     @property
     def closing_marks(self):
-        """The tokens after an image's last placeholder that belong to it."""
+        """Returns how many tokens after an image's last placeholder belong to the image."""
         return 0 if self.family == "llava" else 1
 
     def load_processors(self, folder, **changes):
@@ -59,7 +59,7 @@ class Oracle:
         )
 
     def encode(self, messages, images, add_generation_prompt=False):
-        """Model inputs for a batch of one. Images beyond those the messages mention are left out."""
+        """Returns the model's inputs for a batch of one. Images beyond those the messages mention are left out."""
         images = list(images)[: sum(part["type"] == "image" for turn in messages for part in turn["content"])]
         return self.process(self.render(messages, add_generation_prompt), images)
 
@@ -78,7 +78,7 @@ class Oracle:
         return inputs | pixels | {"mm_token_type_ids": is_image.long()}
 
     def turns(self, row):
-        """(inputs, index of the first target) for each assistant turn, as the model sees it when generating it."""
+        """Returns the inputs and the index of the first target for each assistant turn, as it is generated."""
         messages, images = row["messages"], row.get("images", [])
         turns = []
         for index, turn in enumerate(messages):
@@ -95,7 +95,7 @@ class Oracle:
         return turns
 
     def row_loss(self, row):
-        """The summed negative log-likelihood of a row's targets, and their number."""
+        """Returns the summed negative log-likelihood of a row's targets, and their number."""
         total, count = 0, 0
         for inputs, first in self.turns(row):
             targets = inputs["input_ids"][0, first:]
@@ -110,11 +110,11 @@ class Oracle:
 
     @torch.no_grad()
     def logits(self, messages, images, add_generation_prompt=False):
-        """A (tokens, vocabulary) tensor."""
+        """Returns a (tokens, vocabulary) tensor."""
         return self.forward(self.encode(messages, images, add_generation_prompt))
 
     def greedy(self, messages, images, n):
-        """At most `n` new tokens, without the one that ends the turn."""
+        """Returns at most `n` new tokens, without the one that ends the turn."""
         configured = self.model.generation_config.eos_token_id
         stops = {self.end_of_turn, self.tokenizer.eos_token_id}
         stops |= set(configured if isinstance(configured, list) else [configured]) - {None}

@@ -18,7 +18,7 @@ _LEAVES = {
 
 
 def mirror(model, oracle):
-    """Returns a function that gives the oracle's gradients."""
+    """Copies our trained tensors into the oracle, and returns a function that gives its gradients under our names."""
     family, tuning = model._loaded.spec.pretrained.family, model._loaded.spec.tuning
     config = LoraConfig(
         r=tuning.rank,
@@ -41,7 +41,7 @@ def mirror(model, oracle):
 
 
 def _counterpart(theirs, name):
-    """Their parameter, and a function that gives the view of it which is laid out as ours is."""
+    """Returns their parameter, and a function that gives the view of it which is laid out as ours is."""
     path, _, leaf = name.rpartition(".")
     if leaf in _LEAVES:
         return theirs[f"{path}.{_LEAVES[leaf]}"], lambda x: x.t()

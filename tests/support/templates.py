@@ -1,8 +1,8 @@
-"""Short chat templates that render system, user and assistant turns as the published ones do."""
+"""These short chat templates render system, user and assistant turns as the published ones do."""
 
 
 def body(placeholder, trim=False, video=""):
-    """A macro that writes a turn's content."""
+    """Returns a Jinja macro that writes a turn's content."""
     text = " | trim" if trim else ""
     return (
         "{% macro body(turn) %}"

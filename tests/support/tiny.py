@@ -1,10 +1,11 @@
-"""Complete checkpoints of every family, small enough to train in a test."""
+"""This module builds complete checkpoints of every family, small enough to train in a test."""
 
 import json
 import os
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -20,6 +21,11 @@ _TYPES = [family.model_types[0] for family in registry.FAMILIES]
 EVERY_FAMILY = [*_TYPES, *(f"{name}-{kind}" for name in _TYPES for kind in getattr(module_of(name), "VARIANTS", ()))]
 # Those that the detailed tests run on. TEST_FAMILIES=gemma3,gemma4-moe chooses others.
 FAMILIES = os.getenv("TEST_FAMILIES", "qwen2_vl,qwen3_5,llava").split(",")
+
+
+def quick_for(*families):
+    """Returns every family as parameters of a test, with all but these marked as slow."""
+    return [pytest.param(name, marks=() if name in families else pytest.mark.slow) for name in EVERY_FAMILY]
 
 
 def build(family, folder, *, shard=False, original_format=True, seed=0, **options):

@@ -1,4 +1,4 @@
-"""Small BPE tokenizers with each family's own class and special tokens."""
+"""This module trains small BPE tokenizers, with each family's own class and special tokens."""
 
 import json
 
@@ -25,7 +25,7 @@ _IDEFICS_SPECIALS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>
 
 
 def train_bpe(pre_tokenizer, alphabet, first=()):
-    """The vocabulary and merges of a BPE in which every word of the corpus is one token."""
+    """Returns the vocabulary and merges of a BPE in which every word of the corpus is one token."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizer
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=list(first), show_progress=False)

@@ -1,4 +1,4 @@
-"""transformers' whole processors, on videos. They need torchvision, so they run in a process of their own."""
+"""This module runs transformers' video processors, in a process of their own since they need torchvision."""
 
 import pickle
 import subprocess
@@ -11,7 +11,7 @@ TORCHVISION = Path(sys.prefix) / "video-oracle"
 
 
 def process_videos(jobs):
-    """For each (folder, messages, frames, fps, options): the inputs of its prompt, and the frames that were chosen."""
+    """Returns the prompt's inputs and the chosen frames for each (folder, messages, frames, fps, options)."""
     assert TORCHVISION.is_dir(), "scripts/setup.sh dev installs the torchvision that this needs"
     done = subprocess.run([sys.executable, "-P", __file__], input=pickle.dumps(jobs), capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode()[-3000:]

@@ -14,7 +14,7 @@ from support.oracle import Oracle
 from support.ours import assert_close, batch_of, frozen_batch, loss_and_gradients, losses, metrics, train, tuned
 from support.peft_oracle import assert_fast_matches_peft, mirror
 from support.rows import picture, questions, ragged_rows, row
-from support.tiny import EVERY_FAMILY
+from support.tiny import EVERY_FAMILY, quick_for
 
 from mlx_vlmtrain import Collator, load
 from mlx_vlmtrain.api.model import loaded_of
@@ -26,9 +26,15 @@ from mlx_vlmtrain.models.pretrained.weights import linears
 from mlx_vlmtrain.preprocessing.prepare import prepare_all
 
 EVERYWHERE = {"train_vision": True, "train_projector": True}
-pytestmark = pytest.mark.parametrize("family", EVERY_FAMILY)
+every_family = pytest.mark.parametrize("family", EVERY_FAMILY)
+# These tests exercise code that families share, so the quick suite takes one family for each kind of layer: attention,
+# a recurrence beside experts, windows with shared keys, windows in which images see both ways, and a convolution.
+each_kind_of_layer = pytest.mark.parametrize(
+    "family", quick_for("qwen2_vl", "qwen3_5_moe", "gemma4", "gemma3", "lfm2_vl")
+)
 
 
+@every_family
 def test_token_ids_and_targets(tiny, family):
     model, oracle = load(tiny(family)), Oracle(tiny(family))
     for item in ragged_rows():
@@ -38,13 +44,8 @@ def test_token_ids_and_targets(tiny, family):
         assert batch.labels.tolist() == [t for inputs, first in turns for t in inputs["input_ids"][0, first:].tolist()]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"train_type": "dora", **EVERYWHERE}, {"train_type": "full", **EVERYWHERE}],
-    ids=["dora", "full"],
-)
-def test_loss_and_gradients(tiny, family, settings):
-    model, oracle = tuned(tiny(family), **settings), Oracle(tiny(family))
+def assert_loss_and_gradients_match(folder, train_type):
+    model, oracle = tuned(folder, train_type=train_type, **EVERYWHERE), Oracle(folder)
     their_gradients = mirror(model, oracle)
     expected = oracle.loss(ragged_rows())
     expected.backward()
@@ -53,6 +54,17 @@ def test_loss_and_gradients(tiny, family, settings):
     assert_close(gradients, their_gradients(), 1e-3)
 
 
+@every_family
+def test_dora_has_transformers_loss_and_gradients(tiny, family):
+    assert_loss_and_gradients_match(tiny(family), "dora")
+
+
+@each_kind_of_layer
+def test_full_tuning_has_transformers_loss_and_gradients(tiny, family):
+    assert_loss_and_gradients_match(tiny(family), "full")
+
+
+@every_family
 def test_greedy_generation(tiny, family):
     model, oracle = load(tiny(family)), Oracle(tiny(family))
     for images in ([], [picture(140, 84, 1), picture(50, 99, 2)]):
@@ -62,10 +74,12 @@ def test_greedy_generation(tiny, family):
         assert model.generate("What is this?", images, max_tokens=12) == expected
 
 
+@each_kind_of_layer
 def test_fast_is_peft_with_adapters_that_skip_the_prefix(on_cpu, tiny, family):
     assert_fast_matches_peft(tiny(family), [*ragged_rows()[:3], *questions()[2:4]])
 
 
+@each_kind_of_layer
 def test_shared_prefixes_and_gradient_checkpointing_are_exact(tiny, family, monkeypatch):
     model = tuned(tiny(family), **EVERYWHERE)
     separate, shared = (batch_of(model, questions(), share) for share in (False, True))
@@ -85,6 +99,7 @@ def test_shared_prefixes_and_gradient_checkpointing_are_exact(tiny, family, monk
         assert_close(gradients, expected)
 
 
+@each_kind_of_layer
 def test_on_a_gpu_attention_is_fused_and_exact(tiny, family, monkeypatch, use_gpu_branch):
     """Under a gradient, Metal fuses no call with a mask array or 8 queries or fewer. Only a window's block has one."""
     monkeypatch.setattr(banded_attention, "BLOCK", 16)
@@ -108,6 +123,7 @@ def test_on_a_gpu_attention_is_fused_and_exact(tiny, family, monkeypatch, use_gp
     assert all(mask.shape[-2] <= 16 for mask in masks)
 
 
+@each_kind_of_layer
 def test_answers_do_not_depend_on_who_shares_the_batch(tiny, family):
     loaded = loaded_of(load(tiny(family)))
     engine = replace(loaded.engine.for_inference(), ending=Ending(frozenset(), 4096))
@@ -119,6 +135,7 @@ def test_answers_do_not_depend_on_who_shares_the_batch(tiny, family):
     assert engine.complete(prompts, Sampling(4, lanes=3)) == alone
 
 
+@each_kind_of_layer
 def test_a_quantized_run_keeps_to_its_memory_and_fills_the_caches(on_cpu, tiny, family):
     rows, settings = ragged_rows()[:3], {"quantization_bits": 4, "train_type": "dora", "fast": True}
     gc.collect()
@@ -136,6 +153,7 @@ def test_a_quantized_run_keeps_to_its_memory_and_fills_the_caches(on_cpu, tiny, 
     np.testing.assert_allclose(cached, fresh, atol=1e-4)
 
 
+@every_family
 def test_boxes_are_read_as_they_were_written(tiny, family):
     spec = loaded_of(load(tiny(family))).spec
     item = {"image": picture(200, 200), "boxes": [[40, 20, 120, 160]], "labels": ["cat"]}
@@ -145,12 +163,14 @@ def test_boxes_are_read_as_they_were_written(tiny, family):
     np.testing.assert_allclose(found.corners, [0.2, 0.1, 0.6, 0.8], atol=0.005)
 
 
+@every_family
 def test_a_sharded_save_in_the_newer_naming(tiny, family):
     folder, rows = tiny(family, shard=True, original_format=False), ragged_rows()[:2]
     assert len(list(folder.glob("*.safetensors"))) > 1
     np.testing.assert_array_equal(losses(load(folder), rows), losses(load(tiny(family)), rows))
 
 
+@every_family
 def test_a_quantized_mlx_conversion(tiny, family):
     folder, item = convert(tiny(family), "converted", bits=4), row_for_mlx_vlm(family)
     model = load(folder)
@@ -161,5 +181,6 @@ def test_a_quantized_mlx_conversion(tiny, family):
 
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|Unexpected keyword)")
+@pytest.mark.parametrize("family", quick_for(*set(EVERY_FAMILY) - {"gemma4-dense", "qwen3_5"}))  # see their mixtures
 def test_exports_have_our_loss_in_the_programs_that_read_them(tiny, family):
     assert_each_consumer_has_our_loss(tiny, family, "dora")

@@ -27,6 +27,7 @@ MESSAGES = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "te
 # Each with the options under which its processor takes frames as we do by default.
 FAMILIES = {"qwen2_vl": {"fps": 2}, "qwen2_5_vl": {"fps": 2}, "qwen3_vl": {}, "qwen3_5": {}, "smolvlm": {}}
 FAMILIES |= {"gemma4": {}, "gemma4-moe": {}}
+REPEATS = ("qwen2_vl", "qwen3_5", "gemma4")  # whose networks take a video as another family's here does
 # Width, height, frames, their rate, and --video-fps.
 CLIPS = [(90, 50, 7, 30, 2), (30, 70, 125, 25, 3.5), (40, 40, 301, 4.4, 0.3), (64, 36, 333, 2.5, 1)]
 
@@ -84,7 +85,9 @@ def answered(inputs, tokens):
     return {key: torch.cat([x, torch.tensor([added[key]])], 1) if key in added else x for key, x in inputs.items()}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.slow) if name in REPEATS else name for name in FAMILIES]
+)
 def test_a_batch_with_a_video_a_pdf_a_picture_and_text(tiny, theirs, family):
     model, oracle = tuned(tiny(family), train_vision=True, train_projector=True), Oracle(tiny(family))
     their_gradients, (clip, results) = mirror(model, oracle), theirs

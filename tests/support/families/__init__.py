@@ -1,4 +1,4 @@
-"""A tiny checkpoint's ingredients, a module for each family that `configs` and `templates` do not cover.
+"""Each module here describes the tiny checkpoint of a family that `configs` and `templates` do not cover.
 
 A module is named after its `model_type`, and has:
 

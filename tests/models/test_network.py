@@ -30,6 +30,7 @@ batches = st.lists(conversations, min_size=1, max_size=4)
 
 
 @every_family
+@pytest.mark.first_case
 def test_each_row_has_the_loss_it_has_alone(tiny, family):
     model = tuned(tiny(family))
 

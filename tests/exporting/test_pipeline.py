@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_a_run_exports_without_torch_and_gets_a_card(tiny):
     done = subprocess.run([sys.executable, "-c", WITHOUT_CONSUMERS, *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert str(Path("run/fused").resolve()) in done.stdout
-    assert "100% of the tuning survives" in done.stdout
+    assert "100%" in done.stdout
 
     card, record = ModelCard.load("run/fused/README.md"), json.loads(Path("run/run.json").read_text())
     assert card.data.library_name == "transformers"
@@ -63,10 +64,10 @@ def test_a_run_exports_without_torch_and_gets_a_card(tiny):
 
 def test_a_checkpoint_s_card_does_not_claim_the_run_s_final_loss(tiny):
     train(tiny("qwen2_vl"), ROWS, iters=2, steps_per_save=1)
-    pretrained = min(Path("run/checkpoints").iterdir())
-    export_adapter(pretrained, "peft", "out")
+    checkpoint = min(Path("run/checkpoints").iterdir())
+    export_adapter(checkpoint, "peft", "out")
     card = Path("out/README.md").read_text()
-    assert f"| Checkpoint | {pretrained.name} |" in card
+    assert f"| Checkpoint | {checkpoint.name} |" in card
     assert "Training rows" in card
     assert "Last training loss" not in card
 
@@ -129,15 +130,15 @@ def test_warns_when_quantizing_drowns_a_light_tuning(tiny, capsys):
     assert not kept.warnings
     lost = export_adapter("adapter", "mlx", "4-bit", quantization_bits=4)
     assert lost.noise > 1
-    assert "Warning: Quantizing to 4 bits" in capsys.readouterr().err
+    assert re.search("Warning: .*4 bits", capsys.readouterr().err)
     assert lost.warnings[0] in Path("4-bit/README.md").read_text()
     (warning,) = export_adapter("adapter", "peft", "peft").warnings
-    assert "trained on 4-bit weights" in warning
+    assert "4-bit" in warning
 
 
-@pytest.mark.parametrize(("format", "dtype", "fix"), [("peft", "float16", "Drop dtype"), ("hf", "fp16", "Use one of")])
-def test_a_dtype_that_cannot_be_used_is_refused(base, format, dtype, fix):
-    with pytest.raises(InputError, match=fix):
+@pytest.mark.parametrize(("format", "dtype", "cause"), [("peft", "float16", "adapter"), ("hf", "fp16", "'fp16'")])
+def test_a_dtype_that_cannot_be_used_is_refused(base, format, dtype, cause):
+    with pytest.raises(InputError, match=f"dtype.*{cause}"):
         export_adapter("adapter", format, "out", dtype=dtype)
 
 

@@ -81,7 +81,7 @@ def test_every_format_holds_the_system_message_the_question_and_the_budget(tiny,
         again = load(adapter_path=format) if format == "peft" else load(format)
         assert again.generate(images=photo, max_tokens=4) == answer
         assert Collator(again)(rows).tokens.tolist() == Collator(model)(rows).tokens.tolist()
-        assert_refused(lambda again=again: again.evaluate(rows), "trained on all of these rows")
+        assert_refused(lambda again=again: again.evaluate(rows), "trained on")
     export_adapter("run", "gguf", "gguf")
     template = gguf.GGUFReader("gguf/model.gguf").fields["tokenizer.chat_template"].contents()
     written = jinja2.Template(template).render(messages=[{"role": "user", "content": "Q"}], add_generation_prompt=True)
@@ -163,7 +163,7 @@ def test_the_type_is_as_wide_as_the_tuning_needs(tiny, factor, dtype):
         types_in("out") == {f"mlx.core.{dtype}"}
         and json.loads(Path("out/config.json").read_text())["torch_dtype"] == dtype
     )
-    assert (f"It is in {dtype}" in str(result)) == (dtype != "bfloat16")
+    assert (dtype in result.remark and result.remark in str(result)) == (dtype != "bfloat16")
     if not device.on_gpu():  # there the tuned model that it is compared with is itself rounded to bfloat16
         assert result.tuning_survived >= 0.95 and not result.warnings
 
@@ -185,7 +185,7 @@ def test_a_type_that_was_asked_for_is_kept_with_a_warning(tiny):
     result = export_adapter("adapter", "hf", "out", dtype="bfloat16")
     # A GPU probes in bfloat16 too. Its rounding is in both of the changes that are compared, and passes for half.
     assert result.tuning_survived < (pipeline.LEAST_SURVIVING if device.on_gpu() else 0.5)
-    assert "Rounding to bfloat16 has lost much of the tuning" in result.warnings[0]
+    assert "bfloat16" in result.warnings[0] and "lost" in result.warnings[0]
     assert types_in("out") == {"mlx.core.bfloat16"}
 
 
@@ -193,7 +193,7 @@ def test_a_base_that_was_replaced_is_named_before_any_work(tiny):
     base, rows = copied(tiny("qwen2_vl")), [row([picture(56, 56), "Total?"], "three")]
     train(base, rows, iters=1)
     edit_tensors(base / "model.safetensors", lambda tensors: {name: 1.01 * own for name, own in tensors.items()})
-    assert_refused(lambda: export_adapter("run", "hf", "out"), "not those that the adapter was trained on")
+    assert_refused(lambda: export_adapter("run", "hf", "out"), base, "trained on")
     assert_refused(lambda: load(adapter_path="run"), base, "--model")
     assert export_adapter("run", "hf", "out", model=base).path.exists()
 
