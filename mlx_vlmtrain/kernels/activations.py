@@ -9,7 +9,7 @@ import numpy as np
 
 from . import device
 
-# Under a gradient NumPy is out of reach, but MLX's `power` is still twice as fast as its `exp`.
+# NumPy cannot be used under a gradient, but MLX's `power` is still twice as fast as its `exp`.
 _power_sigmoid: Any = mx.custom_function(lambda x: 1 / (1 + mx.power(1 / np.e, x)))
 _power_sigmoid.vjp(lambda _, cotangent, y: cotangent * y * (1 - y))
 Activation = Callable[[mx.array], mx.array]
