@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .data.collate import Batch
     from .exporting import export_adapter
     from .training.callbacks import Callback
-    from .training.objectives.terms import LossTerm
+    from .training.loss_terms import LossTerm
 
 __all__ = [
     "Batch",
@@ -37,7 +37,7 @@ _HOMES = {
     "Batch": "data.collate",
     "Callback": "training.callbacks",
     "Collator": "api.collator",
-    "LossTerm": "training.objectives.terms",
+    "LossTerm": "training.loss_terms",
     "Model": "api.model",
     "Trainer": "api.trainer",
     "export_adapter": "exporting",

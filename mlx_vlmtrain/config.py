@@ -1,6 +1,7 @@
-"""TrainConfig: the one source of flags, YAML keys, defaults and help."""
+"""Declares every setting once. The flags, the YAML keys, the help and the manual's reference all come from here."""
 
 import os
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
@@ -9,17 +10,21 @@ from typing import Any
 
 from .arguments import checked_call, wrong_type
 from .errors import InputError
-from .options import Unset, UnsetFloat, UnsetInt, UnsetStr, checked, flag, option
+from .options import checked, option
 from .system.files import default_cache_dir
 
 DEFAULT_MAX_SEQ_LENGTH = 4096
 DEFAULT_MAX_IMAGE_TOKENS = 1280
 DEFAULT_MAX_VIDEO_TOKENS = 2560  # with the text between its frames, a video then fits in a row
 DEFAULT_CACHE_SIZE_GB = 20.0
+DEFAULT_BETA = 0.1
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
-PAIR_ALGORITHMS, SAMPLING_ALGORITHMS = ("dpo", "orpo", "reward"), ("grpo", "ppo")
-REWARD_ALGORITHMS = ("reward", *SAMPLING_ALGORITHMS)
-ALGORITHMS = ("sft", *PAIR_ALGORITHMS, *SAMPLING_ALGORITHMS)
+# Each file of objectives/ is an algorithm. They are listed and not imported, so that --help does not wait for MLX.
+ALGORITHMS = tuple(
+    module.name
+    for module in pkgutil.iter_modules([str(Path(__file__).with_name("objectives"))])
+    if module.name != "base"
+)
 BUILT_IN_REWARDS = ("exact_match", "anls", "field_accuracy", "json_valid", "json_schema", "box_overlap")
 FORM_REWARDS = ("json_valid", "json_schema")  # which need no reference
 DTYPES = ("bfloat16", "float16", "float32")
@@ -43,7 +48,11 @@ machine = partial(option, group="the machine", shapes_result=False)
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """Each field is a flag of `lora` and a key of its YAML file. Every count is in optimizer updates."""
+    """Holds a run's settings as plain values. Each field is a flag of `lora` and a key of its YAML file.
+
+    None leaves a setting to the run: it takes a starting adapter's value, or else the one in the help's brackets.
+    Every count is in optimizer updates.
+    """
 
     # fmt: off
     val_data: StrPath | None = data(None, "validation rows, in any form that --data takes", shapes_result=False)
@@ -74,18 +83,19 @@ class TrainConfig:
     encoding: str | None = data(None, "of text files, such as cp1252 or shift_jis (detected)", shapes_result=False)
     subset: str | None = data(None, "a hub dataset's subset", aliases=("--hf-dataset-config",))
     split: str | None = data(None, "the split to train on (train)", aliases=("--train-split",))
-    max_seq_length: int = data(UnsetInt(DEFAULT_MAX_SEQ_LENGTH), "most tokens in a row", least=2)
-    max_image_tokens: int = data(UnsetInt(DEFAULT_MAX_IMAGE_TOKENS), "most tokens for an image", least=1)
+    max_seq_length: int | None = data(None, "most tokens in a row", least=2, usual=DEFAULT_MAX_SEQ_LENGTH)
+    max_image_tokens: int | None = data(None, "most tokens for an image", least=1, usual=DEFAULT_MAX_IMAGE_TOKENS)
     video_fps: float | None = data(None, "frames to take from each second of a video (the model's own)", above=0)
-    max_video_tokens: int = data(UnsetInt(DEFAULT_MAX_VIDEO_TOKENS), "most tokens for a video", least=1)
+    max_video_tokens: int | None = data(None, "most tokens for a video", least=1, usual=DEFAULT_MAX_VIDEO_TOKENS)
     unchecked: str | None = data(
         None, "what to do with answers of predict that no person has checked; they never validate (stop)",
         choices=("skip", "train"), shapes_result=False)
     skip_bad_rows: bool = data(False, "go on with the rest instead of stopping", shapes_result=False)
 
-    train_type: str = tuning(UnsetStr("lora"), "adapters, or the whole decoder", choices=("lora", "dora", "full"))
-    lora_rank: int = tuning(UnsetInt(8), "rank of the adapters", least=1)
-    lora_alpha: float = tuning(UnsetFloat(16), "the adapters' scale is alpha / rank", above=0)
+    train_type: str | None = tuning(
+        None, "adapters, or the whole decoder", choices=("lora", "dora", "full"), usual="lora")
+    lora_rank: int | None = tuning(None, "rank of the adapters", least=1, usual=8)
+    lora_alpha: float | None = tuning(None, "the adapters' scale is alpha / rank", above=0, usual=16.0)
     lora_dropout: float = tuning(0.0, "dropout before the decoder's adapters", least=0, below=1)
     target_modules: Sequence[str] = tuning((),
         "names or patterns of layers, or experts (all-linear: the decoder's, without its head or experts)")
@@ -104,8 +114,9 @@ class TrainConfig:
         "sft",
         "sft learns from answers; dpo, orpo and reward (for a reward model) from pairs; grpo and ppo from rewards",
         choices=ALGORITHMS)
-    beta: float = objective(
-        UnsetFloat(0.1), "DPO's temperature, or the weight of ORPO's odds or of the KL term; 0 for grpo", least=0)
+    beta: float | None = objective(
+        None, "DPO's temperature, or the weight of ORPO's odds or of the KL term; 0 for grpo",
+        least=0, usual=DEFAULT_BETA)
     reference_model: StrPath | None = objective(
         None, "DPO's reference (the model as it is before this run)", shapes_result=False)
 
@@ -177,36 +188,18 @@ class TrainConfig:
             )
         if self.num_layers == 0:
             raise InputError("--num-layers is 0, which would tune no layer. Give 1 or more, or leave it out for all.")
-        if self.reference_model and self.algorithm != "dpo":
-            raise InputError("--reference-model is for DPO alone. Add --algorithm dpo, or drop it.")
-        _check_objective(self)
+        for index, item in enumerate(self.reward_functions):
+            if isinstance(item, str) and item in self.reward_functions[:index]:
+                raise InputError(
+                    f"--reward-functions has {item} twice. Name it once, and weigh it with --reward-weights."
+                )
+        if self.reward_weights and not any(self.reward_weights):
+            raise InputError(
+                "--reward-weights are all 0, so no answer would be better than another. Change one of them."
+            )
         unknown = set(self.report_to) - {"tensorboard", "wandb"}
         if unknown:
             raise InputError(f"--report-to takes tensorboard and wandb, not {', '.join(sorted(unknown))}.")
-
-
-def _check_objective(config: TrainConfig) -> None:
-    algorithm = f"--algorithm {config.algorithm}"
-    if config.beta == 0 and config.algorithm not in SAMPLING_ALGORITHMS:
-        raise InputError(f"--beta must be above 0, not {config.beta!r}. Only grpo and ppo can do without it.")
-    if config.algorithm not in SAMPLING_ALGORITHMS:
-        for name in ("reward_functions", "reward_functions_file", "reward_model", "reward_weights", "reward_schema"):
-            if getattr(config, name):
-                raise InputError(f"{flag(name)} is for sampled answers. Give --algorithm grpo or ppo, or drop it.")
-        return
-    for index, item in enumerate(config.reward_functions):
-        if isinstance(item, str) and item in config.reward_functions[:index]:
-            raise InputError(f"--reward-functions has {item} twice. Name it once, and weigh it with --reward-weights.")
-    if config.reward_weights and not any(config.reward_weights):
-        raise InputError("--reward-weights are all 0, so no answer would be better than another. Change one of them.")
-    if config.algorithm == "grpo" and config.group_size < 2:
-        raise InputError("--group-size is 1, but GRPO learns by comparing a prompt's answers. Give 2 or more.")
-    for name in ("fast", "lora_dropout"):
-        if getattr(config, name):
-            raise InputError(
-                f"{algorithm} must train the very model that it samples from, and {flag(name)} would train another. "
-                "Drop it."
-            )
 
 
 # The fields check their own values, and take numbers as text too.
@@ -225,25 +218,27 @@ def cache_folder(config: TrainConfig) -> Path | None:
     return Path(config.cache_dir or default_cache_dir()).expanduser() if config.cache else None
 
 
-def uses_of_samples(config: TrainConfig) -> int:
-    return config.ppo_epochs or (2 if config.algorithm == "ppo" else 1)
-
-
 def has_own_rewards(config: TrainConfig) -> bool:
-    """Whether a function of the user's scores the answers, and so reads the rows' columns."""
+    """Tells whether a function of the user's scores the answers, and so reads the rows' columns."""
     return bool(config.reward_functions_file) or any(item not in BUILT_IN_REWARDS for item in config.reward_functions)
 
 
 def needs_references(config: TrainConfig) -> bool:
-    """Whether its rewards are sure to compare answers with the rows' own."""
+    """Tells whether its rewards are sure to compare answers with the rows' own."""
     if config.reward_functions:
         return any(item in BUILT_IN_REWARDS and item not in FORM_REWARDS for item in config.reward_functions)
     return not (config.reward_functions_file or config.reward_model or config.reward_schema)
 
 
 def changed_settings(config: TrainConfig) -> dict[str, Any]:
-    defaults, changed = vars(type(config)()), {}
-    for name, value in vars(config).items():
-        if value != defaults[name] or isinstance(value, Unset) != isinstance(defaults[name], Unset):
-            changed[name] = value
-    return changed
+    """Returns the settings that differ from those of `TrainConfig()`."""
+    defaults = vars(type(config)())
+    return {name: value for name, value in vars(config).items() if value != defaults[name]}
+
+
+def usual_settings(config: TrainConfig | None = None) -> dict[str, Any]:
+    """Returns every setting, with its usual value in place of None if it has one."""
+    given = vars(config or TrainConfig())
+    return given | {
+        spec.name: spec.metadata["option"].usual for spec in fields(TrainConfig) if given[spec.name] is None
+    }

@@ -7,18 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from .adapters.adapter_file import AdapterFiles, AdapterMetadata, read_export_record, read_head, save_adapter, save_part
 from .adapters.adapter_loading import apply_adapter, read_adapter
 from .adapters.sibling_files import check_sibling_files
-from .adapters.tuning import Tuning, apply_tuning, materialize, without_adapters
+from .adapters.tuning import Tuning, apply_tuning, base_tensors, materialize, trained_tensors, without_adapters
 from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, DEFAULT_MAX_VIDEO_TOKENS, StrPath, TrainConfig
 from .data.example_builder import ExampleBuilder, VideoBudget
 from .errors import BaseModelError, InputError
 from .inference.engine import Engine
-from .inference.sampler import Ending
+from .inference.sampler import StoppingCriteria
 from .models.feature_store import digest_arrays
 from .models.head import ScoreHead
 from .models.network import Network
@@ -91,12 +92,17 @@ class ModelSpec:
 
 
 def describe(
-    model: StrPath | None, adapter: AdapterFiles | None = None, ignore: Sequence[str] = (), /, **settings: Any
+    model: StrPath | Pretrained | None,
+    adapter: AdapterFiles | None = None,
+    ignore: Sequence[str] = (),
+    /,
+    **settings: Any,
 ) -> ModelSpec:
     """`settings` are fields of Record. Those that are None or absent, and the model itself, come from the adapter."""
-    pretrained = (
-        _recorded_base(adapter.record if adapter else AdapterMetadata()) if model is None else Pretrained(model)
-    )
+    if model is None:
+        pretrained = _recorded_base(adapter.record if adapter else AdapterMetadata())
+    else:
+        pretrained = model if isinstance(model, Pretrained) else Pretrained(model)
     saved = adapter.record if adapter else read_export_record(pretrained.folder)
     check_sibling_files(pretrained, adapter, TrainConfig(ignore=ignore).ignore)
     if adapter and saved.is_reward_model:
@@ -165,12 +171,26 @@ def load_model(spec: ModelSpec, loaded: Tensors | None = None) -> "LoadedModel":
         spec.example_builder,
     )  # first, so that a wrong budget is refused before the wait
     network = load_network(pretrained, spec.record.quantization_bits, spec.record.dtype, loaded)
-    ending = Ending(example_builder.renderer.stop_ids, example_builder.capacity.context)
+    stopping = StoppingCriteria(example_builder.renderer.stop_ids, example_builder.capacity.context)
     engine = Engine(
-        network, example_builder.image_processor, ending, (pretrained.raw_config, pretrained.image_settings.values)
+        network, example_builder.image_processor, stopping, (pretrained.raw_config, pretrained.image_settings.values)
     )
     model = LoadedModel(spec.base, engine)
     model.tune(spec)
+    return model
+
+
+def load_sharing(spec: ModelSpec, shared: "LoadedModel") -> "LoadedModel":
+    """Makes a second network over the base weights of `shared`. Training only replaces arrays, so that is safe."""
+    network = shared.engine.network
+    model = load_model(spec, base_tensors(network))
+    if (spec.adapter and spec.adapter.folder) == (shared.spec.adapter and shared.spec.adapter.folder):
+        own = trained_tensors(model.engine.network)
+        if not all(name in own and mx.array_equal(own[name], x) for name, x in trained_tensors(network).items()):
+            raise InputError(
+                "This model has been tuned in memory since it was loaded, and a run has to start from stored weights. "
+                "Save it with save_adapter, and give that folder as adapter_path."
+            )
     return model
 
 

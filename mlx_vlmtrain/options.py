@@ -15,6 +15,8 @@ from .system.console import warn
 
 @dataclass(frozen=True)
 class Option:
+    """What a setting is for, and which values it may take."""
+
     help: str
     group: str
     choices: tuple[Any, ...] = ()
@@ -23,20 +25,8 @@ class Option:
     above: float | None = None
     below: float | None = None
     aliases: tuple[str, ...] = ()  # other flags, such as mlx-vlm's
+    usual: Any = None  # what None stands for, unless a starting adapter or the objective has its own
     shapes_result: bool = True  # if so, a run cannot be continued with another value
-
-
-class Unset:
-    """Marks a default that a starting adapter may overrule. The same value, given by the user, is not marked."""
-
-
-class UnsetInt(int, Unset): ...
-
-
-class UnsetFloat(float, Unset): ...
-
-
-class UnsetStr(str, Unset): ...
 
 
 def option(default: Any, help: str, group: str, **rules: Any) -> Any:
@@ -51,20 +41,20 @@ def flag(name: str) -> str:
 
 
 def value_type(spec: Field[Any]) -> Any:
-    """The first type that the annotation names, without its parameters."""
+    """Returns the first type that the annotation names, without its parameters."""
     first = typing.get_args(spec.type)[0] if isinstance(spec.type, types.UnionType) else spec.type
     return typing.get_origin(first) or first
 
 
 def item_type(spec: Field[Any]) -> Any:
-    """Of a field that is a sequence."""
+    """Returns the type of a sequence's items, or None for any other field."""
     return typing.get_args(spec.type)[0] if value_type(spec) is Sequence else None
 
 
 def checked(spec: Field[Any], value: Any) -> Any:
-    """The value in its plain form. Numbers may come as text: YAML reads 1e-4 so."""
+    """Returns the value in its plain form, or refuses it. A number may come as text, since YAML reads 1e-4 so."""
     rules: Option = spec.metadata["option"]
-    if (value is None and spec.default is None) or isinstance(value, Unset):
+    if value is None and spec.default is None:
         return value
     kind, item = value_type(spec), item_type(spec)
     try:
@@ -87,7 +77,7 @@ def checked(spec: Field[Any], value: Any) -> Any:
 
 
 def _items(kind: Any, value: Any) -> tuple[Any, ...]:
-    """Numbers, which mlx-vlm's flag has in brackets; or else names and functions."""
+    """Reads a list of numbers, which mlx-vlm's flag puts in brackets, or a list of names and functions."""
     found: list[Any] = []
     for item in [value] if isinstance(value, str | int | float) or callable(value) else value:
         if kind is float:

@@ -17,9 +17,12 @@ from ..models.family import Family
 from ..models.network import Network
 from ..models.pretrained.weights import float_tensors, linears
 from ..models.tensors import Tensors, from_ours, read_tensors
+from ..objectives import objective_named
+from ..objectives.base import Objective
 from ..system.files import read_json, replacing, require_version, write_json
 from ..system.own_files import CONFIG_FILE, EXPORT_FILE, HEAD_FILE, PEFT_WEIGHTS_FILE, WEIGHTS_FILE
 from .tuning import Tuning, trained_tensors
+from ..config import usual_settings
 
 FORMAT_VERSION, PART_VERSION, EXPORT_VERSION = 1, 1, 1
 RECORD_KEY = "mlx_vlmtrain"
@@ -64,8 +67,12 @@ class AdapterMetadata:
     first_option: int | None = None
 
     @property
+    def objective(self) -> type[Objective]:
+        return objective_named(self.algorithm)
+
+    @property
     def is_reward_model(self) -> bool:
-        return self.algorithm == "reward"
+        return self.objective.trains_reward_model
 
     @property
     def usual_system(self) -> str | None:
@@ -94,7 +101,7 @@ def _record_of(values: dict[str, Any], version: int, file: Path) -> AdapterMetad
 
 def recorded_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that an adapter carries."""
-    return {name: value for name, value in vars(config).items() if name in AdapterMetadata.__dataclass_fields__}
+    return {name: value for name, value in usual_settings(config).items() if name in AdapterMetadata.__dataclass_fields__}
 
 
 def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: AdapterMetadata) -> None:

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ..config import TrainConfig, changed_settings
+from ..config import TrainConfig, changed_settings, usual_settings
 from ..errors import InputError
 from ..models.family import Family
 from ..models.layers.basic import Embedding, Linear
@@ -32,17 +33,18 @@ class Tuning:
     whole: tuple[str, ...]  # our paths of the modules that train whole; from another program's adapter, also tensors
 
 
+
 def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuning:
     whole = ["projector"] if config.train_projector else []
-    top = _top_layers(config, network)
-    if config.train_type == "full":
+    top, settings = _top_layers(config, network), usual_settings(config)
+    kind, rank = settings["train_type"], settings["lora_rank"]
+    if kind == "full":
         whole += top or [part for part in ("decoder", "lm_head") if part in network]
         whole += ["tower"] if config.train_vision else []
         adapted = []
     else:
         adapted = _adapted_paths(network, family, config.target_modules, config.train_vision, top)
-    scale = config.lora_alpha / config.lora_rank
-    return Tuning(config.train_type, config.lora_rank, scale, config.lora_dropout, tuple(adapted), tuple(whole))
+    return Tuning(kind, rank, settings["lora_alpha"] / rank, config.lora_dropout, tuple(adapted), tuple(whole))
 
 
 def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family, network: Network) -> Tuning:

@@ -7,7 +7,8 @@ from typing import Any
 from ..arguments import checked_call, wrong_type
 from ..data.conversation import Conversation, Place, Turn
 from ..errors import InputError
-from ..inference.generator import Generator, OutputConstraint
+from ..inference.constraints import OutputConstraint
+from ..inference.generator import Generator
 from ..ingest import ReadOptions, read
 from ..loader import LoadedModel
 from ..media.images import image_source, video_source

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from ..arguments import checked_call
-from ..config import PAIR_ALGORITHMS, StrPath, TrainConfig, as_config, cache_folder
+from ..config import StrPath, TrainConfig, as_config, cache_folder
 from ..data.collate import Batch
-from ..evaluation.held_out import read_as_trained
 from ..ingest import read
 from ..models.feature_store import open_store
+from ..objectives import objective_named
+from ..preprocessing.loading import read_as_trained
 from ..preprocessing.prepare import prepare_all
 from ..system.console import counted, warn
 from .model import Model, loaded_of
@@ -40,7 +41,7 @@ class Collator:
             cache_dir=cache_dir or config.cache_dir,
         )
         self._engine = self._model.engine.for_training(open_store(self._config))
-        self._expects_pairs = config.algorithm in PAIR_ALGORITHMS
+        self._expects_pairs = objective_named(config.algorithm).needs_pairs
         self._warned: set[str] = set()
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> Batch:

@@ -1,6 +1,7 @@
 """A loaded model, as users hold it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -14,22 +15,24 @@ from ..config import StrPath, TrainConfig, as_config, changed_settings
 from ..data.collate import Batch, Cut
 from ..errors import InputError
 from ..evaluation.audit import audited_rows, suspects
+from ..evaluation.compare import pair_up, score_both
 from ..evaluation.held_out import HeldOut, held_out, untrained
-from ..evaluation.pairing import Pair, pair_up, score_both
-from ..evaluation.scoring import Scoring, score
-from ..inference.generator import OutputConstraint
+from ..evaluation.scoring import EvalOptions, score
+from ..inference.constraints import OutputConstraint
 from ..inference.streaming import pieces, stripped
 from ..loader import LoadedModel, ModelSpec, describe, load_model
 from ..metrics.answers import Metric
 from ..models.network import Network
-from ..predicting.job import predict
-from ..reporting.audit import Audit
+from ..objectives import objective_named
+from ..predicting.predict import predict
+from ..reporting.audit import Audit, output_files
 from ..reporting.charts import History
 from ..reporting.comparison import Comparison
 from ..reporting.evaluation import Evaluation
 from ..reporting.verdict import verdict_on
 from ..runs.adapters import open_adapter, run_of, with_run_settings
 from ..spelling import respelled
+from ..system.files import check_output
 from .answering import answer_tokens
 
 Prompt = str | Sequence[Mapping[str, Any]] | None
@@ -38,13 +41,31 @@ Prompt = str | Sequence[Mapping[str, Any]] | None
 class Model:
     """Made by `load` or a `Trainer`. `network` is the `mlx.nn.Module` to hand to `value_and_grad` and an optimizer."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
-        if not isinstance(loaded, LoadedModel):
-            raise InputError(f"A Model is not made directly. Use load({loaded!r}), or a Trainer's `model`.")
-        self._loaded = loaded
+    def __init__(self, model: LoadedModel | ModelSpec) -> None:
+        if not isinstance(model, LoadedModel | ModelSpec):
+            raise InputError(f"A Model is not made directly. Use load({model!r}), or a Trainer's `model`.")
+        self._model = model  # a lazy one is only described, until its weights are needed
+
+    @property
+    def _spec(self) -> ModelSpec:
+        return self._model.spec if isinstance(self._model, LoadedModel) else self._model
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        self._model = self._weights()
+        return self._model
+
+    def _weights(self) -> LoadedModel:
+        """Returns the loaded model. A lazy one is loaded for the caller, and is not kept."""
+        return self._model if isinstance(self._model, LoadedModel) else load_model(self._model)
+
+    @property
+    def adapter_path(self) -> Path | None:
+        """Is the folder of its adapter, if it has one that is stored."""
+        return self._spec.adapter.folder if self._spec.adapter else None
 
     def __repr__(self) -> str:
-        spec = self._loaded.spec
+        spec = self._spec
         return f"<Model {spec.pretrained.name}{f' with {spec.tuning.kind} tuning' if spec.tuning else ''}>"
 
     @property
@@ -89,18 +110,39 @@ class Model:
         overwrite: bool = False,
         per_page: bool = False,
     ) -> list[dict[str, Any]]:
-        """A dict for each row: `images`, `answer` and `confidence`, or else `error`.
+        """Returns a dict for each row: `images`, `answer` and `confidence`, or else `error`.
 
         `data` is a folder, a pattern, a list of files, or rows in any form that trains, with or without answers.
         `output_path` ends with .csv or .jsonl, and the same call continues it. `config` says how to read the rows.
         The model thinks first if its training answers did, unless `thinking` says otherwise. With `per_page`, each
         page of a document is answered by itself.
         """
+        asking: dict[str, Any] = {"prompt": prompt, "system": system, "max_tokens": max_tokens, "thinking": thinking}
+        asking |= {"json_schema": json_schema, "choices": choices, "overwrite": overwrite, "per_page": per_page}
+        return list(self.iter_predict(data, output_path, config, **asking))
+
+    @checked_call
+    def iter_predict(
+        self,
+        data: Any,
+        output_path: StrPath | None = None,
+        config: TrainConfig | Mapping[str, Any] | None = None,
+        *,
+        prompt: str | None = None,
+        system: str | None = None,
+        max_tokens: int = 512,
+        thinking: bool | None = None,
+        json_schema: Any = None,
+        choices: Sequence[str] | None = None,
+        overwrite: bool = False,
+        per_page: bool = False,
+    ) -> Iterator[dict[str, Any]]:
+        """Yields the results of `predict` one by one, as they come."""
         given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
         form = OutputConstraint.of(json_schema, choices, bool(thinking))
         asking: dict[str, Any] = {"max_tokens": max_tokens, "thinking": thinking, "per_page": per_page}
-        return list(predict(self._loaded.spec, lambda: self._loaded, data, output_path, config, form=form, **asking))
+        return predict(self._spec, lambda: self._loaded, data, output_path, config, form=form, **asking)
 
     @checked_call
     def evaluate(
@@ -114,22 +156,28 @@ class Model:
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
         include_trained: bool = False,
+        predictions: StrPath | None = None,
     ) -> Evaluation:
         """Scores the base model, this one, and this one with swapped images.
 
         `data` is in any form that trains; by default, the rows that the adapter's run held out. It is read as that
         run read its own, except where `config` differs. A metric of your own maps (answer, references) to a number.
-        Rows whose pictures were trained on are left out, unless `include_trained`.
+        Rows whose pictures were trained on are left out, unless `include_trained`. Every answer is written to the
+        file `predictions`, if one is given.
         """
-        spec = self._loaded.spec
-        rows = untrained(held_out(spec, data, _scoring_settings(config, include_trained)), spec)
-        scoring = Scoring(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
-        return evaluation_of(self._loaded, rows, scoring)
+        options = EvalOptions(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
+        rows = untrained(held_out(self._spec, data, _overrides(config, include_trained)), self._spec)
+        if predictions is not None:
+            check_output(Path(predictions).expanduser(), rows.inputs(self._spec), "--predictions")
+        evaluation = evaluation_of(self._loaded, rows, options)
+        if predictions is not None:
+            evaluation.save_predictions(predictions)
+        return evaluation
 
     @checked_call
     def compare(
         self,
-        against: StrPath,
+        against: "StrPath | Model",
         data: Any = None,
         config: TrainConfig | Mapping[str, Any] | None = None,
         *,
@@ -139,14 +187,24 @@ class Model:
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
         include_trained: bool = False,
+        predictions: StrPath | None = None,
     ) -> Comparison:
-        """Scores this model and the run in the folder `against` on the same rows, which `evaluate` would use.
+        """Scores this model and another, or the run in the folder `against`, on the rows that `evaluate` would use.
 
-        Rows that either run trained on are left out, unless `include_trained`.
+        Rows that either run trained on are left out, unless `include_trained`. Two lazy models are never in memory
+        together.
         """
-        scoring = Scoring(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
-        pair = pair_up(self._loaded.spec, spec_of(None, against), data, _scoring_settings(config, include_trained))
-        return comparison_of(pair, lambda: self._loaded, scoring)
+        if not isinstance(against, str | os.PathLike | Model):
+            raise wrong_type("Model.compare(): against", against, "text or a path, or what load() returns")
+        options = EvalOptions(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
+        other = against if isinstance(against, Model) else load(adapter_path=against, lazy=True)
+        pair = pair_up(self._spec, other._spec, data, _overrides(config, include_trained))
+        if predictions is not None:
+            check_output(Path(predictions).expanduser(), pair.inputs(), "--predictions")
+        comparison = Comparison(pair, *score_both(pair, (self._weights, other._weights), options))
+        if predictions is not None:
+            comparison.save_predictions(predictions)
+        return comparison
 
     @checked_call
     def audit(
@@ -155,10 +213,20 @@ class Model:
         config: TrainConfig | Mapping[str, Any] | None = None,
         *,
         max_tokens: int | None = None,
+        output_path: StrPath | None = None,
     ) -> Audit:
-        """Ranks rows by how likely their answers are to be wrong. By default, those that the adapter trained on."""
-        rows = audited_rows(self._loaded.spec, data, changed_settings(as_config(config)))
-        return audit_of(self._loaded, rows, max_tokens)
+        """Ranks rows, by default those that the adapter trained on, by how likely their answers are to be wrong.
+
+        The page and the CSV file are written into the folder `output_path`, if one is given.
+        """
+        rows = audited_rows(self._spec, data, _overrides(config))
+        inputs = rows.inputs(self._spec)
+        if output_path is not None:
+            output_files(output_path, inputs)  # which refuses now what would be refused after the work
+        audit = Audit(suspects(self._loaded, rows, max_tokens), self._loaded.engine.image_processor, inputs)
+        if output_path is not None:
+            audit.save(output_path)
+        return audit
 
     @checked_call
     def add_adapters(self, config: TrainConfig | Mapping[str, Any] | None = None) -> None:
@@ -194,14 +262,20 @@ def loaded_of(model: Model) -> LoadedModel:
     return model._loaded
 
 
-def _scoring_settings(config: TrainConfig | Mapping[str, Any] | None, include_trained: bool) -> dict[str, Any]:
-    return changed_settings(as_config(config)) | ({"include_trained": True} if include_trained else {})
+def _overrides(config: TrainConfig | Mapping[str, Any] | None, include_trained: bool = False) -> dict[str, Any]:
+    """Returns the settings that replace those of the adapter's run. A dict can also name one to give it its default."""
+    whole = as_config(config)
+    named = {str(name).replace("-", "_") for name in config} if isinstance(config, Mapping) else set()
+    explicit = {name: value for name, value in vars(whole).items() if name in named and isinstance(value, bool | str)}
+    return changed_settings(whole) | explicit | ({"include_trained": True} if include_trained else {})
 
 
-def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: Scoring) -> Evaluation:
+def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: EvalOptions) -> Evaluation:
     scores = score(model, rows.examples, rows.config, scoring)
     run = run_of(model.spec.adapter.folder) if model.spec.adapter else None
-    losses = History(run[0]).values("loss") if run and run[1].config["algorithm"] == "sft" else []
+    objective = objective_named(run[1].config["algorithm"] if run else None)
+    has_token_losses = not (objective.needs_pairs or objective.needs_rollouts)
+    losses = History(run[0]).values("loss") if run and has_token_losses else []
     unscored = sum(example.conversation.is_answered for example in rows.examples) - len(scores.predictions)
     return Evaluation(
         **vars(scores),
@@ -210,14 +284,6 @@ def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: Scoring) -> Evalua
         _image_processor=model.engine.image_processor,
         _inputs=rows.inputs(model.spec),
     )
-
-
-def comparison_of(pair: Pair, load_first: Callable[[], LoadedModel], scoring: Scoring) -> Comparison:
-    return Comparison(pair, *score_both(pair, load_first, scoring))
-
-
-def audit_of(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> Audit:
-    return Audit(suspects(model, rows, max_tokens), model.engine.image_processor, rows.inputs(model.spec))
 
 
 @checked_call
@@ -231,25 +297,20 @@ def load(
     ignore: Sequence[str] = (),
     video_fps: float | None = None,
     max_video_tokens: int | None = None,
+    lazy: bool = False,
 ) -> Model:
     """Loads a model by alias, hub id or folder. What is not given is taken from the adapter.
 
-    `ignore` names files beside another program's adapter that are to be done without.
+    `ignore` names files beside another program's adapter that are to be done without. A `lazy` model loads its
+    weights only when they are needed, so `predict`, `evaluate` and `audit` refuse bad input before that wait.
     """
-    budgets = {"video_fps": video_fps, "max_video_tokens": max_video_tokens}
-    spec = spec_of(model, adapter_path, max_image_tokens, quantization_bits, dtype, ignore, **budgets)
-    return Model(load_model(spec))
-
-
-def spec_of(
-    model: StrPath | None,
-    adapter_path: StrPath | None,
-    max_image_tokens: int | None = None,
-    quantization_bits: int | None = None,
-    dtype: str | None = None,
-    ignore: Sequence[str] = (),
-    **videos: float | None,
-) -> ModelSpec:
     given = {"max_image_tokens": max_image_tokens, "quantization_bits": quantization_bits, "dtype": dtype}
+    settings = {name: value or None for name, value in given.items()}
     adapter = None if adapter_path is None else with_run_settings(open_adapter(adapter_path))
-    return describe(model, adapter, ignore, **{name: value or None for name, value in given.items()}, **videos)
+    spec = describe(model, adapter, ignore, **settings, video_fps=video_fps, max_video_tokens=max_video_tokens)
+    return Model(spec if lazy else load_model(spec))
+
+
+def spec_of(model: Model) -> ModelSpec:
+    """Returns the description of a Model, for the other public classes. It loads no weights."""
+    return model._spec

@@ -1,4 +1,4 @@
-"""Trainer: the public front of a run."""
+"""Has `Trainer`, the public front of a run. training/setup.py builds the run, and training/loop.py runs it."""
 
 import os
 import sys
@@ -8,16 +8,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import AdapterFiles, find_adapter
-from ..arguments import checked_call, instances
-from ..config import REWARD_ALGORITHMS, StrPath, TrainConfig, as_config, changed_settings
+from ..adapters.adapter_file import find_adapter
+from ..arguments import checked_call, instances, wrong_type
+from ..config import StrPath, TrainConfig, as_config, changed_settings
 from ..errors import InputError
 from ..evaluation.held_out import HeldOut, held_out, untrained
-from ..evaluation.scoring import Scoring
-from ..inference.generator import OutputConstraint
+from ..evaluation.scoring import EvalOptions
+from ..inference.constraints import OutputConstraint
 from ..kernels import device
-from ..loader import LoadedModel, load_model
+from ..loader import LoadedModel, ModelSpec, load_model, load_sharing
 from ..metrics.answers import Metric
+from ..preprocessing.loading import RunData
 from ..preprocessing.unchecked import selection_caveat
 from ..reporting.closing import Report
 from ..reporting.evaluation import Evaluation
@@ -28,34 +29,35 @@ from ..reporting.rewards import RewardWatch, last_rewards
 from ..reporting.summary import Summary
 from ..reporting.survey import summarize
 from ..reporting.trackers import REPORTERS, Pace, ProgressBar
-from ..runs.adapters import open_adapter
 from ..runs.folder import RunFolder
-from ..runs.rows import split_for_run
-from ..runs.run import Run, failure_noted
-from ..sources import as_sources
+from ..runs.progress import FINAL
+from ..runs.record import RunRecord
 from ..system import macos
 from ..system.console import say
 from ..system.own_files import CONFIG_FILE
+from ..training import lifecycle
 from ..training.callbacks import Callback
-from ..training.job import prepare_job
-from ..training.new_tokens import require_trained_tokens
-from ..training.objectives.terms import LossTerm
-from ..training.progress import FINAL
-from ..training.ranks import ProcessGroup
-from .model import Model, evaluation_of, loaded_of
+from ..training.checks import require_trained_tokens
+from ..training.distributed import ProcessGroup
+from ..training.loop import LoopState
+from ..training.loss_terms import LossTerm
+from ..training.setup import build_run
+from .model import Model, evaluation_of, loaded_of, spec_of
 
 
 class Trainer:
-    """Making one reads and checks the data. Weights are loaded when they are first needed.
+    """Trains a model. Making one reads and checks the data, and the weights are loaded when they are first needed.
 
-    `data` and `val_data` are each a file, a folder, a hub dataset, a `datasets.Dataset` or a list of dicts.
-    To mix several, `data` is a list of paths or of `DataSource`s.
+    `model` is an alias, a hub id or a folder. `data` and `val_data` are each a file, a folder, a hub dataset, a
+    `datasets.Dataset` or a list of dicts. To mix several, `data` is a list of paths or of `DataSource`s.
+
+    Several trainers can share one `model` from `load`, and another trainer's `data`. Both stay as they were.
     """
 
     @checked_call
     def __init__(
         self,
-        model: StrPath | None,
+        model: StrPath | Model | None,
         data: Any,
         config: TrainConfig | Mapping[str, Any] | None = None,
         *,
@@ -63,99 +65,76 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         loss_terms: Sequence[LossTerm] = (),
     ) -> None:
+        if not isinstance(model, str | os.PathLike | Model | None):
+            raise wrong_type("Trainer(): model", model, "text or a path, or what load() returns")
         config = as_config(config)
         callbacks, terms = instances("callbacks", callbacks, Callback), instances("loss_terms", loss_terms, LossTerm)
+        if not isinstance(data, RunData):
+            data = RunData(data, val_data)
+        self.data: RunData = data if val_data is None or val_data is data.val_data else RunData(data.data, val_data)
+        self._shared = model if isinstance(model, Model) else None
         if config.relax_gpu_watchdog:
             macos.relax_gpu_watchdog()
-        self._ranks = ProcessGroup(config.rank_timeout)
+        group = ProcessGroup(config.rank_timeout)
         named_folder = RunFolder(Path(config.output_path).expanduser()) if config.output_path else None
-        with failure_noted(named_folder, self._ranks):
-            self._ranks.join()
-            reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if self.is_leader]
-            start = _starting_adapter(config.adapter_path) if config.adapter_path else None
-            judge = _reward_model(config.reward_model) if config.reward_model else None
+        with lifecycle.failure_noted(named_folder, group):
+            group.join()
+            reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if group.is_leader]
             with device.assuming_gpu(_is_for_another_machine(config)):
-                self._job = prepare_job(
-                    model, start, data, val_data, config, terms, self._ranks.size, judge, split_for_run
-                )
-            self._run = Run(self._job, self._ranks, _name(model), as_sources(data), _name(val_data))
-        self.config, self.output_path = self._job.config, self._run.folder.path
-        self._report = Report(self.output_path, self._job.spec.pretrained.image_processor, self._job.practice)
-        self._callbacks = [
-            self._report,
-            *callbacks,
-            *reporters,
-            *notebook_callbacks(),
-            ProgressBar(),
-            Pace(self._job.timing),
-            *([RewardWatch(self.config.algorithm)] if self._job.practice else []),
-        ]
+                run = build_run(spec_of(model) if isinstance(model, Model) else model, self.data, config, terms, group)
+        self._run, self.config, self.output_path = run, run.config, run.folder.path
+        self._report = Report(self.output_path, run.spec.pretrained.image_processor, run.rollouts)
+        self._callbacks = [self._report, *callbacks, *reporters, *notebook_callbacks(), ProgressBar(), Pace(run.timing)]
+        self._callbacks += [RewardWatch(config.algorithm)] if run.rollouts else []
         self._model: Model | None = None
-        self._found_finished = False  # so the model is to be read from the folder
+        self._state: LoopState | None = None  # of the model in hand, once it has begun to train
+        self._is_stored = False  # the run's result is in its folder, and is not what the last update left in memory
 
     @property
     def is_leader(self) -> bool:
-        """True on the rank that writes files, and in a run of one process."""
-        return self._ranks.is_leader
+        """Is true on the rank that writes files, and in a run of one process."""
+        return self._run.group.is_leader
 
     @property
     def model(self) -> Model:
-        self._model = self._model or Model(self._load())
+        """Is the model that trains, and after `train` the run's result."""
+        self._model = self._model or Model(self._load_result() if self._is_stored else self._load_start())
         return self._model
 
     def check(self) -> Summary:
-        """What `train` would do. Fetches no weights and writes nothing to the run's folder."""
-        self._run.inspect()
+        """Says what `train` would do. It fetches no weights, and writes nothing to the run's folder."""
+        lifecycle.earlier_record(self._run)
         return self._summary
 
     @checked_call
     def row(self, index: int) -> RenderedRow:
-        """A training row after the chat template, with its targets marked."""
-        rows = self._job.splits.train
+        """Returns a training row after the chat template, with its targets marked."""
+        rows = self._run.splits.train
         if not -len(rows) <= index < len(rows):
             raise InputError(f"There is no training row {index}. Give a number from 0 to {len(rows) - 1}.")
-        return RenderedRow(rows[index], self._job.spec.example_builder)
+        return RenderedRow(rows[index], self._run.spec.example_builder)
 
     def train(self) -> TrainResult:
-        """Continues the run in the output folder, if there is one. An interrupt saves, and is then raised."""
-        run, config = self._run, self.config
-        self._require_own_plan()
-        with run.claimed() as finished, macos.awake(), macos.gpu_failures_explained(training=True):
-            if finished:
-                status, progress = finished
-                if run.loop is None or run.loop.progress != progress:
-                    self._forget_model(found_finished=True)
-            else:
-                if self.is_leader:
-                    say(self._summary.text(color=sys.stderr.isatty()))
-                if self._is_tuned():  # the model in hand has moved from the run's starting point
-                    self._forget_model(found_finished=False)
-                spare = self._job.memory.budget - int(self._summary.peak_memory_gb * device.GB)
-                with device.memory_limits(spare, config.wire_memory):
-                    status, progress = run.train(loaded_of(self.model), self._summary.to_dict(), self._callbacks)
-                if progress.keeps_best(config.early_stopping, status):
-                    self._forget_model(found_finished=True)
-                else:
-                    self._adopt_own_adapter()
-            scores = None
-            if self.is_leader and status in FINAL:
-                score = partial(self.evaluate, max_rows=config.report_rows)
-                rows = (example.conversation for example in self._job.splits.validation)
-                has_answers = any(row.is_answered and not row.is_unchecked for row in rows)
-                can_score = config.report_rows and has_answers and config.algorithm != "reward"
-                scores = self._report.complete(score if can_score else None, is_new=not finished)
+        """Trains, or continues the run in the output folder. An interrupt saves, and is then raised."""
+        run, folder = self._run, self.output_path
+        self._require_own_device()
+        with lifecycle.claimed(run) as (earlier, finished), macos.awake(), macos.gpu_failures_explained(training=True):
+            status, progress = finished or self._train(earlier)
+            keeps_best = progress.keeps_best(self.config.early_stopping, status)
+            self._adopt_result(is_in_memory=not keeps_best and bool(self._state and self._state.progress == progress))
+            scores = self._complete_report(is_new=not finished) if self.is_leader and status in FINAL else None
         report = self._report.file if self.is_leader and self._report.file.exists() else None
-        keeps_best = progress.keeps_best(config.early_stopping, status)
-        losses = progress.loss, progress.best_val_loss if keeps_best else progress.val_loss
-        rewards = last_rewards(self.output_path) if self.is_leader and config.algorithm in REWARD_ALGORITHMS else {}
+        val_loss = progress.best_val_loss if keeps_best else progress.val_loss
+        has_rewards = run.rollouts or run.loss.objective.trains_reward_model
+        rewards = last_rewards(folder) if self.is_leader and has_rewards else {}
         return TrainResult(
-            self.output_path, status, progress.step, *losses, report, scores, progress.skipped, **rewards
+            folder, status, progress.step, progress.loss, val_loss, report, scores, progress.skipped, **rewards
         )
 
     def stop(self) -> None:
-        """For callbacks: save and pause after the current update."""
-        if self._run.loop:
-            self._run.loop.stop_requested = True
+        """Saves and pauses the run after the current update. Call it from a callback, or from another thread."""
+        if self._state:
+            self._state.should_stop = True
 
     @checked_call
     def evaluate(
@@ -169,64 +148,80 @@ class Trainer:
         choices: Sequence[str] | None = None,
         include_trained: bool = False,
     ) -> Evaluation:
-        """`Model.evaluate`, on the run's validation rows unless `data` is given."""
-        if not self._is_tuned():
+        """Does what `Model.evaluate` does, on the run's validation rows unless `data` is given."""
+        if not (self._state or self._is_stored):
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
-        scoring = Scoring(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
-        model = loaded_of(self.model)
-        config, splits = self.config, self._job.splits
+        options = EvalOptions(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
+        model, config, splits = loaded_of(self.model), self.config, self._run.splits
         if data is None:
             config = replace(config, include_trained=include_trained or config.include_trained)
-            rows = HeldOut(
-                splits.validation, splits.files, config, selection_caveat(splits.data.examples, splits.validation)
-            )
+            caveats = selection_caveat(splits.data.examples, splits.validation)
+            rows = HeldOut(splits.validation, splits.files, config, caveats)
         else:
             config = replace(config, split=None, include_trained=include_trained)  # that split is the one to train on
             rows = held_out(model.spec, data, changed_settings(config))
-        return evaluation_of(model, untrained(rows, model.spec), scoring)
+        return evaluation_of(model, untrained(rows, model.spec), options)
 
-    def _adopt_own_adapter(self) -> None:
-        """The model now belongs to this run, and no longer to the one that it started from."""
-        if self.is_leader and (self.output_path / CONFIG_FILE).exists():
+    def _train(self, earlier: RunRecord | None) -> lifecycle.Outcome:
+        if self.is_leader:
+            say(self._summary.text(color=sys.stderr.isatty()))
+        if self._state or self._is_stored:  # the model in hand has moved from the run's starting point
+            self._model, self._state, self._is_stored = None, None, False
+        spare = self._run.memory.budget - int(self._summary.peak_memory_gb * device.GB)
+        with device.memory_limits(spare, self.config.wire_memory):
+            model, self._state = loaded_of(self.model), LoopState()
+            return lifecycle.train(self._run, model, self._state, earlier, self._summary.to_dict(), self._callbacks)
+
+    def _adopt_result(self, is_in_memory: bool) -> None:
+        """Makes `model` the adapter in the run's folder, and no longer the one that the run started from."""
+        if not is_in_memory:
+            self._model, self._state, self._is_stored = None, None, True
+            if self.is_leader:  # users read their terms without asking for the model
+                self._run.loss.terms.start(self._run.spec, self.output_path)
+        elif self.is_leader and (self.output_path / CONFIG_FILE).exists():
             loaded = loaded_of(self.model)
             loaded.spec = replace(loaded.spec, adapter=find_adapter(self.output_path))
 
-    def _require_own_plan(self) -> None:
+    def _complete_report(self, is_new: bool) -> Evaluation | None:
+        rows = (example.conversation for example in self._run.splits.validation)
+        has_answers = any(row.is_answered and not row.is_unchecked for row in rows)
+        can_score = self.config.report_rows and has_answers and not self._run.loss.objective.trains_reward_model
+        return self._report.complete(
+            partial(self.evaluate, max_rows=self.config.report_rows) if can_score else None, is_new
+        )
+
+    def _load_start(self) -> LoadedModel:
+        spec, terms = self._run.spec, self._run.loss.terms
+        self._require_own_device()
+        if not spec.pretrained.has_weights:
+            require_trained_tokens(spec, self._run.splits.train, self.config.ignore)
+        terms.start(spec, spec.adapter.folder if spec.adapter else None)
+        return self._load(spec)
+
+    def _load_result(self) -> LoadedModel:
+        if not self.is_leader:
+            raise InputError(
+                "The run's adapter is in its folder, which only rank 0 has. "
+                "Use trainer.model under `if trainer.is_leader`."
+            )
+        return self._load(replace(self._run.spec, adapter=find_adapter(self.output_path), tuning=None))
+
+    def _load(self, spec: ModelSpec) -> LoadedModel:
+        model = load_sharing(spec, loaded_of(self._shared)) if self._shared else load_model(spec)
+        return replace(model, terms=self._run.loss.terms)
+
+    def _require_own_device(self) -> None:
         if _is_for_another_machine(self.config):
             raise InputError(
                 "--for-metal plans for a Mac's GPU, and there is none here. Use it with check, or drop it."
             )
 
-    def _is_tuned(self) -> bool:
-        return self._found_finished or self._run.loop is not None
-
-    def _forget_model(self, found_finished: bool) -> None:
-        self._model, self._run.loop, self._found_finished = None, None, found_finished
-        if found_finished and self.is_leader:  # users read their terms without asking for the model
-            self._job.loss.terms.start(self._job.spec, self.output_path)
-
-    def _load(self) -> LoadedModel:
-        spec, terms = self._job.spec, self._job.loss.terms
-        self._require_own_plan()
-        if not self._found_finished:
-            if not spec.pretrained.has_weights:
-                require_trained_tokens(spec, self._job.splits.train, self.config.ignore)
-            terms.start(spec, spec.adapter.folder if spec.adapter else None)
-        elif self.is_leader:
-            spec = replace(spec, adapter=find_adapter(self.output_path), tuning=None)
-        else:
-            raise InputError(
-                "The run's adapter is in its folder, which only rank 0 has. "
-                "Use trainer.model under `if trainer.is_leader`."
-            )
-        return replace(load_model(spec), terms=terms)
-
     @cached_property
     def _summary(self) -> Summary:
         if not _is_for_another_machine(self.config):
-            return summarize(self._job)
+            return summarize(self._run)
         with device.assuming_gpu():
-            return replace(summarize(self._job), minutes=None)  # this machine's speed says nothing of that one's
+            return replace(summarize(self._run), minutes=None)  # this machine's speed says nothing of that one's
 
 
 def _is_for_another_machine(config: TrainConfig) -> bool:
@@ -236,22 +231,3 @@ def _is_for_another_machine(config: TrainConfig) -> bool:
             "about 5, 10, 20 or 45 for a Mac with 8, 16, 32 or 64 GB."
         )
     return config.for_metal and not device.has_gpu()
-
-
-def _starting_adapter(path: StrPath) -> AdapterFiles:
-    if not Path(path).expanduser().exists():  # in mlx-lm, this flag names the output
-        raise InputError(
-            f"--adapter-path {path} does not exist. It names an adapter to start from; the folder to save to is "
-            "--output-path."
-        )
-    return open_adapter(path)
-
-
-def _reward_model(path: StrPath) -> AdapterFiles:
-    if not Path(path).expanduser().exists():
-        raise InputError(f"--reward-model {path} does not exist. Give the folder of a run of --algorithm reward.")
-    return open_adapter(path, "--reward-model")
-
-
-def _name(value: Any) -> str | None:
-    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None

@@ -1,6 +1,9 @@
 """Rank the training rows that are most likely to be mislabelled, as a page and a CSV file."""
 
+from pathlib import Path
+
 from ..system.console import say
+from ..system.own_files import SUSPECTS_PAGE, SUSPECTS_TABLE
 from .answer_flags import READING, add_model_flags
 from .command import Arguments
 from .flags import add_config_flags, data_of, parser_for
@@ -16,17 +19,10 @@ def command(argv: Arguments) -> None:
     add_config_flags(parser, only=READING)
     given = parser.parse_args(argv)
 
-    from ..api.model import audit_of, spec_of
-    from ..evaluation.audit import audited_rows
-    from ..loader import load_model
-    from ..reporting.audit import output_files
+    from ..api.model import load
 
     settings = {name: getattr(given, name) for name in READING if name in given}
-    spec = spec_of(given.model, given.adapter_path, dtype=given.dtype, ignore=settings.get("ignore", ()))
-    assert spec.adapter
-    rows, folder = audited_rows(spec, data_of(given.data or ()), settings), given.output_path or spec.adapter.folder
-    page, table = output_files(folder, rows.inputs(spec))
-    audit = audit_of(load_model(spec), rows, given.max_tokens)
-    audit.save(folder)
-    print(audit)
-    say(f"The pictures are in {page}, and every row is in {table}")
+    model = load(given.model, given.adapter_path, dtype=given.dtype, ignore=settings.get("ignore", ()), lazy=True)
+    folder = Path(given.output_path or model.adapter_path or "").expanduser()
+    print(model.audit(data_of(given.data or ()), settings, max_tokens=given.max_tokens, output_path=folder))
+    say(f"The pictures are in {folder / SUSPECTS_PAGE}, and every row is in {folder / SUSPECTS_TABLE}")

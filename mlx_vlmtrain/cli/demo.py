@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..adapters.adapter_file import find_adapter
 from ..api.trainer import Trainer
-from ..config import TrainConfig, changed_settings
+from ..config import TrainConfig
 from ..loader import describe
 from ..reporting.result import TrainResult
 from ..system.console import say
@@ -38,7 +38,7 @@ def shelf_tag(number: int) -> dict[str, Any]:
 
 def trainer(model: str | None, config: TrainConfig) -> Trainer:
     say("No --data was given, so this is the built-in demo: drawn shelf tags, to be read into JSON.")
-    if "max_image_tokens" not in changed_settings(config):
+    if config.max_image_tokens is None:
         image_processor = describe(
             model, find_adapter(config.adapter_path) if config.adapter_path else None
         ).pretrained.image_processor

@@ -1,10 +1,12 @@
 """Score the base model, the tuned model, and the tuned model with each row given another row's image."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ..system.console import say
-from ..system.files import check_output
 from ..system.own_files import COMPARISON_FILE, EVALUATION_FILE
 from .answer_flags import READING, add_form_flags, add_model_flags
 from .command import Arguments
@@ -29,32 +31,17 @@ def command(argv: Arguments) -> None:
     add_config_flags(parser, only=_SETTINGS)
     given = parser.parse_args(argv)
 
-    from ..api.model import comparison_of, evaluation_of, spec_of
-    from ..evaluation.held_out import held_out, untrained
-    from ..evaluation.pairing import pair_up
-    from ..evaluation.scoring import Scoring
-    from ..inference.generator import OutputConstraint
-    from ..loader import load_model
-    from ..reporting.comparison import Comparison
-    from ..reporting.evaluation import Evaluation
+    from ..api.model import load
 
-    scoring = Scoring(given.max_rows, given.max_tokens, form=OutputConstraint.of(given.json_schema, given.choices))
     settings = {name: getattr(given, name) for name in _SETTINGS if name in given}
-    data, ignore = data_of(list(filter(None, given.data or ()))), settings.get("ignore", ())
-    spec = spec_of(given.model, given.adapter_path, dtype=given.dtype, ignore=ignore)
-    assert spec.adapter
+    loading = {"dtype": given.dtype, "ignore": settings.get("ignore", ()), "lazy": True}
+    model = load(given.model, given.adapter_path, **loading)
     name = COMPARISON_FILE if given.against else EVALUATION_FILE
-    predictions = Path(given.predictions or spec.adapter.folder / name).expanduser()
-
-    result: Comparison | Evaluation
+    predictions = Path(given.predictions or Path(model.adapter_path or "", name)).expanduser()
+    options = {name: getattr(given, name) for name in ("max_rows", "max_tokens", "json_schema", "choices")}
+    score: Callable[..., Any] = model.evaluate
     if given.against:
-        pair = pair_up(spec, spec_of(None, given.against, dtype=given.dtype, ignore=ignore), data, settings)
-        check_output(predictions, pair.inputs(), "--predictions")
-        result = comparison_of(pair, lambda: load_model(spec), scoring)
-    else:
-        rows = untrained(held_out(spec, data, settings), spec)
-        check_output(predictions, rows.inputs(spec), "--predictions")
-        result = evaluation_of(load_model(spec), rows, scoring)
-    result.save_predictions(predictions)
+        score = partial(model.compare, load(None, given.against, **loading))
+    result = score(data_of(list(filter(None, given.data or ()))), settings, **options, predictions=predictions)
     say(f"{result.verdict + ' ' if given.json else ''}Every answer is in {predictions}")
     print(json.dumps(result.to_dict(), indent=2) if given.json else result)

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ..arguments import suggestion
-from ..config import TrainConfig
+from ..config import ALGORITHMS, TrainConfig
 from ..errors import InputError
 from ..options import flag, item_type, value_type
 from ..sources import source_from
@@ -70,15 +70,16 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
     chosen = [spec for spec in fields(TrainConfig) if only is None or spec.name in only]
     for spec in sorted(chosen, key=lambda spec: (*COMMON, spec.name).index(spec.name)):
         rules, kind = spec.metadata["option"], value_type(spec)
-        shown = isinstance(spec.default, int | float | str) and spec.default is not False
-        text = rules.help + (f" ({'on' if spec.default is True else spec.default})" if shown else "")
+        default = rules.usual if spec.default is None else spec.default
+        shown = isinstance(default, int | float | str) and default is not False
+        text = rules.help + (f" ({'on' if default is True else default})" if shown else "")
         settings: dict[str, Any] = {"help": text.replace("%", "%%"), "default": argparse.SUPPRESS, "dest": spec.name}
         if kind is bool:
             settings["action"] = argparse.BooleanOptionalAction if spec.default else "store_true"
         else:
             is_path = "PathLike" in str(spec.type)
             plain = "PATH" if is_path else _METAVARS[float if item_type(spec) is float else kind]
-            choices = rules.choices if spec.name == "algorithm" else rules.choices[:3]
+            choices = rules.choices if rules.choices is ALGORITHMS else rules.choices[:3]
             settings["metavar"] = "|".join(map(str, choices)) or plain
             if kind in (Mapping, Sequence):
                 settings |= {"nargs": "+", "action": "extend"}

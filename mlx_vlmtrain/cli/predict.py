@@ -31,25 +31,19 @@ def command(argv: Arguments) -> None:
     add_config_flags(parser, only=_SETTINGS)
     given = vars(parser.parse_args(argv))
 
-    from ..api.model import spec_of
-    from ..inference.generator import OutputConstraint
-    from ..loader import load_model
-    from ..predicting.job import predict
+    from ..api.model import load
 
     config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
-    form = OutputConstraint.of(given["json_schema"], given["choices"], given["thinking"])
-    asking = {name: given[name] for name in ("max_tokens", "thinking", "per_page")}
-    spec, path = spec_of(**{name: given[name] for name in LOADING}, ignore=config.ignore), given["output_path"]
-    answered, first_error = 0, None
-    for result in predict(spec, lambda: load_model(spec), given["data"], path, config, form=form, **asking):
-        answered += "answer" in result
+    model, path = load(**{name: given[name] for name in LOADING}, ignore=config.ignore, lazy=True), given["output_path"]
+    asking = {name: given[name] for name in ("max_tokens", "thinking", "json_schema", "choices", "per_page")}
+    answered, are_scores, first_error = 0, False, None
+    for result in model.iter_predict(given["data"], path, config, **asking):
+        answered, are_scores = answered + ("answer" in result), are_scores or "score" in result
         first_error = first_error or ("error" in result and f"{result['where']}: {result['error']}")
         if path is None:
             print(json.dumps(result, default=str), flush=True)
     if not answered:
         raise InputError(f"No row could be answered. {first_error}")
     if path:
-        written = (
-            f"the scores of {counted(answered, 'row')}" if spec.record.is_reward_model else counted(answered, "answer")
-        )
+        written = f"the scores of {counted(answered, 'row')}" if are_scores else counted(answered, "answer")
         say(f"Wrote {written} to {path}")

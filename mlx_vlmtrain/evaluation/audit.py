@@ -12,7 +12,7 @@ from ..data.conversation import Conversation
 from ..loader import LoadedModel, ModelSpec
 from .held_out import HeldOut, held_out, read_again, recorded_run
 from .scores import Prediction
-from .scoring import Scoring, answered, predictions_of
+from .scoring import EvalOptions, answered, predictions_of
 
 
 def audited_rows(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> HeldOut:
@@ -29,6 +29,6 @@ def suspects(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> list[
     # Only their conversations differ. Scoring renders them again.
     examples = [replace(whole, conversation=row) for whole in rows.examples for row in whole.conversation.each_answer()]
     examples = answered(examples)
-    found = predictions_of(model, examples, rows.config, Scoring(max_tokens=max_tokens), ["tuned"])
+    found = predictions_of(model, examples, rows.config, EvalOptions(max_tokens=max_tokens), ["tuned"])
     pairs = zip(found, (example.conversation for example in examples), strict=True)
-    return sorted(pairs, key=lambda pair: pair[0].surprises["tuned"], reverse=True)
+    return sorted(pairs, key=lambda pair: pair[0].max_nll["tuned"], reverse=True)

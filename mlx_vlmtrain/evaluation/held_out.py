@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import AdapterMetadata
-from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig
+from ..config import TrainConfig
 from ..data.example import Example
 from ..errors import InputError
-from ..ingest import ReadOptions
 from ..loader import ModelSpec
-from ..preprocessing.loading import load_held_out, read_options
+from ..objectives import objective_named
+from ..preprocessing.loading import load_held_out, read_as_trained
 from ..preprocessing.splits import Splits, assembled
 from ..preprocessing.unchecked import selection_caveat
 from ..runs.adapters import run_of
@@ -37,31 +36,12 @@ class HeldOut:
         return [*self.files, *_pictures(self.examples), *spec.files(), *of_the_run]
 
 
-def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions:
-    """What `config` says, and else what the adapter's run did."""
-    options = read_options(config)
-    return replace(
-        options,
-        prompt=record.prompt if config.prompt is None else config.prompt,
-        system=record.usual_system if config.system is None else config.system,
-        box_format=config.box_format or record.box_format,
-        box_frame=config.box_frame or record.box_frame,
-        inherits_box_format=not config.box_format,
-        ignore=(*record.ignore, *config.ignore),
-        list_answers=config.list_answers or record.list_answers,
-        blank_images=config.blank_images or record.blank_images,
-        first_option=record.first_option if config.first_option is None else config.first_option,
-        preferences=options.preferences or record.algorithm in PAIR_ALGORITHMS,
-        trained_with_options=record.shows_options,
-        trained_columns=record.columns,
-        trained_subset=record.subset,
-    )
-
-
 def with_sampling_settings(settings: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
     """Adds those that decided how the adapter's run read its rows, if it sampled its answers."""
     algorithm = spec.record.algorithm
-    if algorithm not in SAMPLING_ALGORITHMS or settings.get("algorithm", algorithm) not in SAMPLING_ALGORITHMS:
+    if not (
+        spec.record.objective.needs_rollouts and objective_named(settings.get("algorithm", algorithm)).needs_rollouts
+    ):
         return dict(settings)
     run = run_of(spec.adapter.folder) if spec.adapter else None
     recorded = run[1].config if run else {}

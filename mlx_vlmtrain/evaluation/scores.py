@@ -1,15 +1,21 @@
 """The scores of the base model, the tuned model, and the tuned model shown the wrong pictures."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..data.boxes import Box
-from ..data.example import PlacedImage
+from ..data.example import Example, PlacedImage
+from ..data.grounding import read_boxes
+from ..data.image_processor import ImageProcessor
+from ..errors import InputError
 from ..inference.generator import Answer
-from ..metrics.answers import FIELD, Ratio, summed
+from ..metrics.answers import FIELD, Metric, Ratio, composed, score_answer, summed
+from ..metrics.boxes import score_boxes
 from ..metrics.intervals import difference_interval, ratio
 from ..preprocessing.digests import files_in, linked
+from ..preprocessing.findings import look_like_classes
 from ..system.files import finite
 
 VARIANTS = ("base", "tuned", "swapped")
@@ -28,10 +34,11 @@ class Prediction:
     # Of a detection row, under "reference" and each variant, as fractions of the upright image.
     boxes: dict[str, list[Box]] = field(default_factory=dict)
     confidences: dict[str, float] = field(default_factory=dict)
-    surprises: dict[str, float] = field(default_factory=dict)  # the loss of the least likely target
+    max_nll: dict[str, float] = field(default_factory=dict)  # the loss of the least likely target
     truncated: list[str] = field(default_factory=list)  # the variants whose answers stopped at the limit
 
-    def add(self, variant: str, answer: Answer) -> None:
+    def add(self, variant: str, answer: Answer, max_nll: float) -> None:
+        self.max_nll[variant] = max_nll
         self.answers[variant], self.confidences[variant] = answer.text, answer.confidence
         self.truncated.extend([variant] * answer.truncated)
 
@@ -118,3 +125,74 @@ def paired_differences(
         ours, theirs = (summed({row: both[side] for row, both in shared.items()}, groups) for side in (0, 1))
         found[name] = Difference(ratio(*ours.T), ratio(*theirs.T), difference_interval(ours, theirs, name != "loss"))
     return found
+
+
+# JOINED: The scores of one row's answer, be it text or boxes.
+
+
+def score_prediction(
+    prediction: Prediction,
+    variant: str,
+    example: Example,
+    image_processor: ImageProcessor,
+    metrics: Mapping[str, Metric],
+) -> dict[str, Ratio]:
+    """A detection row's boxes are read in the geometry of the image that was shown, and kept in `prediction`."""
+    answer, truth = prediction.answers[variant], example.conversation.annotation
+    if truth is None or truth.inline:
+        return score_answer(answer, prediction.references, metrics)
+    found = read_boxes(answer, example.images[0], image_processor)
+    prediction.boxes.update({"reference": list(truth.boxes), variant: found})
+    scores = score_boxes(found, truth)
+    taken = [name for name in metrics if name in scores]
+    if taken:
+        raise InputError(f"The name {taken[0]!r} in metrics belongs to a score of detection rows. Choose another.")
+    return scores | score_answer(answer, prediction.references, metrics, by_field=False)
+
+
+# JOINED: Scores taken apart: by class, and by how sure the model was.
+
+OTHER = "(other)"  # the column of answers that are no class
+KEPT_SHARES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25)
+
+
+def class_names(rows: Sequence[Prediction], known: Sequence[str]) -> list[str]:
+    """Empty unless the references are class labels. `known` are the choices, or the classes of training."""
+    labels, names = Counter(composed(row.references[0]) for row in rows), set(map(composed, known))
+    if any(row.boxes for row in rows):
+        return []
+    if look_like_classes(labels):
+        return sorted({*labels, *names})
+    return [] if names.isdisjoint(labels) else sorted(names)
+
+
+def by_class(rows: Sequence[Prediction], variant: str, names: Sequence[str]) -> dict[str, Any]:
+    """`confusion[true][answer]` counts rows. A share of no rows is None."""
+    confusion: dict[str, Counter[str]] = {name: Counter() for name in names}
+    for row in rows:
+        answer, references = composed(row.answers[variant]), [composed(text) for text in row.references]
+        is_right = answer in references and answer in confusion  # any of a row's references is its class
+        true = answer if is_right else references[0]
+        if true in confusion:  # a mix may hold captions too
+            confusion[true][answer if answer in confusion else OTHER] += 1
+    per_class, answered = {}, Counter(answer for own in confusion.values() for answer in own.elements())
+    for name, answers in confusion.items():
+        claimed, wanted = answered[name], answers.total()
+        per_class[name] = {
+            "precision": answers[name] / claimed if claimed else None,
+            "recall": answers[name] / wanted if wanted else None,
+            "rows": wanted,
+        }
+    return {"per_class": per_class, "confusion": {name: dict(answers) for name, answers in confusion.items()}}
+
+
+def by_confidence(rows: Sequence[Prediction]) -> list[dict[str, float]]:
+    """How right the tuned answers are that are left, when those below some confidence are set aside."""
+    ranked = sorted(rows, key=lambda row: row.confidences["tuned"], reverse=True)
+    lines: dict[int, dict[str, float]] = {}
+    for share in KEPT_SHARES:
+        least = ranked[max(round(share * len(ranked)), 1) - 1].confidences["tuned"]
+        kept = [row for row in ranked if row.confidences["tuned"] >= least]  # a threshold cannot part equals
+        accuracy = sum(row.rightness for row in kept) / len(kept)
+        lines[len(kept)] = {"least_confidence": least, "rows": len(kept), "accuracy": accuracy}
+    return list(lines.values())

@@ -1,38 +1,40 @@
 """Run the variants of a model over held-out examples: a few rows at a time, and each result kept until the end."""
 
 from bisect import bisect_left
+from collections import abc
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 import xxhash
 
 from ..config import TrainConfig, cache_folder
-from ..data.batch_sampler import chunks
 from ..data.example import Example, PlacedImage, examples_digest
 from ..data.example_builder import ExampleBuilder
 from ..data.tokens import references_of
 from ..errors import InputError
+from ..inference.constraints import OutputConstraint
 from ..inference.engine import Engine
-from ..inference.generator import Answer, Generator, OutputConstraint, Question
+from ..inference.generator import Answer, Generator, Question
+from ..inference.planning import ROWS_AT_ONCE, InferencePlan
+from ..inference.resumable import resumable
 from ..loader import LoadedModel
-from ..memory.scoring import ROWS_AT_ONCE, ScoringPlan
 from ..metrics.answers import Metric, check_names, total
 from ..models.feature_store import open_store
 from ..system.console import counted, progress, say, warn
-from ..system.journal import Journal, opened_journal
-from .breakdowns import by_class, by_confidence, class_names
-from .row_scores import score_prediction
-from .scores import VARIANTS, Prediction, Scores, groups_of
+from ..system.journal import opened_journal
+from .scores import VARIANTS, Prediction, Scores, by_class, by_confidence, class_names, groups_of, score_prediction
 
-MOST_ROWS_A_ROUND = 64
+MOST_CHUNK_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Scoring:
+class EvalOptions:
     """What a user may ask of an evaluation."""
 
     max_rows: int | None = None
@@ -50,7 +52,7 @@ class Scoring:
         return sorted(np.random.default_rng(0).permutation(count)[: self.max_rows].tolist())
 
 
-def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: Scoring) -> Scores:
+def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: EvalOptions) -> Scores:
     predictions = predictions_of(model, examples, config, scoring, VARIANTS)
     names = class_names(predictions, scoring.form.choices or model.spec.record.classes)
     groups = groups_of(predictions)
@@ -63,7 +65,7 @@ def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, 
 
 
 def predictions_of(
-    model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: Scoring, variants: Sequence[str]
+    model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: EvalOptions, variants: Sequence[str]
 ) -> list[Prediction]:
     """The loss covers every answer of a row. The last answer is also generated, given the true history."""
     if not examples:
@@ -77,45 +79,36 @@ def predictions_of(
     variants = [variant for variant in variants if variant != "swapped" or len(ring.images) > 1]
     own = [_shown(example, example.images, generator.example_builder) for example in examples]
     questions = [_asked(example, generator) for example in own]
-    ScoringPlan.now(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
+    InferencePlan.now(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
 
-    predictions, store = [_blank(example) for example in own], open_store(config)
-    tuned = model.engine.for_inference(store)
+    predictions = [_blank(example) for example in own]
+
+    def requests(row: int) -> tuple[tuple[int, dict[str, Example]], dict[str, tuple[str, Example]]]:
+        shown = dict.fromkeys(variants, own[row])
+        if "swapped" in shown:
+            shown["swapped"] = _shown(own[row], ring.stand_ins(own[row]), generator.example_builder)
+        return (row, shown), {f"{variant} {row}": (variant, example) for variant, example in shown.items()}
+
+    store = open_store(config)
+    measure = partial(_measure, model, model.engine.for_inference(store), generator)
     file = _journal_file(config, model, own, generator)
     with opened_journal(file, "scoring the same rows with the same model", is_optional=True) as journal:
-
-        def run(variant: str, rows: list[int]) -> None:
-            pictures = ring.stand_ins if variant == "swapped" else None
-            shown = {
-                row: _shown(own[row], pictures(own[row]), generator.example_builder) if pictures else own[row]
-                for row in rows
-            }
-            missing = {f"{variant} {row}": shown[row] for row in rows if not journal.get(f"{variant} {row}")}
-            if missing:
-                with model.untuned() if variant == "base" else nullcontext() as base:
-                    _measure(base.for_inference(store) if base else tuned, missing, generator, journal)
-                del base  # it may be a second copy of the weights
-                mx.clear_cache()
-            for row in rows:
-                loss, predictions[row].surprises[variant], answer = journal.get(f"{variant} {row}")
-                predictions[row].add(variant, Answer(*answer))
-                scores = score_prediction(
-                    predictions[row], variant, shown[row], generator.example_builder.image_processor, scoring.metrics
-                )
-                predictions[row].scores[variant] = {"loss": tuple(loss), **scores}
-
-        # Every round does all the variants, so the first already tells how long the rest will take.
-        size = min(max(len(examples) // 10, ROWS_AT_ONCE), MOST_ROWS_A_ROUND)
-        rounds = chunks(sorted(range(len(own)), key=lambda row: ring.places_of(own[row])), size)
-        done = [all(journal.get(f"{variant} {row}") for row in rows for variant in variants) for rows in rounds]
-        kept = sum(len(rows) for rows, is_done in zip(rounds, done) if is_done)
-        if kept:
-            say(f"Continuing: {counted(kept, 'row')} of {len(examples):,} were scored already.")
-        with progress(total=len(own), initial=kept, desc="Evaluating", unit="row", smoothing=0, leave=False) as bar:
-            for rows, is_done in zip(rounds, done):
-                for variant in variants:
-                    run(variant, rows)
-                bar.update(0 if is_done else len(rows))
+        order = sorted(range(len(own)), key=lambda row: ring.places_of(own[row]))
+        done = {row for row in order if all(journal.get(f"{variant} {row}") for variant in variants)}
+        if done:
+            say(f"Continuing: {counted(len(done), 'row')} of {len(own):,} were scored already.")
+        # Every chunk does all the variants, so the first already tells how long the rest will take.
+        chunk_size = min(max(len(own) // 10, ROWS_AT_ONCE), MOST_CHUNK_ROWS)
+        with progress(
+            total=len(own), initial=len(done), desc="Evaluating", unit="row", smoothing=0, leave=False
+        ) as bar:
+            for (row, shown), results in resumable(map(requests, order), measure, journal, chunk_size):
+                prediction, image_processor = predictions[row], generator.example_builder.image_processor
+                for variant, (loss, max_nll, answer) in zip(variants, results):
+                    prediction.add(variant, Answer(*answer), max_nll)
+                    scores = score_prediction(prediction, variant, shown[variant], image_processor, scoring.metrics)
+                    prediction.scores[variant] = {"loss": tuple(loss), **scores}
+                bar.update(row not in done)
     if file:
         with suppress(OSError):
             file.unlink()
@@ -160,13 +153,23 @@ def _journal_file(
     return folder / f"scores-{xxhash.xxh3_64_hexdigest(ascii(facts).encode())}.cache"
 
 
-def _measure(engine: Engine, examples: dict[str, Example], generator: Generator, journal: Journal) -> None:
-    """Puts each one's loss, its largest loss of one token, and its answer in the journal, under its key."""
-    keys, rows = list(examples), list(examples.values())
-    losses = [-np.concatenate(sequences) for sequences in generator.log_probabilities(engine, rows)]
-    for index, answer in generator.answers(engine, [_asked(example, generator) for example in rows]):
-        own = losses[index]
-        journal.put(keys[index], [(float(own.sum()), len(own)), float(own.max()), answer])
+def _measure(
+    model: LoadedModel, tuned: Engine, generator: Generator, requests: list[tuple[str, Example]]
+) -> abc.Generator[tuple[int, Any], None, None]:
+    """Yields, for each variant and example, its summed loss and its targets, its largest loss, and its answer."""
+    for variant in VARIANTS:
+        indices = [index for index, (own, _) in enumerate(requests) if own == variant]
+        examples = [requests[index][1] for index in indices]
+        if not examples:
+            continue
+        with model.untuned() if variant == "base" else nullcontext() as base:
+            engine = base.for_inference(tuned.store) if base else tuned
+            losses = [-np.concatenate(sequences) for sequences in generator.log_probabilities(engine, examples)]
+            for index, answer in generator.answers(engine, [_asked(example, generator) for example in examples]):
+                own = losses[index]
+                yield indices[index], [(float(own.sum()), len(own)), float(own.max()), answer]
+        del base, engine  # they may hold a second copy of the weights
+        mx.clear_cache()
 
 
 def _shown(example: Example, images: Sequence[PlacedImage], example_builder: ExampleBuilder) -> Example:

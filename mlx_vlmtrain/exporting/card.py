@@ -9,9 +9,9 @@ import yaml
 
 from ..adapters.tuning import Tuning
 from ..runs.adapters import run_of
+from ..runs.progress import FINAL
 from ..runs.record import RunRecord
 from ..system.own_files import BEST_FOLDER
-from ..training.progress import FINAL
 from .format import ExportFormat
 from .probe import ExportResult
 

@@ -1,8 +1,10 @@
-"""Examples in; hidden states, log-probabilities and samples out. Everything that runs a network goes through here."""
+"""Runs a network: batches go in, and hidden states, log-probabilities and samples come out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice, pairwise
+from itertools import chain, pairwise, tee
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,40 +15,51 @@ from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.image_processor import ImageProcessor
 from ..data.prefixes import picture_prefix
 from ..kernels import device
+from ..memory.planning import MicroBatch
 from ..models.feature_store import FeatureStore
 from ..models.features import Features
-from ..models.head import Distribution, ScoreHead, target_losses
+from ..models.head import Distribution, Output, SampledHead, ScoreHead
 from ..models.network import Network
-from .sampler import Drawn, Ending, Sampler, Sampling, whole_answers
+from ..system.signals import stop_point
+from .sampler import SampledToken, Sampler, SamplingParams, StoppingCriteria
 
 
-class Output(NamedTuple):
-    features: mx.array  # (features, width) as they enter the decoder
-    hidden: mx.array  # (output slots, width) after the decoder's final norm
-    losses: mx.array  # (targets,) the negative log-likelihood of each label
-    scores: mx.array | None  # (targets,) of the state before each label, if there is a score head
+class Completion(NamedTuple):
+    """Holds the whole of one sampled answer."""
+
+    prompt: int  # its index
+    tokens: list[int]  # with the stop token, unless it is truncated
+    log_probability: float
+    is_truncated: bool
+
+    @property
+    def text_tokens(self) -> list[int]:
+        return self.tokens if self.is_truncated else self.tokens[:-1]
 
 
 @dataclass
 class Engine:
+    """Joins a network to its image processor and its caches. Everything that runs a network goes through one."""
+
     network: Network
     image_processor: ImageProcessor
-    ending: Ending
+    stopping: StoppingCriteria
     vision_settings: tuple[Any, ...] = ()  # all that image features depend on besides the weights and the image
     store: FeatureStore | None = None
     trains: bool = True
     prefix_allowance: int = 0  # the bytes of the store that frozen prefixes may take
     score_head: ScoreHead | None = None
-    distribution: Distribution | None = None  # that losses are under, if not the model's own
+    distribution: Distribution | None = None  # set for rollouts, whose logits have to be those that were sampled from
+    frozen_seconds: float = field(default=0.0, init=False)  # spent so far on images and prefixes, outside any gradient
     _features: Features | None = field(default=None, init=False)
     _prefixes: FrozenPrefixes | None = field(default=None, init=False)
 
     def for_training(self, store: FeatureStore | None, prefix_allowance: int = 0) -> "Engine":
-        """On the same network. It keeps what the frozen part of the vision side makes of each image."""
+        """Returns an engine on the same network that caches what the frozen part of the vision side makes."""
         return replace(self, store=store, trains=True, prefix_allowance=prefix_allowance)
 
     def for_inference(self, store: FeatureStore | None = None) -> "Engine":
-        """On the same network, for as long as no weight changes. It keeps what the whole vision side makes."""
+        """Returns one that caches what the whole vision side makes. It is valid for as long as no weight changes."""
         return replace(self, store=store, trains=False)
 
     def pack(self, examples: Iterable[Example], share_prefixes: bool = True, freeze_prefixes: bool = False) -> Packing:
@@ -54,71 +67,99 @@ class Engine:
         return pack(sequences, self.image_processor, share_prefixes, freeze_prefixes=freeze_prefixes)
 
     def batch(self, packing: Packing) -> Batch:
-        """Adds the images. Call this outside the gradient: it runs the frozen part of the vision side, and prefixes."""
-        features = self._current_features()
+        """Adds a packing's image features and frozen prefixes. They do not train, so call it outside the gradient."""
+        started, features = time.monotonic(), self._current_features()
         batch = features.batch(packing)
         if packing.prefixes:
             self._prefixes = self._prefixes or FrozenPrefixes(
                 self.network, self.image_processor, features, self.prefix_allowance
             )
             batch.kv_caches = [self._prefixes.of(prefix) for prefix in packing.prefixes]
+        self.frozen_seconds += time.monotonic() - started
         return batch
+
+    def batches(self, packings: Iterable[Packing]) -> Iterator[Batch]:
+        """Yields each packing's batch, while threads decode the images of the next. A run can stop between two."""
+        for packing, upcoming in pairwise(chain(packings, [None])):
+            assert packing
+            stop_point()
+            for own in filter(None, (packing, upcoming)):
+                uncached = (image for prefix in own.prefixes if not self._has(prefix) for image in prefix.images)
+                self._current_features().decode_ahead(chain(own.images, uncached))
+            yield self.batch(packing)
+
+    def forward(self, batch: Batch) -> Output:
+        """Runs the part of the network that can train. It can be differentiated."""
+        features, head = self.network.image_features(batch), self.network.head
+        hidden = self.network(batch, features=features)  # (output slots, width)
+        head = SampledHead(head, self.distribution) if self.distribution else head
+        return Output(batch, features, hidden, head, self.score_head)
+
+    def infer(self, packings: Iterable[Packing]) -> Iterator[Output]:
+        """Yields `forward` of each packing, with no gradient or dropout. Every loss and score is read through here."""
+        for batch in self.batches(packings):
+            self.network.eval()
+            with device.gradient_free():
+                output = self.forward(batch)
+            yield output
+
+    def infer_each(self, micro_batches: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Output]]:
+        """Yields each micro-batch with its `infer`."""
+        current, ahead = tee(micro_batches)
+        return zip(current, self.infer(micro_batch.packing for micro_batch in ahead))
+
+    def log_probabilities(self, packings: Iterable[Packing]) -> Iterator[mx.array]:
+        """Yields the log-probabilities of each sequence's targets, in order."""
+        for output in self.infer(packings):
+            values = output.by_sequence(-output.losses)
+            mx.eval(values)
+            yield from values
+
+    def logits(self, example: Example) -> mx.array:
+        """Returns the logits of an example's targets, as (targets, vocabulary), with no gradient."""
+        (output,) = self.infer([self.pack([example], share_prefixes=False)])
+        with device.gradient_free():
+            return self.network.head(output.hidden)
+
+    def sample(self, prompts: Iterable[TokenSequence], params: SamplingParams) -> Iterator[SampledToken]:
+        """Yields the tokens of all the answers as they come. `prompts` may be lazy. Neighbours share their start."""
+        self.network.eval()
+        features = self._current_features()
+        return iter(Sampler(self.network, self.image_processor, features, self.stopping, prompts, params))
+
+    def complete(
+        self,
+        prompts: Iterable[TokenSequence],
+        params: SamplingParams,
+        on_token: Callable[[bool], None] = lambda is_first: None,
+    ) -> Iterator[Completion]:
+        """Yields each whole answer as it ends, which need not be in the prompts' order."""
+        tokens: defaultdict[int, list[int]] = defaultdict(list)
+        totals: defaultdict[int, float] = defaultdict(float)
+        for prompt, token, finish_reason, log_probability in self.sample(prompts, params):
+            stop_point()
+            on_token(prompt not in tokens)
+            tokens[prompt].append(token)
+            totals[prompt] += log_probability
+            if finish_reason:
+                yield Completion(prompt, tokens.pop(prompt), totals.pop(prompt), finish_reason != "stop")
 
     def prefetch(self, examples: Iterable[Example]) -> None:
         """Starts to decode the images of examples that will be needed soon."""
         self._current_features().decode_ahead(image for example in examples for image in self._needed_images(example))
 
     def hold(self, images: Sequence[PlacedImage]) -> None:
-        """Encodes these, and keeps them in memory in place of the last, for work that comes back to them."""
+        """Encodes these images and keeps them in memory, in place of the last, for work that comes back to them."""
+        started = time.monotonic()
         self._current_features().hold(images)
+        self.frozen_seconds += time.monotonic() - started
 
-    def forward(self, batch: Batch) -> Output:
-        """Differentiable."""
-        features = self.network.image_features(batch)
-        hidden = self.network(batch, features=features)
-        predicting = hidden[mx.array(batch.packing.target_outputs)]  # (targets, width)
-        losses = target_losses(self.network.head, predicting, batch.labels, self.distribution)
-        return Output(features, hidden, losses, self.score_head(predicting) if self.score_head else None)
-
-    def read(self, packing: Packing) -> Output:
-        """`forward`, with no gradient or dropout. Only what is then evaluated is computed."""
-        batch = self.batch(packing)
-        self.network.eval()
-        with device.gradient_free():
-            return self.forward(batch)
-
-    def log_probabilities(self, examples: Sequence[Example], freeze_prefixes: bool = False) -> list[list[mx.array]]:
-        """Of each target token, for each sequence of each example. There is no gradient."""
-        packing = self.pack(examples, freeze_prefixes=freeze_prefixes)
-        values = -self.read(packing).losses
-        mx.eval(values)
-        by_sequence = (values[start:end] for start, end in pairwise(packing.target_offsets))
-        return [list(islice(by_sequence, len(example.sequences))) for example in examples]
-
-    def logits(self, example: Example) -> mx.array:
-        """(targets, vocabulary). There is no gradient."""
-        batch = self.batch(self.pack([example], share_prefixes=False))
-        self.network.eval()
-        with device.gradient_free():
-            return self.network.head(self.network(batch))
-
-    def sample(self, prompts: Iterable[TokenSequence], sampling: Sampling) -> Iterator[Drawn]:
-        """The tokens of all the answers, as they come. `prompts` may be lazy. Neighbours share their start."""
-        self.network.eval()
-        return iter(
-            Sampler(self.network, self.image_processor, self._current_features(), self.ending, prompts, sampling)
-        )
-
-    def complete(self, prompts: Iterable[TokenSequence], sampling: Sampling) -> list[list[int]]:
-        """The tokens of each prompt's answer."""
-        return [tokens for _, tokens in sorted(whole_answers(self.sample(prompts, sampling)))]
+    def _has(self, prefix: TokenSequence) -> bool:
+        return self._prefixes is not None and prefix in self._prefixes
 
     def _needed_images(self, example: Example) -> Sequence[PlacedImage]:
-        if self._prefixes:
-            prefix = picture_prefix(example.sequences[0], self.image_processor.closing_tokens)
-            if prefix and prefix in self._prefixes:
-                return example.images[len(prefix.images) :]
-        return example.images
+        prefix = picture_prefix(example.sequences[0], self.image_processor.closing_tokens) if self._prefixes else None
+        return example.images[len(prefix.images) :] if prefix and self._has(prefix) else example.images
 
     def _current_features(self) -> Features:
         cut = self.network.frozen_cut() if self.trains else "projector"

@@ -1,25 +1,28 @@
 """Questions in, answers with their confidence out. `generate`, `predict`, `evaluate` and `audit` all ask this way."""
 
 import math
-from collections import abc, defaultdict
+from collections import abc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from ..arguments import wrong_type
+from ..data.collate import pack
 from ..data.conversation import Conversation, Place, Turn
 from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.example_builder import ExampleBuilder
 from ..data.tokens import REASONING_MARKS, final_answer, without_reasoning
 from ..errors import InputError
-from ..memory.scoring import ScoringPlan
+from ..memory.footprint import Footprint
+from ..memory.planning import split_to_fit
 from ..system.console import warn
+from .constraints import Grammar, OutputConstraint
 from .engine import Engine
-from .sampler import Sampling, require_finite
-from .schema import Grammar, Schema, read_schema
+from .planning import InferencePlan
+from .sampler import SamplingParams, require_finite
 
 
 class Question(NamedTuple):
@@ -38,30 +41,6 @@ class Answer(NamedTuple):
     text: str  # without any reasoning
     confidence: float  # the probability of the whole answer, among those that were allowed
     truncated: bool = False
-
-
-@dataclass(frozen=True)
-class OutputConstraint:
-    """What an answer has to be. With neither, it is free."""
-
-    schema: Schema | None = None
-    choices: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, json_schema: Any, choices: Any, thinking: bool = False) -> "OutputConstraint":
-        """From a user's arguments."""
-        if choices is None:
-            return cls(None if json_schema is None else read_schema(json_schema))
-        if json_schema is not None:
-            raise InputError("--json-schema and --choices each say what an answer has to be. Give one of them.")
-        if not isinstance(choices, list | tuple) or not all(isinstance(choice, str) for choice in choices):
-            raise wrong_type("choices", choices, "a list of texts")
-        distinct = tuple(dict.fromkeys(choice.strip() for choice in choices))
-        if len(distinct) < 2 or "" in distinct:
-            raise InputError(f"--choices is {list(choices)}. Give two or more that differ, as in --choices cat dog.")
-        if thinking:
-            raise InputError("--choices leaves no room to think. Drop --thinking, or use a --json-schema with an enum.")
-        return cls(choices=distinct)
 
 
 @dataclass
@@ -99,9 +78,9 @@ class Generator:
 
     def require_room_for(self, engine: Engine, question: Question) -> None:
         """Within the memory limit, for this one alone."""
-        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts=True)
+        plan = InferencePlan.now(engine, self.max_memory_gb, shares_prompts=True)
         if self.form.choices:
-            plan.groups([self._with_each_choice(question)])
+            plan.split([self._with_each_choice(question)])
         else:
             plan.sampling([question], self.max_tokens)
 
@@ -117,21 +96,14 @@ class Generator:
                 yield index, Answer(self.form.choices[chances.argmax()], float(chances.max()))
             return
         prompts = [question.prompt for question in questions]
-        plan = ScoringPlan.now(engine, self.max_memory_gb)
+        plan = InferencePlan.now(engine, self.max_memory_gb)
         sampling = plan.sampling(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
-        tokens: defaultdict[int, list[int]] = defaultdict(list)
-        log_probabilities: defaultdict[int, float] = defaultdict(float)
         with plan.enforced():
-            for drawn in engine.sample(prompts, sampling):
-                on_token(drawn.prompt not in log_probabilities)
-                log_probabilities[drawn.prompt] += drawn.log_probability
-                if drawn.end != "stop":
-                    tokens[drawn.prompt].append(drawn.token)
-                if drawn.end:
-                    text = self.example_builder.renderer.vocabulary.decode(tokens.pop(drawn.prompt, []))
-                    text = self._answer_in(text, prompts[drawn.prompt], is_cut=drawn.end != "stop")
-                    confidence = min(math.exp(log_probabilities[drawn.prompt]), 1.0)
-                    yield drawn.prompt, Answer(text, confidence, drawn.end != "stop")
+            for completion in engine.complete(prompts, sampling, on_token):
+                index, _, log_probability, is_truncated = completion
+                text = self.example_builder.renderer.vocabulary.decode(completion.text_tokens)
+                text = self._answer_in(text, prompts[index], is_cut=is_truncated)
+                yield index, Answer(text, min(math.exp(log_probability), 1.0), is_truncated)
 
     def tokens(self, engine: Engine, question: Question, temperature: float, seed: int) -> Iterator[int]:
         """Of one answer, as they come."""
@@ -142,7 +114,7 @@ class Generator:
             choice = self.form.choices[np.argmax(np.log(chances + 1e-300) + temperature * noise)]
             yield from vocabulary.encode(vocabulary.guard(choice)).ids
             return
-        sampling = Sampling(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
+        sampling = SamplingParams(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
         # With a schema, the whole answer has to validate, so the reasoning is left out.
         end_of_reasoning = vocabulary.token_id(self.example_builder.image_processor.end_of_reasoning)
         is_hidden = bool(self.grammar) and end_of_reasoning is not None and self.thinks(question.prompt)
@@ -163,13 +135,11 @@ class Generator:
         self, engine: Engine, examples: Sequence[Example], shares_prompts: bool = False
     ) -> Iterator[list[np.ndarray]]:
         """Of the targets of each sequence of each example, within the memory limit."""
-        plan = ScoringPlan.now(engine, self.max_memory_gb, shares_prompts)
-        groups = plan.groups(examples)
+        plan = InferencePlan.now(engine, self.max_memory_gb, shares_prompts)
+        by_sequence = engine.log_probabilities(map(engine.pack, plan.split(examples)))
         with plan.enforced():
-            for group, upcoming in zip(groups, [*groups[1:], []]):
-                engine.prefetch([*group, *upcoming])
-                for sequences in engine.log_probabilities(group):
-                    yield [np.array(values) for values in sequences]
+            for example in examples:
+                yield [np.array(values) for values in islice(by_sequence, len(example.sequences))]
 
     def chances(self, engine: Engine, questions: Sequence[Question]) -> Iterator[np.ndarray]:
         """For each question, the probability of each choice among them all.
@@ -203,3 +173,13 @@ class Generator:
         transcripts = [renderer.transcripts((*history, Turn("assistant", (text,))))[0] for text in self.form.choices]
         sequences = tuple(renderer.tokenize(transcript, question.images) for transcript in transcripts)
         return Example(Conversation(question.where, history), sequences)
+
+
+def reward_scores(engine: Engine, footprint: Footprint, room: int, sequences: Sequence[TokenSequence]) -> list[float]:
+    """Returns a reward model's score of each whole sequence, from passes that need no more than `room` bytes."""
+    packed = partial(pack, image_processor=engine.image_processor, share_prefixes=True)
+    scored = [sequence.for_scoring() for sequence in sequences]
+    runs = split_to_fit(scored, lambda run: footprint.measuring(packed(run)) <= room)
+    scores = np.concatenate([np.array(output.scores) for output in engine.infer(map(packed, runs))])
+    require_finite(scores, engine.network)
+    return scores.tolist()

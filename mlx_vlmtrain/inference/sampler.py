@@ -1,6 +1,5 @@
 """Generate many answers at once. A step gives each lane its next token, and a waiting prompt takes a lane that ends."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -14,16 +13,14 @@ from ..errors import TrainingError
 from ..kernels import device
 from ..models.features import Features
 from ..models.network import Network
-from .choice import Choice, choose, first_key
+from .constraints import Grammar, GrammarState
 from .kv_cache import BatchKVCache, StepStream
-from .prefill import Prefill
-from .schema import Follower, Grammar
-from .waiting import Waiting
+from .prefill import Prefill, PromptQueue
 
 End = Literal["stop", "max_tokens", "context"]
 
 
-class Sampling(NamedTuple):
+class SamplingParams(NamedTuple):
     max_tokens: int
     temperature: float = 0.0  # 0 is greedy
     seed: int = 0
@@ -36,18 +33,25 @@ class Sampling(NamedTuple):
     seeds: Sequence[int] = ()  # one for each prompt, in place of `seed`, so that its place among them is free
 
 
-class Ending(NamedTuple):
+class StoppingCriteria(NamedTuple):
     """Where a model's answers end."""
 
     stop_ids: frozenset[int]
     context: int  # the most tokens in a prompt and its answer
 
 
-class Drawn(NamedTuple):
+class SampledToken(NamedTuple):
     prompt: int  # its index
     token: int
     end: End | None  # why the answer ends here. With "stop", the token is the end of the turn, and not text
     log_probability: float = 0.0
+
+
+class Choice(NamedTuple):
+    tokens: mx.array  # (lanes,)
+    log_probabilities: mx.array  # (lanes,) of those tokens, among the allowed ones and at temperature 1
+    largest: mx.array  # (lanes,) the size of the largest logit, which is finite only if all are
+    keys: mx.array  # (lanes, 2) for the next choice
 
 
 @dataclass
@@ -58,7 +62,7 @@ class _Answer:
     prompt_length: int
     prompt_end: np.ndarray  # (axes,) the position of the prompt's last token
     limit: int
-    follower: Follower | None
+    grammar_state: GrammarState | None
     drawn: int = 0
     read: int = 0
     stopped: bool = False
@@ -76,19 +80,19 @@ class Sampler:
         network: Network,
         image_processor: ImageProcessor,
         features: Features,
-        ending: Ending,
+        ending: StoppingCriteria,
         prompts: Iterable[TokenSequence],
-        sampling: Sampling,
+        sampling: SamplingParams,
     ) -> None:
         self._network, self._ending, self._sampling = network, ending, sampling
-        self._waiting, self._cache = Waiting(prompts, features.decode_ahead), BatchKVCache()
+        self._waiting, self._cache = PromptQueue(prompts, features.decode_ahead), BatchKVCache()
         self._prefill = Prefill(network, image_processor, features, self._cache)
         self._always_allowed = None if sampling.allowed is None else mx.array(sampling.allowed)
         # For each lane: its answer, its last token and its random key.
         self._answers: list[_Answer] = []
         self._tokens, self._keys = mx.zeros(0, mx.uint32), mx.zeros((0, 2), mx.uint32)
 
-    def __iter__(self) -> Iterator[Drawn]:
+    def __iter__(self) -> Iterator[SampledToken]:
         unread: list[tuple[list[_Answer], Choice]] = []
         while unread or self._waiting:
             free = [lane for lane, answer in enumerate(self._answers) if not answer.needs_step]
@@ -113,8 +117,8 @@ class Sampler:
         answers, grammar = [], self._sampling.grammar
         for (index, prompt), end, lane in zip(taken.items(), ends.T, lanes):
             limit = min(self._sampling.max_tokens, self._ending.context - prompt.length + 1)
-            follower = grammar.follower(self._sampling.thinks(prompt)) if grammar else None
-            answers.append(_Answer(index, prompt.length, end, limit, follower))
+            grammar_state = grammar.grammar_state(self._sampling.thinks(prompt)) if grammar else None
+            answers.append(_Answer(index, prompt.length, end, limit, grammar_state))
             self._answers[lane : lane + 1] = answers[-1:]  # replaces a lane, or adds one
         seed, seeds = self._sampling.seed, self._sampling.seeds
         keys = [mx.random.key(seeds[index]) if seeds else first_key(seed, index) for index in taken]
@@ -158,13 +162,13 @@ class Sampler:
         if grammar is None:
             return self._always_allowed
         mx.async_eval(logits)  # the device works on these while the host works on the grammar
-        followers = [answer.follower for answer in answers if answer.follower]
+        grammar_states = [answer.grammar_state for answer in answers if answer.grammar_state]
         if answers[0].drawn:  # a step, whose lanes have just been fed their last tokens
-            for follower, token in zip(followers, np.array(self._tokens).tolist()):
-                follower.advance(token)
-        return mx.array(grammar.allowed(followers))
+            for grammar_state, token in zip(grammar_states, np.array(self._tokens).tolist()):
+                grammar_state.advance(token)
+        return mx.array(grammar.allowed(grammar_states))
 
-    def _read(self, answers: list[_Answer], choice: Choice) -> Iterator[Drawn]:
+    def _read(self, answers: list[_Answer], choice: Choice) -> Iterator[SampledToken]:
         tokens, log_probabilities, sizes = (np.array(values).tolist() for values in choice[:3])
         for answer, token, log_probability, largest in zip(answers, tokens, log_probabilities, sizes):
             if answer.stopped:  # this step was queued before its stop token was read
@@ -172,7 +176,7 @@ class Sampler:
             require_finite(largest, self._network)
             answer.read += 1
             answer.stopped = token in self._ending.stop_ids
-            yield Drawn(answer.prompt, token, self._end_of(answer), log_probability)
+            yield SampledToken(answer.prompt, token, self._end_of(answer), log_probability)
 
     def _end_of(self, answer: _Answer) -> End | None:
         if answer.stopped:
@@ -196,11 +200,34 @@ def _written(array: mx.array, lanes: list[int], values: mx.array) -> mx.array:
     return array
 
 
-def whole_answers(tokens: Iterable[Drawn]) -> Iterator[tuple[int, list[int]]]:
-    """Each prompt's index and its answer, without the stop token, in the order in which they end."""
-    answers: defaultdict[int, list[int]] = defaultdict(list)
-    for prompt, token, end, _ in tokens:
-        if end != "stop":
-            answers[prompt].append(token)
-        if end:
-            yield prompt, answers.pop(prompt, [])
+# JOINED: From logits to one token for each lane. Nothing here waits for the device.
+
+
+def first_key(seed: int, index: int) -> mx.array:
+    """Each prompt has its own random numbers, so that its answer does not depend on its neighbours."""
+    return mx.random.key(seed) ^ mx.array([index, 0], mx.uint32)
+
+
+def choose(logits: mx.array, keys: mx.array, temperature: float, allowed: mx.array | None = None) -> Choice:
+    """`logits` and `allowed` are (lanes, vocabulary)."""
+    logits = logits.astype(mx.float32)
+    largest = logits.abs().max(axis=-1)
+    if allowed is not None:
+        logits = mx.where(allowed, logits, -mx.inf)
+    if temperature:
+        keys, draws = mx.vmap(mx.random.split, out_axes=1)(keys)
+        uniform = mx.vmap(lambda key: mx.random.uniform(shape=(1,), key=key))(draws)  # (lanes, 1)
+        tokens = _at_quantile(logits / temperature, uniform)
+    else:
+        tokens = logits.argmax(axis=-1)
+    chosen = mx.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0]
+    return Choice(tokens, chosen - mx.logsumexp(logits, axis=-1), largest, keys)
+
+
+def _at_quantile(logits: mx.array, quantile: mx.array) -> mx.array:
+    """What `mx.random.categorical` does for one lane. It cannot be given a key for each."""
+    weights = mx.exp(logits - logits.max(axis=-1, keepdims=True))
+    running = weights.cumsum(axis=-1)
+    passed = running <= quantile * weights.sum(axis=-1, keepdims=True)
+    # The two sums round differently, which must not carry a draw past the last token that has any weight.
+    return (passed & (running < running[:, -1:])).sum(axis=-1).astype(mx.uint32)

@@ -1,7 +1,6 @@
-"""Cross-entropy in float32, and the output head that makes its logits a chunk at a time."""
+"""Computes a loss for each token from its logits, without ever holding the logits of all the tokens."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -13,13 +12,16 @@ from . import device
 CHUNK_TOKENS = 256
 LOGIT_COPIES = 4.1  # arrays the size of a chunk's logits that its loss and gradient hold at once
 
+# (logits (tokens, vocabulary), *arrays with a row for each token) -> a loss for each token
+TokenLoss = Callable[..., mx.array]
+
 
 def plain_cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
     return mx.logsumexp(logits, axis=-1) - logits[mx.arange(len(labels)), labels]
 
 
 def cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
-    """(tokens, vocabulary), (tokens,) -> (tokens,)"""
+    """Maps logits (tokens, vocabulary) and labels (tokens,) to float32 negative log-likelihoods (tokens,)."""
     if device.on_gpu():
         return mx.fast.cross_entropy(logits, labels)
     logits = logits.astype(mx.float32)
@@ -41,16 +43,26 @@ def plain_head_losses(head: nn.Module, hidden: mx.array, labels: mx.array) -> mx
 
 
 def head_losses(head: nn.Module, hidden: mx.array, labels: mx.array) -> mx.array:
-    """(tokens, width), (tokens,) -> (tokens,). Only one chunk's logits are in use at a time, in either pass.
+    """Maps hidden states (tokens, width) and labels (tokens,) to their cross-entropy (tokens,)."""
+    return chunked_losses(head, hidden, cross_entropy, labels)
 
-    Each chunk depends on the one before, or MLX would compute them side by side. It still allocates ahead of what it
-    computes. Under a gradient, `device.paced` stops that: evaluating here would keep every array of the forward pass.
+
+def chunked_losses(head: nn.Module, hidden: mx.array, loss: TokenLoss, *columns: mx.array) -> mx.array:
+    """Equals `loss(head(hidden), *columns)`, with one chunk's logits in use at a time, in either pass.
+
+    The `columns` get no gradient. Each chunk depends on the one before, or MLX would compute them side by side. It
+    still allocates ahead of what it computes. Under a gradient, `device.paced` stops that: evaluating here would keep
+    every array of the forward pass.
     """
+
+    def losses_of(chunk: mx.array, *rest: mx.array) -> mx.array:
+        return loss(head(chunk), *rest)
+
     if device.is_gradient_free():
-        return _losses_in_turn(head, hidden, labels)
+        return _losses_in_turn(losses_of, hidden, columns)
     if head.trainable_parameters():
-        return _trained_head_losses(head, hidden, labels)
-    return _frozen_head_losses(head, hidden, labels)
+        return _trained_head_losses(head, losses_of, hidden, columns)
+    return _frozen_head_losses(losses_of, hidden, columns)
 
 
 def _chunks(*arrays: mx.array) -> Iterator[list[mx.array]]:
@@ -58,48 +70,50 @@ def _chunks(*arrays: mx.array) -> Iterator[list[mx.array]]:
         yield [array[start : start + CHUNK_TOKENS] for array in arrays]
 
 
-def _losses_in_turn(head: nn.Module, hidden: mx.array, labels: mx.array) -> mx.array:
+def _losses_in_turn(losses_of: TokenLoss, hidden: mx.array, columns: Sequence[mx.array]) -> mx.array:
     losses: list[mx.array] = []
-    for chunk, chunk_labels in _chunks(hidden, labels):
+    for chunk, *rest in _chunks(hidden, *columns):
         if losses and device.is_gradient_free():
             mx.eval(losses[-1])
-        losses.append(plain_head_losses(head, mx.depends(chunk, losses[-1:]), chunk_labels))
+        losses.append(losses_of(mx.depends(chunk, losses[-1:]), *rest))
     return mx.concatenate(losses)
 
 
-def _frozen_head_losses(head: nn.Module, hidden: mx.array, labels: mx.array) -> mx.array:
-    """Takes the gradient while the logits exist, and keeps only that: two products with the head, not three."""
+def _frozen_head_losses(losses_of: TokenLoss, hidden: mx.array, columns: Sequence[mx.array]) -> mx.array:
+    """Takes the gradient while the logits exist, and keeps only that. So it takes two products, and not three."""
     values: list[mx.array] = []
-    slopes: list[mx.array] = []
-    for chunk, chunk_labels in _chunks(mx.stop_gradient(hidden), labels):
-        losses_of = partial(plain_head_losses, head, labels=chunk_labels)
-        (value,), (slope,) = mx.vjp(losses_of, [mx.depends(chunk, values[-1:] + slopes[-1:])], [mx.ones(len(chunk))])
+    gradients: list[mx.array] = []
+    for chunk, *rest in _chunks(mx.stop_gradient(hidden), *columns):
+        inputs = [mx.depends(chunk, values[-1:] + gradients[-1:])]
+        (value,), (gradient,) = mx.vjp(lambda x, rest=rest: losses_of(x, *rest), inputs, [mx.ones(len(chunk))])
         values.append(value)
-        slopes.append(slope)
-    losses: Any = mx.custom_function(lambda _: mx.depends(mx.concatenate(values), slopes[-1]))
-    losses.vjp(lambda _, cotangent, __: cotangent[:, None].astype(hidden.dtype) * mx.concatenate(slopes))
+        gradients.append(gradient)
+    losses: Any = mx.custom_function(lambda _: mx.depends(mx.concatenate(values), gradients[-1]))
+    losses.vjp(lambda _, cotangent, __: cotangent[:, None].astype(hidden.dtype) * mx.concatenate(gradients))
     return losses(hidden)
 
 
-def _trained_head_losses(head: nn.Module, hidden: mx.array, labels: mx.array) -> mx.array:
-    """The head's own gradient needs each token's weight in the loss, so the backward pass makes the logits again."""
+def _trained_head_losses(
+    head: nn.Module, losses_of: TokenLoss, hidden: mx.array, columns: Sequence[mx.array]
+) -> mx.array:
+    """Makes the logits again in the backward pass, since the head's own gradient needs each token's weight."""
     trained = head.trainable_parameters()
 
-    def weighted_loss(parameters: dict, chunk: mx.array, chunk_labels: mx.array, weights: mx.array) -> mx.array:
+    def weighted_loss(parameters: dict, chunk: mx.array, weights: mx.array, *rest: mx.array) -> mx.array:
         head.update(parameters)
-        loss = (plain_head_losses(head, chunk, chunk_labels) * weights).sum()
+        loss = (losses_of(chunk, *rest) * weights).sum()
         head.update(trained)
         return loss
 
     def backward(_: Any, cotangent: mx.array, output: mx.array) -> tuple[Any, mx.array]:
-        total, slopes, earlier = None, [], [output]
-        for chunk, *rest in _chunks(hidden, labels, cotangent):
-            own, slope = mx.grad(weighted_loss, argnums=(0, 1))(trained, mx.depends(chunk, earlier), *rest)
-            total = tree_map(mx.add, total, own) if total else own
-            slopes.append(slope)
-            earlier = [slope, *(gradient for _, gradient in tree_flatten(total))]
-        return total, mx.depends(mx.concatenate(slopes), earlier)
+        total, of_hidden, earlier = None, [], [output]
+        for chunk, *rest in _chunks(hidden, cotangent, *columns):
+            of_head, of_chunk = mx.grad(weighted_loss, argnums=(0, 1))(trained, mx.depends(chunk, earlier), *rest)
+            total = tree_map(mx.add, total, of_head) if total else of_head
+            of_hidden.append(of_chunk)
+            earlier = [of_chunk, *(gradient for _, gradient in tree_flatten(total))]
+        return total, mx.depends(mx.concatenate(of_hidden), earlier)
 
-    losses: Any = mx.custom_function(lambda _parameters, hidden: _losses_in_turn(head, hidden, labels))
+    losses: Any = mx.custom_function(lambda _parameters, hidden: _losses_in_turn(losses_of, hidden, columns))
     losses.vjp(backward)
     return losses(trained, hidden)

@@ -1,1 +1,1 @@
-"""Predict the memory that an update needs, and split it to fit."""
+"""Predicts the memory that a pass needs, from shapes alone, and splits the work to fit."""

@@ -3,27 +3,47 @@
 import copy
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TypeVar
 
-from ..config import SAMPLING_ALGORITHMS, TrainConfig
-from ..data.batch_sampler import BatchSampler
+from ..config import TrainConfig
+from ..data.batch_sampler import BatchSampler, chunks
 from ..data.collate import Packing, pack
 from ..data.example import Example, TokenSequence
 from ..data.image_processor import ImageProcessor
 from ..data.video_processor import VideoGeometry
 from ..errors import InputError
 from ..kernels import device
+from ..objectives import objective_named
 from .footprint import Footprint
 
 ENOUGH_TOKENS = 4096  # a larger micro-batch takes more memory and is no faster
 SERVED_TOKENS = 1024  # few, so that validation does not set the peak of a --fast run
 CANDIDATES = 8  # of the largest rows and updates, by each measure, are laid out and costed
 
+Item = TypeVar("Item")
+
+
+def split_to_fit(items: Sequence[Item], fits: Callable[[list[Item]], bool]) -> list[list[Item]]:
+    """Cuts the items, in order, into runs that are each as long as fits. An item that does not fit alone is a run.
+
+    This is the one splitter: updates, validation, rollouts and scoring differ only in what `fits`.
+    """
+    runs: list[list[Item]] = []
+    for item in items:
+        if runs and fits([*runs[-1], item]):
+            runs[-1].append(item)
+        else:
+            runs.append([item])
+    return runs
+
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """Holds the examples of one forward and backward pass."""
+
     indices: list[int]  # into the examples that were split
     examples: list[Example]
     packing: Packing
@@ -70,32 +90,31 @@ class MemoryPlan:
         plan._token_limit = SERVED_TOKENS
         return plan
 
-    def split(self, examples: Sequence[Example], rows: Sequence[int]) -> list[MicroBatch]:
-        if not rows:
+    def split(self, examples: Sequence[Example], indices: Sequence[int]) -> list[MicroBatch]:
+        """Splits these of the examples into micro-batches. Those that share a picture stay together if they can."""
+        if not indices:
             return []
-        whole = self._pack(examples, list(rows))
+        whole = self._pack(examples, list(indices))
         if self._fits(whole):
             return [whole]
-        first, *rest = sorted(rows, key=lambda row: [image.info.digest for image in examples[row].images])
-        parts = [self._pack(examples, [first])]
-        for row in rest:
-            grown = self._pack(examples, [*parts[-1].indices, row])
-            if self._fits(grown):
-                parts[-1] = grown
-            else:
-                parts.append(self._pack(examples, [row]))
-        return parts
+        by_image = sorted(indices, key=lambda index: [image.info.digest for image in examples[index].images])
+        runs = split_to_fit(by_image, lambda run: self._fits(self._pack(examples, run)))
+        return [self._pack(examples, run) for run in runs]
 
-    def runs(self, sequences: Sequence[TokenSequence]) -> list[Sequence[TokenSequence]]:
-        """Sequences that start alike and need not be trained together, in few runs that each fit."""
+    def split_for_inference(
+        self, examples: Sequence[Example], indices: Sequence[int], most: int
+    ) -> Iterator[MicroBatch]:
+        """Splits any number of examples, `most` at a time, and lays out no more of them than that."""
+        return (part for chunk in chunks(indices, most) for part in self.split(examples, chunk))
+
+    def split_group(self, sequences: Sequence[TokenSequence]) -> list[list[TokenSequence]]:
+        """Splits the answers to one prompt into runs that each fit. Each run computes the prompt once."""
 
         def fits(run: Sequence[TokenSequence]) -> bool:
-            return (
-                self.footprint.working(pack(run, self._image_processor, self.share_prefixes), self.recompute)
-                <= self.room
-            )
+            packing = pack(run, self._image_processor, self.share_prefixes)
+            return self.footprint.working(packing, self.recompute) <= self.room
 
-        return fitting_runs(sequences, fits)
+        return [list(sequences)] if sequences and fits(sequences) else split_to_fit(sequences, fits)
 
     def peak_of(self, part: MicroBatch) -> int:
         return self.footprint.resident + self.footprint.working(part.packing, self.recompute)
@@ -153,7 +172,7 @@ class MemoryPlan:
                 kind, fewest = "video", seen.video_processor.fewest_tokens
             if seen and seen.tokens > fewest:
                 fixes.append(f"--max-{kind}-tokens {max(int(seen.tokens * share), fewest)}")
-            if config.algorithm in SAMPLING_ALGORITHMS:
+            if objective_named(config.algorithm).needs_rollouts:
                 fixes.append(f"--max-completion-length {max(int(config.max_completion_length * share), 1)}")
             else:
                 fixes.append(f"--max-seq-length {max(int(example.length * share), 2)}")
@@ -165,16 +184,6 @@ class MemoryPlan:
             f"{self.footprint.resident / device.GB:.3g} GB is {held}; the limit is "
             f"{self.budget / device.GB:.4g} GB. Try {', '.join(fixes[:-1])} or {fixes[-1]}."
         )
-
-
-def fitting_runs(
-    sequences: Sequence[TokenSequence], fits: Callable[[Sequence[TokenSequence]], bool]
-) -> list[Sequence[TokenSequence]]:
-    """Halves them until each part fits, or is one sequence."""
-    if len(sequences) < 2 or fits(sequences):
-        return [sequences] if sequences else []
-    half = len(sequences) // 2
-    return fitting_runs(sequences[:half], fits) + fitting_runs(sequences[half:], fits)
 
 
 def enough_gb(size: int) -> float:

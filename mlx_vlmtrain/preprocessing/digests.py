@@ -8,11 +8,12 @@ import numpy as np
 import xxhash
 from PIL import Image
 
-from ..config import SAMPLING_ALGORITHMS, TrainConfig, has_own_rewards
+from ..config import TrainConfig, has_own_rewards
 from ..data.example import Example, PlacedImage, examples_digest
 from ..media.documents import first_page
 from ..media.image_sources import ImageSource, remembered_digest
 from ..media.videos import FrameList, VideoFile
+from ..objectives import objective_named
 
 
 def pictures_of(example: Example) -> list[str]:
@@ -74,7 +75,7 @@ def _digest(source: ImageSource) -> str:
 def data_digest(examples: Sequence[Example], config: TrainConfig) -> str:
     """Of all that a run learns from. Rewards read more of a row than the model sees."""
     seen = examples_digest(examples)
-    if config.algorithm not in SAMPLING_ALGORITHMS:
+    if not objective_named(config.algorithm).needs_rollouts:
         return seen
     digest, reads_columns = xxhash.xxh3_64(seen.encode()), has_own_rewards(config)
     for row in (example.conversation for example in examples):

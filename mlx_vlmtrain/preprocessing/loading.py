@@ -2,19 +2,21 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from ..config import PAIR_ALGORITHMS, SAMPLING_ALGORITHMS, TrainConfig, cache_folder, has_own_rewards, needs_references
+from ..adapters.adapter_file import AdapterMetadata
+from ..config import TrainConfig, cache_folder, has_own_rewards, needs_references
 from ..data.conversation import BadRow
 from ..data.example import Example
 from ..data.example_builder import ExampleBuilder
 from ..errors import DoubtError, InputError
 from ..ingest import ReadOptions, Source, read
+from ..objectives import objective_named
 from ..sources import DataSource, as_sources, own_settings, source_names
 from ..system.console import counted, warn
 from ..system.files import replacing
@@ -25,16 +27,37 @@ _MAY_BE_IDLE = ("prompt", "system", "box_format", "box_frame", "list_answers", "
 
 def read_options(config: TrainConfig) -> ReadOptions:
     shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
-    sampled = config.algorithm in SAMPLING_ALGORITHMS
+    objective = objective_named(config.algorithm)
     return ReadOptions(
         **shared,
-        preferences=config.algorithm in PAIR_ALGORITHMS,
-        sampled=sampled,
-        only_scored=sampled,
-        judged=config.algorithm == "reward",
+        preferences=objective.needs_pairs,
+        sampled=objective.needs_rollouts,
+        only_scored=objective.needs_rollouts,
+        judged=objective.trains_reward_model,
         guesses_answer=needs_references(config),
         passes_columns=has_own_rewards(config),
         unpack_dir=cache_folder(config),
+    )
+
+
+def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions:
+    """What `config` says, and else what the adapter's run did."""
+    options = read_options(config)
+    return replace(
+        options,
+        prompt=record.prompt if config.prompt is None else config.prompt,
+        system=record.usual_system if config.system is None else config.system,
+        box_format=config.box_format or record.box_format,
+        box_frame=config.box_frame or record.box_frame,
+        inherits_box_format=not config.box_format,
+        ignore=(*record.ignore, *config.ignore),
+        list_answers=config.list_answers or record.list_answers,
+        blank_images=config.blank_images or record.blank_images,
+        first_option=record.first_option if config.first_option is None else config.first_option,
+        preferences=options.preferences or record.objective.needs_pairs,
+        trained_with_options=record.shows_options,
+        trained_columns=record.columns,
+        trained_subset=record.subset,
     )
 
 
@@ -112,25 +135,57 @@ class LoadedData:
         return [source for source in self.sources if self.validation is None and source.validation is None]
 
 
+@dataclass(eq=False, repr=False)
+class RunData:
+    """Holds the data that a run was given, and keeps what it reads, so that other runs need not read it again.
+
+    A run that asks with other settings gets another reading, or other examples, and the earlier ones stay as they are.
+    """
+
+    data: Any
+    val_data: Any = None
+    _readings: list[tuple[Any, tuple[list[Source], Source | None]]] = field(default_factory=list, init=False)
+    _prepared: dict[Hashable, Prepared] = field(default_factory=dict, init=False)
+
+    def read(self, options: ReadOptions, config: TrainConfig) -> tuple[list[Source], Source | None]:
+        """Returns each source, and the validation data that they have in common."""
+        key = options, config.val_data
+        for earlier, reading in self._readings:
+            if earlier == key:
+                return reading
+        given, val_data = as_sources(self.data), config.val_data if self.val_data is None else self.val_data
+        sources = [read_source(item, name, options, len(given) > 1) for item, name in zip(given, source_names(given))]
+        common = None if val_data is None else read(val_data, replace(options, split=None), validation=True)
+        self._readings.append((key, (sources, common)))
+        return sources, common
+
+    def prepare(self, source: Source, model: Path, builder: ExampleBuilder, config: TrainConfig) -> Prepared:
+        """Returns the examples of a source that `read` gave, for the model in that folder."""
+        budgets = builder.max_seq_length, builder.max_image_tokens, builder.videos, config.max_completion_length
+        key = id(source.rows), model, builder.renderer.template.day, budgets, config.thinking
+        if key not in self._prepared:
+            self._prepared[key] = _prepare(source, builder, config)
+        return self._prepared[key]
+
+
 def load_data(
-    data: Any,
-    val_data: Any,
+    data: RunData,
+    model: Path,
     example_builder: ExampleBuilder,
     config: TrainConfig,
     trained_prompt: str | None,
     kept_fields: Sequence[str] = (),
     is_trusted: bool = False,
 ) -> LoadedData:
-    if val_data is not None and config.val_fraction:
+    """Reads and checks all of a run's rows, for the model in the folder `model`."""
+    if data.val_data is not None and config.val_fraction:
         raise InputError("val_data and val_fraction both choose validation rows. Give one of them.")
     options = replace(
         read_options(config), trained_prompt=trained_prompt, kept_fields=kept_fields, is_trusted=is_trusted
     )
-    given, cache_dir = as_sources(data), cache_folder(config)
+    given, cache_dir = as_sources(data.data), cache_folder(config)
     names = source_names(given)
-    sources = [read_source(item, name, options, len(given) > 1) for item, name in zip(given, names)]
-    val_data = config.val_data if val_data is None else val_data
-    common = None if val_data is None else read(val_data, replace(options, split=None), validation=True)
+    sources, common = data.read(options, config)
     if common or config.val_fraction is not None:
         sources = [
             source if item.val_data else replace(source, validation=None) for item, source in zip(given, sources)
@@ -141,7 +196,7 @@ def load_data(
     if not is_trusted:
         _require_boxes(sources)
 
-    prepared = {id(source): _prepare(source, example_builder, config) for source in everything}
+    prepared = {id(source): data.prepare(source, model, example_builder, config) for source in everything}
     for source in everything[len(sources) :]:
         tell_apart(prepared[id(sources[0])], prepared[id(source)])
     _report(list(prepared.values()), config.skip_bad_rows, cache_dir)
@@ -192,7 +247,7 @@ def load_held_out(
 
 
 def _prepare(source: Source, example_builder: ExampleBuilder, config: TrainConfig) -> Prepared:
-    is_sampled = config.algorithm in SAMPLING_ALGORITHMS
+    is_sampled = objective_named(config.algorithm).needs_rollouts
     reserved = config.max_completion_length if is_sampled else 0
     thinking = is_sampled and config.thinking
     return prepare(

@@ -12,7 +12,7 @@ from ..data.conversation import Conversation
 from ..data.image_processor import ImageProcessor
 from ..errors import InputError
 from ..evaluation.scores import Prediction
-from ..predicting.result_files import CsvFile
+from ..predicting.output import CsvFile
 from ..results import originals
 from ..results.cells import csv_line, paths_cell, unguarded
 from ..system.console import counted
@@ -119,7 +119,7 @@ def _line(rank: int, row: Prediction) -> dict[str, Any]:
         "given": row.references[0],
         "answer": row.answers["tuned"],
         "confidence": round(row.confidences["tuned"], 6),
-        "suspicion": round(-math.expm1(-row.surprises["tuned"]), 6),
+        "suspicion": round(-math.expm1(-row.max_nll["tuned"]), 6),
     }
 
 

@@ -8,7 +8,7 @@ from ..system.console import say, warn
 from ..system.macos import gpu_failures_explained
 from ..system.own_files import PREDICTIONS_FILE, REPORT_FILE
 from ..training.callbacks import Callback
-from ..training.rl.plan import PracticePlan
+from ..training.rl.plan import RolloutPlan
 from .evaluation import Evaluation
 from .report import write_report
 
@@ -16,9 +16,9 @@ from .report import write_report
 class Report(Callback):
     """Leaves report.html however a run ends."""
 
-    def __init__(self, folder: Path, image_processor: ImageProcessor, practice: PracticePlan | None = None) -> None:
+    def __init__(self, folder: Path, image_processor: ImageProcessor, rollouts: RolloutPlan | None = None) -> None:
         self._folder, self._image_processor = folder, image_processor
-        self._examples = practice.examples if practice else ()
+        self._examples = rollouts.examples if rollouts else ()
         self.file = folder / REPORT_FILE
 
     def on_end(self, status: str) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..arguments import checked_call
 from ..config import StrPath
-from ..evaluation.pairing import Pair
+from ..evaluation.compare import Pair
 from ..evaluation.scores import Prediction, paired_differences
 from ..system.console import counted
 from ..system.files import finite

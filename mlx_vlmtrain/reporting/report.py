@@ -1,13 +1,13 @@
 """report.html: one file that shows how a run went, and opens offline."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..config import TrainConfig
+from ..config import usual_settings
 from ..data.example import Example
 from ..data.image_processor import ImageProcessor
+from ..objectives import objective_named
 from ..runs.record import RunRecord, read_record
 from ..system.console import duration
 from ..system.files import replacing
@@ -38,6 +38,7 @@ def write_report(
         "figures": _figures(record, history, evaluation),
         "samples": samples_of(history, examples),
         "sameness": sameness_of(history.groups, record.config["algorithm"]),
+        "is_reward_model": objective_named(record.config["algorithm"]).trains_reward_model,
         "settings": _settings(record.config),
     }
     html = fragment("page.jinja", "page", page, evaluation, image_processor)
@@ -75,10 +76,12 @@ def _figures(record: RunRecord, history: History, evaluation: Evaluation | None)
 
 
 def _settings(config: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:
-    defaults = {name: _shown(value) for name, value in asdict(TrainConfig()).items()}
+    defaults = {name: _shown(value) for name, value in usual_settings().items()}
     groups: dict[str, list[tuple[str, str]]] = {"chosen": [], "default": []}
     for name, value in config.items():
-        groups["default" if _shown(value) == defaults.get(name) else "chosen"].append((name, _shown(value)))
+        groups["default" if value is None or _shown(value) == defaults.get(name) else "chosen"].append(
+            (name, _shown(value))
+        )
     return groups
 
 

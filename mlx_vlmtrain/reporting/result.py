@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..runs.progress import CONTINUE, FINAL
 from ..system.console import counted
-from ..training.progress import CONTINUE, FINAL
 from .evaluation import Evaluation
 from .html import fragment
 

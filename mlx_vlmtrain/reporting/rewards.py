@@ -8,6 +8,8 @@ import numpy as np
 
 from ..config import BUILT_IN_REWARDS
 from ..data.example import Example
+from ..objectives import objective_named
+from ..objectives.base import PolicyGradientObjective
 from ..system.console import counted, warn
 from ..training.callbacks import Callback
 from ..training.rewards.reward_model import RewardModel
@@ -45,7 +47,11 @@ def _equal_groups(updates: Sequence[Mapping[str, Any]], algorithm: str) -> str |
             "pays for coming near, such as anls, or start from a supervised run with --adapter-path. If they are all "
             "right, the rows are too easy."
         )
-    effect = "GRPO learns nothing from such a group" if algorithm == "grpo" else "Such a group shows no better answer"
+    objective = objective_named(algorithm)
+    has_values = issubclass(objective, PolicyGradientObjective) and objective.needs_values
+    effect = (
+        "Such a group shows no better answer" if has_values else f"{algorithm.upper()} learns nothing from such a group"
+    )
     return (
         f"In {equal:.0%} of {sum(groups):,} groups, every answer got the same reward ({np.mean(rewards):.3g} on "
         f"average). {effect}. {cause}"
@@ -141,7 +147,7 @@ def reward_figures(history: History, algorithm: str) -> list[tuple[str, str, str
     """For the report's headline: a label, a value and a remark for each."""
     held_out, trained, accuracy = map(history.values, ("val_reward", "reward", "val_reward_accuracy"))
     figures = []
-    if accuracy and algorithm == "reward":
+    if accuracy and objective_named(algorithm).trains_reward_model:
         figures.append(("Held-out accuracy", f"{accuracy[-1]:.0%}", "of pairs; chance is 50%"))
     if held_out:
         figures.append(("Held-out reward", f"{held_out[-1]:.3f}", f"from {held_out[0]:.3f}"))

@@ -1,4 +1,4 @@
-"""The facts of a summary, from a job."""
+"""The facts of a summary, from a run."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,22 +17,22 @@ from ..preprocessing.splits import Part
 from ..spelling import respelled
 from ..system.console import counted
 from ..system.garbage import uncollected
-from ..training.job import Job
-from ..training.rl.plan import PracticePlan
+from ..training.rl.plan import RolloutPlan
+from ..training.setup import Run
 from .rendered_row import marked_text
 from .summary import CHANGES, Summary
 
 
 @uncollected()
-def summarize(job: Job) -> Summary:
-    config, splits, course, memory, example_builder = (
-        job.config,
-        job.splits,
-        job.course,
-        job.memory,
-        job.spec.example_builder,
+def summarize(run: Run) -> Summary:
+    config, splits, data, memory, example_builder = (
+        run.config,
+        run.splits,
+        run.data,
+        run.memory,
+        run.spec.example_builder,
     )
-    footprint, tuning = memory.footprint, job.spec.tuning
+    footprint, tuning = memory.footprint, run.spec.tuning
     assert tuning
     everything = [*splits.train, *splits.validation]
     shown = {image.key: image for example in everything for image in example.images}
@@ -42,10 +42,10 @@ def summarize(job: Job) -> Summary:
     over_budget = sum(
         count
         for (width, height, asked), count in Counter(sizes.values()).items()
-        if example_builder.geometry(width, height, None, asked).tokens > config.max_image_tokens
+        if example_builder.geometry(width, height, None, asked).tokens > run.spec.max_image_tokens
     )
-    peak, micro_batches = job.peak()
-    cache_gb = sum(job.cache_needs()) / device.GB if config.cache else 0
+    peak, micro_batches = run.peak()
+    cache_gb = sum(run.cache_needs()) / device.GB if config.cache else 0
     class_counts, class_warnings = count_classes(splits)
     warnings = [*splits.warnings, *repeat_warnings(splits.train, splits.validation), *class_warnings]
     warnings += small_text_warnings(list(images.values()), example_builder) + box_warnings(splits.data.changes)
@@ -62,14 +62,14 @@ def summarize(job: Job) -> Summary:
     )
     tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
     sample = marked_text(splits.train[0].sequences[0], example_builder.renderer.vocabulary)
-    judge = job.practice.panel.model if job.practice else None
-    if job.practice:
+    reward_model = run.rollouts.reward.model if run.rollouts else None
+    if run.rollouts:
         sample = [
-            *marked_text(job.practice.prompts[0].prompt, example_builder.renderer.vocabulary),
+            *marked_text(run.rollouts.prompts[0].prompt, example_builder.renderer.vocabulary),
             ("(sampled)", True),
         ]
     return Summary(
-        model=job.spec.pretrained.name,
+        model=run.spec.pretrained.name,
         device=device.name(),
         data=splits.data.name,
         layout=" + ".join(part.description for part in splits.parts),
@@ -80,28 +80,28 @@ def summarize(job: Job) -> Summary:
         images=len(sizes),
         images_over_budget=over_budget,
         image_tokens=_spread([image.geometry.tokens for image in images.values()]),
-        length=_spread([row.sequences[0].prompt_length if job.practice else row.length for row in splits.train]),
+        length=_spread([row.sequences[0].prompt_length if run.rollouts else row.length for row in splits.train]),
         target_share=sum(example.targets for example in splits.train) / tokens,
         changes={key: splits.data.changes[key] for key in (*CHANGES, "dropped_exchanges")},
         tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
         trainable_parameters=footprint.trained // 4,
-        updates=course.steps,
+        updates=data.steps,
         batch_size=config.batch_size,
         micro_batches=micro_batches,
         recompute_layers=memory.recompute,
-        weights_gb=(footprint.weights + (judge.own_bytes if judge else 0)) / device.GB,
+        weights_gb=(footprint.weights + (reward_model.own_bytes if reward_model else 0)) / device.GB,
         peak_memory_gb=peak / device.GB,
         memory_limit_gb=memory.budget / device.GB,
         feature_cache_gb=min(cache_gb, config.cache_size_gb),
         warnings=list(map(respelled, warnings)),
         sample=sample,
         fast=config.fast,
-        minutes=job.timing.remaining() / 60,
-        other_minutes=job.other_timing.remaining() / 60 if job.other_timing else None,
+        minutes=run.timing.remaining() / 60,
+        other_minutes=run.other_timing.remaining() / 60 if run.other_timing else None,
         sources=[_source_facts(part) for part in splits.parts],
         classes=class_counts,
         shrinking=measure_shrinking(list(images.values()), example_builder.image_processor),
-        sampling=_sampling_facts(job.practice) if job.practice else {},
+        sampling=_sampling_facts(run.rollouts) if run.rollouts else {},
         videos=_video_facts(videos, example_builder) if videos else {},
         documents=_document_facts(list(images.values())),
         _preview=([*videos[:2], *list(images.values())[:: len(images) // 6 + 1]], example_builder.image_processor),
@@ -128,10 +128,10 @@ def _document_facts(images: Sequence[PlacedImage]) -> dict[str, int]:
     return {"count": len({page.files for page in pages}), "pages": len(pages)} if pages else {}
 
 
-def _sampling_facts(practice: PracticePlan) -> dict[str, Any]:
+def _sampling_facts(rollouts: RolloutPlan) -> dict[str, Any]:
     names = ("algorithm", "group_size", "max_completion_length", "temperature", "beta")
-    facts = {name: getattr(practice.config, name) for name in names} | {"rewards": practice.panel.description()}
-    model = practice.panel.model
+    facts = {name: getattr(rollouts.config, name) for name in names} | {"rewards": rollouts.reward.description()}
+    model = rollouts.reward.model
     if model:
         sizes = {"own_gb": model.own_bytes / device.GB, "shared_gb": model.shared_bytes / device.GB}
         facts["reward_model"] = {"base": model.spec.pretrained.name, **sizes}

@@ -58,7 +58,7 @@ class Pace(Callback):
         if len(self._timed) == TIMED_UPDATES:
             return
         self._timed.append(metrics)
-        if len(self._timed) == TIMED_UPDATES and metrics["step"] < self._timing.course.steps:
+        if len(self._timed) == TIMED_UPDATES and metrics["step"] < self._timing.data.steps:
             # The median, since the first update also compiles and warms up.
             update = median(line["seconds"] - line["frozen_seconds"] for line in self._timed)
             look = median(line["frozen_seconds"] / line["rows"] for line in self._timed)

@@ -9,8 +9,8 @@ from ..errors import InputError
 from ..models.tensors import read_tensors
 from ..system.console import warn
 from ..system.own_files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE, TERMS_FILE, WEIGHTS_FILE
-from ..training.progress import FINAL
 from .checkpoints import Checkpoints, holds_adapter
+from .progress import FINAL
 from .record import RunRecord, read_record
 
 _READING_SETTINGS = ("prompt", "algorithm", "columns", "subset", "box_format", "box_frame")

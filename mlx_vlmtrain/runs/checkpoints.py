@@ -25,7 +25,7 @@ from ..system.files import (
     write_json,
 )
 from ..system.own_files import CHECKPOINTS_FOLDER, CONFIG_FILE, HEAD_FILE, TERMS_FILE, TRAINED_ON_FILE, WEIGHTS_FILE
-from ..training.progress import Progress
+from .progress import Progress
 
 FORMAT_VERSION = 1
 STATE_FILE, TENSORS_FILE = "state.json", "state.safetensors"

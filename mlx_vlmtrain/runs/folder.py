@@ -24,6 +24,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints, self.metrics = path, Checkpoints(path), MetricsFile(path)
         self.record: RunRecord | None = None  # None until this process has started the run
+        self.is_cleared = False  # by this process, whose --overwrite then has no more to do
         self._held = False
 
     @contextmanager
@@ -93,6 +94,7 @@ class RunFolder:
         self.checkpoints.clear()
         remove_ours(self.path / BEST_FOLDER, ADAPTER_FILES)
         remove_ours(self.path, RESULT_FILES, and_folder=False)
+        self.is_cleared = True
 
     def restore_best(self) -> None:
         """Makes the adapter in best/ the run's own."""

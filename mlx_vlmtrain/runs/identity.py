@@ -9,16 +9,13 @@ from typing import Any
 
 import xxhash
 
-from ..config import TrainConfig, changed_settings
-from ..inference.schema import read_schema
+from ..config import TrainConfig, changed_settings, usual_settings
 from ..loader import ModelSpec
 from ..models.pretrained.digests import sample_digest
+from ..objectives import objective_named
 from ..options import flag
 from ..preprocessing.digests import data_digest
 from ..preprocessing.splits import Splits
-from ..system.own_files import HEAD_FILE
-from ..training.job import Job
-from ..training.rewards.panel import CompositeReward
 
 DEFAULT_PARENT = Path("runs")
 # Every identity has these. Any other setting is there only if it is used, so that a new one changes no old identity.
@@ -31,22 +28,6 @@ _ALWAYS_LISTED = (
 )
 
 
-def identity_of(job: Job) -> dict[str, Any]:
-    pretrained, start, reference = job.spec.pretrained, job.spec.adapter, job.course.reference
-    weights = [[len(part.train.rows), part.train.weight] for part in job.splits.parts]
-    return {
-        "model": pretrained.weights_digest,
-        "reference model": reference.spec.pretrained.weights_digest if reference and reference.spec else None,
-        "loss terms": job.terms_description and _digest(job.terms_description),
-        "model settings": _digest(pretrained.raw_config, pretrained.image_settings.values),
-        "starting adapter": start and sample_digest([start.weights_file]),
-        **data_identity(job.splits, job.config),
-        **({"source weights": weights} if any(weight != 1 for _, weight in weights) else {}),
-        **(_rewards(job.practice.panel, job.config) if job.practice else {}),
-        **_result_settings(job.config),
-    }
-
-
 def data_identity(splits: Splits, config: TrainConfig) -> dict[str, str]:
     return {
         "training data": data_digest(splits.train, config),
@@ -57,23 +38,12 @@ def data_identity(splits: Splits, config: TrainConfig) -> dict[str, str]:
 def start_identity(spec: ModelSpec, config: TrainConfig) -> dict[str, Any]:
     """Returns the part of an identity that is known before the rows are divided."""
     start = spec.adapter and sample_digest([spec.adapter.weights_file])
-    return {"model": spec.pretrained.weights_digest, "starting adapter": start, **_result_settings(config)}
-
-
-def _rewards(panel: CompositeReward, config: TrainConfig) -> dict[str, Any]:
-    """Users' functions count by name alone, so that a run can go on once one is corrected."""
-    found: dict[str, Any] = {"rewards": panel.description()}
-    if panel.model and panel.model.spec.adapter:
-        files = [panel.model.spec.adapter.weights_file, panel.model.spec.adapter.folder / HEAD_FILE]
-        found["reward model"] = _digest(panel.model.spec.pretrained.weights_digest, sample_digest(files))
-    if config.reward_schema:
-        found["reward schema"] = _digest(read_schema(config.reward_schema))
-    return found
+    return {"model": spec.pretrained.weights_digest, "starting adapter": start, **result_settings(config)}
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """Between two identities. A setting that one lacks has its default."""
-    defaults, found = vars(TrainConfig()), []
+    defaults, found = usual_settings(), []
     for name in {**first, **second}:
         old, new = first.get(name, defaults.get(name)), second.get(name, defaults.get(name))
         if old != new:
@@ -82,7 +52,7 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str
 
 
 def default_folder(model: str, data: str | None, identity: Mapping[str, Any]) -> Path:
-    name = f"{Path(model).name}-{Path(data or 'rows').stem}-{_digest(identity)[:8]}"
+    name = f"{Path(model).name}-{Path(data or 'rows').stem}-{digest_values(identity)[:8]}"
     return DEFAULT_PARENT / re.sub(r"[^\w.]+", "-", name.lower())
 
 
@@ -105,13 +75,16 @@ def command_line(model: str, data: Sequence[str], config: TrainConfig) -> str:
     return shlex.join(words)
 
 
-def _result_settings(config: TrainConfig) -> dict[str, Any]:
+def result_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that decide what is learned, as JSON holds them."""
     shaping = {spec.name for spec in fields(config) if spec.metadata["option"].shapes_result}
     used = sorted(shaping.intersection(changed_settings(config)))
-    values = {name: getattr(config, name) for name in (*_ALWAYS_LISTED, *used)}
+    settings = usual_settings(config)
+    if config.beta is None:
+        settings["beta"] = objective_named(config.algorithm).default_beta
+    values = {name: settings[name] for name in (*_ALWAYS_LISTED, *used)}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-def _digest(*values: Any) -> str:
+def digest_values(*values: Any) -> str:
     return xxhash.xxh3_64_hexdigest(repr(values).encode())

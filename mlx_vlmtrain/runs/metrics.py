@@ -8,7 +8,7 @@ from typing import Any
 from ..system.console import warn
 from ..system.files import finite, sync
 from ..system.own_files import METRICS_FILE
-from ..training.progress import Progress
+from .progress import Progress
 
 
 class MetricsFile:

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import InputError
 from ..sources import DataSource
 from ..system.files import read_json, require_version, write_json
-from ..training.progress import Progress
+from .progress import Progress
 
 FORMAT_VERSION = 1
 _PATH_SETTINGS = ("data", "val_data", "image_root", "cache_dir")

@@ -11,7 +11,7 @@ from ..config import TrainConfig
 from ..errors import DoubtError, InputError
 from ..loader import ModelSpec
 from ..models.pretrained.digests import sample_digest
-from ..preprocessing.loading import LoadedData, load_data
+from ..preprocessing.loading import LoadedData, RunData, load_data
 from ..preprocessing.splits import Splits, divide
 from ..preprocessing.trained_on import TrainedOn, read_trained_on
 from ..system.own_files import RECORD_FILE
@@ -40,7 +40,9 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
     data = recorded.pop("data")
     ignored = (*recorded.get("ignore", ()), *settings.get("ignore", ()))
     config = replace(TrainConfig(**recorded | dict(settings)), ignore=ignored)
-    return load_data(data, None, spec.example_builder, config, spec.record.prompt, is_trusted=True), config
+    return load_data(
+        RunData(data), spec.pretrained.folder, spec.example_builder, config, spec.record.prompt, is_trusted=True
+    ), config
 
 
 def split_for_run(spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData]) -> Splits:

@@ -1,13 +1,17 @@
 """AdamW over named float32 tensors, with a rate for each part of the network."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import mlx.core as mx
 from mlx.optimizers import AdamW
 
+from ..config import TrainConfig
+from ..errors import InputError
 from ..kernels import device
 from ..kernels.device import UPDATE_BYTES
 from ..models.tensors import Tensors
+from ..objectives.base import Objective
 
 
 def gradient_norm(gradients: Tensors) -> float:
@@ -77,3 +81,40 @@ class Optimizer:
             bucket.adam.state["step"] = tensors["adam.step"]
             for name in bucket.names:
                 bucket.adam.state[name].update({part: tensors[f"adam.{part}.{name}"] for part in "mv"})
+
+
+# JOINED: The learning rate of each update.
+
+
+class Schedule:
+    def __init__(self, config: TrainConfig, objective: Objective, kind: str, total: int) -> None:
+        full, (adapter_rate, full_rate) = kind == "full", objective.learning_rates
+        peak = _given_or(config.learning_rate, full_rate if full else adapter_rate)
+        self._peaks = {
+            "main": peak,
+            "projector": _given_or(config.projector_learning_rate, peak if full else peak / 10),
+            "tower": _given_or(config.vision_learning_rate, peak / 5),
+        }
+        if (config.min_learning_rate or 0) > peak:
+            raise InputError(f"--min-learning-rate is above the peak rate of {peak:g}. Lower it.")
+        self._floor = 0.1 if config.min_learning_rate is None or not peak else config.min_learning_rate / peak
+        self._warmup = min(math.ceil(total / 20), 100) if config.warmup_steps is None else config.warmup_steps
+        self._total, self._shape = total, config.lr_schedule
+
+    def rates(self, step: int) -> dict[str, float]:
+        """By group of parameters. Steps count from 1, so the first update is not wasted on a rate of zero."""
+        return {group: peak * self._factor(step) for group, peak in self._peaks.items()}
+
+    def _factor(self, step: int) -> float:
+        peak_step = max(self._warmup, 1)
+        if step <= peak_step:
+            return step / peak_step
+        if self._shape == "constant":
+            return 1.0
+        done = (step - peak_step) / (self._total - peak_step)
+        left = (1 + math.cos(math.pi * done)) / 2 if self._shape.startswith("cosine") else 1 - done
+        return self._floor + (1 - self._floor) * left
+
+
+def _given_or(value: float | None, default: float) -> float:
+    return default if value is None else value

@@ -14,7 +14,7 @@ from ..data.conversation import Conversation, Place
 from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.image_processor import ImageProcessor
 from ..inference.engine import Engine
-from ..inference.sampler import Ending
+from ..inference.sampler import StoppingCriteria
 from ..kernels import device
 from ..media.images import image_source
 from ..media.opening import inspect_image
@@ -24,11 +24,11 @@ from ..models.families.registry import FAMILIES
 from ..models.family import Family, ImageSettings
 from ..models.layers.basic import Quantization
 from ..models.pretrained.weights import GROUP_SIZE, cast_network, is_quantized_with_decoder, linears
-from .learner import Learner
-from .objectives.loss import Loss
-from .objectives.objective import Datum, Objective
-from .objectives.terms import Terms
-from .ranks import ProcessGroup
+from ..objectives.base import Datum
+from ..objectives.sft import SFTLoss
+from .distributed import ProcessGroup
+from .learner import Learner, Loss
+from .loss_terms import LossTerms
 
 VOCABULARY, IMAGE_TOKEN = 128, 127
 # Metal picks kernels by head size, so the heads have a real one.
@@ -115,13 +115,12 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     network.update(tree_map_with_path(drawn, network.trainable_parameters()))
 
     examples = _examples(image_processor, random)
-    engine = Engine(network, image_processor, Ending(frozenset(), 0))
+    engine = Engine(network, image_processor, StoppingCriteria(frozenset(), 0))
     memory = MemoryPlan(Footprint(network), image_processor, examples, settings)
     memory.recompute = case.recompute
-    learner = Learner(engine, Loss(Objective(settings.beta), Terms([])), memory, ProcessGroup(0), settings)
-    validation = np.concatenate([np.array(values) for (values,) in engine.log_probabilities(examples)])
+    learner = Learner(engine, Loss(SFTLoss(settings), LossTerms([])), memory, ProcessGroup(0), settings)
+    validation = np.concatenate([np.array(values) for values in engine.log_probabilities([engine.pack(examples)])])
     gradients = learner.gradients([Datum(example) for example in examples])
-    assert gradients
     found = {"loss": np.array(gradients.means["loss"]), "gradients": _joined(gradients.sums), "validation": validation}
     learner.apply(gradients, dict.fromkeys(("main", "projector", "tower"), 1e-3))
     return found | {"update": _joined(learner.parameters())}

@@ -13,8 +13,8 @@ from ..data.image_processor import ImageProcessor
 from ..kernels import device
 from ..models.network import Network, trains
 from ..models.pretrained.weights import linears
-from .course import TrainingData
-from .rl.plan import PracticePlan
+from .batch_source import TrainingData
+from .rl.plan import RolloutPlan
 
 SAMPLED_UPDATES = 20
 SHARE_OF_PEAK = 0.65  # that whole layers reach, with their norms and activations
@@ -28,25 +28,25 @@ class Timing:
     update: float
     first_look: float  # at a row's pictures: all that the cache spares later
     validation: float
-    course: TrainingData
+    data: TrainingData
     is_cached: bool
 
     def remaining(self, step: int = 0) -> float:
-        course = self.course
-        updates = course.steps - step
-        validations = math.ceil(course.steps / course.steps_per_eval) - step // course.steps_per_eval
-        looking_updates = min(course.steps, course.plan.updates_per_epoch) - step if self.is_cached else updates
-        looking_validations = int(step < course.steps_per_eval) if self.is_cached else validations
-        looks = max(looking_updates, 0) * len(course.train) / course.plan.updates_per_epoch
-        looks += looking_validations * len(course.validation)
+        data = self.data
+        updates = data.steps - step
+        validations = math.ceil(data.steps / data.steps_per_eval) - step // data.steps_per_eval
+        looking_updates = min(data.steps, data.sampler.updates_per_epoch) - step if self.is_cached else updates
+        looking_validations = int(step < data.steps_per_eval) if self.is_cached else validations
+        looks = max(looking_updates, 0) * len(data.train) / data.sampler.updates_per_epoch
+        looks += looking_validations * len(data.validation)
         return updates * self.update + validations * self.validation + looks * self.first_look
 
 
 def estimate(
     network: Network,
     image_processor: ImageProcessor,
-    course: TrainingData,
-    practice: PracticePlan | None,
+    data: TrainingData,
+    rollouts: RolloutPlan | None,
     fast: bool,
     is_cached: bool,
     ranks: int,
@@ -58,8 +58,8 @@ def estimate(
         sequences = [sequence for example in examples for sequence in example.sequences]
         return pack(sequences, image_processor, share_prefixes=True, freeze_prefixes=frozen)
 
-    steps = range(1, min(course.plan.updates_per_epoch, SAMPLED_UPDATES) + 1)
-    sample = [[course.train[row] for row in course.plan.update(step)] for step in steps]
+    steps = range(1, min(data.sampler.updates_per_epoch, SAMPLED_UPDATES) + 1)
+    sample = [[data.train[row] for row in data.sampler.update(step)] for step in steps]
     packings = [packed(examples, fast) for examples in sample]
     update = float(np.mean([operations.update(packing) for packing in packings]))
 
@@ -69,32 +69,32 @@ def estimate(
     look = sum(map(operations.tower, images.values())) if network.frozen_cut() != "pixels" else 0
     look += sum(operations.forward(pack([prefix], image_processor)) for prefix in prefixes.values())
 
-    held_out = course.validation[:SAMPLED_UPDATES]
+    held_out = data.validation[:SAMPLED_UPDATES]
     passes = [packed(held_out, frozen) for frozen in {False, fast}] if held_out else []
-    validation = sum(map(operations.forward, passes)) * len(course.validation) / max(len(held_out), 1)
-    if practice:
-        costs = [_practice_costs(operations, image_processor, practice, course.plan.update(step)) for step in steps]
+    validation = sum(map(operations.forward, passes)) * len(data.validation) / max(len(held_out), 1)
+    if rollouts:
+        costs = [_rollout_costs(operations, image_processor, rollouts, data.sampler.update(step)) for step in steps]
         update, checking = np.mean(costs, axis=0).tolist()
-        validation = checking * len(course.validation) / len(sample[0])
-    return Timing(update / speed, look / len(rows) / speed, validation / speed, course, is_cached)
+        validation = checking * len(data.validation) / len(sample[0])
+    return Timing(update / speed, look / len(rows) / speed, validation / speed, data, is_cached)
 
 
-def _practice_costs(
-    operations: "_Operations", image_processor: ImageProcessor, practice: PracticePlan, rows: Sequence[int]
+def _rollout_costs(
+    operations: "_Operations", image_processor: ImageProcessor, rollouts: RolloutPlan, rows: Sequence[int]
 ) -> tuple[float, float]:
     """Of an update on these rows, and of validating on them. A reward model counts as one more of the policy.
 
     Answers are taken to be as long as the rows' own, or else half the limit.
     """
-    config, objective, examples = practice.config, practice.objective, [practice.examples[row] for row in rows]
+    config, objective, examples = rollouts.config, rollouts.objective, [rollouts.examples[row] for row in rows]
     most = config.max_completion_length
     lengths = [min(own.targets, most) if own.conversation.is_answered else most // 2 + 1 for own in examples]
-    groups = [practice.imagined(row, config.group_size, length) for row, length in zip(rows, lengths)]
+    groups = [rollouts.imagined(row, config.group_size, length) for row, length in zip(rows, lengths)]
     packing = pack([sequence for group in groups for sequence in group.sequences], image_processor, share_prefixes=True)
     forward = operations.forward(packing)
-    sampling = forward * (1 + bool(practice.panel.model)) + operations.reading * max(lengths)
-    update = sampling + forward * (objective.needs_sampled + bool(objective.beta))
-    return update + objective.uses * operations.update(packing), sampling + 2 * forward * practice.has_reference
+    sampling = forward * (1 + bool(rollouts.reward.model)) + operations.reading * max(lengths)
+    update = sampling + forward * (objective.needs_old_logprobs + bool(objective.beta))
+    return update + objective.passes * operations.update(packing), sampling + 2 * forward * rollouts.has_reference
 
 
 def _weights(module: nn.Module) -> int:

@@ -49,7 +49,7 @@ def _mistaken(answer: str, chance: random.Random, is_item: bool) -> str:
 
 def token_losses(trainer: Trainer, examples: list[Example]) -> list[np.ndarray]:
     engine = loaded_of(trainer.model).engine.for_inference(open_store(trainer.config))
-    return [-np.array(engine.log_probabilities([example])[0][0]) for example in examples]
+    return [-np.array(next(engine.log_probabilities([engine.pack([example])]))) for example in examples]
 
 
 def rankings(model: str, rows: list[dict[str, Any]], config: dict[str, Any], folder: Path) -> dict[str, list[float]]:
@@ -60,7 +60,7 @@ def rankings(model: str, rows: list[dict[str, Any]], config: dict[str, Any], fol
         return trainer
 
     whole = trained("whole", rows)
-    examples = list(whole._job.course.train)
+    examples = list(whole._run.data.train)
     suspicion = {line["where"]: -line["rank"] for line in whole.model.audit(rows, whole.config).rows}
     losses = token_losses(whole, examples)
     found = {

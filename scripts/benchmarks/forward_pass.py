@@ -10,4 +10,5 @@ from mlx_vlmtrain.preprocessing.prepare import prepare_all
 if __name__ == "__main__":
     model = loaded_of(load(sys.argv[1]))
     examples = prepare_all(read(sys.argv[2]), model.spec.example_builder, None).examples
-    print([-values.mean().item() for (values,) in model.engine.for_inference().log_probabilities(examples)])
+    engine = model.engine.for_inference()
+    print([-values.mean().item() for values in engine.log_probabilities([engine.pack(examples)])])

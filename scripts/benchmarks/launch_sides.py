@@ -22,13 +22,14 @@ from PIL import Image
 from mlx_vlmtrain import TrainConfig
 from mlx_vlmtrain.data.example import Example, PlacedImage, TokenSequence
 from mlx_vlmtrain.inference.engine import Engine
-from mlx_vlmtrain.inference.sampler import Ending, Sampling
+from mlx_vlmtrain.inference.sampler import SamplingParams, StoppingCriteria
 from mlx_vlmtrain.loader import build_lazy
 from mlx_vlmtrain.models.features import Features
-from mlx_vlmtrain.training.job import Job, prepare_job
+from mlx_vlmtrain.objectives.base import Datum
+from mlx_vlmtrain.preprocessing.loading import RunData
+from mlx_vlmtrain.training.distributed import ProcessGroup
 from mlx_vlmtrain.training.learner import Learner
-from mlx_vlmtrain.training.objectives.objective import Datum
-from mlx_vlmtrain.training.ranks import ProcessGroup
+from mlx_vlmtrain.training.setup import Run, build_run
 
 from .launch_counter import RULES, LaunchCounter, counting
 from .rows import QUESTIONS, TAGS, assistant, user
@@ -38,7 +39,7 @@ UPDATE_ROWS, DECODED_ROWS = (4, 16), (1, 4, 16)
 WARM_UP = 2  # updates or tokens before the one that is counted
 
 
-def job_of(model: str, cache: str) -> Job:
+def job_of(model: str, cache: str) -> Run:
     """Each row has its own picture, and their lengths differ."""
     rows = []
     for index in range(max(*UPDATE_ROWS, *DECODED_ROWS)):
@@ -46,7 +47,9 @@ def job_of(model: str, cache: str) -> Job:
         image = Image.new("RGB", tag.size, (index, 0, 0))
         rows.append({"messages": [user(question), assistant(answer, tag)], "images": [image]})
     settings = {"lora_rank": LORA_RANK, "lora_alpha": LORA_ALPHA, "dtype": "bfloat16", "max_memory_gb": 1000}
-    return prepare_job(model, None, rows, None, TrainConfig(val_fraction=0, cache_dir=cache, **settings), [])
+    return build_run(
+        model, RunData(rows), TrainConfig(val_fraction=0, cache_dir=cache, **settings), [], ProcessGroup(1)
+    )
 
 
 def features(tokens: int, width: int) -> mx.array:
@@ -54,7 +57,7 @@ def features(tokens: int, width: int) -> mx.array:
     return mx.array(np.zeros((tokens, width), np.float16), mx.bfloat16)
 
 
-def prompt_of(job: Job, example: Example) -> TokenSequence:
+def prompt_of(job: Run, example: Example) -> TokenSequence:
     return job.spec.example_builder.prompt(example.conversation.turns[:-1], example.images)
 
 
@@ -70,22 +73,22 @@ class GivenFeatures(Features):
 class Ours:
     """Each method yields after each update or token."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Run) -> None:
         self.job = job
         network, image_processor = build_lazy(job.spec), job.spec.example_builder.image_processor
-        self.engine = Engine(network, image_processor, Ending(frozenset(), 4096))
+        self.engine = Engine(network, image_processor, StoppingCriteria(frozenset(), 4096))
         self.engine._features = GivenFeatures(network, image_processor, "projector", None, ())
         mx.eval(self.engine.network.parameters())
 
     def updates(self, examples: Sequence[Example], counter: LaunchCounter) -> Iterator[Counter[str]]:
-        learner = Learner(self.engine, self.job.loss, self.job.memory, ProcessGroup(timeout=1), self.job.config)
+        learner = Learner(self.engine, self.job.loss, self.job.memory, self.job.group, self.job.config)
         while True:
             learner.apply(learner.gradients([Datum(example) for example in examples]), {"main": 1e-4})
             yield counter.totals.copy()
 
     def tokens(self, examples: Sequence[Example], counter: LaunchCounter) -> Iterator[Counter[str]]:
         prompts = [prompt_of(self.job, example) for example in examples]
-        for drawn in self.engine.sample(prompts, Sampling(max_tokens=16)):
+        for drawn in self.engine.sample(prompts, SamplingParams(max_tokens=16)):
             if drawn.prompt == 0:
                 yield counter.totals.copy()
 
@@ -93,7 +96,7 @@ class Ours:
 class MlxVlm:
     """With its defaults, but for the flags that `sides.py` gives it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Run) -> None:
         with patch.object(mx, "default_device", lambda: mx.Device(mx.cpu)):  # it makes a stream as it is imported
             import mlx_vlm.generate.ar  # noqa: F401
             from mlx_vlm.models import qwen2_vl, rope_utils

@@ -15,9 +15,8 @@ from PIL import Image, ImageDraw
 from mlx_vlmtrain import TrainConfig, Trainer
 from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.cli.demo import IMAGE_TOKENS, TRAINING_TAGS, shelf_tag
-from mlx_vlmtrain.evaluation.row_scores import score_prediction
-from mlx_vlmtrain.evaluation.scores import Prediction
-from mlx_vlmtrain.inference.sampler import Sampling
+from mlx_vlmtrain.evaluation.scores import Prediction, score_prediction
+from mlx_vlmtrain.inference.sampler import SamplingParams
 from mlx_vlmtrain.metrics.answers import total
 from mlx_vlmtrain.models.feature_store import open_store
 
@@ -56,12 +55,12 @@ def task_of(name: str, folder: Path) -> tuple[Any, Any, dict[str, Any]]:
 
 def tuned_scores(trainer: Trainer) -> dict[str, Any]:
     """`Trainer.evaluate` would also run the base model and swapped pictures, in three times as long."""
-    model, examples = loaded_of(trainer.model), trainer._job.course.validation
+    model, examples = loaded_of(trainer.model), trainer._run.data.validation
     example_builder, engine = model.spec.example_builder, model.engine.for_inference(open_store(trainer.config))
     prompts = [example_builder.prompt(example.conversation.turns[:-1], example.images) for example in examples]
-    sampling, scores = Sampling(max_tokens=2 * max(example.targets for example in examples)), []
-    for example, tokens in zip(examples, engine.complete(prompts, sampling)):
-        answers = {"tuned": example_builder.renderer.vocabulary.decode(tokens).strip()}
+    sampling, scores = SamplingParams(max_tokens=2 * max(example.targets for example in examples)), []
+    for example, completion in zip(examples, sorted(engine.complete(prompts, sampling))):
+        answers = {"tuned": example_builder.renderer.vocabulary.decode(completion.text_tokens).strip()}
         prediction = Prediction("", "", (example.conversation.turns[-1].text,), example.images, answers, {})
         scores.append(score_prediction(prediction, "tuned", example, example_builder.image_processor, {}))
     return total(scores)

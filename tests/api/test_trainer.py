@@ -21,7 +21,8 @@ from mlx_vlmtrain.adapters.tuning import trained_tensors
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.memory.planning import MemoryPlan
 from mlx_vlmtrain.training import optimizer
-from mlx_vlmtrain.training.schedule import Schedule
+from mlx_vlmtrain.training.optimizer import Schedule
+from mlx_vlmtrain.objectives.sft import SFTLoss
 
 
 def curve(folder):
@@ -69,7 +70,7 @@ def test_the_update_is_the_same_however_it_is_split(tiny, family, order, most_ro
     common = {"batch_size": 6, "iters": 1, "lora_dropout": dropout, "overwrite": True, "val_fraction": 0}
     train(tiny(family), rows, output_path="whole", **common)
     split = Trainer(tiny(family), rows, TrainConfig(output_path="split", cache=cache, **common))
-    split._job.memory.recompute = recompute
+    split._run.memory.recompute = recompute
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MemoryPlan, "_fits", lambda self, part: len(part.indices) <= most_rows)
         split.train()
@@ -118,7 +119,7 @@ def test_every_row_trains_once_an_epoch_and_validation_ends_the_run(tiny):
     ],
 )
 def test_the_schedule_counts_updates_and_reaches_its_floor(shape, expected):
-    schedule = Schedule(TrainConfig(learning_rate=1, warmup_steps=2, lr_schedule=shape), "lora", 6)
+    schedule = Schedule(TrainConfig(learning_rate=1, warmup_steps=2, lr_schedule=shape), SFTLoss, "lora", 6)
     assert [schedule.rates(step)["main"] for step in range(1, 7)] == pytest.approx(expected)
 
 

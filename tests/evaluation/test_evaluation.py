@@ -9,7 +9,7 @@ from support.tiny import FAMILIES
 
 from mlx_vlmtrain import InputError, TrainConfig, evaluate, load
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.memory import scoring as sizing
+from mlx_vlmtrain.inference import planning
 from mlx_vlmtrain.models import features
 
 COLOURS = ["red", "blue", "green", "yes"]
@@ -34,7 +34,7 @@ def test_batched_answers_equal_one_at_a_time(tiny, family):
 def test_groups_do_not_change_the_result(tiny, monkeypatch):
     model = tuned(tiny("qwen2_vl"))
     whole = model.evaluate(ragged_rows(), max_tokens=3)
-    monkeypatch.setattr(sizing, "ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(planning, "ROWS_AT_ONCE", 2)
     parts = model.evaluate(ragged_rows(), max_tokens=3)
     assert [p.answers for p in parts.predictions] == [p.answers for p in whole.predictions]
     assert parts.swapped["loss"] == pytest.approx(whole.swapped["loss"], abs=1e-5)

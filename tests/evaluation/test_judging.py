@@ -16,9 +16,9 @@ from mlx_vlmtrain import InputError, audit, evaluate, load
 from mlx_vlmtrain.api.model import spec_of
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.evaluation import scoring
-from mlx_vlmtrain.evaluation.breakdowns import by_class, by_confidence, class_names
-from mlx_vlmtrain.evaluation.pairing import pair_up
-from mlx_vlmtrain.evaluation.scores import Prediction, paired_differences
+from mlx_vlmtrain.evaluation.compare import pair_up
+from mlx_vlmtrain.evaluation.scores import Prediction, by_class, by_confidence, class_names, paired_differences
+from mlx_vlmtrain.inference.generator import Generator
 
 COLOURS = {"red": (220, 20, 20), "blue": (20, 20, 220)}
 NUMBERS = itertools.count()
@@ -62,21 +62,21 @@ def test_accuracy_as_the_least_confident_are_set_aside():
 
 
 def test_an_interrupted_evaluation_keeps_its_work(tiny, monkeypatch):
-    model, rows, measure, measured = tuned(tiny("qwen2_vl")), colour_rows(range(20)), scoring._measure, []
+    model, rows, answers, measured = tuned(tiny("qwen2_vl")), colour_rows(range(20)), Generator.answers, []
     whole = model.evaluate(rows, max_tokens=2)
 
-    def counted(engine, examples, *rest):
+    def counted(generator, engine, questions):
         if len(measured) == 3 * 16 and stops.pop():
             raise KeyboardInterrupt
-        measured.extend(examples)
-        measure(engine, examples, *rest)
+        measured.extend(questions)
+        return answers(generator, engine, questions)
 
     stops = [False, True]
-    monkeypatch.setattr(scoring, "_measure", counted)
+    monkeypatch.setattr(Generator, "answers", counted)
     with pytest.raises(KeyboardInterrupt):
         model.evaluate(rows, max_tokens=2)
     assert model.evaluate(rows, max_tokens=2).to_dict() == whole.to_dict()
-    assert len(measured) == len(set(measured)) == 3 * 20
+    assert len(measured) == 3 * 20
 
 
 def test_an_evaluation_needs_no_room_for_its_journal(tiny, monkeypatch):
@@ -132,7 +132,7 @@ def test_two_runs_on_the_rows_that_neither_trained_on(runs, capsys):
 def test_rows_that_share_a_place_are_paired_with_themselves(runs):
     Path("data").mkdir(), picture(56, 56).save("data/a.png")
     Path("data/a.json").write_text(json.dumps([{"question": question, "answer": "red"} for question in ("A?", "B?")]))
-    pair = pair_up(spec_of(None, runs / "good"), spec_of(None, runs / "idle"), "data", {})
+    pair = pair_up(spec_of(load(None, runs / "good", lazy=True)), spec_of(load(None, runs / "idle", lazy=True)), "data", {})
     assert [[row.conversation.turns[0].text for row in rows.examples] for rows in pair.rows] == [["A?", "B?"]] * 2
 
 

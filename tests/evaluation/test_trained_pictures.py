@@ -27,16 +27,16 @@ def numbers_in(rows):
 
 @pytest.fixture
 def first(tiny):
-    return train(tiny("qwen2_vl"), write_table(range(30)), iters=1, val_fraction=0.3, output_path="first")._job.splits
+    return train(tiny("qwen2_vl"), write_table(range(30)), iters=1, val_fraction=0.3, output_path="first")._run.splits
 
 
 def test_a_chain_of_runs_never_validates_on_what_any_trained_on(tiny, first):
     second = train(None, write_table(range(20, 50)), adapter_path="first", iters=1, val_fraction=0.3, seed=1)
     shutil.rmtree("first")
     third = Trainer(None, write_table(range(60)[::-1]), {"adapter_path": "run", "val_fraction": 0.5, "seed": 2})
-    trained = numbers_in(first.train) | numbers_in(second._job.splits.train)
-    assert numbers_in(second._job.splits.validation).isdisjoint(numbers_in(first.train))
-    assert numbers_in(third._job.splits.validation).isdisjoint(trained) and third.check().validation_rows
+    trained = numbers_in(first.train) | numbers_in(second._run.splits.train)
+    assert numbers_in(second._run.splits.validation).isdisjoint(numbers_in(first.train))
+    assert numbers_in(third._run.splits.validation).isdisjoint(trained) and third.check().validation_rows
 
 
 def test_evaluate_leaves_out_and_counts_the_rows_that_were_trained_on(first):
@@ -60,7 +60,7 @@ def test_a_run_is_scored_and_compared_after_its_labels_are_corrected(tiny, first
     corrected = next(row for row in scores.predictions if numbers_in([row]) == {min(held)})
     assert corrected.references == (("blue", "red")[min(held) % 2],)
     other = train(tiny("qwen2_vl"), "rows.csv", iters=1, val_fraction=0.6, seed=5)
-    fair = numbers_in(other._job.splits.validation) - numbers_in(first.train)
+    fair = numbers_in(other._run.splits.validation) - numbers_in(first.train)
     assert other.model.compare("first", max_tokens=1).to_dict()["rows"] == len(fair) > 0
 
 

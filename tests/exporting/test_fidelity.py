@@ -105,7 +105,7 @@ def test_a_run_on_an_export_keeps_its_settings_and_holds_out_none_of_its_picture
     export_adapter("run", "hf", "fused")
     trainer = Trainer("fused", rows, {"val_fraction": 0.4})
     assert (trainer.config.max_image_tokens, trainer.config.system) == (2000, "Be brief.")
-    held = [example.conversation.where.row for example in trainer._job.splits.validation]
+    held = [example.conversation.where.row for example in trainer._run.splits.validation]
     assert held and min(held) > 12
     assert not re.search("png|/", Path("fused/trained_on.json").read_text())
 

@@ -12,7 +12,7 @@ from support.rows import picture, ragged_rows, row
 
 from mlx_vlmtrain import InputError, generate, load
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.inference.schema import Grammar
+from mlx_vlmtrain.inference.constraints import Grammar
 
 SCHEMA = {
     "type": "object",
@@ -48,7 +48,7 @@ def test_the_schema_waits_for_the_reasoning_to_end(tiny):
     example_builder = load(tiny("qwen3_5"))._loaded.spec.example_builder
     vocabulary, stops = example_builder.renderer.vocabulary, example_builder.renderer.stop_ids
     grammar = Grammar(SCHEMA, vocabulary, example_builder.capacity.vocabulary, stops)
-    follower, (word,), (brace,) = grammar.follower(thinks=True), *(vocabulary.encode(text).ids for text in ("red", "{"))
+    follower, (word,), (brace,) = grammar.grammar_state(thinks=True), *(vocabulary.encode(text).ids for text in ("red", "{"))
     assert grammar.allowed([follower])[0, [word, brace, *stops]].tolist() == [True, True, *[False] * len(stops)]
     for token in vocabulary.encode("red</think>\n\n").ids:
         follower.advance(token)

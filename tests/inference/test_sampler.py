@@ -7,6 +7,7 @@ from itertools import count, islice, takewhile
 import mlx.core as mx
 import numpy as np
 import pytest
+from support.ours import complete
 from support.rows import picture, ragged_rows, row
 from support.tiny import FAMILIES
 
@@ -15,9 +16,9 @@ from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.data.collate import Batch, pack
 from mlx_vlmtrain.errors import TrainingError
 from mlx_vlmtrain.inference import kv_cache as cache
-from mlx_vlmtrain.inference import sampler, waiting
-from mlx_vlmtrain.inference.choice import choose
-from mlx_vlmtrain.inference.sampler import Ending, Sampling, whole_answers
+from mlx_vlmtrain.inference import prefill as waiting
+from mlx_vlmtrain.inference import sampler
+from mlx_vlmtrain.inference.sampler import SamplingParams, StoppingCriteria, choose
 from mlx_vlmtrain.ingest import read
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models.features import Features
@@ -35,7 +36,7 @@ def asked(model, rows):
     engine, example_builder = loaded_of(model).engine.for_inference(), loaded_of(model).spec.example_builder
     examples = prepare_all(read(rows), example_builder, None).examples
     prompts = [example_builder.prompt(example.conversation.turns[:-1], example.images) for example in examples]
-    return replace(engine, ending=Ending(frozenset(), 4096)), prompts
+    return replace(engine, stopping=StoppingCriteria(frozenset(), 4096)), prompts
 
 
 def plain_answer(engine, prompt, sampling, index):
@@ -60,36 +61,36 @@ def test_answers_are_those_of_the_plain_loop_whoever_shares_the_batch(tiny, fami
     text, _, two_pictures, _, conversation = ragged_rows()
     other_picture = row([picture(140, 84, 2), QUESTIONS[0]], "?")
     engine, prompts = asked(load(tiny(family)), [text, *ONE_PICTURE, other_picture, two_pictures, conversation])
-    sampling, seen = Sampling(4, temperature=0.8, seed=7), []
+    sampling, seen = SamplingParams(4, temperature=0.8, seed=7), []
     whole, logits = zip(*(plain_answer(engine, prompt, sampling, index) for index, prompt in enumerate(prompts)))
     # Answers end at different steps, so prompts join others that are under way.
     stops = frozenset({whole[0][0], whole[3][2]})
     expected = [list(takewhile(lambda token: token not in stops, answer)) for answer in whole]
     assert len(set(map(len, expected))) > 1
     needed = np.concatenate([values[: len(answer) + 1] for values, answer in zip(logits, expected)])
-    engine.ending = Ending(stops, 4096)
+    engine.stopping = StoppingCriteria(stops, 4096)
     monkeypatch.setattr(cache, "GROWTH", 2)
     monkeypatch.setattr(sampler, "choose", lambda logits, *rest: seen.append(logits) or choose(logits, *rest))
     for lanes, prompt_slots in ((16, 4096), (3, 4096), (2, 1)):
         seen.clear()
-        assert engine.complete(iter(prompts), sampling._replace(lanes=lanes, prompt_slots=prompt_slots)) == expected
+        assert complete(engine, iter(prompts), sampling._replace(lanes=lanes, prompt_slots=prompt_slots)) == expected
         distances = np.abs(needed[:, None] - np.concatenate(seen)).max(axis=-1)
         assert distances.min(axis=1).max() < 1e-4
 
 
 def test_each_answer_says_why_it_ended(tiny):
     engine, prompts = asked(load(tiny("qwen2_vl")), ragged_rows()[:3])
-    whole, longest = engine.complete(prompts, Sampling(4)), max(prompt.length for prompt in prompts)
-    engine.ending = Ending(frozenset({whole[1][0]}), longest + 1)
-    drawn = list(engine.sample(prompts, Sampling(4)))
+    whole, longest = complete(engine, prompts, SamplingParams(4)), max(prompt.length for prompt in prompts)
+    engine.stopping = StoppingCriteria(frozenset({whole[1][0]}), longest + 1)
+    drawn = list(engine.sample(prompts, SamplingParams(4)))
     assert [(item.prompt, item.token, item.end) for item in drawn if item.end] == [
         (1, whole[1][0], "stop"),
         (2, whole[2][1], "context"),
         (0, whole[0][3], "max_tokens"),
     ]
-    assert dict(whole_answers(drawn)) == {0: whole[0], 1: [], 2: whole[2][:2]}
-    assert engine.complete(prompts, Sampling(1, lanes=2)) == [whole[0][:1], [], whole[2][:1]]
-    assert engine.complete([], Sampling(4)) == []
+    assert complete(engine, prompts, SamplingParams(4)) == [whole[0], [], whole[2][:2]]
+    assert complete(engine, prompts, SamplingParams(1, lanes=2)) == [whole[0][:1], [], whole[2][:1]]
+    assert complete(engine, [], SamplingParams(4)) == []
 
 
 def test_tokens_are_drawn_in_proportion():
@@ -104,18 +105,18 @@ def test_a_shared_start_is_computed_once(tiny, monkeypatch, lanes):
     batches, encoded, forward, encode = [], [], Network.__call__, Features._encode
     monkeypatch.setattr(Network, "__call__", lambda self, *given: batches.append(given[0]) or forward(self, *given))
     monkeypatch.setattr(Features, "_encode", lambda self, images: encoded.extend(images) or encode(self, images))
-    engine.complete(prompts, Sampling(2, lanes=lanes))
+    complete(engine, prompts, SamplingParams(2, lanes=lanes))
     assert len(encoded) == 1 and sum(len(batch.image_rows) for batch in batches) == 15
 
     batches.clear()
-    engine.complete(prompts[:1] * 6, Sampling(2, lanes=lanes))
+    complete(engine, prompts[:1] * 6, SamplingParams(2, lanes=lanes))
     assert sum(len(batch.tokens) for batch in batches) == prompts[0].length + len(batches) - 1  # its last token again
 
 
 def test_endless_prompts_are_read_as_needed_in_flat_memory(tiny):
     engine, prompts = asked(load(tiny("qwen3_5")), [row("How many?", "?"), row("Is it?", "?")])
     numbers, held = count(), []
-    answers = whole_answers(engine.sample((prompts[number % 2] for number in numbers), Sampling(2, lanes=4)))
+    answers = engine.complete((prompts[number % 2] for number in numbers), SamplingParams(2, lanes=4))
     for _ in range(2):
         assert len(list(islice(answers, 12))) == 12
         mx.synchronize()
@@ -135,7 +136,7 @@ def test_a_step_is_queued_ahead_and_its_operations_do_not_grow_with_lanes(tiny, 
         queue(*arrays)
 
     def second_step(lanes):
-        tokens = engine.sample(prompts * (lanes // 2), Sampling(8, temperature=1))
+        tokens = engine.sample(prompts * (lanes // 2), SamplingParams(8, temperature=1))
         list(islice(tokens, lanes))
         operations.clear()
         with monkeypatch.context() as patch:
@@ -150,7 +151,7 @@ def test_a_step_is_queued_ahead_and_its_operations_do_not_grow_with_lanes(tiny, 
 def test_a_step_does_not_copy_the_cache(tiny, monkeypatch):
     monkeypatch.setattr(cache, "GROWTH", 8192)
     engine, prompts = asked(load(tiny("qwen2_vl")), [row("How many are there?", "?"), row("Is it?", "?")])
-    tokens = engine.sample(prompts, Sampling(8))
+    tokens = engine.sample(prompts, SamplingParams(8))
     next(tokens)
     mx.synchronize()
     held = mx.get_active_memory()

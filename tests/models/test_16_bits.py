@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import mlx.core as mx
 import numpy as np
 import pytest
-from support.ours import loss_and_gradients, metrics, train, tuned
+from support.ours import complete, log_probabilities, loss_and_gradients, metrics, train, tuned
 from support.rows import picture, ragged_rows
 from support.tiny import EVERY_FAMILY
 
 from mlx_vlmtrain import Collator
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.inference.sampler import Sampling
+from mlx_vlmtrain.inference.sampler import SamplingParams
 from mlx_vlmtrain.ingest import read
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.preprocessing.prepare import prepare_all
@@ -78,7 +78,7 @@ def results(folder, dtype):
         engine=engine,
         prompt=example_builder.prompt(examples[1].conversation.turns[:-1], examples[1].images, False),
         example=examples[1],
-        losses=np.concatenate([values for (values,) in engine.log_probabilities(examples)]),
+        losses=log_probabilities(engine, examples),
         gradients={
             part: np.concatenate([gradients[name].ravel() for name in sorted(gradients) if name.startswith(part)])
             for part in ("tower", "projector", "decoder")
@@ -98,7 +98,7 @@ def test_losses_gradients_and_answers(tiny, family, dtype):
     routes = Routes()
     with routing(routes.record):
         found = results(tiny(family), dtype)
-    (answer,) = found.engine.complete([found.prompt], Sampling(found.example.targets))
+    (answer,) = complete(found.engine, [found.prompt], SamplingParams(found.example.targets))
     answer = list(takewhile(lambda token: token != found.prompt.image_token_id, answer))
     with routing(routes.record):
         found.engine.logits(with_answer(found.example, answer))

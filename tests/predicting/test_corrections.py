@@ -206,7 +206,7 @@ def test_unchecked_rows_stop_a_run_and_never_validate(model, tiny, monkeypatch, 
         model.predict(pictures(24), "answers.jsonl", **ASK)
     rows = [line | {"checked": number in checked} for number, line in enumerate(lines("answers.jsonl"))]
     assert_refused(lambda: Trainer(tiny("qwen2_vl"), rows), f"{24 - len(checked)} row", "nobody has checked")
-    splits = Trainer(tiny("qwen2_vl"), rows, {"unchecked": choice, "seed": seed})._job.splits
+    splits = Trainer(tiny("qwen2_vl"), rows, {"unchecked": choice, "seed": seed})._run.splits
     trained, held = (
         {example.conversation.where.row - 1 for example in part} for part in (splits.train, splits.validation)
     )

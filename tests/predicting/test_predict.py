@@ -19,7 +19,7 @@ from mlx_vlmtrain import InputError, load, predict
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.inference.generator import Generator
 from mlx_vlmtrain.ingest import ReadOptions, read
-from mlx_vlmtrain.predicting import forecast, labelling
+from mlx_vlmtrain.predicting import predictors
 
 
 @pytest.fixture(scope="module")
@@ -232,7 +232,7 @@ def test_the_same_command_continues_after_a_kill(model, tiny, monkeypatch):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(model, monkeypatch, on_cpu):
-    monkeypatch.setattr(labelling, "ROWS_A_ROUND", 24)
+    monkeypatch.setattr(predictors, "CHUNK_ROWS", 24)
     paths, peaks = pictures(96), []
     for count in (24, 96):
         mx.reset_peak_memory()
@@ -244,8 +244,8 @@ def test_memory_does_not_grow_with_the_rows(model, monkeypatch, on_cpu):
 def test_the_estimate_is_right_from_the_first_answers(monkeypatch):
     """16 prompts of a second each are read, and their answers take 4 seconds together."""
     now = [0.0]
-    monkeypatch.setattr(forecast.time, "monotonic", lambda: now[0])
-    estimate = forecast.Forecast(160)
+    monkeypatch.setattr(predictors.time, "monotonic", lambda: now[0])
+    estimate = predictors.Forecast(160)
     for is_first, seconds in [(True, 1)] * 16 + [(False, 4 / 64)] * 64:
         now[0] += seconds
         estimate.token(is_first)

@@ -113,7 +113,7 @@ def test_a_run_that_goes_on_from_an_old_one_holds_out_nothing_that_it_trained_on
     expected = restore(SECOND)
     Path("data").rename(folder)
     settings = {"adapter_path": expected["folders"]["finished"], "val_fraction": 0.6, "seed": 3}
-    held = Trainer("model", f"{folder}/questions.jsonl", settings)._job.splits.validation
+    held = Trainer("model", f"{folder}/questions.jsonl", settings)._run.splits.validation
     assert {str(row.conversation.where) for row in held} == set(expected["held out"]["finished"])
 
 

@@ -73,7 +73,7 @@ def test_a_finished_run_has_scores_and_a_gallery(tiny):
     own = trainer.evaluate(
         ROWS, max_rows=3, max_tokens=1, metrics={"<i>mine</i>": lambda *_: 0.125}, include_trained=True
     )
-    write_report(Path("run"), own, trainer._job.spec.pretrained.image_processor)
+    write_report(Path("run"), own, trainer._run.spec.pretrained.image_processor)
     assert "<i>mine</i>" in Page().text and "0.125" in Page().text and own.tuned["rows"] == 3
     assert "run/report.html" in Page(result._repr_html_()).text and len(Page(own._repr_html_()).images) == 3
 
@@ -133,7 +133,7 @@ def test_trouble_in_writing_leaves_the_run_finished(tiny, monkeypatch, capsys):
 
 
 def test_one_update_skipped_updates_and_very_many(tiny):
-    image_processor = train(tiny("qwen2_vl"), ROWS, iters=1, report_rows=12)._job.spec.pretrained.image_processor
+    image_processor = train(tiny("qwen2_vl"), ROWS, iters=1, report_rows=12)._run.spec.pretrained.image_processor
     assert "no rows were held out" in Page().text and "<circle" in Page().html
     skipped = {**metrics("run")[0], "loss": None, "grad_norm": None, "skipped_rows": ["row 1"]}
 

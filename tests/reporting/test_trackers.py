@@ -88,7 +88,7 @@ def test_tensorboard_shows_each_step_once_after_a_kill_and_after_overwriting(run
 
 def wandb_history(file):
     """The rows in an offline run's log, which is LevelDB's: blocks of 32 KiB, in which a record may come in pieces."""
-    from wandb.proto.wandb_internal_pb2 import AdapterMetadata
+    from wandb.proto.wandb_internal_pb2 import Record
 
     data, at, pieces = file.read_bytes(), 7, b""
     while at + 7 <= len(data):
@@ -97,7 +97,7 @@ def wandb_history(file):
         _, size, kind = struct.unpack_from("<IHB", data, at)
         pieces, at = pieces + data[at + 7 : at + 7 + size], at + 7 + size
         if kind in (1, 4):  # whole, or the last piece
-            if items := AdapterMetadata.FromString(pieces).history.item:
+            if items := Record.FromString(pieces).history.item:
                 yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
             pieces = b""
 

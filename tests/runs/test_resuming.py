@@ -17,9 +17,10 @@ from support.survival import At, files, outcome, record, runs, saved_steps  # no
 
 from mlx_vlmtrain import InputError, TrainingError, load, lora
 from mlx_vlmtrain.cli import run_command
-from mlx_vlmtrain.training import loop
+from mlx_vlmtrain.training import checkpointer
+from mlx_vlmtrain.training.batch_source import DatasetSource
+from mlx_vlmtrain.training.distributed import ProcessGroup
 from mlx_vlmtrain.training.learner import Learner
-from mlx_vlmtrain.training.ranks import ProcessGroup
 
 
 def pause(runs, step, **settings):
@@ -85,8 +86,8 @@ def test_a_kill_before_any_rename_or_removal_costs_nothing(runs, monkeypatch):
 
 def test_the_last_few_checkpoints_and_the_best_are_kept(runs, monkeypatch):
     scripted = iter([3.0, float("nan"), 4.0, 1.0, 2.0, 1.0])
-    monkeypatch.setattr(Learner, "measure", lambda *_, **__: {"loss": next(scripted)})
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)  # so the clock asks for those that are not a best
+    monkeypatch.setattr(Learner, "evaluate", lambda *_, **__: {"loss": next(scripted)})
+    monkeypatch.setattr(checkpointer, "SAVE_SECONDS", 0)  # so the clock asks for those that are not a best
     runs.trainer(steps_per_save=100, steps_per_eval=1, keep_checkpoints=4).train()
     assert (saved_steps(), record()["progress"]["best_step"]) == ([3, 4, 5, 6], 4)
     assert files("run/best").items() < files("run/checkpoints/step-000004").items()
@@ -225,7 +226,7 @@ def test_lost_metrics_are_reported_and_do_not_change_the_result(runs, capsys):
 @pytest.fixture
 def poisoned(monkeypatch):
     """The set of updates whose gradient is infinite."""
-    steps, now, update = set(), [0], loop.Loop._update
+    steps, now, update = set(), [0], DatasetSource.batch
 
     def noting(self, step, *rest):
         now[0] = step
@@ -234,7 +235,7 @@ def poisoned(monkeypatch):
     def summed(_, tensors):
         return {name: x + float("inf") for name, x in tensors.items()} if now[0] in steps else tensors
 
-    monkeypatch.setattr(loop.Loop, "_update", noting)
+    monkeypatch.setattr(DatasetSource, "batch", noting)
     monkeypatch.setattr(ProcessGroup, "sum_tensors", summed)
     return steps
 

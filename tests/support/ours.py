@@ -88,3 +88,12 @@ def frozen_batch(model, rows):
     loaded = loaded_of(model)
     examples = prepare_all(read(rows), loaded.spec.example_builder, None).examples
     return loaded.engine.batch(loaded.engine.pack(examples, freeze_prefixes=True))
+
+
+def complete(engine, prompts, params):
+    """The tokens of each prompt's answer, without the stop token."""
+    return [completion.text_tokens for completion in sorted(engine.complete(prompts, params))]
+
+
+def log_probabilities(engine, examples):
+    return np.concatenate(list(engine.log_probabilities([engine.pack(examples)])))

@@ -4,7 +4,7 @@ import numpy as np
 
 from mlx_vlmtrain import Trainer
 from mlx_vlmtrain.training.learner import Learner
-from mlx_vlmtrain.training.rewards.reward import Answers, Stage
+from mlx_vlmtrain.training.rewards.base import Answers, TrainerState
 from support.ours import train
 from support.rows import picture, ragged_rows
 
@@ -30,15 +30,15 @@ def practise(folder, rows, **settings):
 
 
 def job(tiny, rows, family="qwen2_vl", **settings):
-    return Trainer(tiny(family), rows, {"algorithm": "grpo", "val_fraction": 0, **settings})._job
+    return Trainer(tiny(family), rows, {"algorithm": "grpo", "val_fraction": 0, **settings})._run
 
 
 def answers(job, texts, row=0):
-    return Answers(job.splits.train[row], texts, [[]] * len(texts), Stage(0, 1, 0))
+    return Answers(job.splits.train[row], texts, [[]] * len(texts), TrainerState(0, 1, 0))
 
 
 def scored(job, texts, row=0):
-    return job.practice.panel.scores(answers(job, texts, row))
+    return job.rollouts.reward.scores(answers(job, texts, row))
 
 
 class Listener:

@@ -17,8 +17,9 @@ sys.modules["torch"] = None  # halves the time to start
 from mlx_vlmtrain import lora  # noqa: E402
 from mlx_vlmtrain.api.trainer import Trainer  # noqa: E402
 from mlx_vlmtrain.cli import run_command  # noqa: E402
-from mlx_vlmtrain.training.loop import Loop  # noqa: E402
-from mlx_vlmtrain.training.ranks import ProcessGroup  # noqa: E402
+from mlx_vlmtrain.training.batch_source import DatasetSource  # noqa: E402
+from mlx_vlmtrain.training.distributed import ProcessGroup  # noqa: E402
+from mlx_vlmtrain.training.rl.rollouts import RolloutSource  # noqa: E402
 
 import mlx.core as mx  # noqa: E402  # isort: skip
 
@@ -51,7 +52,8 @@ def before(owner, name, hook):
 
 
 before(Trainer, "_load", lambda *_: reach("load"))
-before(Loop, "_update", lambda _, step, *__: reach(step))
+for source in (DatasetSource, RolloutSource):
+    before(source, "batch", lambda _, step: reach(step))
 before(ProcessGroup, "sum_tensors", poison)
 mx.set_default_device(mx.cpu)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be running under nohup

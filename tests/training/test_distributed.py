@@ -29,7 +29,7 @@ from support.survival import (  # noqa: F401
 )
 
 from mlx_vlmtrain import InputError
-from mlx_vlmtrain.training import ranks
+from mlx_vlmtrain.training import distributed as ranks
 
 
 def assert_same_losses(folder, expected):
@@ -165,7 +165,7 @@ def test_under_mlx_launch_the_outcome_is_in_the_folder(runs):
 def test_only_rank_0_has_the_model_of_a_run_that_was_finished_already(runs, monkeypatch):
     trainer = runs.trainer(output_path=runs.unbroken)
     trainer.train()
-    monkeypatch.setattr(trainer._ranks, "rank", 1)
+    monkeypatch.setattr(trainer._run.group, "rank", 1)
     with pytest.raises(InputError, match="which only rank 0 has"):
         _ = trainer.model
 

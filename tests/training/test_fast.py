@@ -70,7 +70,7 @@ def test_the_result_does_not_depend_on_what_was_cached(on_cpu, tiny, computed, f
     assert work == (4, 4)
     assert run("warm", cache_dir="cache")[1:] == (cold, (0, 0))
     assert run("uncached", cache=False)[1:] == (cold, (8, 8))
-    features, prefixes = trainer._job.cache_needs()
+    features, prefixes = trainer._run.cache_needs()
     # The features come first, and two of the four prefixes fit beside them.
     assert run("full", cache_dir="small", cache_size_gb=(features + 0.7 * prefixes) / 1e9)[1:] == (cold, (6, 4))
     for file in Path("cache").glob("features-v1/*"):

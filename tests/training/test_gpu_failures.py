@@ -43,7 +43,7 @@ def fail(patch, owner, name, text, call=1):
     ("owner", "name", "call", "text", "saved"),
     [
         (Engine, "forward", 6, OUT_OF_MEMORY, [3, 4]),  # inside the gradient of update 5
-        (Learner, "measure", 1, TIMEOUT, [3]),
+        (Learner, "evaluate", 1, TIMEOUT, [3]),
         (Learner, "_set_parameters", None, OUT_OF_MEMORY, [3]),  # half of update 5 is applied
         (mx, "synchronize", 5, TIMEOUT, [3]),  # update 5 seemed to be applied
     ],
@@ -53,7 +53,7 @@ def test_a_failure_saves_the_last_whole_update_and_the_rerun_is_exact(runs, owne
     with pytest.MonkeyPatch.context() as patch:
         trainer = runs.trainer(**SELDOM_SAVED)
         if call is None:
-            patch.setattr(optimizer, "UPDATE_BYTES", trainer._job.memory.footprint.trained * 6 // 10)  # two buckets
+            patch.setattr(optimizer, "UPDATE_BYTES", trainer._run.memory.footprint.trained * 6 // 10)  # two buckets
             call = 1 + 4 * 2 + 2  # one call restores the start
         fail(patch, owner, name, text, call)
         with pytest.raises(TrainingError, match=r"max_memory_gb.*continues from its last checkpoint"):

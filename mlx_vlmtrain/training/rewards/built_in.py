@@ -12,11 +12,11 @@ from ...data.grounding import NO_OBJECTS, read_boxes
 from ...data.image_processor import ImageProcessor
 from ...data.tokens import references_of
 from ...errors import InputError
-from ...inference.schema import Schema
+from ...inference.constraints import Schema
 from ...metrics.answers import FENCED, folded, json_fields, score_answer
 from ...metrics.boxes import overlap
 from ...preprocessing.findings import look_like_classes
-from .reward import Answers
+from .base import Answers
 
 # The kinds of row that each can score. A row with no reference is of the kind "none".
 _KINDS = {
@@ -46,7 +46,7 @@ def suited_to(examples: Sequence[Example]) -> list[str]:
     return list(dict.fromkeys(name for kind in dict.fromkeys(kinds) for name in suited.get(kind, ())))
 
 
-class BuiltIn:
+class BuiltInReward:
     """It scores what follows any reasoning."""
 
     def __init__(self, name: str, image_processor: ImageProcessor, schema: Schema | None, is_named: bool) -> None:

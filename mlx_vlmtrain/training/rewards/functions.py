@@ -9,9 +9,10 @@ import reprlib
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,8 @@ from ...data.conversation import Conversation, Turn
 from ...errors import InputError
 from ...ingest.columns import listed
 from ...media.videos import Video
-from .compute_score import answer_argument, calls_for, score_in
-from .reward import Answers, RewardFault
-from .sibling_modules import Neighbours
+from .base import Answers, RewardError
+from .sibling_modules import SiblingModules
 
 Function = Callable[..., Any]
 
@@ -33,14 +33,14 @@ def name_of(function: str | Function) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def functions_in(path: Path, neighbours: Neighbours) -> dict[str, Function]:
+def functions_in(path: Path, siblings: SiblingModules) -> dict[str, Function]:
     """Runs the file."""
     spec = importlib.util.spec_from_file_location(f"_rewards_{path.stem}", path)
     if not (path.is_file() and spec and spec.loader):
         raise InputError(f"--reward-functions-file {path} is not a Python file. Give one that ends with .py.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        with neighbours.importable():  # never from stale bytecode, since users edit it
+        with siblings.importable():  # never from stale bytecode, since users edit it
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         fix = "Install that module, or remove its import" if isinstance(error, ModuleNotFoundError) else "Correct it"
@@ -73,11 +73,11 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-class UsersFunction:
-    def __init__(self, name: str, function: Function, columns: Sequence[str], neighbours: Neighbours | None) -> None:
+class RewardFunction:
+    def __init__(self, name: str, function: Function, columns: Sequence[str], siblings: SiblingModules | None) -> None:
         """`columns` are those of all the rows. A row that lacks one gives None. A class is called as ms-swift does."""
         self.name, self._columns, self._is_class = name, columns, inspect.isclass(function)
-        self._imports = neighbours.importable if neighbours else nullcontext
+        self._imports = siblings.importable if siblings else nullcontext
         self._function = self._instance_of(function) if self._is_class else function
         parameters = _parameters(self._function)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -102,7 +102,7 @@ class UsersFunction:
                 if argument
                 else "a list with a finite number, or None,"
             )
-            raise RewardFault(
+            raise RewardError(
                 f"The reward {self.name} returned {reprlib.repr(result)} for the {len(answers.texts)} answers to "
                 f"{row.where}. It must return {wanted} for each."
             )
@@ -150,7 +150,7 @@ class UsersFunction:
                     result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
                 return result
         except (Exception, SystemExit) as error:
-            raise RewardFault(
+            raise RewardError(
                 f"The reward {self.name} failed on {answers.example.conversation.where}, with the answers "
                 f"{reprlib.repr(list(answers.texts))}: {_described(error)}."
             ) from error
@@ -215,3 +215,44 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True, name="rewards").start()
     return loop
+
+
+# JOINED: Call a `compute_score` that was written for EasyR1 or verl as those trainers call it.
+
+# The arguments that hold an answer: EasyR1's, its earlier ones, and verl's. In the plural, each takes a whole group.
+_ANSWER_ARGUMENTS = ("reward_input", "predict", "predict_str", "solution_str")
+_SCORE_KEYS = ("overall", "score")  # EasyR1's and verl's
+
+
+def answer_argument(parameters: Collection[str]) -> str | None:
+    """Returns the one that takes the answers, if these are the parameters of such a function."""
+    found = (name for name in parameters if name.removesuffix("s") in _ANSWER_ARGUMENTS)
+    return None if "completions" in parameters else next(found, None)
+
+
+def calls_for(argument: str, answers: Answers, cells: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns the arguments of one call for each answer, or of one for them all if `argument` is a plural."""
+    rule = cells.get("reward_model")  # where verl's rows have their reference
+    truths = (rule.get("ground_truth") if isinstance(rule, Mapping) else None, cells.get("ground_truth"))
+    truth = next((value for value in truths if value is not None), cells["answer"])
+    shared = {
+        "ground_truth": truth,
+        "data_source": cells.get("data_source"),
+        "extra_info": cells.get("extra_info") or {},
+    }
+    name, calls = argument.removesuffix("s"), []
+    for text, tokens in zip(answers.texts, answers.tokens):
+        whole = {"response": text, "response_length": len(tokens), "ground_truth": truth}
+        calls.append({name: whole if name == "reward_input" else text, **shared})
+    return calls if name == argument else [{f"{key}s": [call[key] for call in calls] for key in calls[0]}]
+
+
+def score_in(result: Any, answers: Answers) -> Any:
+    """Returns one answer's score. The other numbers of a dict are logged."""
+    key = next((key for key in _SCORE_KEYS if key in result), None) if isinstance(result, Mapping) else None
+    if key is None:
+        return result
+    for name, value in result.items():
+        if name != key and isinstance(value, Real):
+            answers.metrics.setdefault(str(name), []).append(float(value))
+    return result[key]

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
-
 from ...adapters.adapter_file import AdapterFiles
 from ...adapters.tuning import base_tensors
 from ...data.collate import pack
@@ -15,26 +13,13 @@ from ...data.example_builder import ExampleBuilder
 from ...data.tokens import GUARD
 from ...errors import BaseModelError, InputError, RowError
 from ...inference.engine import Engine
-from ...inference.sampler import require_finite
+from ...inference.generator import reward_scores
 from ...loader import ModelSpec, build_lazy, describe, load_model
 from ...memory.footprint import Footprint
-from ...memory.planning import fitting_runs, largest_rows
+from ...memory.planning import largest_rows
 from ...models.network import Network
 from ...models.tensors import Tensors
-from .reward import Answers
-
-
-def scores_of(engine: Engine, footprint: Footprint, room: int, sequences: Sequence[TokenSequence]) -> list[float]:
-    """A reward model's score of each whole sequence, in passes that need no more than `room` bytes."""
-    scored = [sequence.for_scoring() for sequence in sequences]
-
-    def fits(run: Sequence[TokenSequence]) -> bool:
-        return footprint.measuring(pack(run, engine.image_processor, share_prefixes=True)) <= room
-
-    passes = (pack(run, engine.image_processor, share_prefixes=True) for run in fitting_runs(scored, fits))
-    scores = np.concatenate([np.array(engine.read(packing).scores) for packing in passes])
-    require_finite(scores, engine.network)
-    return scores.tolist()
+from .base import Answers
 
 
 class RewardModel:
@@ -96,7 +81,7 @@ class RewardModel:
             with suppress(RowError):
                 sequences[reply] = _answered(example_builder, seen.conversation.turns[:-1], seen.images, reply)
         readable = {reply: item for reply, item in sequences.items() if item.length <= example_builder.capacity.context}
-        scores = scores_of(self._engine, self._footprint, self._room, list(readable.values())) if readable else []
+        scores = reward_scores(self._engine, self._footprint, self._room, list(readable.values())) if readable else []
         return list(map(dict(zip(readable, scores)).get, replies))
 
     def _shared(self, policy: Network, own: Network) -> Tensors:

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 
-class Neighbours:
+class SiblingModules:
     """They are imported afresh for each run, and are its own: two folders may each have a helper.py."""
 
     def __init__(self, folder: Path) -> None:

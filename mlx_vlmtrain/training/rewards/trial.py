@@ -10,9 +10,9 @@ from ...data.example import Example
 from ...data.render import Renderer
 from ...errors import InputError
 from ...system.console import warn
-from .functions import UsersFunction
-from .panel import CompositeReward
-from .reward import Answers, Reward, RewardFault, Stage
+from .base import Answers, Reward, RewardError, TrainerState
+from .composite import CompositeReward
+from .functions import RewardFunction
 
 STRAY_ANSWER = "I am not sure."  # as sampling gives them: a function has to cope with any text
 SHOWN_CHARACTERS = 80
@@ -24,7 +24,7 @@ class _Sample(NamedTuple):
 
 
 def try_rewards(
-    panel: CompositeReward,
+    composite: CompositeReward,
     renderer: Renderer,
     example: Example,
     thinks: bool,
@@ -43,25 +43,25 @@ def try_rewards(
         written.insert(0, sequence.ids[sequence.is_target].tolist())
     samples = [_Sample((opening + vocabulary.decode(tokens[:-1])).strip(), tokens) for tokens in written]
 
-    stage = Stage(0, steps, 0.0)
+    stage = TrainerState(0, steps, 0.0)
 
     def scores(reward: Reward, start: int) -> list[float | None]:
         texts, tokens = zip(*islice(cycle(samples), start, start + group_size))
         return list(reward(Answers(example, texts, tokens, stage)))
 
     paid: dict[Reward, np.ndarray] = {}
-    for reward, weight in zip(panel.rewards, panel.weights):
-        if reward is panel.model:  # it needs its weights
+    for reward, weight in zip(composite.rewards, composite.weights):
+        if reward is composite.model:  # it needs its weights
             continue
         try:
             values = scores(reward, 0)
-        except RewardFault as fault:
-            assert isinstance(reward, UsersFunction)
+        except RewardError as fault:
+            assert isinstance(reward, RewardFunction)
             raise InputError(
                 f"{fault} {reward.what_it_gets(row)} Correct the function: it has to score any text. If it is no "
                 "reward, name those that are with --reward-functions."
             ) from fault.__cause__
-        with suppress(RewardFault):  # smaller groups take more calls, which serve only the comparison
+        with suppress(RewardError):  # smaller groups take more calls, which serve only the comparison
             while row.is_answered and len(values) < len(samples) and not _is_settled(values, weight):
                 values += scores(reward, len(values))
         if row.is_answered and weight and values[1:] and None not in values:
@@ -69,7 +69,7 @@ def try_rewards(
     for reward, own in paid.items():
         # A penalty may rank the reference last, as one on length does, so long as the sum puts that right.
         is_outweighed = np.ptp(own) and _prefers_reference(np.sum(list(paid.values()), axis=0))
-        if isinstance(reward, UsersFunction) and not _prefers_reference(own) and not is_outweighed:
+        if isinstance(reward, RewardFunction) and not _prefers_reference(own) and not is_outweighed:
             text = samples[0].text
             shown = text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]} …"
             warn(

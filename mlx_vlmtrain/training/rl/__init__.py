@@ -1,1 +1,1 @@
-"""Learning from the model's own answers: sample them, score them, and hand them to the learner."""
+"""Makes the batches of GRPO and PPO. rollouts.py samples answers and scores them, as plan.py has settled."""

@@ -9,16 +9,17 @@ from ...config import TrainConfig
 from ...data.batch_sampler import BatchSampler
 from ...data.conversation import THINK, Place
 from ...data.example import Example, TokenSequence
-from ...inference.sampler import Sampling
+from ...inference.engine import Engine
+from ...inference.planning import InferencePlan
+from ...inference.sampler import SamplingParams
 from ...loader import ModelSpec
 from ...memory.footprint import Footprint
 from ...memory.planning import MemoryPlan, largest, largest_rows
-from ...memory.scoring import ScoringPlan
-from ...models.head import Distribution
+from ...models.head import Distribution, ScoreHead
 from ...models.network import Network
+from ...objectives.base import PolicyGradientObjective
 from ...system.console import warn
-from ..objectives.policy import GRPO, PPO, Policy
-from ..rewards.panel import CompositeReward, choose_panel
+from ..rewards.composite import CompositeReward, choose_rewards
 from ..rewards.reward_model import RewardModel
 from ..rewards.trial import try_rewards
 
@@ -30,12 +31,13 @@ class Prompt(NamedTuple):
     opening: str  # the start of the answer that the template has written: the mark that opens its reasoning
 
 
-class PracticePlan:
+class RolloutPlan:
     """A row is an index into `examples`."""
 
     def __init__(
         self,
         config: TrainConfig,
+        objective: PolicyGradientObjective,
         spec: ModelSpec,
         network: Network,
         examples: Sequence[Example],
@@ -44,7 +46,7 @@ class PracticePlan:
     ) -> None:
         """`network` is an outline with its tuning applied."""
         example_builder, self.config, self.examples = spec.example_builder, config, examples
-        self.objective: Policy = GRPO(config) if config.algorithm == "grpo" else PPO(config)
+        self.objective = objective
         self.vocabulary = example_builder.renderer.vocabulary
         self.distribution = Distribution(
             config.temperature, example_builder.renderer.sampled_tokens(example_builder.capacity.vocabulary)
@@ -53,14 +55,14 @@ class PracticePlan:
         _check_thinking(examples, self.prompts, spec, config)
         most = config.max_completion_length
         model = RewardModel(reward_model, spec, network, examples, most) if reward_model else None
-        self.panel: CompositeReward = choose_panel(config, example_builder, examples, model)
+        self.reward: CompositeReward = choose_rewards(config, example_builder, examples, model)
         row = next((row for row, example in enumerate(examples) if example.conversation.is_answered), 0)
         tried = self.prompts[row]
         try_rewards(
-            self.panel, example_builder.renderer, examples[row], tried.thinks, tried.opening, config.group_size, steps
+            self.reward, example_builder.renderer, examples[row], tried.thinks, tried.opening, config.group_size, steps
         )
         # A copy of whole weights is kept only if the loss needs it. That of adapters is small, and gives a KL curve.
-        self.has_reference = bool(config.beta) or bool(spec.tuning and spec.tuning.kind != "full")
+        self.has_reference = bool(objective.beta) or bool(spec.tuning and spec.tuning.kind != "full")
 
         self._asked = [replace(example, sequences=(own.prompt,)) for example, own in zip(examples, self.prompts)]
         heaviest = largest_rows(self._asked)
@@ -73,11 +75,19 @@ class PracticePlan:
         self.memory = MemoryPlan(
             footprint, example_builder.image_processor, alone, config, other_work=model.room_for(1) if model else 0
         )
-        self._scoring = ScoringPlan(network, example_builder.capacity.context, footprint.resident, config.max_memory_gb)
+        self._scoring = InferencePlan(
+            network, example_builder.capacity.context, footprint.resident, config.max_memory_gb
+        )
         for row in heaviest:
             self.sampling([row])
 
-    def sampling(self, rows: Sequence[int]) -> tuple[Sampling, ScoringPlan]:
+    def engine_for(self, engine: Engine) -> Engine:
+        """Returns the engine to train with, which has the logits that are sampled from, and any value head."""
+        width = engine.network.decoder.embed_tokens.inputs
+        value_head = ScoreHead(width) if self.objective.needs_values else None
+        return replace(engine, distribution=self.distribution, score_head=value_head)
+
+    def sampling(self, rows: Sequence[int]) -> tuple[SamplingParams, InferencePlan]:
         """For all the answers to these rows at once, if they fit. Sample where the plan is `enforced`."""
         config = self.config
         asked = [self.prompts[row] for row in rows for _ in range(config.group_size)]
@@ -89,12 +99,14 @@ class PracticePlan:
 
     def peak(self, plan: BatchSampler, steps: int) -> tuple[int, int]:
         """As `MemoryPlan.peak`, if every answer reached the limit."""
-        config, memory, model = self.config, self.memory, self.panel.model
+        config, memory, model = self.config, self.memory, self.reward.model
         scoring = min(model.room_for(config.group_size), memory.room) if model else 0
         peaks, parts = [memory.footprint.resident + scoring], []
         for rows in largest(self._asked, [plan.update(step) for step in range(1, steps + 1)]):
             groups = [self.imagined(row, config.group_size, config.max_completion_length) for row in rows]
-            pieces = [replace(group, sequences=tuple(run)) for group in groups for run in memory.runs(group.sequences)]
+            pieces = [
+                replace(group, sequences=tuple(run)) for group in groups for run in memory.split_group(group.sequences)
+            ]
             split = memory.split(pieces, range(len(pieces)))
             peaks += [self.sampling(rows)[1].peak, *map(memory.peak_of, split)]
             parts.append(len(split))

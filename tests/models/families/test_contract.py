@@ -11,7 +11,17 @@ import pytest
 from support.consumers import assert_each_consumer_has_our_loss, row_for_mlx_vlm
 from support.mlx_vlm_oracle import convert, mlx_vlm_logits
 from support.oracle import Oracle
-from support.ours import assert_close, batch_of, frozen_batch, loss_and_gradients, losses, metrics, train, tuned
+from support.ours import (
+    assert_close,
+    batch_of,
+    complete,
+    frozen_batch,
+    loss_and_gradients,
+    losses,
+    metrics,
+    train,
+    tuned,
+)
 from support.peft_oracle import assert_fast_matches_peft, mirror
 from support.rows import picture, questions, ragged_rows, row
 from support.tiny import EVERY_FAMILY, quick_for
@@ -19,7 +29,7 @@ from support.tiny import EVERY_FAMILY, quick_for
 from mlx_vlmtrain import Collator, load
 from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.data.grounding import read_boxes
-from mlx_vlmtrain.inference.sampler import Ending, Sampling
+from mlx_vlmtrain.inference.sampler import SamplingParams, StoppingCriteria
 from mlx_vlmtrain.ingest import ReadOptions, read
 from mlx_vlmtrain.kernels import banded_attention, checkpointing, device
 from mlx_vlmtrain.models.pretrained.weights import linears
@@ -126,13 +136,13 @@ def test_on_a_gpu_attention_is_fused_and_exact(tiny, family, monkeypatch, use_gp
 @each_kind_of_layer
 def test_answers_do_not_depend_on_who_shares_the_batch(tiny, family):
     loaded = loaded_of(load(tiny(family)))
-    engine = replace(loaded.engine.for_inference(), ending=Ending(frozenset(), 4096))
+    engine = replace(loaded.engine.for_inference(), stopping=StoppingCriteria(frozenset(), 4096))
     examples = prepare_all(read([*questions()[:4], ragged_rows()[0]]), loaded.spec.example_builder, None).examples
     prompts = [
         loaded.spec.example_builder.prompt(example.conversation.turns[:-1], example.images) for example in examples
     ]
-    alone = [engine.complete([prompt], Sampling(4))[0] for prompt in prompts]
-    assert engine.complete(prompts, Sampling(4, lanes=3)) == alone
+    alone = [complete(engine, [prompt], SamplingParams(4))[0] for prompt in prompts]
+    assert complete(engine, prompts, SamplingParams(4, lanes=3)) == alone
 
 
 @each_kind_of_layer

@@ -29,7 +29,7 @@ from mlx_vlmtrain.metrics.boxes import overlap
 )
 def test_the_rewards_suit_the_answers(tiny, references, names):
     rows = [row | {"answer": answer} for row, answer in zip(asked(len(references)), references)]
-    assert list(job(tiny, rows).practice.panel.description()) == names
+    assert list(job(tiny, rows).rollouts.reward.description()) == names
 
 
 def test_text_and_json_are_scored_as_evaluate_scores_them(tiny):
@@ -107,8 +107,8 @@ def test_functions_that_share_a_name_are_recorded_apart(tiny):
     functions = [lambda completions: [0] * len(completions), lambda completions: [1] * len(completions), anls]
     config = {"algorithm": "grpo", "val_fraction": 0, "reward_functions": functions}
     trainer = Trainer(tiny("qwen2_vl"), asked(1), config)
-    assert scored(trainer._job, ["red"]) == [{"<lambda>": 0, "<lambda>_2": 1, "anls_3": 2}]
-    assert trainer._run._record.config["reward_functions"] == ("<lambda>", "<lambda>_2", "anls_3")
+    assert scored(trainer._run, ["red"]) == [{"<lambda>": 0, "<lambda>_2": 1, "anls_3": 2}]
+    assert trainer._run.record.config["reward_functions"] == ("<lambda>", "<lambda>_2", "anls_3")
 
 
 def test_each_file_has_its_own_neighbours_as_they_are_now(tiny):
@@ -206,7 +206,7 @@ def test_a_run_is_evaluated_on_the_rows_that_it_held_out(tiny):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda completions: [int(text) for text in completions], r"failed on row 1, .* ValueError.*test_reward_f"),
+        (lambda completions: [int(text) for text in completions], r"failed on row 1, .* ValueError.*test_functions"),
         (lambda completions: 1.0, r"returned 1.0 for the 2 answers to row 1"),
         (lambda completions: [1.0], r"returned \[1.0\] for the 2"),
         (lambda completions: ["1", "0"], r"returned \['1', '0'\]"),

@@ -49,7 +49,7 @@ def test_sft_then_a_336_pixel_reward_model_then_ppo_of_a_224_pixel_policy(tiny):
     assert last > first + 1
     assert trainer.model.generate("Colour?", [picture(56, 56, 4)], max_tokens=2) == "red"
     (seen,) = {
-        image.geometry.tokens for own in trainer._job.practice.panel.model._prompts.values() for image in own.images
+        image.geometry.tokens for own in trainer._run.rollouts.reward.model._prompts.values() for image in own.images
     }
     assert (trainer.check().image_tokens["max"], seen) == (256, 576)
 
@@ -91,7 +91,7 @@ def test_another_family_is_judged_on_its_text(tiny, judge):
 def test_one_base_is_held_once(tiny, judge, settings):
     class Compare(Callback):
         def on_update(self, metrics):
-            networks = trainer.model.network, trainer._job.practice.panel.model._engine.network
+            networks = trainer.model.network, trainer._run.rollouts.reward.model._engine.network
             with without_adapters(networks[0]), without_adapters(networks[1]):
                 ours, theirs = (dict(tree_flatten(network.parameters())) for network in networks)
             shared.update({name: tensor.nbytes for name, tensor in theirs.items() if ours.get(name) is tensor})
@@ -169,7 +169,7 @@ def test_a_reward_model_is_never_shown_reasoning(tiny, judge):
 
 
 def test_an_answer_that_the_reward_model_cannot_read_has_no_reward(tiny, judge):
-    panel = job(tiny, asked(1), reward_model=judge, reward_functions=spread, reward_weights=[1, 2]).practice.panel
+    panel = job(tiny, asked(1), reward_model=judge, reward_functions=spread, reward_weights=[1, 2]).rollouts.reward
     assert panel.total({"spread": 0.5}) is None
     assert (panel.total({"spread": 0.5, "reward_model": -3}), panel.total({"reward_model": -3})) == (-5.5, -6)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from support.ours import adapter, assert_close, metrics
+from support.ours import adapter, assert_close, log_probabilities, metrics
 from support.rewards import SAMPLING, Listener, asked, count_calls, practise, prompts, spread, watch_gradients
 from support.rows import picture
 
@@ -43,7 +43,7 @@ def test_a_picture_is_encoded_once_and_a_prompt_is_computed_twice(tiny, monkeypa
     passes = count_calls(monkeypatch, Network, "__call__", lambda _, batch, *__: len(batch.packing.image_slots))
     lanes = count_calls(monkeypatch, Sampler, "_step", lambda sampler: len(sampler._answers))
     trainer = practise(tiny(family), prompts(), iters=1, cache=False, group_size=8)
-    images = [image for example in trainer._job.course.train for image in example.images]
+    images = [image for example in trainer._run.data.train for image in example.images]
     assert sum(encoded) == sum(len(image.geometry.crops) for image in images)
     assert passes == [sum(image.geometry.tokens for image in images)] * 2
     assert lanes[0] == 32 and len(lanes) <= 5
@@ -54,18 +54,18 @@ def test_control_tokens_are_never_sampled_and_the_rest_as_often_as_training_thin
     settings = {"group_size": 1500, "max_completion_length": 1, "temperature": 3, "learning_rate": 0, "iters": 1}
     trainer = practise(tiny("idefics3"), asked(1), reward_functions=[listener], **settings)
     counts = Counter(ids[0] for ids in listener.calls[0]["completion_ids"])
-    plan, vocabulary = trainer._job.practice, trainer._job.practice.vocabulary
+    plan, vocabulary = trainer._run.rollouts, trainer._run.rollouts.vocabulary
     assert [token for token in map(vocabulary.token, counts) if not token or re.fullmatch("<.+>", token)] in (
         [],
         ["<end_of_utterance>"],
     )
 
     engine = Engine(
-        trainer.model.network, trainer._job.spec.example_builder.image_processor, None, distribution=plan.distribution
+        trainer.model.network, trainer._run.spec.example_builder.image_processor, None, distribution=plan.distribution
     )
     example, tokens = plan.examples[0], np.flatnonzero(plan.distribution.allowed)
     each = type(example)(example.conversation, tuple(plan.prompts[0].prompt.continued([token]) for token in tokens))
-    chances = np.exp(np.concatenate(engine.log_probabilities([each])[0]))
+    chances = np.exp(log_probabilities(engine, [each]))
     assert chances.sum() == pytest.approx(1, abs=1e-4)
     likely = np.argsort(chances)[-30:]
     assert sum(counts[token] for token in tokens[likely]) / 1500 == pytest.approx(chances[likely].sum(), abs=0.04)
@@ -76,10 +76,10 @@ def test_equal_groups_cost_no_backward_pass_and_stay_in_the_divisor(tiny, monkey
         return spread(**given) if number[0] == 0 else [1.0] * len(number)
 
     rows = [row | {"number": number} for number, row in enumerate(asked(4))]
-    lessons = count_calls(monkeypatch, Learner, "gradients", lambda _, lessons, *rest: (len(lessons), rest[-1]))
+    calls = count_calls(monkeypatch, Learner, "gradients", lambda _, datums, count, *rest: (len(datums), count))
     practise(tiny("qwen2_vl"), rows, reward_functions=[only_the_first], iters=1)
     (line,) = metrics("run")
-    assert lessons == [(1, line["tokens"])] and line["tokens"] == 16 * line["completion_length"]
+    assert calls == [(1, line["tokens"])] and line["tokens"] == 16 * line["completion_length"]
     assert line["equal_groups"] == 0.75
 
 
@@ -182,13 +182,13 @@ def test_the_report_has_the_curves_and_the_answers(tiny):
         ({"temperature": 0}, "above 0"),
         ({"gamma": 1.5}, "at most 1"),
         ({"algorithm": "dpo", "beta": 0}, "beta must be above 0"),
-        ({"algorithm": "sft", "reward_model": "runs/judge"}, "reward_model is for sampled answers"),
+        ({"algorithm": "sft", "reward_model": "runs/judge"}, "reward_model.* grpo or ppo"),
         ({"reward_weights": "heavy"}, "a list of numbers"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, message):
-    with pytest.raises(InputError, match=message):
-        TrainConfig(**{"algorithm": "grpo", **settings})
+    with pytest.raises(InputError, match=message):  # before the model or the data is looked at
+        Trainer("no-model", "no-data", {"algorithm": "grpo", **settings})
 
 
 def test_the_defaults_are_trls(tiny):
@@ -201,7 +201,7 @@ def test_the_defaults_are_trls(tiny):
 def test_room_for_the_answer_is_kept_by_shrinking_the_picture_and_never_by_cutting_it(tiny):
     rows = [{"image": picture(560, 560), "question": "Colour?", "answer": "red"}]
     settings = {"algorithm": "grpo", "max_seq_length": 300, "max_completion_length": 150}
-    (prompt,) = Trainer(tiny("qwen2_vl"), rows, settings)._job.practice.prompts
+    (prompt,) = Trainer(tiny("qwen2_vl"), rows, settings)._run.rollouts.prompts
     assert 100 < prompt.prompt.length <= 150
     with pytest.raises(InputError, match=r"row 1: it needs .* lower max_completion_length, which takes 250"):
         Trainer(tiny("qwen2_vl"), rows, settings | {"max_completion_length": 250})

@@ -1,0 +1,173 @@
+"""`predict` from its arguments to its file. All that can be refused is refused before the weights load."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..config import StrPath, TrainConfig, cache_folder
+from ..data.conversation import Conversation
+from ..errors import InputError
+from ..inference.constraints import OutputConstraint
+from ..inference.generator import Generator
+from ..ingest.questions import Row, read_questions
+from ..loader import LoadedModel, ModelSpec
+from ..media.image_sources import FileImage, RemoteImage
+from ..media.videos import Video
+from ..preprocessing.loading import read_as_trained
+from ..preprocessing.prepare import inspected, page_by_page
+from ..results import originals
+from ..system import macos
+from ..system.console import counted, warn
+from ..system.files import check_output
+from ..system.journal import Journal, digest_of, opened_journal
+from ..system.own_files import journal_of
+from ..unused_inputs import UnusedInputs
+from .output import SUFFIXES, Output
+from .predictors import Predictor, Result, RewardPredictor
+
+
+def predict(
+    spec: ModelSpec,
+    load: Callable[[], LoadedModel],
+    data: Any,
+    output_path: StrPath | None,
+    config: TrainConfig,
+    *,
+    form: OutputConstraint,
+    max_tokens: int,
+    thinking: bool | None,
+    per_page: bool,
+) -> Iterator[Result]:
+    """With `thinking` None, the model thinks if its training answers did. `config.overwrite` starts the file afresh."""
+    thinking = spec.record.answers_think if thinking is None else thinking
+    path = None if output_path is None else Path(output_path).expanduser()
+    if path and path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--output-path {path} names no format. End it with .csv or .jsonl.")
+    options = read_as_trained(spec.record, config)
+    options = replace(options, prompt=options.prompt or spec.record.question)
+    if path and journal_of(path).exists():  # in the data's folder, an edited file would be taken for its table
+        options = replace(options, ignore=(*options.ignore, path.name))
+    rows, files, warnings = read_questions(data, options, to_judge=spec.record.is_reward_model)
+    for warning in warnings:
+        warn(warning)
+    later_pages = not UnusedInputs(options.ignore).is_ignored("pages")
+    if per_page:
+        rows = list(page_by_page(rows, cache_folder(config)))
+    images = [image for row in rows if isinstance(row, Conversation) for image in row.images]
+    if path:
+        pictures = (Path(file.name) for image in images for file in image.files)
+        check_output(path, [*files, *pictures, *spec.files()], "--output-path")
+    predictor: Predictor | RewardPredictor
+    inspect = partial(inspected, cache_dir=cache_folder(config), later_pages=later_pages)
+    if not spec.record.is_reward_model:
+        generator = Generator(spec.example_builder, form, max_tokens, config.max_memory_gb, spec.has_trained_budgets)
+        predictor = Predictor(generator, thinking, spec.record.answers_are_boxes, inspect)
+    elif form == OutputConstraint():
+        predictor = RewardPredictor(spec.example_builder, config.max_memory_gb, inspect)
+    else:
+        raise InputError("A reward model scores the rows' own answers. Drop --json-schema and --choices.")
+    settings: dict[str, Any] = {
+        "--split": options.split,
+        "--prompt": options.prompt,
+        "--system": options.system,
+        "--max-image-tokens": spec.example_builder.max_image_tokens,
+        "--max-tokens": max_tokens,
+        "--json-schema": json.dumps(form.schema),  # as text, since the order of its keys counts
+        "--choices": list(form.choices),
+        "--thinking": thinking,
+        "--per-page": per_page,
+    }
+    if any(isinstance(image, Video) for image in images):
+        settings |= {
+            "--video-fps": spec.example_builder.videos.fps,
+            "--max-video-tokens": spec.example_builder.videos.tokens,
+        }
+
+    with _journal(path) as journal, macos.awake():
+        keys = originals.keys_of(rows)
+        output = Output(path, journal, keys, spec.record.is_reward_model) if path else None
+        if output and not config.overwrite:
+            output.continue_from_file()
+            _require_every_row(journal, rows, output.path)
+        model = load()
+        if path:
+            _continue_or_clear(journal, settings | {"the model": model.digest()}, path, config.overwrite)
+        failed = truncated = 0
+        results = predictor.results(model.engine.for_inference(), rows, journal)
+        for key, row, result in zip(keys, rows, results, strict=True):
+            result |= _review_cells(key, row, result, spec.record.is_reward_model)
+            if output:
+                if "answer" in result:
+                    journal.put(_identity(row), 1)
+                output.add(key, result)
+            failed, truncated = failed + ("error" in result), truncated + result.get("truncated", 0)
+            yield result
+        if output:
+            output.finish()
+    if failed:
+        lacking = "score" if spec.record.is_reward_model else "answer"
+        warn(f"No {lacking} for {counted(failed, 'row')}; `error` says why. The same command tries again.")
+    if truncated:
+        warn(f"{counted(truncated, 'answer')} stopped at the limit, and `truncated` says which. Raise --max-tokens.")
+
+
+def _review_cells(key: str, row: Row, result: Result, is_scored: bool) -> Result:
+    """Returns what lets the result be read back as data, with its guesses told from its corrections."""
+    original, cells = originals.original_of(key, row, result), Result()
+    if isinstance(row, Conversation):
+        if is_scored:  # a reward model only judges the row's own answer
+            original["is_guess"] = row.is_unchecked
+        if system := originals.system_of(row):
+            cells["system"] = system
+    return cells | {"checked": False, "original": originals.encoded(original)}
+
+
+def _continue_or_clear(journal: Journal, settings: dict[str, Any], path: Path, overwrite: bool) -> None:
+    earlier = journal.get("settings") or settings
+    changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
+    if changed and path.exists() and not overwrite:
+        raise InputError(
+            f"{path} was begun with another {' and '.join(name.removeprefix('the ') for name in changed)}, so it "
+            "cannot be continued. Give another --output-path, or --overwrite."
+        )
+    if changed or overwrite:
+        path.unlink(missing_ok=True)
+        journal.clear()
+    if not path.exists():  # its answers can be used again, but none can be lost
+        for key in (*journal.keys("row "), *journal.keys("line ")):
+            journal.put(key, None)
+    journal.put("settings", settings)
+
+
+def _require_every_row(journal: Journal, rows: list[Row], path: Path) -> None:
+    """The file is written again from these rows, so an answer for any other would be lost."""
+    gone = set(journal.keys("row ")) - set(map(_identity, rows))
+    if gone and path.exists():
+        raise InputError(
+            f"{path} has answers for {counted(len(gone), 'row')} that this data or prompt does not give, and they "
+            "would be lost. Give another --output-path, or --overwrite."
+        )
+
+
+def _identity(row: Row) -> str:
+    """Not its place, since rows may be added before it."""
+    if not isinstance(row, Conversation):
+        return ""
+    images = [
+        image.name if isinstance(image.files[0], FileImage | RemoteImage) else image.stamp() for image in row.images
+    ]
+    return f"row {digest_of(ascii([images, [turn.text for turn in row.turns]]).encode())}"
+
+
+@contextmanager
+def _journal(path: Path | None) -> Iterator[Journal]:
+    with opened_journal(path and journal_of(path), f"writing {path}") as journal:
+        try:
+            yield journal
+        finally:
+            if path and not journal.get("settings"):  # it was refused, and leaves nothing beside a user's file
+                journal_of(path).unlink(missing_ok=True)

@@ -1,0 +1,133 @@
+"""Gives the loop each update's batch. `DatasetSource` takes it from the data, and `rl.RolloutSource` samples it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..config import TrainConfig
+from ..data.batch_sampler import BatchSampler
+from ..data.example import Example
+from ..errors import TrainingError
+from ..models.tensors import Tensors
+from ..objectives.base import Datum
+from ..system.signals import stoppable
+from .distributed import ProcessGroup
+from .learner import Learner
+from .reference import Reference
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """Holds a run's examples, and says when each is used. Indices are into `train + validation`."""
+
+    train: list[Example]
+    validation: list[Example]
+    sampler: BatchSampler
+    steps: int
+    steps_per_eval: int
+    sources: Mapping[str, range]  # the part of `validation` that each source gave, if there are several
+
+    @property
+    def validation_indices(self) -> range:
+        return range(len(self.train), len(self.train) + len(self.validation))
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """Holds what one update learns from, before it is split over ranks and micro-batches."""
+
+    examples: Sequence[Example]  # of all ranks, as the data has them
+    datums: Sequence[Datum]
+    metrics: dict[str, Any]  # to be logged with the update's own. It has `tokens` and `input_tokens` at least
+    count: int | None = None  # if given, the datums are this rank's alone, and this divides the sums of all ranks
+    upcoming: Sequence[Example] = ()  # the next update's, whose images can be decoded meanwhile
+
+
+class BatchError(TrainingError):
+    """No batch could be made. Nothing was applied, so the run's state is still that of its last update."""
+
+
+class BatchSource(ABC):
+    """Makes batches, and validates. Every rank calls each method in turn, and all raise StopRequested together."""
+
+    @abstractmethod
+    def batch(self, step: int) -> GlobalBatch:
+        """Returns the batch of an update. Steps count from 1."""
+
+    @abstractmethod
+    def validate(self, step: int) -> dict[str, Any]:
+        """Returns means over the validation rows. The lowest `loss` is the best."""
+
+    @abstractmethod
+    def begin(self) -> dict[str, Any] | None:
+        """Runs before the first update, and not on resuming. It may return a validation of the untuned model."""
+
+    def state(self) -> Tensors:
+        """Returns the tensors that a checkpoint has to keep for it."""
+        return {}
+
+    def restore(self, tensors: Tensors) -> None:  # noqa: B027 (optional)
+        """Takes back what `state` gave."""
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Frees what it loaded."""
+
+
+class DatasetSource(BatchSource):
+    """Makes batches of the answers, or the pairs of answers, that the data has."""
+
+    def __init__(
+        self,
+        data: TrainingData,
+        reference: Reference | None,
+        learner: Learner,
+        group: ProcessGroup,
+        config: TrainConfig,
+    ) -> None:
+        self._data, self._reference, self._learner, self._group, self._config = data, reference, learner, group, config
+        self._examples = [*data.train, *data.validation]
+        self._ref_logprobs = np.zeros((len(self._examples), 2), np.float32)
+
+    def batch(self, step: int) -> GlobalBatch:
+        data = self._data
+        datums = self._datums(data.sampler.update(step), step)
+        examples = [datum.example for datum in datums]
+        metrics = {
+            "tokens": sum(example.targets for example in examples),
+            "input_tokens": sum(sequence.length for example in examples for sequence in example.sequences),
+        }
+        upcoming = [data.train[index] for index in data.sampler.update(step + 1)] if step < data.steps else []
+        return GlobalBatch(examples, datums, metrics, upcoming=upcoming)
+
+    def validate(self, step: int) -> dict[str, Any]:
+        datums = self._datums(self._data.validation_indices, step)
+        means = self._learner.evaluate(datums, sources=self._data.sources)
+        if self._config.fast:
+            means["frozen_prefix_loss"] = self._learner.evaluate(datums, as_served=False)["loss"]
+        return means
+
+    def begin(self) -> None:
+        """Computes the reference's log-probabilities once, while the model in training still is the reference."""
+        if self._reference is None:
+            return
+        data, group = self._data, self._group
+        own = group.share_of(self._examples, [*data.sampler.rows_within(data.steps), *data.validation_indices])
+        with stoppable():
+            table = self._reference.log_probabilities(self._learner.engine, own, len(data.train))
+        group.stop_if_requested()
+        self._ref_logprobs = np.array(group.sum_tensors({"reference": table})["reference"])
+
+    def state(self) -> Tensors:
+        return {"reference": mx.array(self._ref_logprobs)} if self._reference else {}
+
+    def restore(self, tensors: Tensors) -> None:
+        if self._reference:
+            self._ref_logprobs = np.array(tensors["reference"])
+
+    def _datums(self, indices: Sequence[int], step: int) -> list[Datum]:
+        seed = self._config.seed
+        return [Datum(self._examples[index], (seed, step, index), self._ref_logprobs[index]) for index in indices]

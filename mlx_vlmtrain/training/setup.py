@@ -1,0 +1,369 @@
+"""Builds a run: everything that is decided before the first update. It needs no weights, and `check` is no more."""
+
+import copy
+import os
+from collections.abc import Sequence, Sized
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ..adapters.adapter_file import AdapterFiles, recorded_settings
+from ..adapters.adapter_loading import read_adapter
+from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
+from ..config import StrPath, TrainConfig, changed_settings, usual_settings
+from ..data.batch_sampler import BatchSampler, chunks
+from ..data.example import Example
+from ..data.prefixes import picture_prefix
+from ..errors import InputError
+from ..inference.constraints import read_schema
+from ..loader import ModelSpec, build_lazy, describe
+from ..memory.footprint import Footprint
+from ..memory.planning import MemoryPlan
+from ..models.pretrained.digests import sample_digest
+from ..models.pretrained.pretrained import Pretrained
+from ..objectives import algorithms_that_read, build_objective
+from ..objectives.base import Objective, PolicyGradientObjective
+from ..options import flag
+from ..preprocessing.findings import count_classes
+from ..preprocessing.loading import RunData, load_data
+from ..preprocessing.splits import Splits
+from ..runs.adapters import open_adapter
+from ..runs.folder import RunFolder
+from ..runs.identity import command_line, data_identity, default_folder, digest_values, result_settings
+from ..runs.record import RunRecord, resolved_paths
+from ..runs.rows import split_for_run
+from ..sources import as_sources, as_word, written_sources
+from ..system.console import warn
+from ..system.garbage import uncollected
+from ..system.own_files import HEAD_FILE
+from .batch_source import TrainingData
+from .checks import idle_settings, require_trained_tokens
+from .distributed import ProcessGroup
+from .learner import VALIDATED_AT_ONCE, Loss
+from .loss_terms import LossTerm, LossTerms
+from .optimizer import Schedule
+from .reference import Reference, other_reference
+from .rewards.composite import CompositeReward
+from .rl.plan import RolloutPlan
+from .timing import Timing, estimate
+
+MOST_STEPS_PER_EVAL = 200
+SURVEYED_UPDATES = 2000  # or three epochs; later updates only regroup the same rows
+_PRECISION, _BUDGETS = (
+    ("quantization_bits", "dtype"),
+    ("max_image_tokens", "max_seq_length", "video_fps", "max_video_tokens"),
+)
+_LIBRARIES = ("mlx-vlmtrain", "mlx", "transformers", "pillow")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Holds all that `build_run` has decided. It has no weights, and training does not change it."""
+
+    config: TrainConfig  # with the defaults, and what a starting adapter passes on, filled in
+    spec: ModelSpec  # fresh and resumed runs both start from it, so they train the same tensors
+    splits: Splits
+    data: TrainingData
+    loss: Loss
+    schedule: Schedule
+    reference: Reference | None  # if the objective needs one
+    rollouts: RolloutPlan | None  # if the objective samples its answers
+    memory: MemoryPlan
+    timing: Timing
+    other_timing: Timing | None  # with --fast if it is off, and the reverse; None if it cannot be used
+    group: ProcessGroup
+    record: RunRecord  # run.json, as it is at the start
+    folder: RunFolder
+
+    def peak(self) -> tuple[int, int]:
+        """Returns the bytes at the predicted peak, and the most micro-batches in an update."""
+        data, memory = self.data, self.memory
+        surveyed = min(data.steps, max(SURVEYED_UPDATES, 3 * data.sampler.updates_per_epoch))
+        if self.rollouts:
+            return self.rollouts.peak(data.sampler, surveyed)
+        peak, micro_batches = memory.peak(data.train, data.sampler, surveyed)
+        validated_together = chunks(range(len(data.validation)), VALIDATED_AT_ONCE)
+        return max(peak, memory.as_served().measuring_peak(data.validation, validated_together)), micro_batches
+
+    def cache_needs(self) -> tuple[int, int]:
+        """Returns the bytes of all image features, and of all frozen prefixes."""
+        footprint, closing = self.memory.footprint, self.spec.pretrained.image_processor.closing_tokens
+        examples = [*self.data.train, *self.data.validation]
+        images = {image.key: image for example in examples for image in example.images}
+        sequences = [sequence for example in examples for sequence in example.sequences] if self.config.fast else []
+        prefixes = {prefix.key: prefix for prefix in (picture_prefix(item, closing) for item in sequences) if prefix}
+        features = sum(footprint.feature_bytes(crop) for image in images.values() for crop in image.geometry.crops)
+        return features, sum(map(footprint.prefix_bytes, prefixes.values()))
+
+
+@uncollected()
+def build_run(
+    model: StrPath | ModelSpec | None,
+    rows: RunData,
+    given: TrainConfig,
+    terms: Sequence[LossTerm],
+    group: ProcessGroup,
+) -> Run:
+    """Checks a run's model, settings and rows, and plans it. `model` is a name, or the spec of one that is loaded."""
+    # The model, and what of it trains.
+    objective = build_objective(given)
+    start, requested = _starting_point(model, given)
+    _require_fit(objective, start, terms, given.algorithm)
+    config, reward_model = _resolved(requested, objective), _reward_model(requested)
+    start = start.with_settings(**recorded_settings(config))
+    tuning = _tuning_of(start, requested)
+    obstacle = obstacle_to_fast(tuning, terms)
+    if config.fast and obstacle:
+        raise InputError(f"--fast keeps what the base model makes of each picture, but {obstacle}. Drop one of them.")
+    spec = replace(start, tuning=tuning, seed=config.seed)
+    network = build_lazy(spec)
+
+    # The rows, and their order.
+    fields = [name for term in terms for name in term.fields]
+    load = partial(load_data, rows, spec.pretrained.folder, spec.example_builder, config, start.saved.prompt, fields)
+    splits = split_for_run(start, requested, load)
+    if spec.pretrained.has_weights:  # a check fetches none, so the Trainer asks when it loads them
+        require_trained_tokens(spec, splits.train, config.ignore)
+    data = _training_data(splits, config, objective)
+    spec = _with_metadata_of(splits, spec, config, objective)
+    terms_description = _try_terms(terms, splits, spec) if terms else None
+    schedule = Schedule(config, objective, tuning.kind, data.steps)
+
+    # What the objective needs, and how all of it fits in memory.
+    examples, image_processor = [*data.train, *data.validation], spec.pretrained.image_processor
+    rollouts = reference = None
+    if isinstance(objective, PolicyGradientObjective):
+        rollouts = RolloutPlan(config, objective, spec, network, examples, reward_model, data.steps)
+        memory = rollouts.memory
+    else:
+        footprint = Footprint(network, dropout=bool(config.lora_dropout))
+        memory = MemoryPlan(footprint, image_processor, examples, config, all_slots=bool(terms))
+    if config.reference_model:
+        reference = other_reference(config, spec, examples, memory.footprint.resident)
+    elif objective.needs_reference:
+        reference = Reference(examples, memory)
+    for warning in idle_settings(given, objective, tuning, splits, data.steps):
+        warn(warning)
+    timing = partial(estimate, network, image_processor, data, rollouts, is_cached=config.cache, ranks=group.size)
+    can_be_fast = not (obstacle or rollouts) and any(example.images for example in data.train)
+
+    # What tells it from other runs, and where it is kept.
+    reward = rollouts.reward if rollouts else None
+    identity = _identity(spec, splits, reference, reward, terms_description, requested)
+    record = _record(_name(model) or spec.pretrained.name, rows, requested, config, reward, identity, group.size)
+    folder = Path(config.output_path or default_folder(spec.pretrained.name, record.data, identity)).expanduser()
+    return Run(
+        config=config,
+        spec=spec,
+        splits=splits,
+        data=data,
+        loss=Loss(objective, LossTerms(terms)),
+        schedule=schedule,
+        reference=reference,
+        rollouts=rollouts,
+        memory=memory,
+        timing=timing(config.fast),
+        other_timing=timing(not config.fast) if can_be_fast else None,
+        group=group,
+        record=record,
+        folder=RunFolder(folder),
+    )
+
+
+def _starting_point(model: StrPath | ModelSpec | None, given: TrainConfig) -> tuple[ModelSpec, TrainConfig]:
+    """Returns the model with any starting adapter, and the settings with what those two pass on to them."""
+    base: StrPath | Pretrained | None
+    if isinstance(model, ModelSpec):
+        base, given = Pretrained(model.pretrained.name, model.pretrained.revision), _as_loaded(model, given)
+    else:
+        base = model
+    if given.adapter_path and not Path(given.adapter_path).expanduser().exists():  # in mlx-lm, it names the output
+        raise InputError(
+            f"--adapter-path {given.adapter_path} does not exist. It names an adapter to start from; the folder to "
+            "save to is --output-path."
+        )
+    start = describe(base, open_adapter(given.adapter_path) if given.adapter_path else None, given.ignore)
+    unset = {*_PRECISION, *_BUDGETS, "system"} - changed_settings(given).keys()
+    requested = replace(given, **{name: value for name in unset if (value := getattr(start.saved, name))})
+    for name in _PRECISION:
+        if isinstance(model, ModelSpec) and getattr(requested, name) != getattr(model.record, name):
+            raise InputError(
+                f"This run needs {flag(name)} {getattr(requested, name)}, but the model was not loaded so, and its "
+                "weights cannot be shared. Give that setting to load(), or give the Trainer the model's name."
+            )
+    return start, requested
+
+
+def _as_loaded(model: ModelSpec, given: TrainConfig) -> TrainConfig:
+    """Adds the settings that a loaded model was given, as if the run had been given them."""
+    if model.tuning and not model.adapter:
+        raise InputError(
+            "This model has adapters that are stored nowhere, and a run has to start from stored weights. Give it a "
+            "model straight from load(), or save this one with save_adapter and give that folder as adapter_path."
+        )
+    usual, settings = usual_settings(), {}
+    for name in (*_PRECISION, *_BUDGETS):
+        value = getattr(model.record, name)
+        if getattr(given, name) is None and value != (getattr(model.saved, name) or usual[name]):
+            settings[name] = value
+    return replace(
+        given, **settings, adapter_path=given.adapter_path or (model.adapter.folder if model.adapter else None)
+    )
+
+
+def _resolved(requested: TrainConfig, objective: Objective) -> TrainConfig:
+    """Fills in the usual values of the settings that the run uses. Given to another Trainer, it is the same run."""
+    usual, names = usual_settings(requested), ["max_seq_length", "max_image_tokens"]
+    if not requested.adapter_path:  # which has a type, a rank and a scale of its own
+        names += ["train_type"] if requested.train_type == "full" else ["train_type", "lora_rank", "lora_alpha"]
+    beta = objective.beta if "beta" in objective.settings else requested.beta
+    return replace(requested, **{name: usual[name] for name in names}, beta=beta)
+
+
+def _require_fit(objective: Objective, start: ModelSpec, terms: Sized, algorithm: str) -> None:
+    if start.adapter and start.saved.is_reward_model and not objective.trains_reward_model:
+        raise InputError(
+            f"--adapter-path {start.adapter.folder} is a reward model, and --algorithm {algorithm} would discard its "
+            "head. To learn from its scores, give it as --reward-model, with --algorithm "
+            f"{algorithms_that_read('reward_model')}. To train it further, give --algorithm {start.saved.algorithm}."
+        )
+    if terms and (objective.needs_rollouts or objective.trains_reward_model):
+        raise InputError(f"Loss terms read a row's own answer, which {algorithm} does not train. Drop them.")
+
+
+def _tuning_of(start: ModelSpec, requested: TrainConfig) -> Tuning:
+    network, family = build_lazy(start.base), start.pretrained.family
+    if start.adapter is None:
+        return choose_tuning(requested, family, network)
+    saved = read_adapter(start.adapter, start.pretrained, network).tuning
+    return extend_tuning(saved, start.adapter.config_file, requested, family, network)
+
+
+def obstacle_to_fast(tuning: Tuning, terms: Sized) -> str | None:
+    """Returns why this tuning cannot use frozen prefixes, if it cannot."""
+    parts = {path.split(".")[0] for path in (*tuning.adapted, *tuning.whole)}
+    if "tower" in parts or "projector" in parts:
+        return "--train-vision and --train-projector, or a starting adapter that used them, change that as they train"
+    if any(path != "lm_head" for path in tuning.whole):
+        return "--train-type full, or a starting adapter that holds whole weights, changes the base model itself"
+    return "a loss term is given the hidden states of the picture's tokens too" if terms else None
+
+
+def _training_data(splits: Splits, config: TrainConfig, objective: Objective) -> TrainingData:
+    if config.early_stopping and not splits.validation:
+        notes = " ".join(splits.notes) or "Give --val-data or --val-fraction."
+        raise InputError(f"--early-stopping needs validation rows. {notes}")
+    train, (validation, ranges) = splits.train, splits.validated()
+    if objective.trains_reward_model:
+        train, validation = list(map(_for_scoring, train)), list(map(_for_scoring, validation))
+    shares = [part.train for part in splits.parts]
+    sampler = BatchSampler(train, config.batch_size, config.seed, config.group_by_image, shares)
+    steps = config.iters or config.epochs * sampler.updates_per_epoch
+    steps_per_eval = config.steps_per_eval or min(sampler.updates_per_epoch, MOST_STEPS_PER_EVAL)
+    sources = {name: indices for name, indices in ranges.items() if indices and len(ranges) > 1}
+    return TrainingData(train, validation, sampler, steps, steps_per_eval, sources)
+
+
+def _for_scoring(pair: Example) -> Example:
+    return replace(pair, sequences=tuple(sequence.for_scoring() for sequence in pair.sequences))
+
+
+def _with_metadata_of(splits: Splits, spec: ModelSpec, config: TrainConfig, objective: Objective) -> ModelSpec:
+    """Records how the training rows ask and answer, so that the adapter can later be asked in the same way."""
+    rows = [example.conversation for example in splits.train]
+    questions = {turn.text.strip() for row in rows for turn in row.turns if turn.role == "user"}
+    systems = {row.turns[0].text if row.turns[0].role == "system" else None for row in rows}
+    used = splits.data.used_options
+    samples_thinking = objective.needs_rollouts and (spec.saved.answers_think or config.thinking)
+    return replace(spec, trained_on=splits.trained_on).with_settings(
+        prompt=config.prompt or (spec.saved.prompt if "trained_prompt" in used else None),
+        question=questions.pop() if len(questions) == 1 else None,
+        system_of_rows=systems.pop() if len(systems) == 1 else None,
+        shows_options="options shown" in used if "options found" in used else None,
+        answers_are_boxes=all(row.answer_is_boxes for row in rows),
+        answers_think=samples_thinking or any(row.turns[-1].thinks for row in rows),
+        classes=() if any(row.annotation for row in rows) else tuple(count_classes(splits)[0]),
+    )
+
+
+def _try_terms(terms: Sequence[LossTerm], splits: Splits, spec: ModelSpec) -> list[Any]:
+    """Describes the terms for the identity. It builds copies, since the terms may still hold another run's training."""
+    trial = LossTerms(copy.deepcopy(terms))
+    trial.start(spec)
+    for term, count in zip(terms, trial.counts(splits.train)):
+        if not count:
+            warn(f"{type(term).__name__} applies to no training row. It reads the columns {list(term.fields)}.")
+    return trial.describe([*splits.train, *splits.validation])
+
+
+def _reward_model(config: TrainConfig) -> AdapterFiles | None:
+    path = config.reward_model
+    if path and not Path(path).expanduser().exists():
+        raise InputError(f"--reward-model {path} does not exist. Give the folder of a run of --algorithm reward.")
+    return open_adapter(path, "--reward-model") if path else None
+
+
+def _identity(
+    spec: ModelSpec,
+    splits: Splits,
+    reference: Reference | None,
+    reward: CompositeReward | None,
+    terms_description: list[Any] | None,
+    requested: TrainConfig,
+) -> dict[str, Any]:
+    """Returns all that decides what is learned. A rerun has to match it, and its digest names the default folder."""
+    pretrained, weights = spec.pretrained, [[len(part.train.rows), part.train.weight] for part in splits.parts]
+    identity: dict[str, Any] = {
+        "model": pretrained.weights_digest,
+        "reference model": reference.spec.pretrained.weights_digest if reference and reference.spec else None,
+        "loss terms": terms_description and digest_values(terms_description),
+        "model settings": digest_values(pretrained.raw_config, pretrained.image_settings.values),
+        "starting adapter": spec.adapter and sample_digest([spec.adapter.weights_file]),
+        **data_identity(splits, requested),
+        **({"source weights": weights} if any(weight != 1 for _, weight in weights) else {}),
+    }
+    if reward:  # users' functions count by name alone, so that a run can go on once one is corrected
+        identity["rewards"] = reward.description()
+        if reward.model and (adapter := reward.model.spec.adapter):
+            files = sample_digest([adapter.weights_file, adapter.folder / HEAD_FILE])
+            identity["reward model"] = digest_values(reward.model.spec.pretrained.weights_digest, files)
+        if requested.reward_schema:
+            identity["reward schema"] = digest_values(read_schema(requested.reward_schema))
+    return identity | result_settings(requested)
+
+
+def _record(
+    model: str,
+    rows: RunData,
+    requested: TrainConfig,
+    config: TrainConfig,
+    reward: CompositeReward | None,
+    identity: dict[str, Any],
+    ranks: int,
+) -> RunRecord:
+    sources = written_sources(as_sources(rows.data))
+    data = " + ".join(source["data"] for source in sources) or None
+    is_one_path = len(sources) == 1 and len(sources[0]) == 1
+    # JSON cannot hold functions. The rewards start with those that were given, each under a distinct name.
+    names = list(reward.description())[: len(config.reward_functions)] if reward else []
+    written: dict[str, Any] = {"val_data": _name(rows.val_data) or config.val_data, "reward_functions": names}
+    settings = asdict(replace(config, **written))
+    return RunRecord(
+        status="running",
+        identity=identity,
+        command=command_line(model, [as_word(source) for source in sources], replace(requested, **written)),
+        ranks=ranks,
+        data=data,
+        sources=[] if is_one_path else sources,
+        config=settings,
+        paths=resolved_paths(
+            settings | {"data": data if is_one_path else None}, Path(), () if is_one_path else sources
+        ),
+        versions={name: version(name) for name in _LIBRARIES},
+    )
+
+
+def _name(value: Any) -> str | None:
+    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
