@@ -21,10 +21,10 @@ from ..system.console import counted
 from .collect import Collected, collect
 from .discovery import find_splits
 from .listing import name_unused
-from .source import Reading, ReadOptions, Source
+from .source import Purpose, Reading, ReadOptions, RowKind, Source, Used
 from .splits import Splits, choose_splits, first_of, split_title
 
-__all__ = ["ReadOptions", "Source", "read"]
+__all__ = ["Purpose", "ReadOptions", "RowKind", "Source", "Used", "read"]
 
 
 def read(data: Any, options: ReadOptions = ReadOptions(), *, validation: bool = False) -> Source:  # noqa: B008 (frozen)
@@ -78,6 +78,7 @@ def _source(name: str, rows: Collected, reading: Reading, splits: tuple[str | No
         [row for row in own if isinstance(row, BadRow)],
         files=tuple(dict.fromkeys(reading.files)),
         used_options=frozenset(reading.used_options),
+        used_roles=frozenset(reading.used_roles),
         unused_inputs=reading.unused_inputs,
         is_classes=rows.is_classes,
     )

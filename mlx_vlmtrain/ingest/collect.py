@@ -24,7 +24,7 @@ from .layouts.layout import Layout
 from .layouts.multiple_choice import Options, with_letters, with_options
 from .media_finder import MediaFinder
 from .objects import with_names, with_tagged_boxes
-from .source import Reading, Record, Table, UncheckedRow
+from .source import Purpose, Reading, Record, Table, UncheckedRow, Used
 from .splits import POSSIBLE_SPLIT_COLUMNS, SPLIT_COLUMNS, row_splits
 from .values import has_items, is_blank, native
 
@@ -99,7 +99,7 @@ class _Collector:
         self._table, self._media = table, MediaFinder(table.root, table.name, self.reading)
         self._table_starts.append((table.name, len(self.results)))
         self._blank_images.start_table()
-        self.reading.used_options.update(f"columns.{role}" for role in table.roles)
+        self.reading.used_roles.update(table.roles)
         self.chosen = {role: column for role, column in (self.chosen | table.roles).items() if column}
         if not self.results:
             rows = [{str(key): cell for key, cell in row.items()} for row in sample]
@@ -129,12 +129,12 @@ class _Collector:
             self.results[position] = row
         rows = (result for result in self.results if isinstance(result, Conversation))
         if any(isinstance(image.files[0], FileImage) for row in rows for image in row.images):
-            self.reading.use("image_root")
+            self.reading.use(Used.IMAGE_ROOT)
         column, splits = row_splits(self._split_cells, self.name, self.reading) or (None, None)
         schemas = [schema for schema in self.schemas.values() if isinstance(schema.layout, Layout) and schema.positions]
         for schema in schemas:
             schema.columns.taken |= {"split": [column]} if column else {}
-            self.reading.used_options.update(f"columns.{role}" for role in schema.columns.chosen)
+            self.reading.used_roles.update(schema.columns.chosen)
             for name in schema.columns.unused:
                 if name not in (*schema.blank, *self.reading.options.kept_fields):
                     self.reading.unused_inputs.add("column", name, self.name, self.reading.options.passes_columns)
@@ -211,7 +211,7 @@ class _Collector:
             return row
         options = layout.option_columns.of(cells, row.turns[-1])
         shown = with_options(row, options) if options else row
-        self.reading.used_options.update(["options found"], ["options shown"] * (shown is not row))
+        self.reading.used_options.update([Used.OPTIONS_FOUND], [Used.OPTIONS_SHOWN] * (shown is not row))
         if options and row.is_answered and not row.rejected:
             self._options[position] = shown, options
         return shown
@@ -224,7 +224,8 @@ class _Collector:
         except RowError as error:
             layout = error
         objects, spare = next(iter(columns.called("objects")), None), columns.unused
-        split_columns = [] if self.reading.options.every_row else columns.called(*POSSIBLE_SPLIT_COLUMNS)
+        is_one_batch = self.reading.options.purpose is Purpose.COLLATE
+        split_columns = [] if is_one_batch else columns.called(*POSSIBLE_SPLIT_COLUMNS)
         schema = self.schemas[names] = _Schema(columns, layout, objects, spare, split_columns, blank=spare)
         if self._table.uniform:  # no later row can do better, so there is no need to read them
             self._check_columns()
@@ -323,7 +324,7 @@ class _BlankImages:
         if not all(is_blank(cells.get(name)) for name in columns):
             self._above = {name: cells.get(name) for name in columns}
             self._filled.append(position)
-        elif self._above and self._reading.use("blank_images") == "above":
+        elif self._above and self._reading.use(Used.BLANK_IMAGES) == "above":
             cells.update(self._above)
         elif self._above and not self._reading.options.blank_images:
             self._blank.append(position)

@@ -20,7 +20,7 @@ from .hub import CARD_FILE, Subset, declared_subset, fetch_dataset, is_hub_id
 from .in_memory import object_splits
 from .listing import entries, files_under, is_picture, without_output
 from .picture_folders import PictureFolder, clips_and_documents, name_left_out
-from .source import ClassNames, Reading, ReadOptions, Table
+from .source import ClassNames, Reading, ReadOptions, Table, Used
 from .splits import WHOLE, Splits, choose_splits, split_folders, split_in, split_kind
 
 _VERSION = re.compile(r"(?<![a-z])(?:v|ver|version|rev|draft|final|copy|backup)[ _.-]?[\d.]+|\(\d+\)", re.IGNORECASE)
@@ -88,7 +88,7 @@ def _folder_splits(folder: Path, search: Reading, data: str) -> Splits:
     finder, options = _FolderSearch(folder, search), search.options
     subset = declared_subset(folder, options, data)
     if subset:
-        search.use("subset")
+        search.use(Used.SUBSET)
         search.files.append(folder / CARD_FILE)
         if not subset.patterns:
             return finder.splits(folder / subset.folder)
@@ -98,7 +98,7 @@ def _folder_splits(folder: Path, search: Reading, data: str) -> Splits:
         return finder.splits(folder)
     for parent in (folder, folder / "data"):
         if (parent / name).is_dir():
-            search.use("subset")
+            search.use(Used.SUBSET)
             return finder.splits(parent / name)
     if not options.subset:
         return finder.splits(folder)

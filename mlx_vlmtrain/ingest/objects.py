@@ -16,7 +16,7 @@ from ..errors import InputError, RowError
 from ..system.console import counted
 from . import values
 from .columns import listed, plain
-from .source import Reading
+from .source import Reading, Used
 
 POINT_KEYS = ("points", "point", "point_2d")
 BOX_KEYS = ("bbox", "bboxes", "box", "boxes", *POINT_KEYS)
@@ -75,7 +75,7 @@ def from_objects(objects: dict[str, Any], where: Place, reading: Reading, labels
     if labels is None:
         labels = next((objects[key] for key in LABEL_KEYS if key in objects), None)
     labels = label_list(labels)
-    form = _SWIFT_TYPES.get(str(objects["bbox_type"])) if "bbox_type" in objects else reading.use("box_format")
+    form = _SWIFT_TYPES.get(str(objects["bbox_type"])) if "bbox_type" in objects else reading.use(Used.BOX_FORMAT)
     if "bbox_type" in objects:
         if form is None:
             cause = f"the bbox_type is {reprlib.repr(objects['bbox_type'])}"
@@ -106,7 +106,7 @@ def unknown_format(box: Any, where: Place) -> InputError:
 
 def require_format(own: str, source: str, reading: Reading) -> None:
     """Raises if --box-format contradicts a format that defines its own boxes."""
-    given = reading.use("box_format")
+    given = reading.use(Used.BOX_FORMAT)
     if given not in (None, own) and not reading.options.inherits_box_format:
         raise InputError(f"--box-format is {given}, but {source} are always {own}. Fix: leave out --box-format.")
 
@@ -138,7 +138,7 @@ def annotation(
     crowds: list[Box] = []
     for box, label, crowd in zip(boxes, labels, is_crowd or [0] * len(boxes)):
         (crowds if crowd in (1, "1") else objects).append(Box(label_text(label), _corners(box, order, unit)))
-    return Annotation(tuple(objects), tuple(crowds), _SCALES[unit], reading.use("box_frame"), size=size)
+    return Annotation(tuple(objects), tuple(crowds), _SCALES[unit], reading.use(Used.BOX_FRAME), size=size)
 
 
 def label_text(label: Any) -> str:

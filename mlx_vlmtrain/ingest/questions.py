@@ -20,7 +20,7 @@ from .formats import without_masks
 from .kinds import kind_named, split_pages
 from .listing import composed, file_cell, files_under, name_unused
 from .picture_folders import LIVE_PHOTO_ADVICE, live_clips
-from .source import Reading, ReadOptions, Table
+from .source import Purpose, Reading, ReadOptions, Table
 from .splits import choose_splits, split_title
 
 Row = Conversation | BadRow
@@ -32,9 +32,9 @@ def read_questions(data: Any, options: ReadOptions, to_judge: bool = False) -> t
     Each row ends with a stand-in for its answer. Rows `to_judge` keep their own answers, and a pair keeps both.
     """
     if to_judge:
-        options = replace(options, either_kind=True, judged=True, guesses_answer=False)
+        options = replace(options, purpose=Purpose.JUDGE, guesses_answer=False)
     else:
-        options = replace(options, unanswered=True, only_scored=True)
+        options = replace(options, purpose=Purpose.PREDICT)
     data = list(data) if isinstance(data, Iterator) else data
     is_list = isinstance(data, list | tuple) and all(
         isinstance(item, str | os.PathLike | bytes | Image.Image) for item in data

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, StrEnum, auto
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,54 @@ from .columns import KNOWN, NAMES, plain
 from .values import check_text
 
 
+class RowKind(Enum):
+    """This says what the algorithm learns from, much as TRL's dataset types do."""
+
+    SUPERVISED = auto()  # rows with an answer
+    PREFERENCE = auto()  # pairs of a chosen and a rejected answer
+    REWARD = auto()  # pairs for a reward model, which is shown the last answer without its reasoning
+    PROMPT_ONLY = auto()  # the model samples the answers, so a row's own is optional, and only a reference
+
+
+class Purpose(Enum):
+    """This says what is about to be done with the rows. Only training refuses those of the wrong RowKind."""
+
+    TRAIN = auto()
+    EVALUATE = auto()  # a pair gives its chosen side
+    COLLATE = auto()  # each record becomes a row of one batch, with its own answers, whatever split it is in
+    PREDICT = auto()  # the rows are only to be answered, so their own answers are optional
+    JUDGE = auto()  # a reward model scores the rows' own answers
+
+
+class Used(StrEnum):
+    """Each of these is something that made a difference to some row. Most are fields of ReadOptions, by value."""
+
+    PROMPT = auto()
+    SYSTEM = auto()
+    IMAGE_ROOT = auto()
+    SUBSET = auto()
+    BOX_FORMAT = auto()
+    BOX_FRAME = auto()
+    ENCODING = auto()
+    LIST_ANSWERS = auto()
+    BLANK_IMAGES = auto()
+    FIRST_OPTION = auto()
+    TRAINED_PROMPT = auto()
+    OPTIONS_FOUND = auto()  # a row has columns that could be the options of a multiple choice
+    OPTIONS_SHOWN = auto()  # such options were added to a row's question
+
+
 @dataclass(frozen=True)
 class ReadOptions:
-    """These options say how to read one source of data. Most have a flag of the same name."""
+    """These options say how to read one source of data."""
 
+    # The user's settings, under their names in TrainConfig.
     columns: Mapping[str, str] = field(default_factory=dict)  # role -> column name
     prompt: str | None = None  # the question of rows that have none
     system: str | None = None  # the system message of rows that have none
     image_root: str | Path | None = None
     subset: str | None = None
     split: str | None = None
-    preferences: bool = False  # rows must be pairs; otherwise they must not be
-    only_scored: bool = False  # either kind will do, and a pair gives its chosen side
-    either_kind: bool = False  # either kind will do, and a pair keeps both sides
     box_format: str | None = None
     box_frame: str | None = None
     encoding: str | None = None
@@ -33,21 +69,22 @@ class ReadOptions:
     list_answers: str | None = None
     blank_images: str | None = None
     first_option: int | None = None
+
+    # What the caller needs of the rows.
+    row_kind: RowKind = RowKind.SUPERVISED
+    purpose: Purpose = Purpose.TRAIN
     kept_fields: Sequence[str] = ()  # columns that a row keeps whatever their size
-    every_row: bool = False  # whatever split a column puts it in
-    unanswered: bool = False  # rows are only to be answered, so their own answers are optional, and not read
-    sampled: bool = False  # the model writes the answers, so a row's own is optional, and only a reference
-    judged: bool = False  # by a reward model, which is shown the last answer without its reasoning
+    passes_columns: bool = False  # a user's reward function gets the columns, so rows keep them all
     guesses_answer: bool = True  # a lone column of unknown name, beside a picture, is the answer
-    passes_columns: bool = False  # to a user's reward function, so rows keep them all
     is_trusted: bool = False  # a run has begun on this data, so doubts about its meaning are settled
     unpack_dir: Path | None = None
-    inherits_box_format: bool = False  # from an adapter, whose data may have been another
-    trained_prompt: str | None = None  # a starting adapter's, for rows with no question that are not of boxes
-    # How an adapter's run read its data. Each holds where this data has that column or subset, and none is given above.
+
+    # How an adapter's run read its data. Each holds where this data has a use for it, and nothing is given above.
+    trained_prompt: str | None = None  # is asked in rows that have no question and no boxes
     trained_columns: Mapping[str, str] = field(default_factory=dict)
     trained_subset: str | None = None
-    trained_with_options: bool | None = None  # which a row with no answer cannot bear out
+    trained_with_options: bool | None = None  # whether options were shown, which a row with no answer cannot tell
+    inherits_box_format: bool = False  # `box_format` was given for other data, so this data may contradict it
 
     def __post_init__(self) -> None:
         for role, column in self.columns.items():
@@ -72,8 +109,28 @@ class ReadOptions:
             raise InputError(f"--encoding {self.encoding} is not a text encoding. Fix: {fix}.") from None
 
     @property
+    def unanswered(self) -> bool:
+        return self.purpose is Purpose.PREDICT
+
+    @property
+    def sampled(self) -> bool:
+        return self.row_kind is RowKind.PROMPT_ONLY and self.purpose not in (Purpose.COLLATE, Purpose.JUDGE)
+
+    @property
     def needs_answers(self) -> bool:
         return not (self.unanswered or self.sampled)
+
+    @property
+    def wants_pairs(self) -> bool:
+        return self.row_kind in (RowKind.PREFERENCE, RowKind.REWARD)
+
+    @property
+    def drops_rejected(self) -> bool:
+        return self.purpose is Purpose.EVALUATE or not self.needs_answers
+
+    @property
+    def drops_reasoning(self) -> bool:
+        return self.row_kind is RowKind.REWARD or self.purpose is Purpose.JUDGE
 
     def named_column(self, role: str) -> str | None:
         return self.columns.get(role) or self.trained_columns.get(role)
@@ -94,7 +151,8 @@ class Source:
     bad: list[BadRow]
     validation: "Source | None" = None
     files: tuple[Path, ...] = ()  # the files that were read, apart from pictures
-    used_options: frozenset[str] = frozenset()  # those of ReadOptions that some row needed, by name
+    used_options: frozenset[Used] = frozenset()
+    used_roles: frozenset[str] = frozenset()  # the roles for which some row took a column that was named
     unused_inputs: UnusedInputs = field(default_factory=UnusedInputs, compare=False)  # shared with `validation`
     is_classes: bool = False  # its answers are the names of folders
 
@@ -109,12 +167,14 @@ class Reading:
     repository: Path | None = None  # the local copy of a hub dataset
     pictures: set[str] = field(default_factory=set)  # the paths that rows have named
     files: list[Path] = field(default_factory=list)
-    used_options: set[str] = field(default_factory=set)
+    used_options: set[Used] = field(default_factory=set)
+    used_roles: set[str] = field(default_factory=set)
     notes: dict[str, None] = field(default_factory=dict)  # the phrases of the description, in order
 
     def fork(self) -> "Reading":
         """Returns a copy that records its files, options and notes apart from this one, as each split needs."""
-        return replace(self, files=list(self.files), used_options=set(self.used_options), notes=dict(self.notes))
+        options, roles = set(self.used_options), set(self.used_roles)
+        return replace(self, files=list(self.files), used_options=options, used_roles=roles, notes=dict(self.notes))
 
     def note(self, text: str) -> None:
         """Adds a phrase to the data's description."""
@@ -125,13 +185,13 @@ class Reading:
         if not (self.options.is_trusted or self.options.unanswered):
             raise DoubtError(message)
 
-    def use(self, option: str) -> Any:
+    def use(self, option: Used) -> Any:
         """Returns an option's value, and records that it made a difference."""
         self.used_options.add(option)
         return getattr(self.options, option)
 
     def prompt(self) -> str | None:
-        return self.use("prompt") or self.use("trained_prompt")
+        return self.use(Used.PROMPT) or self.use(Used.TRAINED_PROMPT)
 
 
 class UncheckedRow(dict[str, Any]):

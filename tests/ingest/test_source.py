@@ -5,7 +5,7 @@ import json
 import pytest
 from support.reader_samples import PNG, QA, answers, chat, jsonl, write
 
-from mlx_vlmtrain.ingest import ReadOptions, read
+from mlx_vlmtrain.ingest import Purpose, ReadOptions, RowKind, read
 
 TEXT = {"question": "Q", "answer": "A", "system": "S"}
 BOXES = {"image": PNG, "question": "Q", "system": "S"}
@@ -74,3 +74,20 @@ def test_trained_columns_apply_where_they_are(tmp_path, row, columns, expected):
     for data in ([row], write(tmp_path / "d.csv", table), write(tmp_path / "d.json", json.dumps({"rows": [row]}))):
         (found,) = read(data, options).rows
         assert ([turn.text for turn in found.turns], len(found.images)) == (expected, 1)
+
+
+@pytest.mark.parametrize("kind", [RowKind.SUPERVISED, RowKind.PREFERENCE, RowKind.PROMPT_ONLY])
+@pytest.mark.parametrize("purpose", list(Purpose))
+def test_only_training_refuses_a_kind_of_row_and_only_some_purposes_keep_both_sides(kind, purpose):
+    pair = {"question": "Q", "chosen": "A", "rejected": "B"}
+    source = read([TEXT, pair], ReadOptions(row_kind=kind, purpose=purpose))
+    rejected = {row.where.row: row.rejected and row.rejected.text for row in source.rows}
+    if purpose is Purpose.TRAIN and kind is not RowKind.PROMPT_ONLY:
+        assert rejected == ({1: None} if kind is RowKind.SUPERVISED else {2: "B"})
+    else:
+        assert rejected == {1: None, 2: "B" if purpose in (Purpose.COLLATE, Purpose.JUDGE) else None}
+
+
+def test_a_named_column_is_used_only_where_it_is():
+    options = ReadOptions(trained_columns={"answer": "reply", "question": "ask"})
+    assert read([{"question": "Q", "reply": "A"}], options).used_roles == {"answer"}

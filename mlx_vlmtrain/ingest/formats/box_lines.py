@@ -12,7 +12,7 @@ from .. import objects
 from ..columns import Columns, plain
 from ..kinds import is_image
 from ..media_finder import names_pictures
-from ..source import Reading, Record, Table
+from ..source import Purpose, Reading, Record, Table, Used
 from ..splits import SPLIT_COLUMNS
 from ..values import is_blank, native
 from .data_file import RowFormat
@@ -89,7 +89,7 @@ def _box_columns(row: Line, reading: Reading) -> _BoxColumns | None:
         return None
     boxes = columns.candidates("boxes")
     numbers, order = (boxes, None) if boxes else _coordinates(names)
-    if boxes and (len(boxes) > 1 or options.every_row or not _is_one_box(row.get(boxes[0]))):
+    if boxes and (len(boxes) > 1 or options.purpose is Purpose.COLLATE or not _is_one_box(row.get(boxes[0]))):
         return None
     labels = columns.candidates("labels") or columns.called(*_OTHER_LABELS)
     # Beside a class, `x` and `y` may be anything, such as a place on a map.
@@ -127,7 +127,7 @@ def _numbers(row: Line, columns: _BoxColumns) -> list[Any]:
 
 def _form(columns: _BoxColumns, lines: list[Record], reading: Reading) -> str:
     """Returns the table's box format, from the columns' names and the size of the numbers, or from --box-format."""
-    given = reading.use("box_format")
+    given = reading.use(Used.BOX_FORMAT)
     if given and (columns.order is None or len(columns.numbers) == 2 or given.partition("-")[0] == columns.order):
         return given
     if columns.order is None:

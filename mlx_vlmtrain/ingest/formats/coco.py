@@ -15,7 +15,7 @@ from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
 from .. import objects
-from ..source import Reading, Record
+from ..source import Reading, Record, Used
 from ..values import JsonParser, as_text, broken_json
 from .data_file import DataFile, FileFormat, check_decoded
 
@@ -93,7 +93,8 @@ def _records(document: dict[str, Any], file: DataFile) -> Iterator[Record]:
     folder = "" if reading.options.image_root else _image_folder(file.home / file.path.name, images)
     kind = "COCO captions, a row for each" if has_captions else "COCO, whose boxes are xywh in pixels"
     reading.note(kind + (f", with images in {folder}" if folder else ""))
-    if not has_captions and reading.use("box_format") not in (None, "xywh") and not reading.options.inherits_box_format:
+    box_format = None if has_captions else reading.use(Used.BOX_FORMAT)
+    if box_format not in (None, "xywh") and not reading.options.inherits_box_format:
         reading.unused_inputs.remark(f"--box-format has no effect on {name}: COCO's boxes are always xywh.")
     for number, image in enumerate(images, 1):
         key = str(image.get("id"))

@@ -16,7 +16,7 @@ from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...system import limits
 from ..media_finder import MediaFinder
-from ..source import ClassNames, Reading, Record, Table
+from ..source import ClassNames, Reading, Record, Table, Used
 from ..splits import Splits
 from ..values import too_large
 
@@ -105,7 +105,7 @@ class DataFile:
     @cached_property
     def encoding(self) -> str:
         """Returns the encoding that --encoding names, or else that chardet finds. A byte-order mark must agree."""
-        given = self.reading.use("encoding")
+        given = self.reading.use(Used.ENCODING)
         if given and not self.start.startswith(_BYTE_ORDER_MARKS):
             return self._noted(codecs.lookup(given).name)
         with self.path.open("rb") as file:

@@ -20,7 +20,7 @@ from ...system import limits
 from ..columns import NAMES, listed, plain
 from ..kinds import is_image
 from ..media_finder import names_pictures
-from ..source import Record
+from ..source import Record, Used
 from ..splits import split_kind
 from .data_file import DataFile, FileFormat
 from .headers import HEADER_WITHIN, Header, check_header, header_hits, header_of
@@ -133,7 +133,7 @@ def _file_of(title: str, archive: zipfile.ZipFile) -> str:
 def _choose(headers: dict[str, Header], file: DataFile) -> list[str]:
     """Returns the title of one sheet, or those of several that are named as splits."""
     reading, known = file.reading, file.reading.options.known_columns()
-    wanted = reading.use("subset") or (
+    wanted = reading.use(Used.SUBSET) or (
         reading.options.trained_subset if reading.options.trained_subset in headers else None
     )
     if wanted in headers:

@@ -44,7 +44,7 @@ class Layout(ABC):
         self._sizes = columns.called(*SIZE_KEYS)
         # Naming `chosen` as the answer is how one asks for supervised tuning on it.
         named = {plain(columns.chosen.get(role)) for role in ("answer", "messages")}
-        self._rejected = [] if "chosen" in named and not self.options.preferences else columns.take_all("rejected")
+        self._rejected = [] if "chosen" in named and not self.options.wants_pairs else columns.take_all("rejected")
         has_sides = "chosen" not in named or self._rejected
         self._rejected_media = columns.called("rejected_images", "rejected_videos") if has_sides else []
         self._fields = columns.unused
@@ -62,7 +62,7 @@ class Layout(ABC):
 
     def describe(self) -> str:
         roles = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.columns.taken.items())
-        return f"{'preference pairs' if self._rejected and self.options.preferences else self.name} ({roles})"
+        return f"{'preference pairs' if self._rejected and self.options.wants_pairs else self.name} ({roles})"
 
     def read(self, where: Place, row: Row, media: MediaFinder) -> Conversation:
         """Returns the conversation for a row: its drafts, finished with what the shared columns hold."""
@@ -106,7 +106,7 @@ class Layout(ABC):
             raise RowError("malformed pair", "the row has several rejected answers", "give each pair its own row")
         chosen, other = map(finished, pairs.sides(drafts, replies))
         turns, worse = pairs.join(chosen, other, self.options)
-        return conversation(turns, rejected=None if self.options.only_scored else worse)
+        return conversation(turns, rejected=None if self.options.drops_rejected else worse)
 
     def _prompt_columns(self) -> tuple[str, ...]:
         roles = ("image", "video", "messages", "question")

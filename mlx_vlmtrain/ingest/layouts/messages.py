@@ -9,7 +9,7 @@ from ...data.conversation import NO_ANSWER, Role
 from ...errors import RowError
 from ..columns import NAMES, PAIR_NAMES, listed, plain
 from ..media_finder import MediaFinder
-from ..source import Reading
+from ..source import Reading, Used
 from ..values import answers, as_list, as_text, is_blank, looks_like_list, native
 from .parts import Draft, draft, is_parts, present, unread_keys
 
@@ -113,7 +113,7 @@ def _joined(value: Any, column: str, reading: Reading) -> Any:
         return value
     has_repeats = len(set(value)) < len(value)  # as where several people answered
     usual = _LISTS.get(plain(column))
-    meaning = reading.use("list_answers") or ("alternatives" if has_repeats and usual != "lines" else usual)
+    meaning = reading.use(Used.LIST_ANSWERS) or ("alternatives" if has_repeats and usual != "lines" else usual)
     if meaning is None and not reading.options.unanswered:
         reading.unused_inputs.remark(
             f"{column!r} holds lists, which are read as alternatives: only the first is trained. To train all of each, "

@@ -10,7 +10,7 @@ from ...data.conversation import Conversation, Turn
 from ...errors import InputError
 from .. import values
 from ..columns import Columns, plain
-from ..source import Reading
+from ..source import Reading, Used
 
 Options = dict[str, str]  # by letter
 
@@ -87,7 +87,7 @@ def with_letters(rows: Mapping[int, tuple[Conversation, Options]], reading: Read
     answers = {position: row.turns[-1].text.strip() for position, (row, _) in rows.items()}
     if not answers or not all(answer.isdecimal() and len(answer) < 4 for answer in answers.values()):
         return {}
-    first = reading.use("first_option")
+    first = reading.use(Used.FIRST_OPTION)
     if first is None and all(answers[position] in options.values() for position, (_, options) in rows.items()):
         return {}  # the options are numbers themselves
     places = [(int(answers[position]), len(options)) for position, (_, options) in rows.items()]

@@ -6,7 +6,7 @@ from ...data.conversation import Turn
 from ...errors import RowError
 from ...media.images import ImageSource
 from ..columns import Columns, plain
-from ..source import ReadOptions
+from ..source import Purpose, ReadOptions
 from .parts import Draft
 
 
@@ -20,18 +20,18 @@ def take_chosen(columns: Columns) -> str | None:
 
 def check_kind(rejected: list[str], has_chosen: bool, options: ReadOptions) -> None:
     """Raises if a row is a pair and must not be, or the reverse. `rejected` names its filled columns of that role."""
-    if options.only_scored:
+    if options.drops_rejected:
         return
     if has_chosen and not rejected:
         fix = "add it, or train on the chosen answers with --algorithm sft --columns answer=chosen"
         raise RowError("half a pair", "the row has no rejected answer", fix)
-    if options.either_kind:
+    if options.purpose is not Purpose.TRAIN:
         return
-    if rejected and not options.preferences:
+    if rejected and not options.wants_pairs:
         alone = "--columns answer=chosen" if has_chosen else f"{rejected[0]!r} removed"
         fix = f"train on pairs with --algorithm dpo (or orpo), or on the better answer alone with {alone}"
         raise RowError("preference row", f"the row has {rejected[0]!r}, so it is a preference pair", fix)
-    if options.preferences and not rejected:
+    if options.wants_pairs and not rejected:
         fix = "train on such rows with --algorithm sft, or give each a `chosen` and a `rejected` answer"
         raise RowError("supervised row", "the row has no rejected answer, so it is not a preference pair", fix)
 
@@ -82,6 +82,6 @@ def join(chosen: tuple[Turn, ...], rejected: tuple[Turn, ...], options: ReadOpti
         raise RowError("malformed pair", cause, "end it with the user message that both sides answer")
     better, worse = chosen[-1], rejected[-1]
     if (better.text.strip(), better.reasoning.strip()) == (worse.text.strip(), worse.reasoning.strip()):
-        aside = ", leaving aside any reasoning, which a reward model is not shown" if options.judged else ""
+        aside = ", leaving aside any reasoning, which a reward model is not shown" if options.drops_reasoning else ""
         raise RowError("identical sides", f"the chosen and rejected answers are the same{aside}", "remove the row")
     return (*ours, better), worse

@@ -13,7 +13,7 @@ from ...system import limits
 from ...system.console import counted
 from ..kinds import IMAGE_SUFFIXES, is_image, kind_named
 from ..media_finder import MediaFinder
-from ..source import Reading
+from ..source import Reading, Used
 from ..values import check_text, too_large
 from .parts import Draft, Placeholder, Timing
 
@@ -49,11 +49,11 @@ def finish(
         turns.append(NO_ANSWER)
     _add_prompt(turns, reading)
     if turns and turns[0].role != "system":
-        system = system if system.strip() else reading.use("system")
+        system = system if system.strip() else reading.use(Used.SYSTEM)
         if system:
             turns.insert(0, Turn("system", (system,)))
     _check(turns)
-    if reading.options.judged:
+    if reading.options.drops_reasoning:
         at = max(index for index, turn in enumerate(turns) if turn.is_target)
         turns[at] = replace(turns[at], parts=(*turns[at].images, final_answer(turns[at].text)), reasoning="")
     return tuple(turns)

@@ -5,7 +5,7 @@ import pytest
 from support.reader_samples import PNG, QA, answers, boxes, chat, jsonl, outline, write
 
 from mlx_vlmtrain.errors import InputError
-from mlx_vlmtrain.ingest import ReadOptions, read
+from mlx_vlmtrain.ingest import ReadOptions, RowKind, read
 from mlx_vlmtrain.media.videos import Video
 
 MANUAL = (Path(__file__).parents[3] / "docs/data.md").read_text()
@@ -65,7 +65,7 @@ def test_every_documented_video_and_document(tmp_path, kind, body):
 
 @pytest.mark.parametrize(("kind", "body"), PAIRS, ids=range(len(PAIRS)))
 def test_every_documented_pair(tmp_path, kind, body):
-    source = read(write(tmp_path / f"data.{kind}", body), ReadOptions(preferences=True))
+    source = read(write(tmp_path / f"data.{kind}", body), ReadOptions(row_kind=RowKind.PREFERENCE))
     assert set(answers(source)) == {"A cat."}
     for row in source.rows:
         assert (outline(row)[0], row.rejected.text) == (("user", "<cat.jpg>", "What is this?"), "A dog.")

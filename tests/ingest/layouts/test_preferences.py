@@ -12,9 +12,9 @@ from support.reader_samples import QA, chat, jsonl, outline
 from mlx_vlmtrain import TrainConfig, load, lora
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.errors import InputError
-from mlx_vlmtrain.ingest import ReadOptions, read
+from mlx_vlmtrain.ingest import ReadOptions, RowKind, read
 
-PAIRS = ReadOptions(preferences=True)
+PAIRS = ReadOptions(row_kind=RowKind.PREFERENCE)
 PAIR = {"image": "a.png", "prompt": "Q", "chosen": "A", "rejected": "B"}
 
 
@@ -109,7 +109,7 @@ def test_bad_pairs(row, cause):
 
 
 def test_sides_under_other_names():
-    options = ReadOptions({"chosen": "good", "rejected": "poor"}, prompt="Q", preferences=True)
+    options = ReadOptions({"chosen": "good", "rejected": "poor"}, prompt="Q", row_kind=RowKind.PREFERENCE)
     (row,) = read([{"image": "a.png", "good": "A", "poor": "B"}], options).rows
     assert (row.turns[0].text, row.turns[1].text, row.rejected.text) == ("Q", "A", "B")
 
