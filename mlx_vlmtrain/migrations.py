@@ -1,12 +1,136 @@
-"""Reads older versions of the files that this product stores, so that all other code knows only the current ones."""
+"""Reads older forms of the files that this product stores, so that all other code knows only the current ones.
+
+- `run.json` may have no `data` or `paths`: `data_of_old_record`.
+- An adapter's metadata may lack fields that its run has: `missing_base_digest`, `missing_reading_settings`.
+- A run may have no `trained_on.json`, and then held out rows by position: `held_out_by_position`, `old_held_out`.
+- Such a run gave the real date to a chat template that writes one: `restore_template_day`.
+- The output of `predict` may have no `original` column: `upgrade_result_rows`.
+"""
 
 import json
-from collections.abc import Sequence
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from .config import TrainConfig
+from .data.batch_sampler import content_key, linked
+from .data.conversation import Turn
+from .data.example import Example
+from .data.render import Renderer
 from .results.cells import FIRST, csv_line, field_cells, fields_in
 from .results.respelling import is_respelling
 from .results.review import ResultRow
 from .system.journal import Journal, digest_of
+from .system.own_files import PREDICTIONS_FILE
+
+_READING_SETTINGS = ("prompt", "algorithm", "columns", "subset", "box_format", "box_frame")
+_MOST_HELD_OUT = 200
+
+
+def data_of_old_record(record: Mapping[str, Any], folder: Path) -> tuple[str | None, Path]:
+    """Returns the --data of the record's command, and where that was run, which a relative --output-path shows."""
+    words = shlex.split(record["command"])
+    data = words[words.index("--data") + 1] if "--data" in words else None
+    given = Path(record["config"]["output_path"] or f"runs/{folder.resolve().name}").parts
+    found = folder.resolve().parts
+    depth = len(found) - len(given)
+    return data, Path(*found[:depth]) if found[depth:] == given else Path()
+
+
+def missing_base_digest(metadata: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the digest of a local base, from the identity of the adapter's run, if its metadata lacks one."""
+    return {} if metadata["base_revision"] or metadata["base_digest"] else {"base_digest": identity["model"]}
+
+
+def missing_reading_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns how the adapter's rows were read, from the settings of its run, for metadata with no `algorithm`."""
+    return {name: config[name] for name in _READING_SETTINGS}
+
+
+def held_out_by_position(sources: Sequence[Sequence[Sequence[Example]]], config: TrainConfig) -> set[Example]:
+    """Repeats the old choice of validation rows. Each source is a list of rows, and each row a list of examples."""
+    rows = [row for source in sources for row in source]
+    numbers = [number for number, source in enumerate(sources) for _ in source]
+    held = _positions_held([row[-1] for row in rows], numbers, config.val_fraction, config.seed)
+    return {example for index in held for example in rows[index]}
+
+
+def old_held_out(
+    folder: Path,
+    identity: Mapping[str, Any],
+    digests: Mapping[str, str],
+    validation: Sequence[Example],
+    examples: Sequence[Example],
+) -> set[Example] | None:
+    """Returns None if `validation`, from `held_out_by_position`, is what the run in `folder` held out.
+
+    `digests` are those of that split, of the data as it is now. If the data has changed too much to tell, it returns
+    the only `examples` that are known to have been held out: those that the run's report scored.
+    """
+    pairs, scored = [(now, identity[name]) for name, now in digests.items()], _pictures_scored(folder)
+    has_as_many_rows = all(now.split()[0] == then.split()[0] for now, then in pairs)
+    # With answers corrected on both sides, the rows that the report scored show whether the order is the same.
+    has_same_scored = bool(scored) and scored <= set(map(_names, validation))
+    if has_as_many_rows and (any(now == then for now, then in pairs) or has_same_scored):
+        return None
+    return {example for example in examples if _names(example) in scored}
+
+
+def _positions_held(examples: Sequence[Example], sources: Sequence[int], fraction: float | None, seed: int) -> set[int]:
+    """Takes groups of rows that share an image, in a shuffled order, until each source has given its share."""
+    sizes = Counter(sources)
+    wanted = {source: _share_of(size, fraction) for source, size in sizes.items()}
+    allowed = {source: min(size - 1, max(2 * wanted[source], size // 3)) for source, size in sizes.items()}
+    groups = linked([[image.info.digest for image in row.images] or [content_key(row)] for row in examples])
+    held: set[int] = set()
+    taken: Counter[int] = Counter()
+    for position in np.random.default_rng(seed).permutation(len(groups)):
+        if all(taken[source] >= wanted[source] for source in sizes):
+            break
+        own = Counter(sources[row] for row in groups[position])
+        is_needed = any(taken[source] < wanted[source] for source in own)
+        if is_needed and all(taken[source] + count <= allowed[source] for source, count in own.items()):
+            held.update(groups[position])
+            taken += own
+    return held
+
+
+def _share_of(rows: int, fraction: float | None) -> int:
+    if fraction is None:
+        return min(rows // 10, _MOST_HELD_OUT)
+    return max(round(rows * fraction), 1) if fraction else 0
+
+
+def _pictures_scored(folder: Path) -> set[tuple[str, ...]]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        lines = (folder / PREDICTIONS_FILE).read_bytes().splitlines()
+        return {tuple(json.loads(line)["images"]) for line in lines} - {()}
+    return set()
+
+
+def _names(example: Example) -> tuple[str, ...]:
+    return tuple(image.source.name for image in example.images)
+
+
+def restore_template_day(summaries: Sequence[Mapping[str, Any]], renderer: Renderer) -> None:
+    """Gives the template the day that one of these runs began on, if its summary shows the template writing one."""
+    usual = renderer.template.day
+    for summary in summaries:
+        sample = "".join(text for text, _ in summary.get("sample", ()))
+        if written := re.search(r"\d{4}-\d\d-\d\d", sample):
+            with suppress(ValueError):
+                renderer.template.day = date.fromisoformat(written[0])
+            before, day, _ = renderer.prompt([Turn("user", ("?",))]).text.partition(written[0])
+            if day and sample[: written.start()].endswith(before):
+                return
+            renderer.template.day = usual
 
 
 def upgrade_result_rows(rows: Sequence[ResultRow], journal: Journal | None) -> None:

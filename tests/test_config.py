@@ -1,16 +1,18 @@
 """No setting is dropped or ignored without a word, and a run's command repeats it."""
 
+import json
 import shlex
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from support.rows import picture, row
 
 from mlx_vlmtrain import TrainConfig, Trainer, config
-from mlx_vlmtrain.cli.flags import parse_training, parser_for
+from mlx_vlmtrain.cli.flags import parse_training, parser_for, read_yaml
 from mlx_vlmtrain.runs.identity import command_line
 from mlx_vlmtrain.spelling import respelled
 
@@ -87,3 +89,29 @@ def test_a_later_setting_changes_only_the_runs_that_use_it(tiny):
 
     today, unused, used = (Trainer(tiny("qwen2_vl"), ROWS, c) for c in (TrainConfig(), Later(), Later(novelty=1)))
     assert today.output_path == unused.output_path != used.output_path
+
+
+def through_json(config):
+    return TrainConfig(**json.loads(json.dumps(asdict(config))))
+
+
+def through_yaml(config):
+    Path("settings.yaml").write_text(yaml.safe_dump(asdict(config)))
+    return TrainConfig(**read_yaml(Path("settings.yaml")))
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "grpo"])
+def test_equal_configs_are_the_same_run_also_after_json_or_yaml(tiny, capsys, algorithm):
+    start = TrainConfig(iters=1, lora_rank=2, max_image_tokens=4, report_rows=0, output_path="start")
+    Trainer(tiny("qwen2_vl"), ROWS, start).train()
+    for settings in (TrainConfig(algorithm=algorithm), TrainConfig(algorithm=algorithm, adapter_path="start")):
+        assert all(type(value).__module__ == "builtins" for value in vars(settings).values())
+        capsys.readouterr()
+        first = Trainer(tiny("qwen2_vl"), ROWS, settings)
+        assert through_json(settings) == through_yaml(settings) == settings
+        for again in (through_json(settings), through_yaml(settings), through_json(first.config)):
+            other = Trainer(tiny("qwen2_vl"), ROWS, again)
+            assert (other.config, other.output_path) == (first.config, first.output_path)
+        assert "Warning" not in capsys.readouterr().err
+        assert first.config.beta == {"sft": None, "grpo": 0}[algorithm]
+        assert first.config.max_image_tokens == (4 if settings.adapter_path else 1280)

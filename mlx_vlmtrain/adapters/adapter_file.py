@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from safetensors import safe_open
 
-from ..config import TrainConfig
+from ..config import TrainConfig, usual_settings
 from ..errors import InputError
 from ..models.family import Family
 from ..models.network import Network
@@ -22,7 +22,6 @@ from ..objectives.base import Objective
 from ..system.files import read_json, replacing, require_version, write_json
 from ..system.own_files import CONFIG_FILE, EXPORT_FILE, HEAD_FILE, PEFT_WEIGHTS_FILE, WEIGHTS_FILE
 from .tuning import Tuning, trained_tensors
-from ..config import usual_settings
 
 FORMAT_VERSION, PART_VERSION, EXPORT_VERSION = 1, 1, 1
 RECORD_KEY = "mlx_vlmtrain"
@@ -101,7 +100,9 @@ def _record_of(values: dict[str, Any], version: int, file: Path) -> AdapterMetad
 
 def recorded_settings(config: TrainConfig) -> dict[str, Any]:
     """The settings that an adapter carries."""
-    return {name: value for name, value in usual_settings(config).items() if name in AdapterMetadata.__dataclass_fields__}
+    return {
+        name: value for name, value in usual_settings(config).items() if name in AdapterMetadata.__dataclass_fields__
+    }
 
 
 def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: AdapterMetadata) -> None:

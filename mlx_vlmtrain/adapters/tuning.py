@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
@@ -31,7 +30,6 @@ class Tuning:
     dropout: float
     adapted: tuple[str, ...]  # our paths of the linears that get adapters
     whole: tuple[str, ...]  # our paths of the modules that train whole; from another program's adapter, also tensors
-
 
 
 def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuning:

@@ -68,7 +68,7 @@ def _turns(prompt: Any, images: list[Any], videos: list[Any], system: str | None
     # Messages are read as a training row's are, so they need an answer to end with.
     row = {"messages": [*messages, {"role": "assistant", "content": "?"}], "images": images}
     row |= {"videos": list(map(video_source, videos))} if videos else {}
-    source = read([row], ReadOptions(system=system, every_row=True))
+    source = read([row], ReadOptions(system=system))
     if source.bad:
         raise InputError(f"The prompt cannot be used: {source.bad[0].cause}. Fix: {source.bad[0].fix}.")
     *turns, answer = source.rows[0].turns

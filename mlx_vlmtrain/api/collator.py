@@ -7,7 +7,7 @@ from typing import Any
 from ..arguments import checked_call
 from ..config import StrPath, TrainConfig, as_config, cache_folder
 from ..data.collate import Batch
-from ..ingest import read
+from ..ingest import Purpose, read
 from ..models.feature_store import open_store
 from ..objectives import objective_named
 from ..preprocessing.loading import read_as_trained
@@ -46,8 +46,7 @@ class Collator:
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> Batch:
         spec = self._model.spec
-        options = replace(read_as_trained(spec.record, self._config), either_kind=True, every_row=True)
-        options = replace(options, sampled=False, only_scored=False)  # a batch is of the rows' own answers
+        options = replace(read_as_trained(spec.record, self._config), purpose=Purpose.COLLATE)
         source = read([rows] if isinstance(rows, Mapping) else rows, options)
         prepared = prepare_all(source, spec.example_builder, cache_folder(self._config))
         for warning in source.unused_inputs.warnings():
@@ -56,7 +55,7 @@ class Collator:
                 warn(warning)
         if dropped := prepared.changes["dropped_exchanges"]:
             warn(f"Dropped {counted(dropped, 'exchange')} to fit {spec.example_builder.max_seq_length} tokens.")
-        if not (self._expects_pairs or options.preferences) and any(row.rejected for row in source.rows):
+        if not (self._expects_pairs or options.wants_pairs) and any(row.rejected for row in source.rows):
             warn("Each pair gives two sequences, so the mean of their losses would train the rejected answer too.")
             self._expects_pairs = True
         return self._engine.batch(self._engine.pack(prepared.examples, share_prefixes=False))

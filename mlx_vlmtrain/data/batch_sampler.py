@@ -5,7 +5,7 @@ ranks agree without talking.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -135,3 +135,23 @@ def rank_share(examples: Sequence[Example], indices: Sequence[int], rank: int, r
         if lightest == rank:
             own.add(index)
     return [index for index in indices if index in own]
+
+
+def linked(keys: Sequence[Iterable[Hashable]]) -> list[list[int]]:
+    """Groups the rows that share a key, directly or through other rows."""
+    leader = list(range(len(keys)))
+
+    def find(row: int) -> int:
+        while leader[row] != row:
+            leader[row] = leader[leader[row]]
+            row = leader[row]
+        return row
+
+    first_seen: dict[Hashable, int] = {}
+    for row, own in enumerate(keys):
+        for key in own:
+            leader[find(row)] = find(first_seen.setdefault(key, row))
+    groups: dict[int, list[int]] = {}
+    for row in range(len(keys)):
+        groups.setdefault(find(row), []).append(row)
+    return list(groups.values())

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..data.batch_sampler import linked
 from ..data.boxes import Box
 from ..data.example import Example, PlacedImage
 from ..data.grounding import read_boxes
@@ -14,7 +15,7 @@ from ..inference.generator import Answer
 from ..metrics.answers import FIELD, Metric, Ratio, composed, score_answer, summed
 from ..metrics.boxes import score_boxes
 from ..metrics.intervals import difference_interval, ratio
-from ..preprocessing.digests import files_in, linked
+from ..preprocessing.digests import files_in
 from ..preprocessing.findings import look_like_classes
 from ..system.files import finite
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, RowError
+from ..ingest import Purpose
 from ..ingest.formats import csv_files
 from ..ingest.formats.data_file import DataFile
 from ..ingest.source import Reading, ReadOptions
@@ -195,7 +196,7 @@ class CsvFile:
 
 
 def _opened(path: Path) -> DataFile:
-    return DataFile(path, path.name, Reading(ReadOptions(unanswered=True), UnusedInputs()))
+    return DataFile(path, path.name, Reading(ReadOptions(purpose=Purpose.PREDICT), UnusedInputs()))
 
 
 def _unreadable(where: object, cause: str) -> InputError:

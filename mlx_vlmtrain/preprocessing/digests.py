@@ -1,7 +1,7 @@
 """What a row is about, whatever its place in the data, its files' names, its answer or the model."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -34,26 +34,6 @@ def files_in(image: PlacedImage) -> list[str]:
     if isinstance(source, FrameList) or first_page(source) > 1:
         return [_digest(file) for file in source.files]
     return [image.info.digest]
-
-
-def linked(keys: Sequence[Iterable[Hashable]]) -> list[list[int]]:
-    """Groups the rows that share a key, directly or through other rows."""
-    leader = list(range(len(keys)))
-
-    def find(row: int) -> int:
-        while leader[row] != row:
-            leader[row] = leader[leader[row]]
-            row = leader[row]
-        return row
-
-    first_seen: dict[Hashable, int] = {}
-    for row, own in enumerate(keys):
-        for key in own:
-            leader[find(row)] = find(first_seen.setdefault(key, row))
-    groups: dict[int, list[int]] = {}
-    for row in range(len(keys)):
-        groups.setdefault(find(row), []).append(row)
-    return list(groups.values())
 
 
 def _pictures_in(image: PlacedImage) -> list[str]:

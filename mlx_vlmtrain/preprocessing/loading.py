@@ -15,8 +15,9 @@ from ..data.conversation import BadRow
 from ..data.example import Example
 from ..data.example_builder import ExampleBuilder
 from ..errors import DoubtError, InputError
-from ..ingest import ReadOptions, Source, read
+from ..ingest import Purpose, ReadOptions, RowKind, Source, Used, read
 from ..objectives import objective_named
+from ..objectives.base import Objective
 from ..sources import DataSource, as_sources, own_settings, source_names
 from ..system.console import counted, warn
 from ..system.files import replacing
@@ -27,22 +28,25 @@ _MAY_BE_IDLE = ("prompt", "system", "box_format", "box_frame", "list_answers", "
 
 def read_options(config: TrainConfig) -> ReadOptions:
     shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
-    objective = objective_named(config.algorithm)
     return ReadOptions(
         **shared,
-        preferences=objective.needs_pairs,
-        sampled=objective.needs_rollouts,
-        only_scored=objective.needs_rollouts,
-        judged=objective.trains_reward_model,
+        row_kind=_row_kind(objective_named(config.algorithm)),
         guesses_answer=needs_references(config),
         passes_columns=has_own_rewards(config),
         unpack_dir=cache_folder(config),
     )
 
 
+def _row_kind(objective: type[Objective]) -> RowKind:
+    if objective.needs_pairs:
+        return RowKind.REWARD if objective.trains_reward_model else RowKind.PREFERENCE
+    return RowKind.PROMPT_ONLY if objective.needs_rollouts else RowKind.SUPERVISED
+
+
 def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions:
     """What `config` says, and else what the adapter's run did."""
     options = read_options(config)
+    learned_from_pairs = options.row_kind is RowKind.SUPERVISED and record.objective.needs_pairs
     return replace(
         options,
         prompt=record.prompt if config.prompt is None else config.prompt,
@@ -54,7 +58,7 @@ def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions
         list_answers=config.list_answers or record.list_answers,
         blank_images=config.blank_images or record.blank_images,
         first_option=record.first_option if config.first_option is None else config.first_option,
-        preferences=options.preferences or record.objective.needs_pairs,
+        row_kind=RowKind.PREFERENCE if learned_from_pairs else options.row_kind,
         trained_with_options=record.shows_options,
         trained_columns=record.columns,
         trained_subset=record.subset,
@@ -120,7 +124,7 @@ class LoadedData:
     skipped: int  # bad rows
     changes: Counter[str]
     files: list[Path]  # that were read
-    used_options: frozenset[str]
+    used_options: frozenset[Used]
     warnings: list[str]
 
     @property
@@ -233,7 +237,7 @@ def load_held_out(
     data: Any, example_builder: ExampleBuilder, config: TrainConfig, options: ReadOptions, validation: bool = True
 ) -> tuple[list[Example], Sequence[Path]]:
     """Rows that are only to be scored, and their files. Of data with splits, `validation` takes the held-out one."""
-    given, options = as_sources(data), replace(options, only_scored=True)
+    given, options = as_sources(data), replace(options, purpose=Purpose.EVALUATE)
     sources = [
         read_source(item, name, options, len(given) > 1, validation) for item, name in zip(given, source_names(given))
     ]
@@ -260,13 +264,13 @@ def _require_use(config: TrainConfig, sources: Sequence[Source]) -> None:
     used = {name for source in sources for name in source.used_options}
     if not any(source.rows for source in sources):  # the report of bad rows says more
         return
-    if config.box_format and "box_format" not in used:
+    if config.box_format and Used.BOX_FORMAT not in used:
         raise InputError(
             f"--box-format is {config.box_format}, but no row's answer is boxes. {sources[0].name} is read as: "
             f"{sources[0].description}. Fix: name their column with --columns boxes=NAME, or leave out --box-format."
         )
     for role, column in config.columns.items():
-        if f"columns.{role}" not in used:
+        if not any(role in source.used_roles for source in sources):
             raise InputError(
                 f"No source has a column {column!r} for --columns {role}. Fix: correct it, or leave it out."
             )

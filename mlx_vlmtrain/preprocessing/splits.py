@@ -8,11 +8,11 @@ from pathlib import Path
 import xxhash
 
 from ..config import TrainConfig
-from ..data.batch_sampler import Share
+from ..data.batch_sampler import Share, linked
 from ..data.example import Example
 from ..errors import InputError
 from ..system.console import counted
-from .digests import files_of, linked, pictures_of
+from .digests import files_of, pictures_of
 from .loading import LoadedData
 from .trained_on import TrainedOn
 from .unchecked import guesses_left_out, selection_caveat

@@ -1,19 +1,20 @@
 """An adapter as part of a run: whether it is whole and current, and what the run knows of it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..adapters.adapter_file import AdapterFiles, find_adapter, read_head, read_part
 from ..config import StrPath
 from ..errors import InputError
+from ..migrations import missing_base_digest, missing_reading_settings
 from ..models.tensors import read_tensors
 from ..system.console import warn
 from ..system.own_files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE, TERMS_FILE, WEIGHTS_FILE
 from .checkpoints import Checkpoints, holds_adapter
 from .progress import FINAL
 from .record import RunRecord, read_record
-
-_READING_SETTINGS = ("prompt", "algorithm", "columns", "subset", "box_format", "box_frame")
 
 
 def run_of(adapter: Path) -> tuple[Path, RunRecord] | None:
@@ -46,18 +47,19 @@ def open_adapter(path: StrPath, flag: str = "--adapter-path") -> AdapterFiles:
         which = f"that of its last checkpoint, {latest}" if latest else "not the final one"
         warn(f"The run in {folder} {status}, so its adapter is {which}. Repeat its command to finish it.")
     files = find_adapter(path, flag)
-    if record and record.identity and not (files.record.base_revision or files.record.base_digest):
-        return replace(files, record=replace(files.record, base_digest=record.identity["model"]))
+    if record and record.identity:
+        return _with_metadata(files, missing_base_digest(vars(files.record), record.identity))
     return files
 
 
 def with_run_settings(files: AdapterFiles) -> AdapterFiles:
-    """Migrates an adapter that does not say how its data was read. Its run's record does, if that is beside it."""
+    """Adds how the adapter's data was read, if only the record of its run says that."""
     run = None if files.record.algorithm else run_of(files.folder)
-    if run is None:
-        return files
-    settings = {name: run[1].config[name] for name in _READING_SETTINGS}
-    return replace(files, record=replace(files.record, **settings))
+    return _with_metadata(files, missing_reading_settings(run[1].config)) if run else files
+
+
+def _with_metadata(files: AdapterFiles, fields: Mapping[str, Any]) -> AdapterFiles:
+    return replace(files, record=replace(files.record, **fields))
 
 
 def damage_of(folder: Path) -> str | None:

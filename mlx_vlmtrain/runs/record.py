@@ -1,12 +1,12 @@
 """run.json: what a run is, and how it ended."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..migrations import data_of_old_record
 from ..sources import DataSource
 from ..system.files import read_json, require_version, write_json
 from .progress import Progress
@@ -63,7 +63,8 @@ def read_record(file: Path) -> RunRecord | None:
         return None
     require_version(values["format_version"], FORMAT_VERSION, file)
     if "paths" not in values and values["identity"]:
-        values |= _data_from_command(values, file.parent)
+        data, start = data_of_old_record(values, file.parent)
+        values |= {"data": data, "paths": resolved_paths({**values["config"], "data": data}, start)}
     if "progress" in values:
         values["progress"] = Progress(**values["progress"])
     return RunRecord(**{name: value for name, value in values.items() if name in RunRecord.__dataclass_fields__})
@@ -74,14 +75,3 @@ def resolved_paths(settings: dict[str, Any], start: Path, sources: Sequence[dict
     for number, source in enumerate(sources):
         paths |= {f"{number}.{name}": Path(path) for name, path in resolved_paths(source, start).items()}
     return {name: str(path.resolve()) for name, path in paths.items() if path.exists()}  # a hub id is no path
-
-
-def _data_from_command(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Migrates a record that has no `paths`. A relative --output-path shows where its command was run."""
-    words = shlex.split(values["command"])
-    data = words[words.index("--data") + 1] if "--data" in words else None
-    given = Path(values["config"]["output_path"] or f"runs/{folder.resolve().name}").parts
-    found = folder.resolve().parts
-    depth = len(found) - len(given)
-    start = Path(*found[:depth]) if found[depth:] == given else Path()
-    return {"data": data, "paths": resolved_paths({**values["config"], "data": data}, start)}

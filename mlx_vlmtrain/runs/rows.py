@@ -10,14 +10,14 @@ from typing import Any
 from ..config import TrainConfig
 from ..errors import DoubtError, InputError
 from ..loader import ModelSpec
+from ..migrations import held_out_by_position, old_held_out, restore_template_day
 from ..models.pretrained.digests import sample_digest
 from ..preprocessing.loading import LoadedData, RunData, load_data
-from ..preprocessing.splits import Splits, divide
+from ..preprocessing.splits import Splits, assembled, divide
 from ..preprocessing.trained_on import TrainedOn, read_trained_on
 from ..system.own_files import RECORD_FILE
 from .adapters import open_adapter, run_of
 from .identity import DEFAULT_PARENT, data_identity, differences, start_identity
-from .migrations import divided_by_position, keep_day, recovered
 from .record import RunRecord, read_record
 
 _UNKNOWN = TrainedOn(is_complete=False)
@@ -48,7 +48,7 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
 def split_for_run(spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData]) -> Splits:
     """A run that has begun keeps its split. `spec` is the model that it starts from."""
     begun = list(_begun(spec, config))
-    keep_day([record for _, record in begun], spec.example_builder.renderer)
+    restore_template_day([record.summary for _, record in begun], spec.example_builder.renderer)
     try:
         data, doubt = load(), None
     except DoubtError as error:
@@ -90,7 +90,7 @@ def _splits_of(folder: Path, spec: ModelSpec, config: TrainConfig, data: LoadedD
     if stored:
         with suppress(InputError):
             yield divide(data, config, stored)
-    yield divided_by_position(data, config, stored or trained_on(spec))
+    yield _divided_by_position(data, config, stored or trained_on(spec))
 
 
 def _of_adapter(spec: ModelSpec, at_hand: LoadedData | None = None) -> TrainedOn:
@@ -105,10 +105,23 @@ def _of_adapter(spec: ModelSpec, at_hand: LoadedData | None = None) -> TrainedOn
     own, config = _UNKNOWN, TrainConfig(**{name: value for name, value in record.settings().items() if name != "data"})
     with suppress(InputError):
         if record.data is not None:
-            own = recovered(folder, record, *data_of(record, replace(spec, record=spec.adapter.record), {}))
-    if at_hand and not own.is_complete and (found := recovered(folder, record, at_hand, config)).is_complete:
+            own = _recovered(folder, record, *data_of(record, replace(spec, record=spec.adapter.record), {}))
+    if at_hand and not own.is_complete and (found := _recovered(folder, record, at_hand, config)).is_complete:
         own = found
     return own.after(_of_start(folder, record, spec)) if config.adapter_path else own
+
+
+def _divided_by_position(data: LoadedData, config: TrainConfig, earlier: TrainedOn) -> Splits:
+    return assembled(data, held_out_by_position([source.rows for source in data.undivided], config), (), earlier)
+
+
+def _recovered(folder: Path, record: RunRecord, data: LoadedData, config: TrainConfig) -> TrainedOn:
+    """Works out what a run with no `trained_on.json` trained on, from its data as that is now."""
+    splits = _divided_by_position(data, config, TrainedOn())
+    known = old_held_out(folder, record.identity or {}, data_identity(splits, config), splits.validation, data.examples)
+    if known is None:
+        return splits.trained_on
+    return replace(assembled(data, known, (), TrainedOn()).trained_on, is_complete=False)
 
 
 def _of_start(folder: Path, record: RunRecord, spec: ModelSpec) -> TrainedOn:

@@ -6,8 +6,9 @@ import mlx.core as mx
 import numpy as np
 
 from ..adapters.tuning import Tuning
-from ..config import TrainConfig, changed_settings, usual_settings
+from ..config import TrainConfig, changed_settings
 from ..data.example import Example
+from ..ingest import Used
 from ..loader import ModelSpec
 from ..models.pretrained.weights import attach_weights
 from ..objectives import OBJECTIVES, algorithms_that_read
@@ -40,14 +41,14 @@ def idle_settings(
         (["fast"], not any(example.images for example in splits.train), "since no row has an image"),
         (["video_fps", "max_video_tokens"], not has_videos, "since no row has a video"),
         (["unchecked"], not has_guesses, "since no row is an unchecked answer of predict"),
-        (["prompt"], "prompt" not in used, "since every row has its own question"),
-        (["system"], config.system and "system" not in used, "since every row has its own system message"),
-        (["list_answers"], "list_answers" not in used, "since no answer is a list of texts"),
-        (["blank_images"], "blank_images" not in used, "since no picture's cell is blank under a filled one"),
-        (["first_option"], "first_option" not in used, "since no answers are numbers of options"),
-        (["box_frame"], "box_frame" not in used, "since no row has boxes"),
-        (["image_root"], "image_root" not in used, "since no image is given by its path"),
-        (["encoding"], "encoding" not in used, "since no text file is read"),
+        (["prompt"], Used.PROMPT not in used, "since every row has its own question"),
+        (["system"], config.system and Used.SYSTEM not in used, "since every row has its own system message"),
+        (["list_answers"], Used.LIST_ANSWERS not in used, "since no answer is a list of texts"),
+        (["blank_images"], Used.BLANK_IMAGES not in used, "since no picture's cell is blank under a filled one"),
+        (["first_option"], Used.FIRST_OPTION not in used, "since no answers are numbers of options"),
+        (["box_frame"], Used.BOX_FRAME not in used, "since no row has boxes"),
+        (["image_root"], Used.IMAGE_ROOT not in used, "since no image is given by its path"),
+        (["encoding"], Used.ENCODING not in used, "since no text file is read"),
     ]
     for name, value in changed_settings(config).items():
         reasons = [reason for names, is_idle, reason in rules if name in names and is_idle]

@@ -18,6 +18,7 @@ from ..data.example import Example
 from ..data.prefixes import picture_prefix
 from ..errors import InputError
 from ..inference.constraints import read_schema
+from ..ingest import Used
 from ..loader import ModelSpec, build_lazy, describe
 from ..memory.footprint import Footprint
 from ..memory.planning import MemoryPlan
@@ -278,10 +279,10 @@ def _with_metadata_of(splits: Splits, spec: ModelSpec, config: TrainConfig, obje
     used = splits.data.used_options
     samples_thinking = objective.needs_rollouts and (spec.saved.answers_think or config.thinking)
     return replace(spec, trained_on=splits.trained_on).with_settings(
-        prompt=config.prompt or (spec.saved.prompt if "trained_prompt" in used else None),
+        prompt=config.prompt or (spec.saved.prompt if Used.TRAINED_PROMPT in used else None),
         question=questions.pop() if len(questions) == 1 else None,
         system_of_rows=systems.pop() if len(systems) == 1 else None,
-        shows_options="options shown" in used if "options found" in used else None,
+        shows_options=Used.OPTIONS_SHOWN in used if Used.OPTIONS_FOUND in used else None,
         answers_are_boxes=all(row.answer_is_boxes for row in rows),
         answers_think=samples_thinking or any(row.turns[-1].thinks for row in rows),
         classes=() if any(row.annotation for row in rows) else tuple(count_classes(splits)[0]),

@@ -20,9 +20,9 @@ from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import trained_tensors
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.memory.planning import MemoryPlan
+from mlx_vlmtrain.objectives.sft import SFTLoss
 from mlx_vlmtrain.training import optimizer
 from mlx_vlmtrain.training.optimizer import Schedule
-from mlx_vlmtrain.objectives.sft import SFTLoss
 
 
 def curve(folder):

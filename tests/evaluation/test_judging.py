@@ -132,7 +132,9 @@ def test_two_runs_on_the_rows_that_neither_trained_on(runs, capsys):
 def test_rows_that_share_a_place_are_paired_with_themselves(runs):
     Path("data").mkdir(), picture(56, 56).save("data/a.png")
     Path("data/a.json").write_text(json.dumps([{"question": question, "answer": "red"} for question in ("A?", "B?")]))
-    pair = pair_up(spec_of(load(None, runs / "good", lazy=True)), spec_of(load(None, runs / "idle", lazy=True)), "data", {})
+    pair = pair_up(
+        spec_of(load(None, runs / "good", lazy=True)), spec_of(load(None, runs / "idle", lazy=True)), "data", {}
+    )
     assert [[row.conversation.turns[0].text for row in rows.examples] for rows in pair.rows] == [["A?", "B?"]] * 2
 
 

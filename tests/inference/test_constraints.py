@@ -48,7 +48,10 @@ def test_the_schema_waits_for_the_reasoning_to_end(tiny):
     example_builder = load(tiny("qwen3_5"))._loaded.spec.example_builder
     vocabulary, stops = example_builder.renderer.vocabulary, example_builder.renderer.stop_ids
     grammar = Grammar(SCHEMA, vocabulary, example_builder.capacity.vocabulary, stops)
-    follower, (word,), (brace,) = grammar.grammar_state(thinks=True), *(vocabulary.encode(text).ids for text in ("red", "{"))
+    follower, (word,), (brace,) = (
+        grammar.grammar_state(thinks=True),
+        *(vocabulary.encode(text).ids for text in ("red", "{")),
+    )
     assert grammar.allowed([follower])[0, [word, brace, *stops]].tolist() == [True, True, *[False] * len(stops)]
     for token in vocabulary.encode("red</think>\n\n").ids:
         follower.advance(token)

@@ -10,10 +10,10 @@ from support.media import moving, write_clip, write_scan
 from support.rows import picture
 
 from mlx_vlmtrain import Trainer
+from mlx_vlmtrain.migrations import _positions_held
 from mlx_vlmtrain.preprocessing.digests import pictures_of
 from mlx_vlmtrain.preprocessing.splits import hold_out
 from mlx_vlmtrain.preprocessing.trained_on import TrainedOn
-from mlx_vlmtrain.runs.migrations import _positions_held
 
 PICTURES = 120
 SEEDS, NUMBERS = st.integers(0, 99), st.integers(0, PICTURES - 1)

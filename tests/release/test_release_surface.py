@@ -11,7 +11,8 @@ import pytest
 import release_runs
 from release_surface import surface
 
-from mlx_vlmtrain import Collator, load
+from mlx_vlmtrain import Collator, TrainConfig, Trainer, load
+from mlx_vlmtrain.config import usual_settings
 
 RELEASES = [Path(__file__).with_name(commit) for commit in ("4f15151", "976bd51")]
 # For each of argparse's `nargs`, those that take all that it took.
@@ -63,6 +64,12 @@ def assert_still_there(old, new):
 
 def test_every_documented_name_signature_flag_and_key_remains():
     now = surface("model", release_runs.rows())
+    # A default of None leaves a setting to the run, so what has to stay is the value that a run then uses.
+    trainer = Trainer("model", release_runs.rows(), val_data=release_runs.rows()[:1])
+    used = usual_settings(trainer.config) | {"beta": trainer._run.loss.objective.beta}
+    for parameter in now["calls"]["TrainConfig"]:
+        if getattr(TrainConfig(), parameter[0]) is None and usual_settings()[parameter[0]] is not None:
+            parameter[2] = repr(used[parameter[0]])
     for release in RELEASES:
         assert_still_there(json.loads((release / "surface.json").read_text()), now)
 

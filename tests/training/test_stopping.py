@@ -84,7 +84,7 @@ def test_a_second_ctrl_c_stops_at_once(runs):
 
 def test_nohup_is_honoured_and_other_threads_leave_signals_alone():
     def asked_to_stop():
-        with signals.deferred() :
+        with signals.deferred():
             signal.raise_signal(signal.SIGHUP)
             return signals.stop_requested()
 

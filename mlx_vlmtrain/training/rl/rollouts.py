@@ -20,7 +20,7 @@ from ...system.signals import stop_point, stoppable
 from ..batch_source import BatchError, BatchSource, GlobalBatch, TrainingData
 from ..distributed import ProcessGroup
 from ..rewards.base import Answers, RewardError, TrainerState
-from .group_stats import GroupStats, group_stats, mean_reward, reward_metrics, completion_tokens
+from .group_stats import GroupStats, completion_tokens, group_stats, mean_reward, reward_metrics
 from .plan import RolloutPlan
 
 VALIDATION = 0  # stands in a seed where an update has its step, so that every validation draws the same numbers

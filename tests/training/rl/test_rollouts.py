@@ -12,7 +12,7 @@ from support.ours import adapter, assert_close, log_probabilities, metrics
 from support.rewards import SAMPLING, Listener, asked, count_calls, practise, prompts, spread, watch_gradients
 from support.rows import picture
 
-from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer
+from mlx_vlmtrain import Callback, InputError, Trainer
 from mlx_vlmtrain.inference.engine import Engine
 from mlx_vlmtrain.inference.sampler import Sampler
 from mlx_vlmtrain.models.network import Network

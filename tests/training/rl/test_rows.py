@@ -8,7 +8,6 @@ from support.rows import picture, row
 
 from mlx_vlmtrain import InputError, Trainer
 from mlx_vlmtrain.data.example import examples_digest
-from mlx_vlmtrain.runs.identity import identity_of
 
 
 def references(examples):
@@ -17,14 +16,14 @@ def references(examples):
 
 def test_a_run_is_known_by_what_its_rewards_read(tiny):
     def digest(rows, **settings):
-        return identity_of(job(tiny, rows, **settings))["training data"]
+        return job(tiny, rows, **settings).record.identity["training data"]
 
     one, same, other = (digest(asked(1, total=total), reward_functions=spread) for total in (1, 1, 2))
     assert one == same != other
     assert digest(asked(1, answer=["red", "pink"])) != digest(asked(1, answer=["red", "rose"]))
     assert digest(asked(1, answer="red", total=1)) == digest(asked(1, answer="red", total=2))
     supervised = job(tiny, asked(1, answer=["red", "pink"], total=1), algorithm="sft")
-    assert identity_of(supervised)["training data"] == examples_digest(supervised.splits.train)
+    assert supervised.record.identity["training data"] == examples_digest(supervised.splits.train)
 
 
 def test_a_conversations_questions_are_held_out_together(tiny):

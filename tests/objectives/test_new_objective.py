@@ -1,0 +1,90 @@
+"""An objective is one file, and can make any loss of the logits."""
+
+import ast
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+from support.rows import picture, ragged_rows
+
+import mlx_vlmtrain
+from mlx_vlmtrain import Collator, load
+from mlx_vlmtrain.api.model import loaded_of
+from mlx_vlmtrain.config import ALGORITHMS
+from mlx_vlmtrain.kernels import cross_entropy
+
+SMOOTHED = """
+import mlx.core as mx
+
+from .base import Objective
+
+
+class SmoothedLoss(Objective):
+    learning_rates = (0.003, 0.0003)
+    settings = ("beta",)
+    metric_names = ("loss", "nll")
+
+    def sums(self, datums, output):
+        uniform = output.map_logits(lambda logits: mx.logsumexp(logits, axis=-1) - logits.mean(axis=-1))
+        return [((1 - self.beta) * output.losses + self.beta * uniform).sum(), output.losses.sum()]
+
+
+OBJECTIVE = SmoothedLoss
+"""
+PACKAGE = Path(mlx_vlmtrain.__file__).parent
+
+
+def test_one_new_file_is_an_algorithm_of_the_command(tiny):
+    shutil.copytree(PACKAGE, "mlx_vlmtrain")
+    Path("mlx_vlmtrain/objectives/smoothed.py").write_text(SMOOTHED)
+    picture(56, 56).save("a.png")
+    Path("rows.csv").write_text("image,question,answer\na.png,Colour?,red\n")
+    flags = ["--model", tiny("qwen2_vl"), "--data", "rows.csv", "--iters", 2, "--output-path", "run"]
+    command = [sys.executable, "-m", "mlx_vlmtrain.lora", *map(str, flags), "--algorithm", "smoothed", "--beta", "0.5"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    first, second = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert first["learning_rate"] == 0.003 and second["loss"] < first["loss"] != first["nll"]
+
+
+@pytest.mark.parametrize("targets", [(), ("q_proj", "lm_head")], ids=["frozen head", "trained head"])
+def test_logits_in_chunks_give_the_value_and_gradient_of_whole_logits(tiny, monkeypatch, targets):
+    monkeypatch.setattr(cross_entropy, "CHUNK_TOKENS", 3)
+    model = load(tiny("idefics3"))
+    model.add_adapters({"target_modules": targets})
+    engine, batch = loaded_of(model).engine, Collator(model)(ragged_rows()[:3])
+    vocabulary, sizes = model.network.decoder.embed_tokens.outputs, []
+    teacher = mx.softmax(mx.random.normal((len(batch.labels), vocabulary), key=mx.random.key(0)), axis=-1)
+    weights = mx.arange(len(batch.labels)) / 10
+
+    def soft_cross_entropy(logits, wanted):
+        sizes.append(len(logits))
+        return -(wanted * nn.log_softmax(logits)).sum(axis=-1)
+
+    def chunked():
+        return engine.forward(batch).map_logits(soft_cross_entropy, teacher) @ weights
+
+    def whole():
+        return soft_cross_entropy(model.network.head(model.network(batch)), teacher) @ weights
+
+    found = tree_flatten(nn.value_and_grad(model.network, chunked)())
+    assert max(sizes) == 3 < len(batch.labels)
+    for (name, value), (_, expected) in zip(
+        found, tree_flatten(nn.value_and_grad(model.network, whole)()), strict=True
+    ):
+        np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+def test_no_other_code_tests_an_algorithms_name():
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Compare) and "algorithm" in ast.unparse(node):
+                named = {item.value for item in ast.walk(node) if isinstance(item, ast.Constant)}
+                assert named.isdisjoint(ALGORITHMS), f"{file}:{node.lineno}"
