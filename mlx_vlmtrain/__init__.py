@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from .api.trainer import Trainer
     from .data.collate import Batch
     from .exporting import export_adapter
+    from .models.families.registry import register_family
     from .training.callbacks import Callback
     from .training.loss_terms import LossTerm
+    from .training.self_test import self_test
 
 __all__ = [
     "Batch",
@@ -30,6 +32,8 @@ __all__ = [
     "TrainingError",
     "export_adapter",
     "load",
+    "register_family",
+    "self_test",
 ]
 
 # Imported on first use: `--help` stays quick, and settings that Metal reads as it starts can still be made.
@@ -42,6 +46,8 @@ _HOMES = {
     "Trainer": "api.trainer",
     "export_adapter": "exporting",
     "load": "api.model",
+    "register_family": "models.families.registry",
+    "self_test": "training.self_test",
 }
 
 

@@ -17,9 +17,9 @@ from support.ours import write_rows
 from support.rows import ragged_rows
 
 import mlx_vlmtrain
-from mlx_vlmtrain import load
+from mlx_vlmtrain import load, register_family
 from mlx_vlmtrain.models.families import llava
-from mlx_vlmtrain.models.families.registry import FAMILIES, FamilyRegistry, register_family
+from mlx_vlmtrain.models.families.registry import FAMILIES, FamilyRegistry
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 
 SOURCE = Path(mlx_vlmtrain.__file__).parent
