@@ -28,7 +28,7 @@ from .models.pretrained.weights import attach_weights, build_lazy_network, load_
 from .models.tensors import Tensors
 from .preprocessing.trained_on import TrainedOn, read_trained_on
 from .system.console import warn
-from .system.own_files import HEAD_FILE, TERMS_FILE, TRAINED_ON_FILE
+from .system.files import HEAD_FILE, TERMS_FILE, TRAINED_ON_FILE
 
 
 @dataclass(frozen=True)

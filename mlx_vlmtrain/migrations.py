@@ -27,8 +27,8 @@ from .data.render import Renderer
 from .results.cells import FIRST, csv_line, field_cells, fields_in
 from .results.respelling import is_respelling
 from .results.review import ResultRow
+from .system.files import PREDICTIONS_FILE
 from .system.journal import Journal, digest_of
-from .system.own_files import PREDICTIONS_FILE
 
 _READING_SETTINGS = ("prompt", "algorithm", "columns", "subset", "box_format", "box_frame")
 _MOST_HELD_OUT = 200

@@ -19,8 +19,17 @@ from ..models.pretrained.weights import float_tensors, linears
 from ..models.tensors import Tensors, from_ours, read_tensors
 from ..objectives import objective_named
 from ..objectives.base import Objective
-from ..system.files import read_json, replacing, require_version, write_json
-from ..system.own_files import CONFIG_FILE, EXPORT_FILE, HEAD_FILE, PEFT_WEIGHTS_FILE, WEIGHTS_FILE
+from ..system.files import (
+    CONFIG_FILE,
+    EXPORT_FILE,
+    HEAD_FILE,
+    PEFT_WEIGHTS_FILE,
+    WEIGHTS_FILE,
+    read_json,
+    replacing,
+    require_version,
+    write_json,
+)
 from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION, PART_VERSION, EXPORT_VERSION = 1, 1, 1

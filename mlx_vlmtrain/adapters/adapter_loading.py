@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ..errors import InputError
-from ..models.families.registry import BY_MODEL_TYPE
+from ..models.families.registry import FAMILIES
 from ..models.layers.basic import Embedding
 from ..models.network import Network
 from ..models.pretrained.pretrained import Pretrained
@@ -62,7 +62,7 @@ def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) 
 
 def _check_base(files: AdapterFiles, pretrained: Pretrained, layers: int) -> None:
     trained_on, trained_layers = files.record.model_type, files.config.get("num_layers")
-    if trained_on and BY_MODEL_TYPE.get(trained_on) is not pretrained.family:
+    if trained_on and FAMILIES.find(trained_on) is not pretrained.family:
         cause = f"it is for model type {trained_on}, and the model is {pretrained.model_type}"
         raise _mismatch(files, pretrained, cause)
     if files.config.get(RECORD_KEY) and trained_layers != layers:

@@ -23,7 +23,7 @@ class _RecordingStream(Stream):
         super().__init__(packing.offsets, [None], packing.output_slots, image_slots=packing.image_slots)
         self.kv_cache: KVCache = {}
 
-    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
+    def store_kv(self, layer: int, k: mx.array, v: mx.array) -> None:
         self.kv_cache[layer] = k, v
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
@@ -38,7 +38,7 @@ class FrozenPrefixes:
         self._network, self._image_processor, self._features = network, image_processor, features
         self._store, self._allowance = features.store, allowance
         self._admitted: set[str] = set()
-        mixers = {index: layer.mixer for index, layer in enumerate(network.decoder.layers) if layer.mixer.remembers}
+        mixers = {index: layer.mixer for index, layer in enumerate(network.decoder.layers) if layer.mixer.has_kv_cache}
         shapes = {layer: (own.key_heads, own.dim) for layer, own in mixers.items() if isinstance(own, SelfAttention)}
         self._attention_layers = list(shapes) if len(set(shapes.values())) == 1 else []  # stored as one array
         apart = [layer for layer in mixers if layer not in self._attention_layers]

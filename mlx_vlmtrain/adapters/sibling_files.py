@@ -8,8 +8,7 @@ from ..config import DEFAULT_MAX_IMAGE_TOKENS
 from ..errors import InputError
 from ..models.pretrained.pretrained import Pretrained, templates_in
 from ..system.console import warn
-from ..system.files import read_json
-from ..system.own_files import CONFIG_FILE
+from ..system.files import CONFIG_FILE, read_json
 from ..unused_inputs import UnusedInputs, is_bookkeeping
 from .adapter_file import RECORD_KEY, AdapterFiles, AdapterMetadata
 from .peft_format import PREFIX

@@ -18,8 +18,7 @@ from ..models.network import Network
 from ..models.pretrained.weights import linears
 from ..models.tensors import Tensors
 from ..options import flag
-from .dropout import TokenDropout
-from .lora import DoRALinear, ExpertLoRA, LoRALinear
+from .lora import DoRALinear, ExpertLoRA, LoRALinear, TokenDropout
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ..kernels import device
 from ..loader import LoadedModel, ModelSpec, load_model, load_sharing
 from ..metrics.answers import Metric
 from ..preprocessing.loading import RunData
-from ..preprocessing.unchecked import selection_caveat
+from ..preprocessing.splits import selection_caveat
 from ..reporting.closing import Report
 from ..reporting.evaluation import Evaluation
 from ..reporting.notebook import notebook_callbacks
@@ -34,7 +34,7 @@ from ..runs.progress import FINAL
 from ..runs.record import RunRecord
 from ..system import macos
 from ..system.console import say
-from ..system.own_files import CONFIG_FILE
+from ..system.files import CONFIG_FILE
 from ..training import lifecycle
 from ..training.callbacks import Callback
 from ..training.checks import require_trained_tokens

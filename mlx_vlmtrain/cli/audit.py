@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..system.console import say
-from ..system.own_files import SUSPECTS_PAGE, SUSPECTS_TABLE
+from ..system.files import SUSPECTS_PAGE, SUSPECTS_TABLE
 from .answer_flags import READING, add_model_flags
 from .command import Arguments
 from .flags import add_config_flags, data_of, parser_for

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..system.console import say
-from ..system.own_files import COMPARISON_FILE, EVALUATION_FILE
+from ..system.files import COMPARISON_FILE, EVALUATION_FILE
 from .answer_flags import READING, add_form_flags, add_model_flags
 from .command import Arguments
 from .flags import add_config_flags, data_of, parser_for

@@ -1,19 +1,24 @@
 """This module defines `Example`, which is a conversation as tokens and targets for one model.
 
-An example holds no pixels. It knows how many tokens each image will become, which is enough to measure a batch.
+An example holds no pixels. It knows how many tokens each image will become, which is enough to measure a batch, and
+`pixels_of` decodes an image only when a batch needs it.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from PIL import Image
 
+from ..errors import InputError
 from ..media.documents import Pages
+from ..media.image_sources import Video
 from ..media.images import ImageInfo, ImageSource
+from ..media.opening import open_frames, open_image
 from .conversation import Conversation, Resize
-from .image_processor import Crop, Geometry
+from .image_processor import Crop, Geometry, ImageProcessor
 from .video_processor import VideoGeometry
 
 
@@ -160,3 +165,23 @@ def examples_digest(examples: Sequence[Example]) -> str:
             digest.update(sequence.ids.tobytes() + sequence.is_target.tobytes())
         digest.update("".join(f"{image.info.digest}{image.geometry.tokens}" for image in example.images).encode())
     return f"{len(examples)} rows, {digest.hexdigest()}"
+
+
+def pixels_of(image: PlacedImage, image_processor: ImageProcessor) -> list[np.ndarray]:
+    """Decodes an image or a video, and returns a normalized array for each of its crops."""
+    # Features are cached under the content that was checked, so they must be made from that content.
+    if image.source.content_digest() != image.info.digest:
+        raise InputError(f"{image.source.name} changed after it was checked. Restore it, or start a new run.")
+    if isinstance(image.geometry, VideoGeometry):
+        return image.geometry.video_processor.pixels(frames_of(image, image.geometry.frames), image.geometry)
+    return image_processor.pixels(picture_of(image, image_processor), image.geometry)
+
+
+def picture_of(image: PlacedImage, image_processor: ImageProcessor) -> Image.Image:
+    """Decodes a still image. A PDF's page is drawn at just the size that its geometry needs."""
+    return open_image(image.source, image_processor.seen_size(image.info.width, image.info.height, image.geometry))
+
+
+def frames_of(video: PlacedImage, numbers: tuple[int, ...]) -> Iterator[Image.Image]:
+    assert isinstance(video.source, Video)
+    return open_frames(video.source, numbers)

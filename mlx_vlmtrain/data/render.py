@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InputError, RowError
-from ..media.videos import Video
+from ..media.image_sources import Video
 from .chat_template import ChatTemplate, Message
 from .conversation import END_THINK, THINK, Part, Turn
 from .example import PlacedImage, TokenSequence

@@ -11,13 +11,12 @@ from ..errors import InputError
 from ..loader import ModelSpec
 from ..objectives import objective_named
 from ..preprocessing.loading import load_held_out, read_as_trained
-from ..preprocessing.splits import Splits, assembled
-from ..preprocessing.unchecked import selection_caveat
+from ..preprocessing.splits import Splits, assembled, selection_caveat
 from ..runs.adapters import run_of
 from ..runs.record import RunRecord
 from ..runs.rows import data_of, trained_on
 from ..system.console import counted, warn
-from ..system.own_files import METRICS_FILE, RECORD_FILE, TERMS_FILE
+from ..system.files import METRICS_FILE, RECORD_FILE, TERMS_FILE
 
 _REWARD_SETTINGS = ("reward_functions", "reward_functions_file", "reward_model", "reward_schema")
 

@@ -11,7 +11,7 @@ from ..adapters.tuning import Tuning
 from ..runs.adapters import run_of
 from ..runs.progress import FINAL
 from ..runs.record import RunRecord
-from ..system.own_files import BEST_FOLDER
+from ..system.files import BEST_FOLDER
 from .format import ExportFormat
 from .probe import ExportResult
 

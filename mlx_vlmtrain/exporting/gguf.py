@@ -28,7 +28,7 @@ from ..models.pretrained.pretrained import Pretrained
 from ..models.pretrained.weights import linears
 from ..models.tensors import from_ours
 from ..system.console import progress
-from ..system.own_files import GGUF_FILE, GGUF_VISION_FILE
+from ..system.files import GGUF_FILE, GGUF_VISION_FILE
 from .format import ExportFormat
 from .gguf_vocabulary import VOCABULARY_KEYS
 from .probe import probe_logits

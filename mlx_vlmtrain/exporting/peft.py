@@ -20,8 +20,7 @@ from ..models.family import Family
 from ..models.network import Network
 from ..models.pretrained.pretrained import Pretrained
 from ..models.tensors import from_ours
-from ..system.files import write_json
-from ..system.own_files import PEFT_WEIGHTS_FILE
+from ..system.files import PEFT_WEIGHTS_FILE, write_json
 from .format import ExportFormat
 from .probe import probe_logits
 from .weights import fused_tensors

@@ -14,8 +14,7 @@ from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundEr
 
 from ..errors import InputError, TrainingError
 from ..system.console import say
-from ..system.files import read_json, write_json
-from ..system.own_files import EXPORT_FILE, GGUF_FILE, GGUF_VISION_FILE, TRAINED_ON_FILE
+from ..system.files import EXPORT_FILE, GGUF_FILE, GGUF_VISION_FILE, TRAINED_ON_FILE, read_json, write_json
 
 _PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[^\n]*[/\\]?[^\n]+")
 # These would be loaded in place of the new files. The repository's history keeps them.

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..adapters.frozen_prefixes import FrozenPrefixes
-from ..data.collate import Batch, Packing, pack
+from ..data.collate import Batch, Packing, pack, picture_prefix
 from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.image_processor import ImageProcessor
-from ..data.prefixes import picture_prefix
 from ..kernels import device
 from ..memory.planning import MicroBatch
 from ..models.feature_store import FeatureStore

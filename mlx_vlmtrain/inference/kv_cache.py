@@ -71,15 +71,15 @@ class StepStream(Stream):
         self._ends = mx.array(ends)
         self._lengths, self._windows = ends, dict[int | None, tuple[int, mx.array | None]]()
 
-    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
+    def store_kv(self, layer: int, k: mx.array, v: mx.array) -> None:
         held = self._cache.attention[layer]
         # Nothing else refers to the old arrays, so MLX writes into them and copies nothing.
         held[:] = (mx.put_along_axis(old, self._ends, new[:, :, None], axis=2) for old, new in zip(held, (k, v)))
 
     def read(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: AttentionWindow
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, window: AttentionWindow
     ) -> mx.array:
-        start, mask = self._visible(reach.window)
+        start, mask = self._visible(window.size)
         keys, values = (x[:, :, start : self._longest] for x in self._cache.attention[layer])
         queries = q[:, :, None]  # (lanes, heads, 1, dim)
         mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=q.shape[-1] ** -0.5, mask=mask)

@@ -162,10 +162,10 @@ class InferenceFootprint(Footprint):
     def answering(self, longest: int, encoding: float, at_once: int, lanes: int, tokens: int) -> int:
         """Beside the `cache`, for a pass of `at_once` prompts of the `longest` length, or for a step."""
         # One layer of the cache exists twice as it grows, and a pass lays out what it writes before it does.
-        layer = lanes * max(self.past_bytes(capacity_for(tokens)))
+        layer = lanes * max(self.kv_cache_bytes(capacity_for(tokens)))
         lengths, head = np.full(at_once, longest), lanes * self.logit_bytes * 3
         return self.forward_only(lengths, lengths, encoding, head) + int(3 * layer * device.memory_margin())
 
     def cache(self, longest: int, lanes: int, tokens: int) -> int:
         """For answers that reach `tokens` with their prompts, and for the openings that a pass reads and writes."""
-        return lanes * sum(self.past_bytes(capacity_for(tokens))) + 2 * sum(self.past_bytes(longest))
+        return lanes * sum(self.kv_cache_bytes(capacity_for(tokens))) + 2 * sum(self.kv_cache_bytes(longest))

@@ -9,10 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..data.collate import KVCache, Packing, pack
+from ..data.collate import SHORTEST_SHARED, KVCache, Packing, pack
 from ..data.example import PlacedImage, TokenSequence
 from ..data.image_processor import ImageProcessor
-from ..data.prefixes import SHORTEST_SHARED
 from ..kernels import device
 from ..models.features import Features
 from ..models.layers.stream import Recurrence, Stream
@@ -61,7 +60,7 @@ class PromptStream(Stream):
         self._packing, self._past, self._cache, self._lanes = packing, past, cache, lanes
         self.next_past: KVCache = {}
 
-    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
+    def store_kv(self, layer: int, k: mx.array, v: mx.array) -> None:
         histories = []
         for slots in map(mx.array, self._packing.sequence_slots):
             keys, values = k[slots], v[slots]  # (tokens, key heads, dim)

@@ -11,8 +11,7 @@ from typing import Any
 
 from ..data.conversation import BadRow, Conversation, Place
 from ..errors import InputError, RowError
-from ..media.image_sources import FileImage
-from ..media.videos import Video
+from ..media.image_sources import FileImage, Video
 from ..system.console import counted, progress
 from ..unused_inputs import UnusedInputs, is_bookkeeping
 from .column_guesses import check_answer_column, find_image_column, refuse_unread_picture

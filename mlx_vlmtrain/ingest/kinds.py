@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..media.videos import VIDEO_SUFFIXES, Video
+from ..media.image_sources import VIDEO_SUFFIXES, Video
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),

@@ -9,15 +9,28 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from ..system import own_files
+from ..system.files import (
+    ADAPTER_FILES,
+    BEST_FOLDER,
+    CHECKPOINTS_FOLDER,
+    COMPARISON_FILE,
+    CONFIG_FILE,
+    EVALUATION_FILE,
+    RECORD_FILE,
+    RESULT_FILES,
+    SUSPECTS_PAGE,
+    SUSPECTS_TABLE,
+    WEIGHTS_FILE,
+    journal_of,
+)
 from ..system.journal import is_predicted
 from ..unused_inputs import UnusedInputs
 from .kinds import IMAGE_SUFFIXES, is_video, kind_named
 from .splits import split_folders, split_in, split_kind
 
-_ADAPTER_NAMES = {*own_files.ADAPTER_FILES, own_files.EVALUATION_FILE, own_files.COMPARISON_FILE}
-_RUN_NAMES = {own_files.RECORD_FILE, *own_files.RESULT_FILES, *_ADAPTER_NAMES}
-_RUN_NAMES |= {own_files.BEST_FOLDER, own_files.CHECKPOINTS_FOLDER, "tensorboard", "wandb"}
+_ADAPTER_NAMES = {*ADAPTER_FILES, EVALUATION_FILE, COMPARISON_FILE}
+_RUN_NAMES = {RECORD_FILE, *RESULT_FILES, *_ADAPTER_NAMES}
+_RUN_NAMES |= {BEST_FOLDER, CHECKPOINTS_FOLDER, "tensorboard", "wandb"}
 _WEIGHTS = re.compile(r"(adapters|adapter_model|model(-\d+-of-\d+)?)\.safetensors")
 _CACHED = re.compile(  # matched against "folder/name"
     r".*/(bad-rows-[0-9a-f]{8}\.txt|images-v\d+\.(txt|sqlite(-\w+)?)|(check|scores)-[0-9a-f]{16}\.cache)"
@@ -75,7 +88,7 @@ def _visible(folder: Path) -> set[str]:
 
 def _own_names(folder: Path, names: set[str]) -> set[str]:
     """Returns the names that this product wrote. In a run's folder that also holds data, only its usual names count."""
-    ours = _RUN_NAMES if _holds_run(folder) else _ADAPTER_NAMES if own_files.WEIGHTS_FILE in names else set()
+    ours = _RUN_NAMES if _holds_run(folder) else _ADAPTER_NAMES if WEIGHTS_FILE in names else set()
     return {name for name in names if name in ours or _is_output(folder, name)}
 
 
@@ -83,8 +96,8 @@ def _is_output(folder: Path, name: str) -> bool:
     if name.lower().endswith(IMAGE_SUFFIXES):
         return False
     path = folder / name
-    if name in (own_files.SUSPECTS_PAGE, own_files.SUSPECTS_TABLE) and (folder / own_files.SUSPECTS_PAGE).exists():
-        return is_predicted(path) or not own_files.journal_of(path).exists()  # once it is edited, it is data
+    if name in (SUSPECTS_PAGE, SUSPECTS_TABLE) and (folder / SUSPECTS_PAGE).exists():
+        return is_predicted(path) or not journal_of(path).exists()  # once it is edited, it is data
     if is_predicted(path):
         return True
     if path.is_dir():
@@ -99,7 +112,7 @@ def _is_output_folder(folder: Path) -> bool:
     names = _visible(folder)
     if any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
         return False
-    has_config = not names.isdisjoint(("config.json", own_files.CONFIG_FILE))
+    has_config = not names.isdisjoint(("config.json", CONFIG_FILE))
     if _holds_run(folder) or (has_config and any(map(_WEIGHTS.fullmatch, names))):
         return True
     if not names:  # a run's folder is empty until its record is written. An empty split is a fault to report
@@ -109,7 +122,7 @@ def _is_output_folder(folder: Path) -> bool:
 
 
 def _holds_run(folder: Path) -> bool:
-    return _has_keys(folder / own_files.RECORD_FILE, "{", {"identity", "status", "format_version"})
+    return _has_keys(folder / RECORD_FILE, "{", {"identity", "status", "format_version"})
 
 
 def _has_keys(path: Path, opening: str, keys: set[str]) -> bool:

@@ -7,9 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..errors import RowError
-from ..media.image_sources import FileImage, ImageSource
+from ..media.image_sources import FileImage, ImageSource, Video
 from ..media.images import as_video, image_source, video_source
-from ..media.videos import Video
 from .archives import is_archive, unpacked
 from .columns import listed, plain
 from .kinds import IMAGE_SUFFIXES, SUFFIXES, is_video, kind_named, split_pages

@@ -31,7 +31,7 @@ WIDEST_FUSED_HEAD = 256
 class AttentionWindow:
     """Says which keys a layer's queries see."""
 
-    window: int | None = None  # a query sees this many tokens, itself among them
+    size: int | None = None  # a query sees this many tokens, itself among them
     two_way: bool = False  # a picture's tokens also see its later ones
     is_fused: bool = True  # Metal has a kernel for the gradient at this width of head
 
@@ -47,10 +47,10 @@ class Band(NamedTuple):
     last: np.ndarray
 
     @classmethod
-    def of(cls, span: Span, ahead: np.ndarray, reach: AttentionWindow) -> "Band":
+    def of(cls, span: Span, ahead: np.ndarray, window: AttentionWindow) -> "Band":
         """Applies a window to a span. `ahead` counts, for each query, the later tokens of its picture."""
-        first = np.maximum(span.places - reach.window + 1, 0) if reach.window else np.zeros_like(span.places)
-        return cls(span, first, span.places + ahead * reach.two_way)
+        first = np.maximum(span.places - window.size + 1, 0) if window.size else np.zeros_like(span.places)
+        return cls(span, first, span.places + ahead * window.two_way)
 
 
 class _Piece(NamedTuple):
@@ -65,20 +65,20 @@ class _Piece(NamedTuple):
         return len(self.queries), len(self.keys), self.is_causal, self.visible is not None and self.visible.tobytes()
 
 
-def is_plain(bands: Sequence[Band], reach: AttentionWindow) -> bool:
+def is_plain(bands: Sequence[Band], window: AttentionWindow) -> bool:
     """Returns whether ordinary causal attention gives these bands all that they see."""
-    return reach.is_fused and not any(band.first.any() or (band.last > band.span.places).any() for band in bands)
+    return window.is_fused and not any(band.first.any() or (band.last > band.span.places).any() for band in bands)
 
 
-def banded_values(reach: AttentionWindow, heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
+def banded_values(window: AttentionWindow, heads: int, queries: np.ndarray, keys: np.ndarray) -> tuple[float, float]:
     """Returns what `device.attention_values` does, for a windowed layer.
 
     A block's scores are never kept, but those of all the blocks of a layer exist together in the backward pass.
     """
-    first_window = (reach.window or int(keys.max())) * reach.is_fused
+    first_window = (window.size or int(keys.max())) * window.is_fused
     fused = np.clip(first_window - (keys - queries), 0, queries)  # the queries within the first window
     kept, passing = device.attention_values(heads, fused, np.minimum(keys, first_window))
-    seen = np.minimum(keys, reach.window + BLOCK) if reach.window else keys
+    seen = np.minimum(keys, window.size + BLOCK) if window.size else keys
     return kept, passing + 4 * heads * float((queries - fused) @ seen)
 
 
@@ -94,20 +94,20 @@ def plain_attend_bands(bands: Sequence[Band], q: mx.array, k: mx.array, v: mx.ar
 class BandedAttention:
     """Computes attention for many bands. Its indices are worked out once a batch, for all layers with one window."""
 
-    def __init__(self, bands: Sequence[Band], reach: AttentionWindow) -> None:
+    def __init__(self, bands: Sequence[Band], window: AttentionWindow) -> None:
         spans: list[Span] = []
         order: list[int] = []  # the queries, as they are computed
         alike: dict[Hashable, list[_Piece]] = {}
         for band in bands:
             keys, queries, places = band.span
-            is_causal = (band.first == 0) & (band.last == places) & reach.is_fused
+            is_causal = (band.first == 0) & (band.last == places) & window.is_fused
             if is_causal.any():
                 own = places[is_causal]
                 spans.append(Span(keys[: own[-1] + 1], len(order) + np.arange(len(own)), own))
                 order += queries[is_causal].tolist()
             for piece in _pieces(band, np.flatnonzero(~is_causal)):
                 alike.setdefault(piece.shape, []).append(piece)
-        self._stacked, self._is_fused = StackedAttention(spans) if spans else None, reach.is_fused
+        self._stacked, self._is_fused = StackedAttention(spans) if spans else None, window.is_fused
         self._calls = [(len(pieces), pieces[0]) for pieces in alike.values()]
         self._query_sizes = [len(order)] * bool(spans) + [count * len(one.queries) for count, one in self._calls]
         self._key_sizes = [count * len(one.keys) for count, one in self._calls]

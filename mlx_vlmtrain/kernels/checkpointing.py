@@ -12,7 +12,7 @@ from . import device
 Function = Callable[..., list[mx.array]]
 
 
-def recomputed(module: nn.Module, function: Function, inputs: Sequence[mx.array]) -> list[mx.array]:
+def checkpointed(module: nn.Module, function: Function, inputs: Sequence[mx.array]) -> list[mx.array]:
     """Returns `function(*inputs)` under gradient checkpointing.
 
     `function` may use the parameters of `module`, and must draw no random numbers without a key. Unlike
@@ -39,14 +39,14 @@ def recomputed(module: nn.Module, function: Function, inputs: Sequence[mx.array]
 
 def checkpointed_call(function: Callable[..., mx.array], inputs: Sequence[mx.array]) -> mx.array:
     """Calls a function that has no parameters under gradient checkpointing."""
-    return recomputed(nn.Module(), lambda *arrays: [function(*arrays)], inputs)[0]
+    return checkpointed(nn.Module(), lambda *arrays: [function(*arrays)], inputs)[0]
 
 
 def run_with_arrays(
     module: nn.Module, function: Function, inputs: list[mx.array], checkpointing: bool
 ) -> list[mx.array]:
     """Runs a layer that takes or returns more arrays than the hidden states, which come first in both."""
-    return recomputed(module, function, inputs) if checkpointing and device.expects_backward() else function(*inputs)
+    return checkpointed(module, function, inputs) if checkpointing and device.expects_backward() else function(*inputs)
 
 
 def run_layer(module: nn.Module, x: mx.array, *arguments: Any, checkpointing: bool) -> mx.array:

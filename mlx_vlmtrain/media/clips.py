@@ -15,8 +15,7 @@ from PIL import Image, ImageFilter
 
 from ..errors import RowError
 from . import pixels
-from .image_sources import ImageSource
-from .videos import VideoFile
+from .image_sources import ImageSource, VideoFile
 
 # Only these are opened, since FFmpeg also reads playlists, which name other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,asf,ogg,flv,gif,apng"

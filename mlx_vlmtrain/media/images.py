@@ -16,8 +16,17 @@ from PIL import Image, ImageFile
 from ..errors import RowError
 from . import pixels
 from .documents import Pages
-from .image_sources import FileImage, ImageSource, RemoteImage, StreamedFile, spool
-from .videos import VIDEO_SUFFIXES, FrameList, Video, VideoFile
+from .image_sources import (
+    VIDEO_SUFFIXES,
+    FileImage,
+    FrameList,
+    ImageSource,
+    RemoteImage,
+    StreamedFile,
+    Video,
+    VideoFile,
+    spool,
+)
 
 __all__ = ["ImageInfo", "ImageSource", "image_source", "video_source"]
 

@@ -12,9 +12,8 @@ from PIL import Image, ImageFile
 from ..errors import RowError
 from . import clips, documents, pixels
 from .documents import Pages, chosen_pages, first_page
-from .image_sources import ImageSource
+from .image_sources import FrameList, ImageSource, Video, VideoFile
 from .images import ImageInfo
-from .videos import FrameList, Video, VideoFile
 
 _MAX_PIXELS_DECODING = 64_000_000
 _decoding: list[int] = []  # the pixels of each image that a thread is decoding

@@ -65,7 +65,7 @@ class Footprint:
         self._layers = [(layer.mixer, *self._token_costs(layer)) for layer in layers[lowest:]]
         self._trimmed = len(layers) - network.decoder.trimmed_from  # the last layers, which compute the outputs alone
         kinds = {
-            (type(layer.mixer), getattr(layer.mixer, "reach", None), layer.hidden_values): layer for layer in layers
+            (type(layer.mixer), getattr(layer.mixer, "window", None), layer.hidden_values): layer for layer in layers
         }
         self._kinds = list(kinds.values())
         self.logit_bytes = network.decoder.embed_tokens.outputs * 4  # of one token, in float32
@@ -125,13 +125,13 @@ class Footprint:
         tower = max((self._encoding(geometry.crops) for geometry in {image.geometry for image in images}), default=0)
         return 1.3 * tower  # there it is often the peak, so its estimate needs room for error
 
-    def past_bytes(self, tokens: int) -> list[int]:
+    def kv_cache_bytes(self, tokens: int) -> list[int]:
         """What each layer remembers of a sequence."""
-        return [layer.mixer.past_bytes(tokens, self.value_bytes) for layer in self._network.decoder.layers]
+        return [layer.mixer.kv_cache_bytes(tokens, self.value_bytes) for layer in self._network.decoder.layers]
 
     def prefix_bytes(self, prefix: TokenSequence) -> int:
         """Of a frozen prefix's entry in the cache."""
-        return sum(self.past_bytes(prefix.length))
+        return sum(self.kv_cache_bytes(prefix.length))
 
     def _freezing(self, prefix: TokenSequence) -> float:
         length = np.array([prefix.length])

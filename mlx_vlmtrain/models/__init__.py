@@ -3,8 +3,7 @@
 The names in `__all__` are those from which another package declares a family. docs/adding-a-family.md shows how.
 """
 
-from ..data.boxes import BoxStyle
-from ..data.image_processor import Crop, Geometry, ImageProcessor
+from ..data.image_processor import BoxStyle, Crop, Geometry, ImageProcessor
 from ..data.video_processor import Clip, VideoGeometry, VideoProcessor
 from ..kernels.attention import attend
 from .family import DebugSize, Family, ImageSettings, PathRename, WeightPrefix

@@ -13,9 +13,8 @@ import xxhash
 from mlx.utils import tree_flatten
 
 from ..data.collate import Batch, Cut, Packing
-from ..data.example import PlacedImage
+from ..data.example import PlacedImage, pixels_of
 from ..data.image_processor import ImageProcessor
-from ..data.load_pixels import pixels_of
 from ..kernels import device
 from .feature_store import FeatureStore, digest_arrays
 from .network import Network

@@ -15,16 +15,14 @@ from ..inference.constraints import OutputConstraint
 from ..inference.generator import Generator
 from ..ingest.questions import Row, read_questions
 from ..loader import LoadedModel, ModelSpec
-from ..media.image_sources import FileImage, RemoteImage
-from ..media.videos import Video
+from ..media.image_sources import FileImage, RemoteImage, Video
 from ..preprocessing.loading import read_as_trained
 from ..preprocessing.prepare import inspected, page_by_page
 from ..results import originals
 from ..system import macos
 from ..system.console import counted, warn
-from ..system.files import check_output
+from ..system.files import check_output, journal_of
 from ..system.journal import Journal, digest_of, opened_journal
-from ..system.own_files import journal_of
 from ..unused_inputs import UnusedInputs
 from .output import SUFFIXES, Output
 from .predictors import Predictor, Result, RewardPredictor

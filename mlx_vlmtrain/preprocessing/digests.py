@@ -11,8 +11,7 @@ from PIL import Image
 from ..config import TrainConfig, has_own_rewards
 from ..data.example import Example, PlacedImage, examples_digest
 from ..media.documents import first_page
-from ..media.image_sources import ImageSource, remembered_digest
-from ..media.videos import FrameList, VideoFile
+from ..media.image_sources import FrameList, ImageSource, VideoFile, remembered_digest
 from ..objectives import objective_named
 
 

@@ -15,12 +15,10 @@ from PIL import Image, ImageFilter
 
 from ..data.example import Example, PlacedImage
 from ..errors import InputError, RowError
-from ..media.image_sources import FileImage
+from ..media.image_sources import FileImage, VideoFile
 from ..media.images import ImageInfo, ImageSource, image_source
 from ..media.opening import open_image
-from ..media.videos import VideoFile
-from ..system.files import read_json, replacing, require_version
-from ..system.own_files import TRAINED_ON_FILE
+from ..system.files import TRAINED_ON_FILE, read_json, replacing, require_version
 from .digests import files_in, pictures_of
 
 FORMAT_VERSION = 1

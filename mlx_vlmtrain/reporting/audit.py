@@ -16,9 +16,8 @@ from ..predicting.output import CsvFile
 from ..results import originals
 from ..results.cells import csv_line, paths_cell, unguarded
 from ..system.console import counted
-from ..system.files import check_output, replacing
+from ..system.files import SUSPECTS_PAGE, SUSPECTS_TABLE, check_output, journal_of, replacing
 from ..system.journal import digest_of, is_predicted, opened_journal
-from ..system.own_files import SUSPECTS_PAGE, SUSPECTS_TABLE, journal_of
 from .html import fragment
 from .text import aligned, one_line
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..data.image_processor import ImageProcessor
 from ..system.console import say, warn
+from ..system.files import PREDICTIONS_FILE, REPORT_FILE
 from ..system.macos import gpu_failures_explained
-from ..system.own_files import PREDICTIONS_FILE, REPORT_FILE
 from ..training.callbacks import Callback
 from ..training.rl.plan import RolloutPlan
 from .evaluation import Evaluation

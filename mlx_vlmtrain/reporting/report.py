@@ -10,8 +10,7 @@ from ..data.image_processor import ImageProcessor
 from ..objectives import objective_named
 from ..runs.record import RunRecord, read_record
 from ..system.console import duration
-from ..system.files import replacing
-from ..system.own_files import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE
+from ..system.files import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE, replacing
 from .charts import History
 from .evaluation import Evaluation
 from .html import fragment

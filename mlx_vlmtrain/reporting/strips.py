@@ -3,8 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from ..data.example import PlacedImage
-from ..data.load_pixels import frames_of
+from ..data.example import PlacedImage, frames_of
 from ..data.video_processor import VideoGeometry
 from ..system.console import counted
 

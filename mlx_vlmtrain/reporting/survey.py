@@ -11,7 +11,7 @@ from ..data.example_builder import ExampleBuilder
 from ..data.grounding import box_warnings
 from ..data.video_processor import VideoGeometry
 from ..kernels import device
-from ..media.videos import Video
+from ..media.image_sources import Video
 from ..preprocessing.findings import count_classes, measure_shrinking, repeat_warnings, small_text_warnings
 from ..preprocessing.splits import Part
 from ..spelling import respelled

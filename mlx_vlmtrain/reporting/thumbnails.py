@@ -8,9 +8,8 @@ from typing import NamedTuple
 from PIL import Image
 
 from ..data.boxes import Box
-from ..data.example import PlacedImage
+from ..data.example import PlacedImage, picture_of
 from ..data.image_processor import ImageProcessor
-from ..data.load_pixels import picture_of
 from ..data.video_processor import VideoGeometry
 from ..errors import InputError
 from .outlines import LEGEND, outlined

@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.conversation import BadRow, Conversation, Resize, Turn
-from ..media.image_sources import FileImage, ImageSource, RemoteImage
-from ..media.videos import FrameList, VideoFile
+from ..media.image_sources import FileImage, FrameList, ImageSource, RemoteImage, VideoFile
 from ..system import limits
 from ..system.files import require_version
 from ..system.journal import digest_of

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..migrations import missing_base_digest, missing_reading_settings
 from ..models.tensors import read_tensors
 from ..system.console import warn
-from ..system.own_files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE, TERMS_FILE, WEIGHTS_FILE
+from ..system.files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE, TERMS_FILE, WEIGHTS_FILE
 from .checkpoints import Checkpoints, holds_adapter
 from .progress import FINAL
 from .record import RunRecord, read_record

@@ -15,7 +15,13 @@ from ..adapters.adapter_file import save_tensors
 from ..models.tensors import Tensors, read_tensors
 from ..system.console import warn
 from ..system.files import (
+    CHECKPOINTS_FOLDER,
+    CONFIG_FILE,
+    HEAD_FILE,
     SCRATCH_PATTERN,
+    TERMS_FILE,
+    TRAINED_ON_FILE,
+    WEIGHTS_FILE,
     remove_ours,
     remove_scratch,
     replacing,
@@ -24,7 +30,6 @@ from ..system.files import (
     sync,
     write_json,
 )
-from ..system.own_files import CHECKPOINTS_FOLDER, CONFIG_FILE, HEAD_FILE, TERMS_FILE, TRAINED_ON_FILE, WEIGHTS_FILE
 from .progress import Progress
 
 FORMAT_VERSION = 1

@@ -11,8 +11,18 @@ from typing import Any
 
 from ..errors import InputError, TrainingError
 from ..system.console import warn
-from ..system.files import is_same_file, remove_ours, remove_scratch, replacing
-from ..system.own_files import ADAPTER_FILES, BEST_FOLDER, CHECKPOINTS_FOLDER, RECORD_FILE, RESULT_FILES, WEIGHTS_FILE
+from ..system.files import (
+    ADAPTER_FILES,
+    BEST_FOLDER,
+    CHECKPOINTS_FOLDER,
+    RECORD_FILE,
+    RESULT_FILES,
+    WEIGHTS_FILE,
+    is_same_file,
+    remove_ours,
+    remove_scratch,
+    replacing,
+)
 from .checkpoints import Checkpoints
 from .metrics import MetricsFile
 from .record import RunRecord, read_record

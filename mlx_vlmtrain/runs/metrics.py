@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..system.console import warn
-from ..system.files import finite, sync
-from ..system.own_files import METRICS_FILE
+from ..system.files import METRICS_FILE, finite, sync
 from .progress import Progress
 
 

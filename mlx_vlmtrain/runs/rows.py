@@ -15,7 +15,7 @@ from ..models.pretrained.digests import sample_digest
 from ..preprocessing.loading import LoadedData, RunData, load_data
 from ..preprocessing.splits import Splits, assembled, divide
 from ..preprocessing.trained_on import TrainedOn, read_trained_on
-from ..system.own_files import RECORD_FILE
+from ..system.files import RECORD_FILE
 from .adapters import open_adapter, run_of
 from .identity import DEFAULT_PARENT, data_identity, differences, start_identity
 from .record import RunRecord, read_record

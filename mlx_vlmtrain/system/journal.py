@@ -10,8 +10,7 @@ from typing import IO, Any
 import xxhash
 
 from ..errors import InputError
-from .files import require_version
-from .own_files import journal_of
+from .files import journal_of, require_version
 
 FORMAT_VERSION = 1
 

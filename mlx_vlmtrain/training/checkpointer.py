@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..loader import LoadedModel
 from ..models.tensors import Tensors
 from ..runs.progress import Progress
-from ..system.own_files import BEST_FOLDER
+from ..system.files import BEST_FOLDER
 from .callbacks import Callback
 from .setup import Run
 

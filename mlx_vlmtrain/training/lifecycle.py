@@ -22,7 +22,7 @@ from ..runs.record import RunRecord
 from ..spelling import respelled
 from ..system import macos, signals
 from ..system.console import say, warn
-from ..system.own_files import BEST_FOLDER, REPORT_FILE
+from ..system.files import BEST_FOLDER, REPORT_FILE
 from .batch_source import BatchError, BatchSource, DatasetSource
 from .callbacks import Callback, CallbackList
 from .checkpointer import Checkpointer

@@ -18,7 +18,7 @@ from ..data.example import Example
 from ..errors import InputError
 from ..loader import ModelSpec
 from ..system.console import warn
-from ..system.own_files import TERMS_FILE
+from ..system.files import TERMS_FILE
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from ..adapters.adapter_loading import read_adapter
 from ..adapters.tuning import Tuning, choose_tuning, extend_tuning
 from ..config import StrPath, TrainConfig, changed_settings, usual_settings
 from ..data.batch_sampler import BatchSampler, chunks
+from ..data.collate import picture_prefix
 from ..data.example import Example
-from ..data.prefixes import picture_prefix
 from ..errors import InputError
 from ..inference.constraints import read_schema
 from ..ingest import Used
@@ -37,8 +37,8 @@ from ..runs.record import RunRecord, resolved_paths
 from ..runs.rows import split_for_run
 from ..sources import as_sources, as_word, written_sources
 from ..system.console import warn
+from ..system.files import HEAD_FILE
 from ..system.garbage import uncollected
-from ..system.own_files import HEAD_FILE
 from .batch_source import TrainingData
 from .checks import idle_settings, require_trained_tokens
 from .distributed import ProcessGroup

@@ -27,7 +27,7 @@ def write(path: str, seconds: int) -> None:
 
 def decode(path: str) -> None:
     sys.modules["torch"] = None  # as the commands do
-    from mlx_vlmtrain.data.load_pixels import pixels_of
+    from mlx_vlmtrain.data.example import pixels_of
     from mlx_vlmtrain.loader import describe
     from mlx_vlmtrain.media.images import video_source
     from mlx_vlmtrain.media.opening import inspect_image

@@ -202,7 +202,7 @@ def test_chunked_head(branch, trains):
 def test_gradient_checkpointing(branch, monkeypatch, run):
     layer = nn.Sequential(nn.Linear(8, 16), mx.tanh, nn.Linear(16, 8))
     layer.layers[0].freeze(keys="bias")
-    calls = calls_of(monkeypatch, checkpointing, "recomputed")
+    calls = calls_of(monkeypatch, checkpointing, "checkpointed")
     assert_equal(partial(run, layer, checkpointing=True), layer, normal(5, 8), module=layer)
     assert calls
 
@@ -286,7 +286,7 @@ def test_gradient_checkpointing_keeps_one_layer_at_a_time(on_cpu):
 
 
 @pytest.mark.parametrize(
-    "reach",
+    "window",
     [
         AttentionWindow(7),
         AttentionWindow(7, True),
@@ -295,7 +295,7 @@ def test_gradient_checkpointing_keeps_one_layer_at_a_time(on_cpu):
         AttentionWindow(None, False, False),
     ],
 )
-def test_banded_attention(branch, monkeypatch, reach):
+def test_banded_attention(branch, monkeypatch, window):
     """A whole row, a branch that continues its first 20 tokens, and a row of which only some queries are asked."""
     monkeypatch.setattr(banded_attention, "BLOCK", 8)
     ahead = np.zeros(60, int)
@@ -305,9 +305,9 @@ def test_banded_attention(branch, monkeypatch, reach):
         Span(np.r_[:20, 40:50], np.arange(40, 50), np.arange(20, 30)),
         Span(np.arange(50, 70), np.arange(50, 60), np.r_[2:5, 13:20]),
     ]
-    bands = [Band.of(span, ahead[span.queries], reach) for span in spans]
+    bands = [Band.of(span, ahead[span.queries], window) for span in spans]
     inputs = normal(60, 4, 8), normal(70, 2, 8), normal(70, 2, 8, seed=1)
-    assert_equal(BandedAttention(bands, reach), partial(plain_attend_bands, bands), *inputs)
+    assert_equal(BandedAttention(bands, window), partial(plain_attend_bands, bands), *inputs)
 
 
 def test_expert_product(branch):

@@ -11,10 +11,9 @@ from support.editing import assert_refused
 from support.media import every_frame, greys, moving, number_of, write_clip
 
 from mlx_vlmtrain.media import clips
-from mlx_vlmtrain.media.image_sources import FileImage
+from mlx_vlmtrain.media.image_sources import FileImage, VideoFile
 from mlx_vlmtrain.media.images import image_source, video_source
 from mlx_vlmtrain.media.opening import inspect_image, open_frames
-from mlx_vlmtrain.media.videos import VideoFile
 
 
 def numbers_at(video, wanted):

@@ -150,13 +150,13 @@ def test_no_gradient_flows_below_the_lowest_trained_layer(tiny, monkeypatch):
 def test_layers_below_the_lowest_trained_one_prepare_no_backward_pass(tiny, monkeypatch):
     model, gate_gradients, redone = tuned(tiny("qwen3_5"), target_modules=["layers.2.*"]), [], []
     layers, batch = model.network.decoder.layers, Collator(model)(ragged_rows()[:1])
-    with_gradient, recomputed = activations._with_gate_gradient, checkpointing.recomputed
+    with_gradient, checkpointed = activations._with_gate_gradient, checkpointing.checkpointed
     monkeypatch.setattr(device, "compiled", lambda function, **_: function)
     monkeypatch.setattr(
         activations, "_with_gate_gradient", lambda *arguments: gate_gradients.append(1) or with_gradient(*arguments)
     )
     monkeypatch.setattr(
-        checkpointing, "recomputed", lambda layer, *rest: redone.append(layer) or recomputed(layer, *rest)
+        checkpointing, "checkpointed", lambda layer, *rest: redone.append(layer) or checkpointed(layer, *rest)
     )
     loss_and_gradients(model, batch)
     assert len(gate_gradients) == len(layers) - 2

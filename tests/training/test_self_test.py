@@ -15,7 +15,7 @@ def test_it_passes_for_every_family(capsys):
 
 def test_it_notices_a_wrong_gradient(monkeypatch, capsys):
     monkeypatch.setattr(self_test, "FAMILIES", FAMILIES[:1])
-    monkeypatch.setattr(recompute, "recomputed", lambda _, function, x: function(*map(recompute.mx.stop_gradient, x)))
+    monkeypatch.setattr(recompute, "checkpointed", lambda _, function, x: function(*map(recompute.mx.stop_gradient, x)))
     assert run_command(check.command, ["--self-test"]) == 1
     assert capsys.readouterr().out.startswith("FAILED qwen2_vl")
 

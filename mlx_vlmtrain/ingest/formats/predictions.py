@@ -16,8 +16,8 @@ from ...results.originals import is_encoded, journal_key
 from ...results.respelling import is_respelling
 from ...results.review import AUDITS, ResultRow, Review
 from ...system.console import counted
+from ...system.files import journal_of
 from ...system.journal import Journal, read_journal
-from ...system.own_files import journal_of
 from ...unused_inputs import first_few
 from .. import objects, values
 from ..columns import plain

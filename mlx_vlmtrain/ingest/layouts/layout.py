@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from ...data.conversation import Conversation, Place, Turn
 from ...errors import RowError
+from ...media.image_sources import Video
 from ...media.images import ImageSource
-from ...media.videos import Video
 from .. import values
 from ..columns import Columns, listed, plain
 from ..media_finder import MediaFinder

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...data.conversation import Part, Resize, Role
 from ...errors import RowError
-from ...media.videos import FrameList, Video, VideoFile
+from ...media.image_sources import FrameList, Video, VideoFile
 from ...system import limits
 from ..columns import listed, plain
 from ..kinds import is_frame

@@ -7,8 +7,7 @@ from dataclasses import replace
 from ...data.conversation import NO_ANSWER, Part, Resize, Turn
 from ...data.tokens import final_answer
 from ...errors import RowError
-from ...media.image_sources import ImageSource, SpooledImage
-from ...media.videos import Video
+from ...media.image_sources import ImageSource, SpooledImage, Video
 from ...system import limits
 from ...system.console import counted
 from ..kinds import IMAGE_SUFFIXES, is_image, kind_named

@@ -9,8 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...data.boxes import BoxStyle
-from ...data.image_processor import Geometry
+from ...data.image_processor import BoxStyle, Geometry
 from ...kernels.attention import attend
 from ..family import DebugSize, Family
 from ..gguf_recipe import Keys

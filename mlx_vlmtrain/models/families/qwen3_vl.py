@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ...data.boxes import BoxStyle
+from ...data.image_processor import BoxStyle
 from ...data.render import Renderer
 from ...data.video_processor import Clip, VideoGeometry
 from ..family import DebugSize, Family, WeightPrefix

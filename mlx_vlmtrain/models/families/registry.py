@@ -25,7 +25,7 @@ class FamilyRegistry(Sequence[Family]):
     """
 
     def __init__(self) -> None:
-        self.by_model_type: dict[str, Family] = {}
+        self._by_model_type: dict[str, Family] = {}
         self._families: list[Family] = []
         self._owners: dict[tuple[str, str], str] = {}  # who registered each model type and alias
         self._has_entry_points = False
@@ -45,7 +45,7 @@ class FamilyRegistry(Sequence[Family]):
 
     def find(self, model_type: str) -> Family | None:
         self._loaded()
-        return self.by_model_type.get(model_type)
+        return self._by_model_type.get(model_type)
 
     def add(self, family: Family, owner: str) -> None:
         """Adds a family unless it is there already. `owner` says in error messages where it came from."""
@@ -67,7 +67,7 @@ class FamilyRegistry(Sequence[Family]):
                 )
         self._families.append(family)
         self._owners |= dict.fromkeys(names, owner)
-        self.by_model_type |= dict.fromkeys(family.model_types, family)
+        self._by_model_type |= dict.fromkeys(family.model_types, family)
 
     def _loaded(self) -> list[Family]:
         if not self._has_entry_points:
@@ -92,7 +92,6 @@ def _built_in_families() -> list[Family]:
 
 
 FAMILIES = FamilyRegistry()
-BY_MODEL_TYPE = FAMILIES.by_model_type
 
 
 def register_family(family: Family) -> None:

@@ -49,7 +49,7 @@ class SelfAttention(nn.Module):
     """Computes grouped-query causal attention with RoPE, and optionally with norms on queries and keys."""
 
     projection_copies = 2  # arrays of its projections' size that are kept for the backward pass
-    remembers = True  # it has its own entry in the KV cache
+    has_kv_cache = True  # it has its own entry in the KV cache
     query_scale = 1.0  # multiplies the usual 1 / sqrt(head width). It needs a `head_norm`
 
     def __init__(self, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> None:
@@ -60,7 +60,7 @@ class SelfAttention(nn.Module):
         self.k_proj = Linear(width, self.key_heads * self.dim, qkv_bias or bias)
         self.v_proj = Linear(width, self.key_heads * self.dim, qkv_bias or bias)
         self.o_proj = Linear(self.heads * self.dim, width, bias)
-        self.reach = CAUSAL
+        self.window = CAUSAL
         if head_norm:
             self.q_norm, self.k_norm = (head_norm(self.dim, config.rms_norm_eps) for _ in range(2))
 
@@ -75,11 +75,11 @@ class SelfAttention(nn.Module):
         if "q_norm" in self:
             q, k = self.q_norm(q, self.query_scale), self.k_norm(k)
         q, k = context.kept_rotation(q), context.rotation(k)
-        return context.stream.attend(context.index, q, k, v, context.outputs_only, self.reach).flatten(1)
+        return context.stream.attend(context.index, q, k, v, context.outputs_only, self.window).flatten(1)
 
-    def past_bytes(self, tokens: int, value_bytes: int) -> int:
+    def kv_cache_bytes(self, tokens: int, value_bytes: int) -> int:
         """Returns the bytes that this layer's KV cache takes for one sequence."""
-        return 2 * tokens * self.key_heads * self.dim * value_bytes * self.remembers
+        return 2 * tokens * self.key_heads * self.dim * value_bytes * self.has_kv_cache
 
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
         """Returns how many values attention keeps for the backward pass, and how many more it needs during it.
@@ -88,10 +88,10 @@ class SelfAttention(nn.Module):
         computes.
         """
         slots, stacked = int(queries.sum()), 0
-        if self.reach != CAUSAL:
-            kept, passing = banded_values(self.reach, self.heads, queries, keys)
-            blocks = np.ceil(queries / BLOCK) + 1 if not self.reach.is_fused or self.reach.window else 2
-            gathered = float((blocks * np.minimum(keys, (self.reach.window or keys.max()) + BLOCK)).sum())
+        if self.window != CAUSAL:
+            kept, passing = banded_values(self.window, self.heads, queries, keys)
+            blocks = np.ceil(queries / BLOCK) + 1 if not self.window.is_fused or self.window.size else 2
+            gathered = float((blocks * np.minimum(keys, (self.window.size or keys.max()) + BLOCK)).sum())
             copies = 3 * slots * self.heads * self.dim * share + gathered * 2 * self.key_heads * self.dim
             return kept * share + copies, passing * share
         if device.prefers_stacked_attention():

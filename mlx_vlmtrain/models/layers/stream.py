@@ -69,20 +69,20 @@ class Stream:
         self.image_slots = np.sort(image_slots).astype(int)
 
     def attend(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: AttentionWindow = CAUSAL
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, window: AttentionWindow = CAUSAL
     ) -> mx.array:
         """Returns causal attention.
 
         All arrays are (slots, heads, dim), but with `outputs_only` q has the output slots alone.
         """
-        self.remember(layer, k, v)
-        return self.read(layer, q, k, v, outputs_only, reach)
+        self.store_kv(layer, k, v)
+        return self.read(layer, q, k, v, outputs_only, window)
 
-    def remember(self, layer: int, k: mx.array, v: mx.array) -> None:
+    def store_kv(self, layer: int, k: mx.array, v: mx.array) -> None:
         """Stores a layer's keys and values, in subclasses whose sequences will be continued."""
 
     def read(
-        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, reach: AttentionWindow
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, outputs_only: bool, window: AttentionWindow
     ) -> mx.array:
         """Attends to keys and values that `layer` has already stored, which a later layer that shares them may do too.
 
@@ -90,10 +90,10 @@ class Stream:
         alone.
         """
         slots = self.output_slots if outputs_only else np.arange(self.offsets[-1])
-        if reach != CAUSAL and (outputs_only, reach) not in self._banded:
-            bands = [Band.of(span, self._ahead(slots[span.queries]), reach) for span in self._spans(layer, slots)]
-            self._banded[outputs_only, reach] = None if is_plain(bands, reach) else BandedAttention(bands, reach)
-        banded = self._banded.get((outputs_only, reach))
+        if window != CAUSAL and (outputs_only, window) not in self._banded:
+            bands = [Band.of(span, self._ahead(slots[span.queries]), window) for span in self._spans(layer, slots)]
+            self._banded[outputs_only, window] = None if is_plain(bands, window) else BandedAttention(bands, window)
+        banded = self._banded.get((outputs_only, window))
         if not banded and not device.prefers_stacked_attention():
             return self._attend_apart(layer, q, k, v, outputs_only)
         if not banded and outputs_only not in self._stacked:

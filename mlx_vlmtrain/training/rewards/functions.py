@@ -19,7 +19,7 @@ from typing import Any
 from ...data.conversation import Conversation, Turn
 from ...errors import InputError
 from ...ingest.columns import listed
-from ...media.videos import Video
+from ...media.image_sources import Video
 from .base import Answers, RewardError
 from .sibling_modules import SiblingModules
 

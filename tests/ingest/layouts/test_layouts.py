@@ -6,7 +6,7 @@ from support.reader_samples import PNG, QA, answers, boxes, chat, jsonl, outline
 
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.ingest import ReadOptions, RowKind, read
-from mlx_vlmtrain.media.videos import Video
+from mlx_vlmtrain.media.image_sources import Video
 
 MANUAL = (Path(__file__).parents[3] / "docs/data.md").read_text()
 EXAMPLES, MEDIA, PAIRS, DETECTION = (

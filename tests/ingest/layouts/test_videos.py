@@ -8,7 +8,7 @@ from mlx_vlmtrain.api.answering import _turns
 from mlx_vlmtrain.data.conversation import Resize
 from mlx_vlmtrain.errors import InputError
 from mlx_vlmtrain.ingest import ReadOptions, read
-from mlx_vlmtrain.media.videos import FrameList, VideoFile
+from mlx_vlmtrain.media.image_sources import FrameList, VideoFile
 
 MP4 = b"\0\0\0\x18ftypisom and the rest of a clip"
 ASKED = {"question": "Q", "answer": "A"}

@@ -96,9 +96,9 @@ def test_shared_prefixes_and_gradient_checkpointing_are_exact(tiny, family, monk
     assert len(shared.tokens) < 0.7 * len(separate.tokens)
     assert len(shared.image_offsets) - 1 == 3
     expected_loss, expected = loss_and_gradients(model, separate)
-    redone, recomputed = set(), checkpointing.recomputed
+    redone, checkpointed = set(), checkpointing.checkpointed
     monkeypatch.setattr(
-        checkpointing, "recomputed", lambda layer, *rest: redone.add(id(layer)) or recomputed(layer, *rest)
+        checkpointing, "checkpointed", lambda layer, *rest: redone.add(id(layer)) or checkpointed(layer, *rest)
     )
     layers = set(map(id, [*model.network.decoder.layers, *model.network.tower.active_blocks()]))
     for enabled in (False, True):

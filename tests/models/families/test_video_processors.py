@@ -17,8 +17,8 @@ from support.video_oracle import process_videos
 from mlx_vlmtrain import Collator, load
 from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.data.conversation import Turn
+from mlx_vlmtrain.data.example import picture_of
 from mlx_vlmtrain.data.example_builder import VideoBudget
-from mlx_vlmtrain.data.load_pixels import picture_of
 from mlx_vlmtrain.media.images import ImageInfo, video_source
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 

@@ -74,7 +74,7 @@ def build(config: Any) -> Network:
     layers = []
     for kind in text.layer_types:
         attention = SelfAttention(text, head_norm=CenteredNorm)
-        attention.reach = AttentionWindow(text.sliding_window if kind == "sliding_attention" else None, two_way=True)
+        attention.window = AttentionWindow(text.sliding_window if kind == "sliding_attention" else None, two_way=True)
         attention.query_scale = (attention.dim / text.query_pre_attn_scalar) ** 0.5
         layers.append(GemmaLayer(text, attention, text.intermediate_size, CenteredNorm))
     return Network(SiglipTower(vision), Gemma3Projector(config), GemmaDecoder(text, layers, CenteredNorm))

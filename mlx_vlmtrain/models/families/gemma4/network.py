@@ -135,11 +135,11 @@ class Gemma4Attention(SelfAttention):
         super().__init__(config.per_layer_config[index], head_norm=RMSNorm)
         is_sliding = config.layer_types[index] == "sliding_attention"
         two_way = is_sliding and config.use_bidirectional_attention == "vision"
-        self.reach = AttentionWindow(
+        self.window = AttentionWindow(
             config.sliding_window if is_sliding else None, two_way, self.dim <= WIDEST_FUSED_HEAD
         )
-        self.source, self.remembers, self.eps = source, source == index, config.rms_norm_eps
-        if not self.remembers:
+        self.source, self.has_kv_cache, self.eps = source, source == index, config.rms_norm_eps
+        if not self.has_kv_cache:
             del self["k_proj"], self["v_proj"], self["k_norm"]
         elif config.attention_k_eq_v and not is_sliding:
             del self["v_proj"]
@@ -152,9 +152,9 @@ class Gemma4Attention(SelfAttention):
     def read(self, x: mx.array, k: mx.array, v: mx.array, context: LayerContext) -> mx.array:
         q = self.q_proj(context.keep(x)).reshape(-1, self.heads, self.dim)
         q = context.kept_rotation(self.q_norm(q, self.dim**0.5))  # the scores are not scaled down
-        if self.remembers:
-            context.stream.remember(self.source, k, v)
-        return self.o_proj(context.stream.read(self.source, q, k, v, context.outputs_only, self.reach).flatten(1))
+        if self.has_kv_cache:
+            context.stream.store_kv(self.source, k, v)
+        return self.o_proj(context.stream.read(self.source, q, k, v, context.outputs_only, self.window).flatten(1))
 
 
 class Gemma4Router(nn.Module):

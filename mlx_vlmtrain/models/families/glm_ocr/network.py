@@ -70,7 +70,7 @@ class GlmAttention(SelfAttention):
         k = self.k_proj(x).reshape(-1, self.key_heads, self.dim)
         v = self.v_proj(x).reshape(-1, self.key_heads, self.dim)
         q, k = context.kept_rotation(_evens_first(q)), context.rotation(_evens_first(k))
-        return context.stream.attend(context.index, q, k, v, context.outputs_only, self.reach).flatten(1)
+        return context.stream.attend(context.index, q, k, v, context.outputs_only, self.window).flatten(1)
 
 
 def _evens_first(x: mx.array) -> mx.array:

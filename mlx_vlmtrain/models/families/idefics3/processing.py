@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ....data.boxes import Box, BoxStyle, Corners
+from ....data.boxes import Box, Corners
 from ....data.conversation import Resize
-from ....data.image_processor import Crop, Geometry, ImageProcessor, tiles_of
+from ....data.image_processor import BoxStyle, Crop, Geometry, ImageProcessor, tiles_of
 from ....data.video_processor import Clip, VideoGeometry, VideoProcessor, minutes_and_seconds
 from ....errors import InputError
 from ...family import ImageSettings

@@ -70,7 +70,7 @@ class ShortConvolution(nn.Module):
     """Mixes each token with the few before it, between two gates."""
 
     projection_copies = 2
-    remembers = True
+    has_kv_cache = True
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -80,7 +80,7 @@ class ShortConvolution(nn.Module):
         if bias:
             self.conv.bias = mx.zeros(width)
 
-    def past_bytes(self, tokens: int, value_bytes: int) -> int:
+    def kv_cache_bytes(self, tokens: int, value_bytes: int) -> int:
         width, taps, _ = self.conv.weight.shape
         return width * (taps - 1) * value_bytes
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from ....data.boxes import Box, BoxStyle, Corners, is_point
-from ....data.image_processor import Crop, Geometry, ImageProcessor, tiles_of, trimmed
+from ....data.boxes import Box, Corners, is_point
+from ....data.image_processor import BoxStyle, Crop, Geometry, ImageProcessor, tiles_of, trimmed
 from ....errors import InputError
 from ....media.resizing import FILTERS
 from ...family import ImageSettings

@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import Image
 
-from ....data.boxes import NUMBER, Box, BoxStyle, Corners
-from ....data.image_processor import Crop, Geometry, ImageProcessor
+from ....data.boxes import NUMBER, Box, Corners
+from ....data.image_processor import BoxStyle, Crop, Geometry, ImageProcessor
 from ....errors import InputError
 from ...family import ImageSettings
 

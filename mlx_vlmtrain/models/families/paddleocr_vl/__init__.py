@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ....data.boxes import Box, BoxStyle, Corners
-from ....data.image_processor import Geometry
+from ....data.boxes import Box, Corners
+from ....data.image_processor import BoxStyle, Geometry
 from ....data.render import Renderer
 from ...family import DebugSize, Family, ImageSettings, PathRename, WeightPrefix
 from ...gguf_recipe import GgufRecipe, Names

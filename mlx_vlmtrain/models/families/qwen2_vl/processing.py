@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ....data.boxes import NUMBER, Box, BoxStyle, Corners
+from ....data.boxes import NUMBER, Box, Corners
 from ....data.conversation import Resize
-from ....data.image_processor import Crop, Geometry, ImageProcessor, trimmed
+from ....data.image_processor import BoxStyle, Crop, Geometry, ImageProcessor, trimmed
 from ....data.video_processor import Clip, VideoGeometry, VideoProcessor
 from ....errors import InputError
 from ...family import ImageSettings

@@ -32,7 +32,7 @@ class GatedDeltaNet(nn.Module):
     """Is linear attention by the gated delta rule (Yang et al. 2024, arXiv:2412.06464)."""
 
     projection_copies = 9
-    remembers = True
+    has_kv_cache = True
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class GatedDeltaNet(nn.Module):
         self.norm = RMSNorm(self.dim, config.rms_norm_eps)
         self.act = activation(config.hidden_act)
 
-    def past_bytes(self, tokens: int, value_bytes: int) -> int:
+    def kv_cache_bytes(self, tokens: int, value_bytes: int) -> int:
         return 4 * self.heads * self.dim * self.key_dim + self.conv1d["weight"].size * value_bytes
 
     def mixing_values(self, queries: np.ndarray, keys: np.ndarray, share: float) -> tuple[float, float]:
