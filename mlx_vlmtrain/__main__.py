@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-from .cli.command import run_command
+from .cli import run_command
 
 COMMANDS = {
     "lora": "train",

@@ -52,7 +52,7 @@ def train(folder: Path, flags: list[str], kill: Kill | None) -> None:
     os.dup2(log := os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
     os.dup2(log, 2)
     sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers spends seconds on importing it
-    lora, cli, mx = map(import_module, ("mlx_vlmtrain.lora", "mlx_vlmtrain.cli.command", "mlx.core"))
+    lora, cli, mx = map(import_module, ("mlx_vlmtrain.lora", "mlx_vlmtrain.cli", "mlx.core"))
     mx.set_default_device(mx.cpu)
     counts: Counter[str] = Counter()
 

@@ -14,10 +14,9 @@ from ..arguments import checked_call, wrong_type
 from ..config import StrPath, TrainConfig, as_config, changed_settings
 from ..data.collate import Batch, Cut
 from ..errors import InputError
-from ..evaluation.audit import audited_rows, suspects
 from ..evaluation.compare import pair_up, score_both
-from ..evaluation.held_out import HeldOut, held_out, untrained
-from ..evaluation.scoring import EvalOptions, score
+from ..evaluation.held_out import HeldOut, audited_rows, held_out, untrained
+from ..evaluation.scoring import EvalOptions, score, suspects
 from ..inference.constraints import OutputConstraint
 from ..inference.streaming import pieces, stripped
 from ..loader import LoadedModel, ModelSpec, describe, load_model
@@ -28,8 +27,7 @@ from ..predicting.predict import predict
 from ..reporting.audit import Audit, output_files
 from ..reporting.charts import History
 from ..reporting.comparison import Comparison
-from ..reporting.evaluation import Evaluation
-from ..reporting.verdict import verdict_on
+from ..reporting.evaluation import Evaluation, verdict_on
 from ..runs.adapters import open_adapter, run_of, with_run_settings
 from ..spelling import respelled
 from ..system.files import check_output
@@ -140,9 +138,9 @@ class Model:
         """Yields the results of `predict` one by one, as they come."""
         given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
-        form = OutputConstraint.of(json_schema, choices, bool(thinking))
+        constraint = OutputConstraint.of(json_schema, choices, bool(thinking))
         asking: dict[str, Any] = {"max_tokens": max_tokens, "thinking": thinking, "per_page": per_page}
-        return predict(self._spec, lambda: self._loaded, data, output_path, config, form=form, **asking)
+        return predict(self._spec, lambda: self._loaded, data, output_path, config, constraint=constraint, **asking)
 
     @checked_call
     def evaluate(

@@ -20,15 +20,12 @@ from ..loader import LoadedModel, ModelSpec, load_model, load_sharing
 from ..metrics.answers import Metric
 from ..preprocessing.loading import RunData
 from ..preprocessing.splits import selection_caveat
-from ..reporting.closing import Report
 from ..reporting.evaluation import Evaluation
-from ..reporting.notebook import notebook_callbacks
 from ..reporting.rendered_row import RenderedRow
-from ..reporting.result import TrainResult
-from ..reporting.rewards import RewardWatch, last_rewards
-from ..reporting.summary import Summary
-from ..reporting.survey import summarize
-from ..reporting.trackers import REPORTERS, Pace, ProgressBar
+from ..reporting.report import ReportWriter, TrainResult
+from ..reporting.rewards import RewardMonitor, last_rewards
+from ..reporting.summary import Summary, summarize
+from ..reporting.trackers import REPORTERS, ProgressBar, TimeEstimate, notebook_callbacks
 from ..runs.folder import RunFolder
 from ..runs.progress import FINAL
 from ..runs.record import RunRecord
@@ -83,9 +80,10 @@ class Trainer:
             with device.assuming_gpu(_is_for_another_machine(config)):
                 run = build_run(spec_of(model) if isinstance(model, Model) else model, self.data, config, terms, group)
         self._run, self.config, self.output_path = run, run.config, run.folder.path
-        self._report = Report(self.output_path, run.spec.pretrained.image_processor, run.rollouts)
-        self._callbacks = [self._report, *callbacks, *reporters, *notebook_callbacks(), ProgressBar(), Pace(run.timing)]
-        self._callbacks += [RewardWatch(config.algorithm)] if run.rollouts else []
+        self._report = ReportWriter(self.output_path, run.spec.pretrained.image_processor, run.rollouts)
+        displays = [*notebook_callbacks(), ProgressBar(), TimeEstimate(run.timing)]
+        self._callbacks = [self._report, *callbacks, *reporters, *displays]
+        self._callbacks += [RewardMonitor(config.algorithm)] if run.rollouts else []
         self._model: Model | None = None
         self._state: LoopState | None = None  # of the model in hand, once it has begun to train
         self._is_stored = False  # the run's result is in its folder, and is not what the last update left in memory

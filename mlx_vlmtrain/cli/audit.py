@@ -4,9 +4,8 @@ from pathlib import Path
 
 from ..system.console import say
 from ..system.files import SUSPECTS_PAGE, SUSPECTS_TABLE
-from .answer_flags import READING, add_model_flags
-from .command import Arguments
-from .flags import add_config_flags, data_of, parser_for
+from . import Arguments
+from .flags import READING, add_config_flags, add_model_flags, data_of, parser_for
 
 
 def command(argv: Arguments) -> None:
@@ -19,7 +18,7 @@ def command(argv: Arguments) -> None:
     add_config_flags(parser, only=READING)
     given = parser.parse_args(argv)
 
-    from ..api.model import load
+    from .. import load
 
     settings = {name: getattr(given, name) for name in READING if name in given}
     model = load(given.model, given.adapter_path, dtype=given.dtype, ignore=settings.get("ignore", ()), lazy=True)

@@ -6,8 +6,7 @@ import sys
 
 from ..config import TrainConfig
 from ..errors import TrainingError
-from ..system.console import say
-from .command import Arguments
+from . import Arguments
 from .flags import parse_training, parser_for
 
 
@@ -20,7 +19,7 @@ def command(argv: Arguments) -> None:
         return _self_test(given["json"])
     as_json, model, data = given.pop("json"), given.pop("model", None), given.pop("data", None)
 
-    from ..api.trainer import Trainer
+    from .. import Trainer
     from . import demo
 
     config = TrainConfig(**given)
@@ -30,11 +29,8 @@ def command(argv: Arguments) -> None:
 
 def _self_test(as_json: bool) -> None:
     os.environ["MLX_ENABLE_TF32"] = "0"  # or an M5 rounds float32 products, by about the tolerance
-    from ..kernels import device
-    from ..training.self_test import self_test
+    from .. import self_test
 
-    caveat = "" if device.on_gpu() else " There is no GPU, so this tests little."
-    say(f"Comparing {device.name()} with the CPU.{caveat}")
     results = self_test()
     if as_json:
         print(json.dumps([{"passed": result.passed, "result": str(result)} for result in results]))

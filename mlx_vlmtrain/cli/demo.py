@@ -1,4 +1,4 @@
-"""The built-in demo: read shelf tags, drawn on the spot, into JSON."""
+"""Has the built-in demo, which draws shelf tags and trains a model to read them into JSON."""
 
 import json
 import random
@@ -7,11 +7,10 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..adapters.adapter_file import find_adapter
-from ..api.trainer import Trainer
+from .. import Trainer, load
+from ..api.model import spec_of
+from ..api.trainer import TrainResult
 from ..config import TrainConfig
-from ..loader import describe
-from ..reporting.result import TrainResult
 from ..system.console import say
 
 TRAINING_TAGS, HELD_OUT_TAGS, IMAGE_TOKENS = 40, 12, 64
@@ -24,13 +23,13 @@ COLOURS = ("#fff3b0", "#d8f3dc", "#ffe5ec", "#e0f2fe", "#ffffff")
 
 
 def shelf_tag(number: int) -> dict[str, Any]:
-    chance = random.Random(number)
-    item, price = chance.choice(ITEMS), f"{chance.randint(100, 999) / 100:.2f}"
-    image = Image.new("RGB", (chance.randint(280, 360), chance.randint(200, 250)), chance.choice(COLOURS))
+    rng = random.Random(number)
+    item, price = rng.choice(ITEMS), f"{rng.randint(100, 999) / 100:.2f}"
+    image = Image.new("RGB", (rng.randint(280, 360), rng.randint(200, 250)), rng.choice(COLOURS))
     draw = ImageDraw.Draw(image)
     draw.rounded_rectangle((6, 6, image.width - 6, image.height - 6), 12, outline="#444", width=3)
-    draw.text((chance.randint(22, 50), 26), item, "#222", ImageFont.load_default(chance.randint(44, 54)))
-    draw.text((chance.randint(30, 70), 104), f"${price}", "#a00", ImageFont.load_default(chance.randint(60, 72)))
+    draw.text((rng.randint(22, 50), 26), item, "#222", ImageFont.load_default(rng.randint(44, 54)))
+    draw.text((rng.randint(30, 70), 104), f"${price}", "#a00", ImageFont.load_default(rng.randint(60, 72)))
     question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": PROMPT}]}
     answer = {"role": "assistant", "content": json.dumps({"item": item, "price": price})}
     return {"messages": [question, answer], "images": [image]}
@@ -39,9 +38,7 @@ def shelf_tag(number: int) -> dict[str, Any]:
 def trainer(model: str | None, config: TrainConfig) -> Trainer:
     say("No --data was given, so this is the built-in demo: drawn shelf tags, to be read into JSON.")
     if config.max_image_tokens is None:
-        image_processor = describe(
-            model, find_adapter(config.adapter_path) if config.adapter_path else None
-        ).pretrained.image_processor
+        image_processor = spec_of(load(model, config.adapter_path or None, lazy=True)).pretrained.image_processor
         config = replace(config, max_image_tokens=max(IMAGE_TOKENS, image_processor.fewest_image_tokens))
     tags = [shelf_tag(number) for number in range(TRAINING_TAGS + HELD_OUT_TAGS)]
     own_validation = config.val_data or config.val_fraction is not None

@@ -8,9 +8,8 @@ from typing import Any
 
 from ..system.console import say
 from ..system.files import COMPARISON_FILE, EVALUATION_FILE
-from .answer_flags import READING, add_form_flags, add_model_flags
-from .command import Arguments
-from .flags import add_config_flags, data_of, parser_for
+from . import Arguments
+from .flags import READING, add_config_flags, add_constraint_flags, add_model_flags, data_of, parser_for
 
 _SETTINGS = (*READING, "include_trained")
 
@@ -27,11 +26,11 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--dtype", help="what a GPU computes in (the adapter's, else the model's)")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     parser.add_argument("--against", metavar="RUN", help="instead, compare with this other run on the same rows")
-    add_form_flags(parser)
+    add_constraint_flags(parser)
     add_config_flags(parser, only=_SETTINGS)
     given = parser.parse_args(argv)
 
-    from ..api.model import load
+    from .. import load
 
     settings = {name: getattr(given, name) for name in _SETTINGS if name in given}
     loading = {"dtype": given.dtype, "ignore": settings.get("ignore", ()), "lazy": True}

@@ -1,8 +1,8 @@
 """Write a tuning for another program, and check it by loading it again."""
 
 from ..config import DTYPES, EXPORT_FORMATS
-from .command import Arguments
-from .flags import parser_for
+from . import Arguments
+from .flags import add_ignore_flag, parser_for
 
 
 def command(argv: Arguments) -> None:
@@ -23,19 +23,13 @@ def command(argv: Arguments) -> None:
     parser.add_argument(
         "--quantization-bits", type=int, choices=(4, 8), help="with --format mlx or gguf, quantize the fused decoder"
     )
-    parser.add_argument(
-        "--dtype",
-        choices=DTYPES,
-        help="a fused model's float type (the run's, else the base's)",
-    )
-    parser.add_argument(
-        "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
-    )
+    parser.add_argument("--dtype", choices=DTYPES, help="a fused model's float type (the run's, else the base's)")
+    add_ignore_flag(parser)
     given = vars(parser.parse_args(argv))
     given["output_path"] = given["output_path"] or (given["push_to_hub"] or "").rpartition("/")[2]
     if not given["output_path"]:
         parser.error("the following arguments are required: --output-path")
 
-    from ..exporting import export_adapter
+    from .. import export_adapter
 
     print(export_adapter(**given))

@@ -1,4 +1,4 @@
-"""TrainConfig as command-line flags and as a YAML file."""
+"""Defines the flags that several commands share, and reads a TrainConfig from flags and from a YAML file."""
 
 import argparse
 import re
@@ -17,10 +17,10 @@ from ..options import flag, item_type, value_type
 from ..sources import source_from
 from ..system.console import warn
 from ..system.files import require_version
-from . import foreign_flags as habits
+from . import foreign_flags
 
 FORMAT_VERSION = 1
-# What --help lists first, for training, and the order of the rest.
+# For training, --help lists these first, and then the groups in this order.
 COMMON = (
     *("output_path", "prompt", "epochs", "batch_size", "learning_rate", "lora_rank", "quantization_bits"),
     *("max_image_tokens", "fast"),
@@ -35,10 +35,18 @@ GROUPS = (
     "rewards, for grpo and ppo",
 )
 _METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "ROLE=COLUMN", Sequence: "NAME"}
+# These are the arguments of `load`.
+LOADING = ("model", "adapter_path", "max_image_tokens", "quantization_bits", "dtype", "video_fps", "max_video_tokens")
+# These are TrainConfig's settings for reading rows, and for the machine.
+READING = (
+    *("columns", "prompt", "system", "subset", "split", "algorithm", "box_format", "box_frame", "image_root"),
+    *("encoding", "skip_bad_rows", "cache", "cache_dir", "cache_size_gb", "max_memory_gb"),
+    *("ignore", "list_answers", "blank_images", "first_option"),
+)
 
 
-class _Store(argparse.Action):
-    """argparse's own would drop a flag's earlier value without a word."""
+class _StoreOnce(argparse.Action):
+    """Stores a flag's value, and warns if the flag is repeated. argparse's own action drops the first silently."""
 
     earlier: Any = None
 
@@ -50,7 +58,9 @@ class _Store(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-class _Habit(argparse.Action):
+class _ForeignFlag(argparse.Action):
+    """Stores another trainer's flag as text, or as True if it has no value."""
+
     def __call__(self, parser: Any, namespace: Any, words: Any, name: str | None = None) -> None:
         setattr(namespace, self.dest, " ".join(words) if words else True)
 
@@ -60,12 +70,50 @@ def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"mlx-vlmtrain {name}", usage="%(prog)s [options]", description=description, allow_abbrev=False
     )
-    parser.register("action", None, _Store)
+    parser.register("action", None, _StoreOnce)
     return parser
 
 
+def add_model_flags(parser: argparse.ArgumentParser, needs_adapter: bool = False) -> None:
+    parser.add_argument(
+        "--adapter-path",
+        metavar="RUN",
+        required=needs_adapter,
+        help="a run's folder, a checkpoint, or an adapter of mlx-vlm or PEFT",
+    )
+    parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
+
+
+def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("loading (as the adapter was trained, else as for lora)").add_argument
+    add("--max-image-tokens", type=int, metavar="N", help="most tokens for an image")
+    add("--video-fps", type=float, metavar="X", help="frames to take from each second of a video")
+    add("--max-video-tokens", type=int, metavar="N", help="most tokens for a video")
+    add("--quantization-bits", type=int, choices=(4, 8), help="quantize the decoder as it loads")
+    add("--dtype", help="what a GPU computes in")
+
+
+def add_answer_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-tokens", type=int, metavar="N", default=512, help="most tokens in an answer (512)")
+    parser.add_argument(
+        "--thinking", "--enable-thinking", action="store_true", help="let a thinking model reason first"
+    )
+    add_constraint_flags(parser)
+
+
+def add_constraint_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json-schema", metavar="FILE", help="every finished answer is JSON that this schema accepts")
+    parser.add_argument("--choices", action="extend", nargs="+", metavar="ANSWER", help="every answer is one of these")
+
+
+def add_ignore_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
+    )
+
+
 def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
-    """Flags that are not given stay out of the result, so a YAML file or a default can fill them."""
+    """Adds a flag for each setting. One that is not given stays out of the result, so a YAML file can fill it."""
     groups = {title: parser.add_argument_group(title) for title in GROUPS}  # an empty one is not printed
     chosen = [spec for spec in fields(TrainConfig) if only is None or spec.name in only]
     for spec in sorted(chosen, key=lambda spec: (*COMMON, spec.name).index(spec.name)):
@@ -88,7 +136,7 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
 
 
 def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> dict[str, Any]:
-    """What the YAML file and the flags give, with the flags winning."""
+    """Returns the settings that the flags and the YAML file give. Where both give one, the flag wins."""
     optional: dict[str, Any] = {"default": argparse.SUPPRESS}
     parser.add_argument("--model", "--model-path", help="alias (qwen2-vl, smolvlm, ...), hub id or folder", **optional)
     parser.add_argument(
@@ -103,12 +151,12 @@ def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) 
     parser.description = (
         f"{parser.description} Plain LoRA needs only the first group of flags. Defaults are in brackets."
     )
-    for name in habits.NAMES:  # other trainers' flags. One with no value is a switch
-        parser.add_argument(flag(name), nargs="*", action=_Habit, help=argparse.SUPPRESS, **optional)
-    given = vars(parser.parse_args(habits.with_our_meanings(sys.argv[1:] if argv is None else argv)))
+    for name in foreign_flags.NAMES:
+        parser.add_argument(flag(name), nargs="*", action=_ForeignFlag, help=argparse.SUPPRESS, **optional)
+    given = vars(parser.parse_args(foreign_flags.rename_adapter_path(sys.argv[1:] if argv is None else argv)))
     file = given.pop("config")
     from_file = read_yaml(Path(file)) if file else {}
-    given = habits.translated(given, "The command", flag, from_file)
+    given = foreign_flags.translated(given, "The command", flag, from_file)
     for name, rival in (("epochs", "iters"), ("val_data", "val_fraction"), ("val_fraction", "val_data")):
         if name in given:
             from_file.pop(rival, None)
@@ -118,7 +166,7 @@ def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) 
 
 
 def data_of(words: Sequence[str]) -> Any:
-    """What some --data flags give. One that is written as {path: a.csv, weight: 2} has settings of its own."""
+    """Turns the values of --data into the API's `data`. One such as {path: a.csv, weight: 2} has its own settings."""
     items = []
     for word in words:
         try:
@@ -144,7 +192,7 @@ def read_yaml(file: Path) -> dict[str, Any]:
     names = {"model": "model", "model_path": "model", "data": "data", "dataset": "data"}
     for spec in fields(TrainConfig):
         names |= {key.lstrip("-").replace("-", "_"): spec.name for key in (spec.name, *spec.metadata["option"].aliases)}
-    if habits.is_mlx_lm(str(key).replace("-", "_") for key in loaded):
+    if foreign_flags.is_mlx_lm(str(key).replace("-", "_") for key in loaded):
         names["adapter_path"] = "output_path"
     written = [key.value for key, _ in yaml.compose(text, yaml.SafeLoader).value] if loaded else []  # with repeats
     values, unknown = {}, []
@@ -153,12 +201,12 @@ def read_yaml(file: Path) -> dict[str, Any]:
         if plain.startswith("no_") and plain[3:] in names and isinstance(value, bool):
             plain, value = plain[3:], not value
         name = names.get(plain, plain)
-        if plain not in names and plain not in habits.NAMES:
+        if plain not in names and plain not in foreign_flags.NAMES:
             unknown.append(f"{file} has the unknown key {key!r}. {suggestion(plain, names, 0.75) or 'See --help.'}")
         elif name in values or written.count(key) > 1:
             warn(f"{file} gives {key} twice. Only the last, {value!r}, is used.")
         values[name] = value
-    values = habits.translated(values, str(file), str, {}, unknown)
+    values = foreign_flags.translated(values, str(file), str, {}, unknown)
     if not isinstance(values.get("model"), str | None):
         raise InputError(f"{file}: model must be text, not {values['model']!r}.")
     if values.get("data") is not None:

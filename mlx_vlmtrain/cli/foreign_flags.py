@@ -1,4 +1,4 @@
-"""Settings of mlx-lm, mlx-vlm and TRL: taken where they mean the same here, and else answered with what to write."""
+"""Accepts the settings of mlx-lm, mlx-vlm and TRL that mean the same here, and says what to write for the others."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -31,7 +31,7 @@ _USUAL_ADAM = "AdamW has its usual constants here, with bias correction. Leave i
 _COLUMNS = "Name the columns with `columns`, as in question=NAME answer=NAME."
 _WHOLE_DISTRIBUTION = "Answers are sampled from the whole distribution here, since that is what trains. Leave it out."
 _PROJECT = "Write report_to as wandb, and put the project's name in WANDB_PROJECT."
-# The values that ask for what happens here anyway, and what to do about any other.
+# Each of these has the values that ask for what happens here anyway, and the advice for any other value.
 _DIFFERENT: dict[str, tuple[tuple[Any, ...], str]] = {
     "train": ((True,), "`lora` always trains. To only score an adapter, run `evaluate`."),
     "test": ((False,), "Leave it out, and after training run `evaluate --data` on the test rows."),
@@ -82,11 +82,11 @@ _ONLY_IN_MLX_LM = ("train", "fine_tune_type", "lora_parameters", "save_every", "
 
 
 def is_mlx_lm(names: Iterable[str]) -> bool:
-    """If so, `adapter_path` is where to save, and not what to start from."""
+    """Tells whether these settings are mlx-lm's, where `adapter_path` is the output and not the starting adapter."""
     return any(name in _ONLY_IN_MLX_LM for name in names)
 
 
-def with_our_meanings(argv: Sequence[str]) -> list[str]:
+def rename_adapter_path(argv: Sequence[str]) -> list[str]:
     flags = [word.partition("=")[0] for word in argv]
     if "--output-path" in flags or not is_mlx_lm(name[2:].replace("-", "_") for name in flags if name[:2] == "--"):
         return list(argv)
@@ -102,10 +102,10 @@ def translated(
     defaults: Mapping[str, Any],
     faults: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """In our own names. Whatever cannot be taken is raised in one error, with any `faults` found before."""
-    values, faults, idle = dict(given), list(faults), []
+    """Returns the settings under our names. It raises one error for all that it cannot take, and for `faults`."""
+    values, faults, unneeded = dict(given), list(faults), []
     try:
-        _unfold(values, faults, where)
+        _flatten(values, faults, where)
     except (AttributeError, TypeError, ValueError):
         faults.append(f"{where}: lora_parameters, optimizer_config or lr_schedule is not as mlx-lm writes it.")
     if values.get("report_to", ()) is None:
@@ -114,48 +114,48 @@ def translated(
         value = values.pop(name)
         if value is None:
             continue
-        if name == "full_finetune" and _plain(value) not in (True, False):
+        if name == "full_finetune" and _parsed(value) not in (True, False):
             faults.append(f"{where} has {spelled(name)} {value!r}. Write true or false.")
         elif name in _SAME or name == "full_finetune":
-            ours, value = (_SAME[name], value) if name in _SAME else ("train_type", "full" if _plain(value) else None)
+            ours, value = (_SAME[name], value) if name in _SAME else ("train_type", "full" if _parsed(value) else None)
             if value is not None and values.setdefault(ours, value) != value:
                 faults.append(f"{where} has both {spelled(name)} and {spelled(ours)}, which differ. Keep one.")
         elif name in _NOT_NEEDED_NAMES:
-            idle.append(f"{spelled(name)} ({_NOT_NEEDED_NAMES[name]})")
+            unneeded.append(f"{spelled(name)} ({_NOT_NEEDED_NAMES[name]})")
         elif name in _ACCUMULATION:
-            if _plain(value) != 1:
+            if _parsed(value) != 1:
                 faults.append(
-                    f"{where} has {spelled(name)} {value}. {_in_updates(value, {**defaults, **values}, spelled)}"
+                    f"{where} has {spelled(name)} {value}. {_batch_advice(value, {**defaults, **values}, spelled)}"
                 )
-        elif name not in _DIFFERENT or _plain(value) not in _DIFFERENT[name][0]:
+        elif name not in _DIFFERENT or _parsed(value) not in _DIFFERENT[name][0]:
             fix = _DIFFERENT[name][1] if name in _DIFFERENT else "It belongs in a YAML file."
             faults.append(f"{where} has {spelled(name)} {value!r}. {fix}")
     if faults:
         raise InputError("\n".join(faults))
-    if idle:
-        warn(f"Not needed here: {', '.join(idle)}.")
+    if unneeded:
+        warn(f"Not needed here: {', '.join(unneeded)}.")
     return values
 
 
-def _plain(value: Any) -> Any:
-    """Flags give numbers and truths as text, and YAML reads 1e-8 so."""
+def _parsed(value: Any) -> Any:
+    """Parses a number or a boolean that came as text, as they do from flags, and as 1e-8 does from YAML."""
     try:
         return float(value) if isinstance(value, str) else value
     except ValueError:
         return {"true": True, "yes": True, "false": False, "no": False}.get(value.lower(), value.lower())
 
 
-def _in_updates(steps: Any, values: Mapping[str, Any], spelled: Callable[[str], str]) -> str:
+def _batch_advice(steps: Any, values: Mapping[str, Any], spelled: Callable[[str], str]) -> str:
     fix = f"Here {spelled('batch_size')} is the rows of a whole update, which is split to fit memory."
-    steps, size, iters = map(_plain, (steps, values.get("batch_size", 4), values.get("iters")))
+    steps, size, iters = map(_parsed, (steps, values.get("batch_size", 4), values.get("iters")))
     if not (isinstance(steps, int | float) and isinstance(size, int | float) and steps >= 1):
         return f"{fix} Leave it out."
     updates = f" and {spelled('iters')} {max(iters // steps, 1):.0f}" if isinstance(iters, int | float) else ""
     return f"{fix} In its place, write {spelled('batch_size')} {size * steps:.0f}{updates}."
 
 
-def _unfold(values: dict[str, Any], faults: list[str], where: str) -> None:
-    """mlx-lm's nested settings."""
+def _flatten(values: dict[str, Any], faults: list[str], where: str) -> None:
+    """Replaces mlx-lm's nested settings in `values` with flat ones."""
     if isinstance(values.get("lora_parameters"), Mapping):
         lora = dict(values.pop("lora_parameters"))
         rank, alpha = lora.pop("rank", 8), lora.pop("alpha", None)  # where both are given, mlx-lm reads the scale
@@ -168,12 +168,12 @@ def _unfold(values: dict[str, Any], faults: list[str], where: str) -> None:
         adam = values.pop("optimizer_config").get(str(values.get("optimizer", "adam")).lower()) or {}
         values |= {"optimizer_eps" if name == "eps" else name: value for name, value in adam.items()}
     if isinstance(values.get("lr_schedule"), Mapping):
-        _unfold_schedule(values, faults, where)
+        _flatten_schedule(values, faults, where)
     elif values.get("lr_schedule", "") is None:
         values["lr_schedule"] = "constant"
 
 
-def _unfold_schedule(values: dict[str, Any], faults: list[str], where: str) -> None:
+def _flatten_schedule(values: dict[str, Any], faults: list[str], where: str) -> None:
     schedule = values.pop("lr_schedule")
     name, warmup = schedule.get("name"), schedule.get("warmup", 0)
     numbers = [float(x) for x in schedule.get("arguments")]

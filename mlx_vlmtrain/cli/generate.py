@@ -1,9 +1,8 @@
 """Answer one prompt, streamed."""
 
 from ..system.console import warn
-from .answer_flags import LOADING, add_answer_flags, add_loading_flags, add_model_flags
-from .command import Arguments
-from .flags import parser_for
+from . import Arguments
+from .flags import LOADING, add_answer_flags, add_ignore_flag, add_loading_flags, add_model_flags, parser_for
 
 
 def command(argv: Arguments) -> None:
@@ -25,13 +24,11 @@ def command(argv: Arguments) -> None:
     add_answer_flags(parser)
     parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy (0)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling (0)")
-    parser.add_argument(
-        "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
-    )
+    add_ignore_flag(parser)
     add_loading_flags(parser)
     given = vars(parser.parse_args(argv))
 
-    from ..api.model import load
+    from .. import load
 
     if given["seed"] and not given["temperature"]:
         warn("--seed has no effect without --temperature.")

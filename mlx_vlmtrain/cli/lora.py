@@ -2,7 +2,7 @@
 
 from ..config import TrainConfig
 from ..system.macos import relax_gpu_watchdog
-from .command import Arguments
+from . import Arguments
 from .flags import parse_training, parser_for
 
 
@@ -13,7 +13,7 @@ def command(argv: Arguments) -> None:
     if config.relax_gpu_watchdog:
         relax_gpu_watchdog()
 
-    from ..api.trainer import Trainer
+    from .. import Trainer
     from . import demo
 
     trainer = demo.trainer(model, config) if data is None else Trainer(model, data, config)

@@ -5,9 +5,8 @@ import json
 from ..config import TrainConfig
 from ..errors import InputError
 from ..system.console import counted, say
-from .answer_flags import LOADING, add_answer_flags, add_loading_flags, add_model_flags
-from .command import Arguments
-from .flags import add_config_flags, parser_for
+from . import Arguments
+from .flags import LOADING, add_answer_flags, add_config_flags, add_loading_flags, add_model_flags, parser_for
 
 _SETTINGS = (
     *("columns", "prompt", "system", "subset", "split", "image_root", "encoding", "ignore", "blank_images"),
@@ -31,13 +30,13 @@ def command(argv: Arguments) -> None:
     add_config_flags(parser, only=_SETTINGS)
     given = vars(parser.parse_args(argv))
 
-    from ..api.model import load
+    from .. import load
 
     config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
     model, path = load(**{name: given[name] for name in LOADING}, ignore=config.ignore, lazy=True), given["output_path"]
-    asking = {name: given[name] for name in ("max_tokens", "thinking", "json_schema", "choices", "per_page")}
+    options = {name: given[name] for name in ("max_tokens", "thinking", "json_schema", "choices", "per_page")}
     answered, are_scores, first_error = 0, False, None
-    for result in model.iter_predict(given["data"], path, config, **asking):
+    for result in model.iter_predict(given["data"], path, config, **options):
         answered, are_scores = answered + ("answer" in result), are_scores or "score" in result
         first_error = first_error or ("error" in result and f"{result['where']}: {result['error']}")
         if path is None:

@@ -1,1 +1,1 @@
-"""Scores of a model's answers."""
+"""Scores a model's answers on held-out rows, compares two runs, and finds mislabelled rows."""

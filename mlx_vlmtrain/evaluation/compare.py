@@ -1,4 +1,4 @@
-"""Two runs on the same rows: which rows are fair to both, and what each answers."""
+"""Compares two runs: it finds the rows that are fair to both, and has each answer them."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -21,11 +21,11 @@ from .scoring import EvalOptions, answered, predictions_of, room_for_answers
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The run that is being judged, and then the one that it is held against."""
+class RunPair:
+    """Holds the run that is being judged, then the one that it is compared with, and the rows to score both on."""
 
     specs: tuple[ModelSpec, ModelSpec]
-    rows: tuple[HeldOut, HeldOut]  # the same ones, as each model is to see them
+    rows: tuple[HeldOut, HeldOut]  # the same rows, as each model is to see them
     caveats: list[str]
 
     @property
@@ -45,44 +45,44 @@ class Pair:
         return differences(first, second)
 
 
-def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[str, Any]) -> Pair:
-    """On `data`, or else on the rows that the first held out. Each is asked with its own prompt and image budget."""
+def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[str, Any]) -> RunPair:
+    """Reads `data`, or else the first run's held-out rows, for each model with its own prompt and image budget."""
     second.require_answers()
     own = held_out(first, data, settings)
     own = replace(own, examples=answered(own.examples))
-    asking = {"prompt": second.record.prompt or first.record.prompt, "system": second.record.usual_system}
+    prompting = {"prompt": second.record.prompt or first.record.prompt, "system": second.record.usual_system}
     if data is None:
-        rows, config = data_of(recorded_run(first)[1], second, {**asking, **settings})
+        rows, config = data_of(recorded_run(first)[1], second, {**prompting, **settings})
         other = HeldOut(rows.examples, rows.files, config)
     else:
-        reading = {name: getattr(first.record, name) for name in ASKING_SETTINGS} | asking
+        reading = {name: getattr(first.record, name) for name in ASKING_SETTINGS} | prompting
         other = held_out(second.with_settings(**reading), data, with_sampling_settings(settings, first))
     others = _by_row(other.examples)
-    twins = {example: others[key] for key, example in _by_row(own.examples).items() if key in others}
-    if len(twins) < len(own.examples):
-        note = f"Left out {counted(len(own.examples) - len(twins), 'row')} that {name_of(second)} cannot fit whole."
-        own = replace(own, examples=list(twins), caveats=[*own.caveats, note])
+    paired = {example: others[key] for key, example in _by_row(own.examples).items() if key in others}
+    if len(paired) < len(own.examples):
+        note = f"Left out {counted(len(own.examples) - len(paired), 'row')} that {name_of(second)} cannot fit whole."
+        own = replace(own, examples=list(paired), caveats=[*own.caveats, note])
     own = untrained(own, first, second)
-    other = replace(other, examples=[twins[example] for example in own.examples])
-    return Pair((first, second), (own, other), list(own.caveats))
+    other = replace(other, examples=[paired[example] for example in own.examples])
+    return RunPair((first, second), (own, other), list(own.caveats))
 
 
 def score_both(
-    pair: Pair, loaders: Sequence[Callable[[], LoadedModel]], scoring: EvalOptions
+    pair: RunPair, loaders: Sequence[Callable[[], LoadedModel]], options: EvalOptions
 ) -> tuple[list[Prediction], list[Prediction]]:
-    """One after the other, so that a command never holds two models."""
-    limit = scoring.max_tokens or max(
+    """Scores one model after the other, so that a command never holds both in memory."""
+    limit = options.max_tokens or max(
         (room_for_answers(rows.examples) for rows in pair.rows if rows.examples), default=1
     )
     found = []
     for rows, load in zip(pair.rows, loaders):
-        found.append(predictions_of(load(), rows.examples, rows.config, replace(scoring, max_tokens=limit), ["tuned"]))
+        found.append(predictions_of(load(), rows.examples, rows.config, replace(options, max_tokens=limit), ["tuned"]))
         mx.clear_cache()
     return found[0], found[1]
 
 
 def _by_row(examples: Sequence[Example]) -> dict[Hashable, Example]:
-    """By what does not depend on the model. One place may hold several rows, as a picture's JSON file does."""
+    """Indexes examples by what does not depend on the model. One place, such as a JSON file, may hold several."""
     found: dict[Hashable, Example] = {}
     seen: Counter[Hashable] = Counter()
     for example in examples:

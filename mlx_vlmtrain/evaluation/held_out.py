@@ -1,4 +1,4 @@
-"""The rows to score an adapter on, read as its run read them."""
+"""Chooses the rows to score an adapter on, and reads them as its run read its own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,20 +23,22 @@ _REWARD_SETTINGS = ("reward_functions", "reward_functions_file", "reward_model",
 
 @dataclass(frozen=True)
 class HeldOut:
+    """Holds the rows that are to be scored, and where they came from."""
+
     examples: Sequence[Example]
     files: Sequence[Path]  # of the data that they come from
     config: TrainConfig  # that they were read with
     caveats: Sequence[str] = ()  # on rows that were left out, and on why a score may not hold for new pictures
 
     def inputs(self, spec: ModelSpec) -> list[Path]:
-        """Every file that scoring these rows rests on."""
+        """Returns every file that scoring these rows reads, so that no output replaces one."""
         run = run_of(spec.adapter.folder) if spec.adapter else None
         of_the_run = [run[0] / name for name in (RECORD_FILE, METRICS_FILE, TERMS_FILE)] if run else []
-        return [*self.files, *_pictures(self.examples), *spec.files(), *of_the_run]
+        return [*self.files, *_image_files(self.examples), *spec.files(), *of_the_run]
 
 
 def with_sampling_settings(settings: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    """Adds those that decided how the adapter's run read its rows, if it sampled its answers."""
+    """Adds the settings that decided how the adapter's run read its rows, if that run was RL."""
     algorithm = spec.record.algorithm
     if not (
         spec.record.objective.needs_rollouts and objective_named(settings.get("algorithm", algorithm)).needs_rollouts
@@ -60,7 +62,7 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
         checked = [example for example in examples if not example.conversation.is_unchecked]
         return HeldOut(examples, files, config, selection_caveat(examples, checked))
     folder, record = recorded_run(spec)
-    splits, config = read_again(record, spec, settings)
+    splits, config = _split_again(record, spec, settings)
     rows = [example for example in splits.validation if not example.conversation.is_unchecked] or splits.validation
     had, caveats = record.summary["validation_rows"], selection_caveat(splits.data.examples, rows)
     if had and not rows:
@@ -70,7 +72,16 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
         )
     if len(rows) < had:
         caveats.append(f"The run held out {counted(had, 'row')}, of which {len(rows):,} can be scored now.")
-    return HeldOut(rows, [*splits.files, *_pictures(splits.train)], config, caveats)
+    return HeldOut(rows, [*splits.files, *_image_files(splits.train)], config, caveats)
+
+
+def audited_rows(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> HeldOut:
+    """Reads the training rows of `data`, or else of the adapter's run, with any corrections that were made since."""
+    spec.require_answers()
+    if data is not None:
+        return held_out(spec, data, settings, validation=False)
+    splits, config = _split_again(recorded_run(spec)[1], spec, settings)
+    return HeldOut(splits.train, splits.files, config)
 
 
 def untrained(rows: HeldOut, *specs: ModelSpec) -> HeldOut:
@@ -106,10 +117,10 @@ def untrained(rows: HeldOut, *specs: ModelSpec) -> HeldOut:
             )
     for caveat in caveats:
         warn(caveat)
-    return replace(rows, examples=kept, files=[*rows.files, *_pictures(rows.examples)], caveats=caveats)
+    return replace(rows, examples=kept, files=[*rows.files, *_image_files(rows.examples)], caveats=caveats)
 
 
-def _pictures(examples: Sequence[Example]) -> list[Path]:
+def _image_files(examples: Sequence[Example]) -> list[Path]:
     return [Path(file.name) for example in examples for image in example.images for file in image.source.files]
 
 
@@ -118,7 +129,7 @@ def name_of(spec: ModelSpec) -> str:
 
 
 def recorded_run(spec: ModelSpec) -> tuple[Path, RunRecord]:
-    """The adapter's run, if it names its data."""
+    """Returns the folder and the record of the adapter's run. It refuses a run that does not name its data."""
     run = run_of(spec.adapter.folder) if spec.adapter else None
     if run is None or run[1].data is None:
         adapter = spec.adapter.folder if spec.adapter else "This model"
@@ -126,7 +137,7 @@ def recorded_run(spec: ModelSpec) -> tuple[Path, RunRecord]:
     return run
 
 
-def read_again(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> tuple[Splits, TrainConfig]:
+def _split_again(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> tuple[Splits, TrainConfig]:
     """Divides a run's data, as it is now, so that the pictures which it held out are held out again."""
     data, config = data_of(record, spec, settings)
     known = trained_on(spec)

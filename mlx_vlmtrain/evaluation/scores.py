@@ -1,4 +1,7 @@
-"""The scores of the base model, the tuned model, and the tuned model shown the wrong pictures."""
+"""Holds each row's answers and scores, and aggregates them: between two models, by class and by confidence.
+
+There are three variants: the base model, the tuned model, and the tuned model shown another row's images.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -22,10 +25,14 @@ from ..system.files import finite
 VARIANTS = ("base", "tuned", "swapped")
 # A swap hurts if it costs this much exact match, or adds this much loss, absolutely and as a share.
 HURTFUL_MATCH, HURTFUL_LOSS, HURTFUL_SHARE = 0.1, 0.02, 0.1
+OTHER = "(other)"  # the column of answers that are no class
+KEPT_SHARES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25)
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """Holds one row, with each variant's answer to it and that answer's scores."""
+
     where: str
     question: str
     references: tuple[str, ...]
@@ -45,7 +52,7 @@ class Prediction:
 
     @property
     def rightness(self) -> float:
-        """The tuned answer's exact match, or the F1 of its boxes, which is 1 for rightly finding none."""
+        """Is the tuned answer's exact match, or the F1 of its boxes, which is 1 for rightly finding none."""
         part, whole = self.scores["tuned"]["f1" if self.boxes else "exact_match"]
         return part / whole if whole else 1.0
 
@@ -65,7 +72,7 @@ class Prediction:
 
 @dataclass(frozen=True, repr=False)
 class Scores:
-    """Each of the three maps a measure's name to its value. `swapped` is None with fewer than two images."""
+    """Maps each metric's name to its value, for each variant. `swapped` is None with fewer than two images."""
 
     base: dict[str, Any]
     tuned: dict[str, Any]
@@ -74,7 +81,7 @@ class Scores:
 
     @property
     def uses_images(self) -> bool | None:
-        """Judged on the rows that have images."""
+        """Tells whether swapping the images hurts, on the rows that have any. It is None if none could be swapped."""
         if self.swapped is None:
             return None
         rows = [prediction for prediction in self.predictions if prediction.images]
@@ -87,7 +94,7 @@ class Scores:
         return lost_match >= HURTFUL_MATCH or added_loss > max(HURTFUL_LOSS, HURTFUL_SHARE * mean("tuned", "loss"))
 
     def worst_first(self) -> list[Prediction]:
-        """Wrong answers, the furthest from their reference first. Ties go by loss."""
+        """Returns the predictions, the furthest from their reference first. Ties go by loss."""
 
         def badness(row: Prediction) -> tuple[float, ...]:
             wrong = 1 - row.rightness
@@ -103,6 +110,29 @@ class Difference(NamedTuple):
     first: float
     second: float
     interval: tuple[float, float]  # of the first less the second, at 95%
+
+
+def score_prediction(
+    prediction: Prediction,
+    variant: str,
+    example: Example,
+    image_processor: ImageProcessor,
+    metrics: Mapping[str, Metric],
+) -> dict[str, Ratio]:
+    """Scores one variant's answer, be it text or boxes.
+
+    Boxes are read in the geometry of the image that was shown, and are kept in `prediction`.
+    """
+    answer, truth = prediction.answers[variant], example.conversation.annotation
+    if truth is None or truth.inline:
+        return score_answer(answer, prediction.references, metrics)
+    found = read_boxes(answer, example.images[0], image_processor)
+    prediction.boxes.update({"reference": list(truth.boxes), variant: found})
+    scores = score_boxes(found, truth)
+    taken = [name for name in metrics if name in scores]
+    if taken:
+        raise InputError(f"The name {taken[0]!r} in metrics belongs to a score of detection rows. Choose another.")
+    return scores | score_answer(answer, prediction.references, metrics, by_field=False)
 
 
 def groups_of(rows: Sequence[Prediction]) -> list[list[int]]:
@@ -128,37 +158,8 @@ def paired_differences(
     return found
 
 
-# JOINED: The scores of one row's answer, be it text or boxes.
-
-
-def score_prediction(
-    prediction: Prediction,
-    variant: str,
-    example: Example,
-    image_processor: ImageProcessor,
-    metrics: Mapping[str, Metric],
-) -> dict[str, Ratio]:
-    """A detection row's boxes are read in the geometry of the image that was shown, and kept in `prediction`."""
-    answer, truth = prediction.answers[variant], example.conversation.annotation
-    if truth is None or truth.inline:
-        return score_answer(answer, prediction.references, metrics)
-    found = read_boxes(answer, example.images[0], image_processor)
-    prediction.boxes.update({"reference": list(truth.boxes), variant: found})
-    scores = score_boxes(found, truth)
-    taken = [name for name in metrics if name in scores]
-    if taken:
-        raise InputError(f"The name {taken[0]!r} in metrics belongs to a score of detection rows. Choose another.")
-    return scores | score_answer(answer, prediction.references, metrics, by_field=False)
-
-
-# JOINED: Scores taken apart: by class, and by how sure the model was.
-
-OTHER = "(other)"  # the column of answers that are no class
-KEPT_SHARES = (1.0, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25)
-
-
 def class_names(rows: Sequence[Prediction], known: Sequence[str]) -> list[str]:
-    """Empty unless the references are class labels. `known` are the choices, or the classes of training."""
+    """Returns the classes, or [] if the references are not labels. `known` are the choices, or those trained on."""
     labels, names = Counter(composed(row.references[0]) for row in rows), set(map(composed, known))
     if any(row.boxes for row in rows):
         return []
@@ -168,7 +169,7 @@ def class_names(rows: Sequence[Prediction], known: Sequence[str]) -> list[str]:
 
 
 def by_class(rows: Sequence[Prediction], variant: str, names: Sequence[str]) -> dict[str, Any]:
-    """`confusion[true][answer]` counts rows. A share of no rows is None."""
+    """Returns each class's precision and recall, or None for no rows, and the counts `confusion[true][answer]`."""
     confusion: dict[str, Counter[str]] = {name: Counter() for name in names}
     for row in rows:
         answer, references = composed(row.answers[variant]), [composed(text) for text in row.references]
@@ -188,12 +189,12 @@ def by_class(rows: Sequence[Prediction], variant: str, names: Sequence[str]) -> 
 
 
 def by_confidence(rows: Sequence[Prediction]) -> list[dict[str, float]]:
-    """How right the tuned answers are that are left, when those below some confidence are set aside."""
+    """Returns, for several confidence thresholds, the accuracy of the tuned answers that reach it."""
     ranked = sorted(rows, key=lambda row: row.confidences["tuned"], reverse=True)
     lines: dict[int, dict[str, float]] = {}
     for share in KEPT_SHARES:
         least = ranked[max(round(share * len(ranked)), 1) - 1].confidences["tuned"]
-        kept = [row for row in ranked if row.confidences["tuned"] >= least]  # a threshold cannot part equals
+        kept = [row for row in ranked if row.confidences["tuned"] >= least]  # a threshold keeps all ties
         accuracy = sum(row.rightness for row in kept) / len(kept)
         lines[len(kept)] = {"least_confidence": least, "rows": len(kept), "accuracy": accuracy}
     return list(lines.values())

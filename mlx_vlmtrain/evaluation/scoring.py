@@ -1,10 +1,13 @@
-"""Run the variants of a model over held-out examples: a few rows at a time, and each result kept until the end."""
+"""Runs the variants of a model over held-out examples, a few rows at a time.
+
+Each result is kept in a journal until the end, so an interrupted evaluation continues.
+"""
 
 from bisect import bisect_left
 from collections import abc
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ import numpy as np
 import xxhash
 
 from ..config import TrainConfig, cache_folder
+from ..data.conversation import Conversation
 from ..data.example import Example, PlacedImage, examples_digest
 from ..data.example_builder import ExampleBuilder
 from ..data.tokens import references_of
@@ -28,6 +32,7 @@ from ..metrics.answers import Metric, check_names, total
 from ..models.feature_store import open_store
 from ..system.console import counted, progress, say, warn
 from ..system.journal import opened_journal
+from .held_out import HeldOut
 from .scores import VARIANTS, Prediction, Scores, by_class, by_confidence, class_names, groups_of, score_prediction
 
 MOST_CHUNK_ROWS = 64
@@ -35,12 +40,12 @@ MOST_CHUNK_ROWS = 64
 
 @dataclass(frozen=True)
 class EvalOptions:
-    """What a user may ask of an evaluation."""
+    """Holds what a user may ask of an evaluation."""
 
     max_rows: int | None = None
     max_tokens: int | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
-    form: OutputConstraint = field(default_factory=OutputConstraint)
+    constraint: OutputConstraint = field(default_factory=OutputConstraint)
 
     def __post_init__(self) -> None:
         if any(limit is not None and limit < 1 for limit in (self.max_rows, self.max_tokens)):
@@ -48,13 +53,13 @@ class EvalOptions:
         check_names(self.metrics)
 
     def sample(self, count: int) -> list[int]:
-        """Which of so many rows are scored."""
+        """Returns the indices of the rows to score, out of `count`."""
         return sorted(np.random.default_rng(0).permutation(count)[: self.max_rows].tolist())
 
 
-def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: EvalOptions) -> Scores:
-    predictions = predictions_of(model, examples, config, scoring, VARIANTS)
-    names = class_names(predictions, scoring.form.choices or model.spec.record.classes)
+def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, options: EvalOptions) -> Scores:
+    predictions = predictions_of(model, examples, config, options, VARIANTS)
+    names = class_names(predictions, options.constraint.choices or model.spec.record.classes)
     groups = groups_of(predictions)
     totals = {variant: total([row.scores[variant] for row in predictions], groups) for variant in predictions[0].scores}
     for variant, own in totals.items():
@@ -64,36 +69,53 @@ def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, 
     return Scores(totals["base"], totals["tuned"], totals.get("swapped"), predictions)
 
 
+def suspects(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> list[tuple[Prediction, Conversation]]:
+    """Returns a prediction for each answer of the rows, the most likely to be mislabelled first.
+
+    An adapter learns what most rows agree on long before it learns a row that contradicts them. So a wrong answer holds
+    a token that the tuned model still finds very unlikely.
+    """
+    # Only their conversations differ. Scoring renders them again.
+    examples = [replace(whole, conversation=row) for whole in rows.examples for row in whole.conversation.each_answer()]
+    examples = answered(examples)
+    found = predictions_of(model, examples, rows.config, EvalOptions(max_tokens=max_tokens), ["tuned"])
+    pairs = zip(found, (example.conversation for example in examples), strict=True)
+    return sorted(pairs, key=lambda pair: pair[0].max_nll["tuned"], reverse=True)
+
+
 def predictions_of(
-    model: LoadedModel, examples: Sequence[Example], config: TrainConfig, scoring: EvalOptions, variants: Sequence[str]
+    model: LoadedModel, examples: Sequence[Example], config: TrainConfig, options: EvalOptions, variants: Sequence[str]
 ) -> list[Prediction]:
-    """The loss covers every answer of a row. The last answer is also generated, given the true history."""
+    """Scores each row under each variant.
+
+    The loss covers every answer of a row. The last answer is also generated, given the true history.
+    """
     if not examples:
         raise InputError("This run held out no rows, so there is nothing to score. Give held-out data.")
     model.spec.require_answers()
     examples = answered(examples)
-    examples = [examples[row] for row in scoring.sample(len(examples))]
-    limit = scoring.max_tokens or room_for_answers(examples)
-    generator = Generator(model.spec.example_builder, scoring.form, limit, config.max_memory_gb)
-    ring = _Ring(examples)
-    variants = [variant for variant in variants if variant != "swapped" or len(ring.images) > 1]
-    own = [_shown(example, example.images, generator.example_builder) for example in examples]
-    questions = [_asked(example, generator) for example in own]
+    examples = [examples[row] for row in options.sample(len(examples))]
+    limit = options.max_tokens or room_for_answers(examples)
+    generator = Generator(model.spec.example_builder, options.constraint, limit, config.max_memory_gb)
+    swapper = _ImageSwapper(examples)
+    variants = [variant for variant in variants if variant != "swapped" or len(swapper.images) > 1]
+    own = [_with_images(example, example.images, generator.example_builder) for example in examples]
+    questions = [_question(example, generator) for example in own]
     InferencePlan.now(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
 
-    predictions = [_blank(example) for example in own]
+    predictions = [_empty_prediction(example) for example in own]
 
     def requests(row: int) -> tuple[tuple[int, dict[str, Example]], dict[str, tuple[str, Example]]]:
         shown = dict.fromkeys(variants, own[row])
         if "swapped" in shown:
-            shown["swapped"] = _shown(own[row], ring.stand_ins(own[row]), generator.example_builder)
+            shown["swapped"] = _with_images(own[row], swapper.replacements(own[row]), generator.example_builder)
         return (row, shown), {f"{variant} {row}": (variant, example) for variant, example in shown.items()}
 
     store = open_store(config)
     measure = partial(_measure, model, model.engine.for_inference(store), generator)
     file = _journal_file(config, model, own, generator)
     with opened_journal(file, "scoring the same rows with the same model", is_optional=True) as journal:
-        order = sorted(range(len(own)), key=lambda row: ring.places_of(own[row]))
+        order = sorted(range(len(own)), key=lambda row: swapper.places_of(own[row]))
         done = {row for row in order if all(journal.get(f"{variant} {row}") for variant in variants)}
         if done:
             say(f"Continuing: {counted(len(done), 'row')} of {len(own):,} were scored already.")
@@ -106,7 +128,7 @@ def predictions_of(
                 prediction, image_processor = predictions[row], generator.example_builder.image_processor
                 for variant, (loss, max_nll, answer) in zip(variants, results):
                     prediction.add(variant, Answer(*answer), max_nll)
-                    scores = score_prediction(prediction, variant, shown[variant], image_processor, scoring.metrics)
+                    scores = score_prediction(prediction, variant, shown[variant], image_processor, options.metrics)
                     prediction.scores[variant] = {"loss": tuple(loss), **scores}
                 bar.update(row not in done)
     if file:
@@ -116,7 +138,7 @@ def predictions_of(
 
 
 def answered(examples: Sequence[Example]) -> list[Example]:
-    """A run that samples its answers may hold out rows that have none."""
+    """Keeps the examples that have a reference answer. Those of an RL run may have none."""
     kept = [example for example in examples if example.conversation.is_answered]
     if examples and not kept:
         raise InputError(
@@ -129,7 +151,7 @@ def answered(examples: Sequence[Example]) -> list[Example]:
 
 
 def room_for_answers(examples: Sequence[Example]) -> int:
-    """Enough tokens for a wordier answer, but not for a base model's essay."""
+    """Returns a token limit that is enough for a wordier answer, but not for a base model's essay."""
     return 2 * max(sequence.targets for example in examples for sequence in example.sequences) + 16
 
 
@@ -165,34 +187,37 @@ def _measure(
         with model.untuned() if variant == "base" else nullcontext() as base:
             engine = base.for_inference(tuned.store) if base else tuned
             losses = [-np.concatenate(sequences) for sequences in generator.log_probabilities(engine, examples)]
-            for index, answer in generator.answers(engine, [_asked(example, generator) for example in examples]):
+            for index, answer in generator.answers(engine, [_question(example, generator) for example in examples]):
                 own = losses[index]
                 yield indices[index], [(float(own.sum()), len(own)), float(own.max()), answer]
         del base, engine  # they may hold a second copy of the weights
         mx.clear_cache()
 
 
-def _shown(example: Example, images: Sequence[PlacedImage], example_builder: ExampleBuilder) -> Example:
-    """With these images in place of its own. Of a pair, the chosen side alone."""
-    row = example.conversation.with_images([image.source] for image in images)  # a video may stand in for a picture
+def _with_images(example: Example, images: Sequence[PlacedImage], example_builder: ExampleBuilder) -> Example:
+    """Returns the example with these images in place of its own. Of a preference pair, it keeps the chosen side."""
+    row = example.conversation.with_images([image.source] for image in images)  # a video may replace a picture
     transcripts = example_builder.renderer.transcripts(row.turns)
-    images = example_builder.fitted_to(transcripts[-1], images)  # a stand-in may be far larger
+    images = example_builder.fitted_to(transcripts[-1], images)  # a replacement may be far larger
     return Example(row, tuple(example_builder.renderer.tokenize(item, images) for item in transcripts))
 
 
-def _asked(example: Example, generator: Generator) -> Question:
+def _question(example: Example, generator: Generator) -> Question:
     *history, answer = example.conversation.turns
     return generator.question(example.conversation.where, history, example.images, answer.thinks)
 
 
-def _blank(example: Example) -> Prediction:
+def _empty_prediction(example: Example) -> Prediction:
     conversation = example.conversation
     question = next((turn.text for turn in reversed(conversation.turns) if turn.role == "user"), "")
     return Prediction(str(conversation.where), question, references_of(conversation), example.images, {}, {})
 
 
-class _Ring:
-    """The distinct images, shuffled. Rows go in this order, so that a round's stand-ins are its own images."""
+class _ImageSwapper:
+    """Picks the images of the swapped variant, from a shuffled ring of the distinct ones.
+
+    Rows are scored in the ring's order, so that a chunk's replacements are mostly its own images.
+    """
 
     def __init__(self, examples: Sequence[Example]) -> None:
         distinct = list({image.info.digest: image for example in examples for image in example.images}.values())
@@ -203,13 +228,13 @@ class _Ring:
     def places_of(self, example: Example) -> list[int]:
         return [self._places[image.info.digest] for image in example.images]
 
-    def stand_ins(self, example: Example) -> list[PlacedImage]:
-        """Each image gives way to the next in the ring, one of its kind and from another row where there is one."""
-        own, stand_ins = self.places_of(example), []
+    def replacements(self, example: Example) -> list[PlacedImage]:
+        """Replaces each image with the next in the ring, of its own kind and from another row where there is one."""
+        own, replacements = self.places_of(example), []
         for place in own:
             alike = self._kinds[self.images[place].is_video]
             ring = alike if any(other not in own for other in alike) else range(len(self.images))
             start = bisect_left(ring, place)
             later = [ring[(start + step) % len(ring)] for step in range(1, len(set(own)) + 1)]
-            stand_ins.append(self.images[next((other for other in later if other not in own), later[0])])
-        return stand_ins
+            replacements.append(self.images[next((other for other in later if other not in own), later[0])])
+        return replacements

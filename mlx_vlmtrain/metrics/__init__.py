@@ -1,1 +1,1 @@
-"""This package measures how near an answer is to the truth, for evaluation and for the built-in rewards."""
+"""Measures how near an answer is to the truth, for evaluation and for the built-in rewards."""

@@ -1,4 +1,4 @@
-"""This module scores text and JSON answers. A score is a part and a whole, so that totals are ratios of sums."""
+"""Scores text and JSON answers. A score is a part and a whole, so that totals are ratios of sums."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""This module scores the boxes and points in an answer by precision, recall, F1 and overlap."""
+"""Scores the boxes and points in an answer by precision, recall, F1 and overlap."""
 
 import math
 from collections import deque

@@ -1,4 +1,4 @@
-"""This module gives 95% intervals for scores that are a sum of parts over a sum of wholes.
+"""Gives 95% intervals for scores that are a sum of parts over a sum of wholes.
 
 Rows about one picture tend to be right or wrong together, so the arrays here have one entry for each group of such
 rows. A few groups cannot show how much a score varies. So each interval adds pseudo-counts at both ends of the

@@ -1,1 +1,1 @@
-"""Answers for many rows, written as they come."""
+"""Answers many rows, and writes each result as it comes."""

@@ -1,4 +1,7 @@
-"""The file of results. It grows a row at a time, and whatever a person saves into it meanwhile is kept."""
+"""Writes `predict`'s results as CSV or JSONL.
+
+The file grows a row at a time, and whatever a person saves into it meanwhile is kept.
+"""
 
 import codecs
 import json
@@ -20,31 +23,33 @@ from ..system.journal import Journal, digest_of, is_as_written
 from ..unused_inputs import UnusedInputs
 
 SUFFIXES = (".jsonl", ".csv")
-_SAVING_SECONDS = 0.2  # for which a file must be still before it is read, since a save takes several writes
+_SAVING_SECONDS = 0.2  # a file must be unchanged this long before it is read, since a save takes several writes
+MOST_COLUMNS = 200  # what has no column is still in `answer`
+Row = dict[str, Any]
 
 
-class Output:
-    """The journal knows each line that was written, so it tells a file of ours from one that has been edited."""
+class ResultsFile:
+    """Writes results, and merges a person's edits. Its journal has a digest of each line, which reveals an edit."""
 
     def __init__(self, path: Path, journal: Journal, keys: Sequence[str], are_scores: bool) -> None:
         """`keys` are those of the rows, in their order."""
         self.path, self._journal, self._keys = path, journal, keys
-        self._file = CsvFile(are_scores) if path.suffix.lower() == ".csv" else JsonLines()
+        self._format = CsvFormat(are_scores) if path.suffix.lower() == ".csv" else JsonLinesFormat()
         self._results: dict[str, Row] = {}  # that this command has given
         self._rows: list[Row] = []  # that the file holds
         self._settled: set[str] = set()  # the keys of rows that a person has saved or deleted
-        self._state: tuple[int, ...] | None = None  # of the file, after the last write
+        self._stat: tuple[int, ...] | None = None  # of the file, after the last write
         self._is_started = self._has_edits = False
 
     def continue_from_file(self) -> None:
-        """Takes in the edits of an unfinished file. Any other file that differs from what was written is refused."""
-        self._state = _state_of(self.path) or None  # it may be saved while the model loads
+        """Merges the edits of an unfinished file. It refuses any other file that differs from what was written."""
+        self._stat = _stat_of(self.path) or None  # it may be saved while the model loads
         if not self.path.exists() or is_as_written(self.path, self._journal):
             return
         if self._journal.get("written"):
-            self._take_in_edits()
+            self._merge_edits()
         # A sheet that was opened during the run, and saved after it, lacks the last rows.
-        lacks_rows = isinstance(self._file, CsvFile) and self._keys[-1] not in self._settled
+        lacks_rows = isinstance(self._format, CsvFormat) and self._keys[-1] not in self._settled
         if not self._settled or (self._journal.get("finished") and not lacks_rows):
             raise InputError(
                 f"{self.path} holds changes or lines that this command did not write, and they would be lost. "
@@ -52,13 +57,13 @@ class Output:
             )
 
     def add(self, key: str, result: Mapping[str, Any]) -> None:
-        row = self._results[key] = self._file.row_of(result)
+        row = self._results[key] = self._format.row_of(result)
         if self._is_changed():
-            self._take_in_edits()
+            self._merge_edits()
             self._write_all()
         elif key not in self._settled:
             self._rows.append(row)
-            if text := self._is_started and self._file.appended(row):
+            if text := self._is_started and self._format.appended(row):
                 self._write(text, anew=False)
             else:
                 self._write_all()
@@ -68,20 +73,24 @@ class Output:
 
     def finish(self) -> None:
         if self._is_changed():
-            self._take_in_edits()
+            self._merge_edits()
             self._write_all()
         if not self._has_edits:  # a file with edits is the user's data, and has to stay known as that
-            self._journal.put("finished", digest_of(self._file.whole(self._rows)))
+            self._journal.put("finished", digest_of(self._format.whole(self._rows)))
 
     def _is_changed(self) -> bool:
-        return self._state is not None and _state_of(self.path) != self._state
+        return self._stat is not None and _stat_of(self.path) != self._stat
 
-    def _take_in_edits(self) -> None:
-        """Rows that are missing after the last one that was saved were written later. Those before it were deleted."""
-        state = None
-        while state != (state := _state_of(self.path)):
+    def _merge_edits(self) -> None:
+        """Reads the file as a person saved it.
+
+        Rows that are missing after the last saved one were written later, and are put back. Those that are missing
+        before it were deleted.
+        """
+        stat = None
+        while stat != (stat := _stat_of(self.path)):
             time.sleep(_SAVING_SECONDS)
-        saved = self._file.read(self.path) if self.path.exists() else []
+        saved = self._format.read(self.path) if self.path.exists() else []
         keys = [(decoded(row.get("original"), self.path.name) or {}).get("key") for row in saved]
         if saved and not any(keys) and self._results:
             raise InputError(
@@ -96,10 +105,10 @@ class Output:
         deleted = {key for key in self._keys[:last] if self._journal.get(f"line {key}")}
         self._settled = present | (deleted if present else set())
         self._rows += [row for key, row in self._results.items() if key not in self._settled]
-        self._state, self._has_edits = state, self._has_edits or bool(saved)
+        self._stat, self._has_edits = stat, self._has_edits or bool(saved)
 
     def _write_all(self) -> None:
-        self._write(self._file.whole(self._rows), anew=True)
+        self._write(self._format.whole(self._rows), anew=True)
 
     def _write(self, text: bytes, anew: bool) -> None:
         self._journal.put("finished", None)
@@ -112,10 +121,10 @@ class Output:
         else:
             with self.path.open("ab") as file:
                 file.write(text)
-        self._state, self._is_started = _state_of(self.path), True
+        self._stat, self._is_started = _stat_of(self.path), True
 
 
-def _state_of(path: Path) -> tuple[int, ...]:
+def _stat_of(path: Path) -> tuple[int, ...]:
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -123,13 +132,7 @@ def _state_of(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-# JOINED: Results as CSV and as JSONL: how a row is written, and how a file that a person has saved is read back.
-
-Row = dict[str, Any]
-MOST_COLUMNS = 200  # what has no column is still in `answer`
-
-
-class JsonLines:
+class JsonLinesFormat:
     def row_of(self, result: Mapping[str, Any]) -> Row:
         return dict(result)
 
@@ -149,14 +152,14 @@ class JsonLines:
         return rows
 
 
-class CsvFile:
-    """JSON answers become columns. After a save, the person's own columns, order and delimiter are kept."""
+class CsvFormat:
+    """Writes the fields of JSON answers as columns. It keeps the columns, order and delimiter that a person saves."""
 
     def __init__(self, are_scores: bool) -> None:
         self._are_scores, self._delimiter = are_scores, ","
         unused = ("confidence", "truncated") if are_scores else ()  # a reward model writes no answer of its own
         self._columns = [name for name in (*FIRST, *LAST) if name not in unused]
-        self._is_marked = False  # with the byte-order mark, without which Excel shows é as Ã©
+        self._has_bom = False  # without a byte-order mark, Excel shows é as Ã©
 
     def row_of(self, result: Mapping[str, Any]) -> Row:
         cells = {**result, "images": paths_cell(result["images"]), "checked": ""}
@@ -166,17 +169,17 @@ class CsvFile:
         return cells | {name: cell for name, cell in fields if name not in left_out}
 
     def appended(self, row: Row) -> bytes | None:
-        """Returns None if the row changes the file's first line too."""
+        """Returns the bytes to append, or None if the row changes the file's first line too."""
         line = self._line(row)
-        return line if set(row) <= set(self._columns) and (self._is_marked or line.isascii()) else None
+        return line if set(row) <= set(self._columns) and (self._has_bom or line.isascii()) else None
 
     def whole(self, rows: Sequence[Row]) -> bytes:
         added = dict.fromkeys(name for row in rows for name in row if name not in self._columns)
         place = min((self._columns.index(name) for name in LAST if name in self._columns), default=len(self._columns))
         self._columns[place:place] = added
         text = b"".join([_encoded(csv_line(self._columns, self._delimiter)), *map(self._line, rows)])
-        self._is_marked = not text.isascii()
-        return codecs.BOM_UTF8 * self._is_marked + text
+        self._has_bom = not text.isascii()
+        return codecs.BOM_UTF8 * self._has_bom + text
 
     def read(self, path: Path) -> list[Row]:
         file, rows = _opened(path), []

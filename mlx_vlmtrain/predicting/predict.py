@@ -1,4 +1,4 @@
-"""`predict` from its arguments to its file. All that can be refused is refused before the weights load."""
+"""Runs `predict` from its arguments to its file. It refuses all that it can before the weights load."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ from ..system.console import counted, warn
 from ..system.files import check_output, journal_of
 from ..system.journal import Journal, digest_of, opened_journal
 from ..unused_inputs import UnusedInputs
-from .output import SUFFIXES, Output
+from .output import SUFFIXES, ResultsFile
 from .predictors import Predictor, Result, RewardPredictor
 
 
@@ -35,12 +35,15 @@ def predict(
     output_path: StrPath | None,
     config: TrainConfig,
     *,
-    form: OutputConstraint,
+    constraint: OutputConstraint,
     max_tokens: int,
     thinking: bool | None,
     per_page: bool,
 ) -> Iterator[Result]:
-    """With `thinking` None, the model thinks if its training answers did. `config.overwrite` starts the file afresh."""
+    """Yields each row's result, and writes it to `output_path` if there is one.
+
+    With `thinking` None, the model thinks if its training answers did. `config.overwrite` starts the file afresh.
+    """
     thinking = spec.record.answers_think if thinking is None else thinking
     path = None if output_path is None else Path(output_path).expanduser()
     if path and path.suffix.lower() not in SUFFIXES:
@@ -62,9 +65,11 @@ def predict(
     predictor: Predictor | RewardPredictor
     inspect = partial(inspected, cache_dir=cache_folder(config), later_pages=later_pages)
     if not spec.record.is_reward_model:
-        generator = Generator(spec.example_builder, form, max_tokens, config.max_memory_gb, spec.has_trained_budgets)
+        generator = Generator(
+            spec.example_builder, constraint, max_tokens, config.max_memory_gb, spec.has_trained_budgets
+        )
         predictor = Predictor(generator, thinking, spec.record.answers_are_boxes, inspect)
-    elif form == OutputConstraint():
+    elif constraint == OutputConstraint():
         predictor = RewardPredictor(spec.example_builder, config.max_memory_gb, inspect)
     else:
         raise InputError("A reward model scores the rows' own answers. Drop --json-schema and --choices.")
@@ -74,8 +79,8 @@ def predict(
         "--system": options.system,
         "--max-image-tokens": spec.example_builder.max_image_tokens,
         "--max-tokens": max_tokens,
-        "--json-schema": json.dumps(form.schema),  # as text, since the order of its keys counts
-        "--choices": list(form.choices),
+        "--json-schema": json.dumps(constraint.schema),  # as text, since the order of its keys counts
+        "--choices": list(constraint.choices),
         "--thinking": thinking,
         "--per-page": per_page,
     }
@@ -87,7 +92,7 @@ def predict(
 
     with _journal(path) as journal, macos.awake():
         keys = originals.keys_of(rows)
-        output = Output(path, journal, keys, spec.record.is_reward_model) if path else None
+        output = ResultsFile(path, journal, keys, spec.record.is_reward_model) if path else None
         if output and not config.overwrite:
             output.continue_from_file()
             _require_every_row(journal, rows, output.path)
@@ -142,7 +147,7 @@ def _continue_or_clear(journal: Journal, settings: dict[str, Any], path: Path, o
 
 
 def _require_every_row(journal: Journal, rows: list[Row], path: Path) -> None:
-    """The file is written again from these rows, so an answer for any other would be lost."""
+    """Refuses to continue a file that answers other rows. It is rewritten from these, so those would be lost."""
     gone = set(journal.keys("row ")) - set(map(_identity, rows))
     if gone and path.exists():
         raise InputError(
@@ -152,7 +157,7 @@ def _require_every_row(journal: Journal, rows: list[Row], path: Path) -> None:
 
 
 def _identity(row: Row) -> str:
-    """Not its place, since rows may be added before it."""
+    """Returns a key from the row's content. Its place would not do, since rows may be added before it."""
     if not isinstance(row, Conversation):
         return ""
     images = [

@@ -1,4 +1,4 @@
-"""From rows to their results, in order and with flat memory. A row that cannot be used gives its cause."""
+"""Turns rows into results, in order and in constant memory. A row that cannot be used gives its cause instead."""
 
 import time
 from collections import abc
@@ -26,10 +26,12 @@ from ..system.journal import Journal
 Result = dict[str, Any]
 Item = TypeVar("Item")
 
-CHUNK_ROWS = 256  # whose prompts are held at once. The last answers of a chunk have the device to themselves
+CHUNK_ROWS = 256  # prompts held at once. It is large, since a chunk's last answers leave the batch nearly empty
 
 
 class Predictor:
+    """Generates an answer for each row, with its confidence, and with its boxes if the adapter finds objects."""
+
     def __init__(self, generator: Generator, thinking: bool, reads_boxes: bool, inspect: Inspect) -> None:
         self._generator, self._thinking, self._reads_boxes, self._inspect = generator, thinking, reads_boxes, inspect
 
@@ -37,13 +39,13 @@ class Predictor:
         kept = min(journal.get("answers") or 0, len(rows))
         if kept:
             say(f"Continuing: {counted(kept, 'answer')} from before.")
-        forecast = Forecast(len(rows) - kept)
+        estimator = TimeEstimator(len(rows) - kept)
 
         def answer(questions: list[Question]) -> abc.Generator[tuple[int, Answer], None, None]:
-            with closing(self._generator.answers(engine, questions, forecast.token)) as answers:
+            with closing(self._generator.answers(engine, questions, estimator.token)) as answers:
                 for result in answers:
                     journal.put("answers", (journal.get("answers") or 0) + 1)
-                    forecast.answer()
+                    estimator.answer()
                     yield result
 
         layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
@@ -54,11 +56,11 @@ class Predictor:
             prepared = (_prepared(partial(self._question, engine), found) for found in inspected)
             requests = ((item, {item.key: item} if isinstance(item, Question) else {}) for item in prepared)
             for row, (item, answers) in zip(rows, resumable(requests, answer, journal, CHUNK_ROWS), strict=True):
-                left = forecast.seconds_left()
+                left = estimator.seconds_left()
                 bar.set_postfix_str("" if left is None else f"about {duration(left)} left", refresh=False)
                 bar.update()
                 fields = self._fields(item, Answer(*answers[0])) if isinstance(item, Question) else _error(item)
-                yield describe_row(row) | fields
+                yield _row_fields(row) | fields
 
     def _question(self, engine: Engine, found: Inspected) -> Question:
         example_builder, (row, infos) = self._generator.example_builder, found.sound()
@@ -85,17 +87,6 @@ class Predictor:
         return fields | {"boxes": boxes}
 
 
-def describe_row(row: Row) -> Result:
-    if isinstance(row, BadRow):
-        return {"where": str(row.where), "images": []}
-    question = next(turn.text for turn in reversed(row.turns) if turn.role == "user")
-    own_id = next(({"id": value} for name, value in row.fields.items() if name.strip().casefold() == "id"), {})
-    return {"where": str(row.where), "images": [image.name for image in row.images], **own_id, "question": question}
-
-
-# JOINED: `predict` with a reward model: each row's own answer gets a score, and so does a pair's rejected one.
-
-
 class RewardPredictor:
     """Gives each row's own answer a reward model's score, and a pair's rejected answer too."""
 
@@ -112,7 +103,7 @@ class RewardPredictor:
             results = resumable(requests, partial(self._scores, engine), journal, ROWS_AT_ONCE)
             for row, (item, _) in zip(rows, results, strict=True):
                 bar.update()
-                yield describe_row(row) | (_score_fields(item, journal) if isinstance(item, Example) else _error(item))
+                yield _row_fields(row) | (_score_fields(item, journal) if isinstance(item, Example) else _error(item))
 
     def _example(self, found: Inspected) -> Example:
         row, infos = found.sound()
@@ -125,6 +116,14 @@ class RewardPredictor:
             sequences = [example.sequences[0] for example in examples]
             scores = reward_scores(engine, Footprint(engine.network), plan.room, sequences)
         yield from enumerate([float(f"{score:.6g}")] for score in scores)
+
+
+def _row_fields(row: Row) -> Result:
+    if isinstance(row, BadRow):
+        return {"where": str(row.where), "images": []}
+    question = next(turn.text for turn in reversed(row.turns) if turn.role == "user")
+    own_id = next(({"id": value} for name, value in row.fields.items() if name.strip().casefold() == "id"), {})
+    return {"where": str(row.where), "images": [image.name for image in row.images], **own_id, "question": question}
 
 
 def _each_sequence(example: Example) -> dict[str, Example]:
@@ -149,27 +148,25 @@ def _error(fault: RowError | BadRow) -> Result:
     return {"error": f"{fault.cause}. Fix: {fault.fix}."}
 
 
-# JOINED: How long the remaining rows will take.
+class TimeEstimator:
+    """Estimates how long the remaining rows will take.
 
-
-class Forecast:
-    """Many prompts are read before the first answer ends, so the rate of finished rows starts far too low.
-
-    Reading and writing are therefore timed apart.
+    Many prompts are prefilled before the first answer ends, so the rate of finished rows starts far too low. Prefill
+    and decoding are therefore timed apart.
     """
 
     def __init__(self, rows: int) -> None:
         self.rows = rows  # that will be computed
         self._last = time.monotonic()
         self._prompts = self._tokens = self._answers = 0
-        self._reading = self._writing = 0.0
+        self._prefill_seconds = self._decode_seconds = 0.0
 
     def token(self, is_first: bool) -> None:
         now = time.monotonic()
         if is_first:
-            self._prompts, self._reading = self._prompts + 1, self._reading + now - self._last
+            self._prompts, self._prefill_seconds = self._prompts + 1, self._prefill_seconds + now - self._last
         else:
-            self._tokens, self._writing = self._tokens + 1, self._writing + now - self._last
+            self._tokens, self._decode_seconds = self._tokens + 1, self._decode_seconds + now - self._last
         self._last = now
 
     def answer(self) -> None:
@@ -180,5 +177,5 @@ class Forecast:
             return None
         # Answers in progress count as half written, once the first of them have made room for others.
         written = self._prompts if self._prompts == self._answers else (self._prompts + self._answers) / 2
-        reading = self._reading / self._prompts * (self.rows - self._prompts)
-        return max(reading + self._writing / written * (self.rows - written), 0.0)
+        prefill = self._prefill_seconds / self._prompts * (self.rows - self._prompts)
+        return max(prefill + self._decode_seconds / written * (self.rows - written), 0.0)

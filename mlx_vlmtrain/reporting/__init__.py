@@ -1,1 +1,1 @@
-"""All presentation: the summary, report.html, notebook displays, the progress bar, TensorBoard and wandb."""
+"""Presents runs and scores: as text, in report.html, in notebooks, and to TensorBoard and wandb."""

@@ -1,4 +1,4 @@
-"""The rows that are most likely to be mislabelled, as a page, a spreadsheet and text."""
+"""Shows the rows that are most likely to be mislabelled, as an HTML page, a CSV file and text."""
 
 import codecs
 import math
@@ -12,20 +12,19 @@ from ..data.conversation import Conversation
 from ..data.image_processor import ImageProcessor
 from ..errors import InputError
 from ..evaluation.scores import Prediction
-from ..predicting.output import CsvFile
+from ..predicting.output import CsvFormat
 from ..results import originals
 from ..results.cells import csv_line, paths_cell, unguarded
 from ..system.console import counted
 from ..system.files import SUSPECTS_PAGE, SUSPECTS_TABLE, check_output, journal_of, replacing
 from ..system.journal import digest_of, is_predicted, opened_journal
-from .html import fragment
-from .text import aligned, one_line
+from .rendering import aligned, fragment, one_line
 
 ROWS_ON_THE_PAGE = 200
 
 
 class Audit:
-    """`rows` has a dict for each answer, the most suspect first."""
+    """Holds the result of `Model.audit`. `rows` has a dict for each answer, the most suspect first."""
 
     def __init__(
         self,
@@ -33,9 +32,9 @@ class Audit:
         image_processor: ImageProcessor,
         inputs: Sequence[Path],
     ) -> None:
-        self._suspects, self._asked = [row for row, _ in suspects], [row for _, row in suspects]
+        self._suspects, self._conversations = [row for row, _ in suspects], [row for _, row in suspects]
         self._image_processor, self._inputs = image_processor, inputs
-        self.rows = [_line(rank, row) for rank, row in enumerate(self._suspects, 1)]
+        self.rows = [_suspect_row(rank, row) for rank, row in enumerate(self._suspects, 1)]
 
     @property
     def verdict(self) -> str:
@@ -52,7 +51,7 @@ class Audit:
         """Writes suspects.html and suspects.csv into that folder."""
         page, table = output_files(output_path, self._inputs)
         _require_same_answers(table, self.rows)
-        cells = list(map(_cells, self.rows, self._asked, originals.keys_of(self._asked)))
+        cells = list(map(_csv_cells, self.rows, self._conversations, originals.keys_of(self._conversations)))
         columns = [name for name in cells[0] if name != "system" or any(row[name] for row in cells)]
         text = "".join(map(csv_line, [columns, *([row[name] for name in columns] for row in cells)]))
         encoded = codecs.BOM_UTF8 * (not text.isascii()) + text.encode(errors="backslashreplace")
@@ -78,7 +77,7 @@ class Audit:
 
 
 def output_files(output_path: StrPath, inputs: Sequence[Path]) -> tuple[Path, Path]:
-    """Makes the folder."""
+    """Makes the folder, and returns the paths of the page and the CSV file. It refuses to replace an edited file."""
     folder = Path(output_path).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --output-path a folder.")
@@ -87,29 +86,29 @@ def output_files(output_path: StrPath, inputs: Sequence[Path]) -> tuple[Path, Pa
         check_output(folder / name, inputs, "--output-path")
     table = folder / SUSPECTS_TABLE
     if table.exists() and journal_of(table).exists() and not is_predicted(table):
-        raise _edited(table)
+        raise _edited_error(table)
     return folder / SUSPECTS_PAGE, table
 
 
 def _require_same_answers(table: Path, rows: Sequence[dict[str, Any]]) -> None:
-    """With no journal beside it, a file is replaced only if it holds nothing that the new one lacks."""
+    """Refuses to replace a CSV file that has no journal, if it holds anything that the new one lacks."""
     if not table.exists() or journal_of(table).exists():
         return
     given, known = {(row["where"], row["given"]) for row in rows}, {*rows[0], "system", "original"}
-    for row in CsvFile(are_scores=False).read(table):
+    for row in CsvFormat(are_scores=False).read(table):
         is_marked = any(cell for name, cell in row.items() if name not in known)
         if is_marked or (row.get("where"), unguarded(row.get("given", ""))) not in given:
-            raise _edited(table)
+            raise _edited_error(table)
 
 
-def _edited(table: Path) -> InputError:
+def _edited_error(table: Path) -> InputError:
     return InputError(
         f"{table} holds changes that this command did not write, and they would be lost. To train on them, give it as "
         "--data. To audit again, move it, or give another --output-path."
     )
 
 
-def _line(rank: int, row: Prediction) -> dict[str, Any]:
+def _suspect_row(rank: int, row: Prediction) -> dict[str, Any]:
     return {
         "rank": rank,
         "where": row.where,
@@ -122,7 +121,8 @@ def _line(rank: int, row: Prediction) -> dict[str, Any]:
     }
 
 
-def _cells(line: dict[str, Any], row: Conversation, key: str) -> dict[str, Any]:
+def _csv_cells(line: dict[str, Any], row: Conversation, key: str) -> dict[str, Any]:
+    """Adds the columns that let a corrected file be read back as training data."""
     original = originals.original_of(key, row, line) | {"is_guess": row.is_unchecked}
     review = {"checked": "", "system": originals.system_of(row), "original": originals.encoded(original)}
     return line | {"images": paths_cell(line["images"])} | review

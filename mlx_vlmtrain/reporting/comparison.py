@@ -1,35 +1,36 @@
-"""Two runs side by side, as text, in a notebook, and in a file."""
+"""Shows two runs' scores side by side, as text, in a notebook, and in a file."""
 
 from typing import Any
 
 from ..arguments import checked_call
 from ..config import StrPath
-from ..evaluation.compare import Pair
+from ..evaluation.compare import RunPair
 from ..evaluation.scores import Prediction, paired_differences
 from ..system.console import counted
 from ..system.files import finite
-from .html import fragment
-from .text import aligned, one_line, save_lines
-from .verdict import gain, main_score
+from .evaluation import gain, main_metric
+from .rendering import aligned, fragment, one_line, save_lines
 
 ROWS_SHOWN = 10
 
 
 class Comparison:
-    """`differences` maps each measure to the `first` run's value, the `second`'s, and their difference's `interval`."""
+    """Holds the result of `Model.compare`.
 
-    def __init__(self, pair: Pair, first: list[Prediction], second: list[Prediction]) -> None:
+    `differences` maps each metric to the `first` run's value, the `second`'s, and the `interval` of their difference.
+    """
+
+    def __init__(self, pair: RunPair, first: list[Prediction], second: list[Prediction]) -> None:
         self._pair, self._rows = pair, list(zip(first, second))
         self.names, self.caveats, self.settings = pair.names, pair.caveats, pair.settings_that_differ()
         self.differences = paired_differences(first, second)
-        changed = [
-            (one, other) for one, other in self._rows if one.answers != other.answers and not _are_right(one, other)
-        ]
+        wrong = [(one, other) for one, other in self._rows if not one.rightness == other.rightness == 1]
+        changed = [(one, other) for one, other in wrong if one.answers != other.answers]
         self._changed = sorted(changed, key=lambda rows: -abs(rows[0].rightness - rows[1].rightness))
 
     @property
     def verdict(self) -> str:
-        name = main_score([row for row, _ in self._rows])
+        name = main_metric([row for row, _ in self._rows])
         low, high = gain(name, self.differences[name].interval)
         if low <= 0 <= high:
             return f"On {counted(len(self._rows), 'row')}, the difference in {name} could be chance."
@@ -42,13 +43,13 @@ class Comparison:
             for name, (one, other, interval) in self.differences.items()
         }
         facts = {"run": self.names[0], "against": self.names[1], "rows": len(self._rows), "differences": differences}
-        changed = [_line(*rows) for rows in self._changed]
+        changed = [_row_dict(*rows) for rows in self._changed]
         return finite(facts | {"settings": self.settings, "changed": changed, "caveats": self.caveats})
 
     @checked_call
     def save_predictions(self, path: StrPath) -> None:
-        """As JSONL."""
-        save_lines(path, self._pair.inputs(), (_line(*rows) for rows in self._rows))
+        """Writes both runs' answers to every row, as JSONL."""
+        save_lines(path, self._pair.inputs(), (_row_dict(*rows) for rows in self._rows))
 
     def _table(self) -> list[tuple[str, ...]]:
         return [
@@ -85,11 +86,7 @@ class Comparison:
         )
 
 
-def _are_right(*rows: Prediction) -> bool:
-    return all(row.rightness == 1 for row in rows)
-
-
-def _line(one: Prediction, other: Prediction) -> dict[str, Any]:
+def _row_dict(one: Prediction, other: Prediction) -> dict[str, Any]:
     first, second = one.to_dict(), other.to_dict()
     shared = {key: first[key] for key in ("where", "images", "question", "references")}
     scores = {"run": first["scores"]["tuned"], "against": second["scores"]["tuned"]}

@@ -1,17 +1,17 @@
-"""A row as the model is given it."""
+"""Shows a training row as the model is given it."""
 
 from itertools import groupby, islice
 
 from ..data.example import Example, TokenSequence
 from ..data.example_builder import ExampleBuilder
 from ..data.tokens import Vocabulary
-from .html import fragment
+from .rendering import fragment
 
-SAMPLE_CHARACTERS = 600  # of each stretch
+SAMPLE_CHARACTERS = 600  # of each span
 
 
 class RenderedRow:
-    """A training row after the chat template. `sequences` holds stretches of text, and whether each is trained."""
+    """Holds a training row after the chat template. `sequences` has spans of text, and whether each is trained."""
 
     def __init__(self, example: Example, example_builder: ExampleBuilder) -> None:
         self.where, self.length, self.targets = str(example.conversation.where), example.length, example.targets
@@ -27,9 +27,9 @@ class RenderedRow:
 
 
 def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[str, bool]]:
-    """Stretches of text, each trained or not. A run of image tokens is written once, with its length."""
+    """Returns spans of text, and whether each is trained. A run of image tokens is written once, with its length."""
     ids, counts = sequence.written_ids.tolist(), iter(sequence.runs)
-    stretches, start = [], 0
+    spans, start = [], 0
     kinds = zip(sequence.is_target.tolist(), sequence.ids == sequence.image_token_id)
     for (trained, is_image), run in groupby(kinds):
         end = start + len(list(run))
@@ -40,6 +40,6 @@ def marked_text(sequence: TokenSequence, vocabulary: Vocabulary) -> list[tuple[s
             text = vocabulary.decode(ids[before:end])[len(vocabulary.decode(ids[before:start])) :]
         if len(text) > SAMPLE_CHARACTERS:
             text = f"{text[: SAMPLE_CHARACTERS // 2]} … {text[-SAMPLE_CHARACTERS // 2 :]}"
-        stretches.append((text, trained))
+        spans.append((text, trained))
         start = end
-    return stretches
+    return spans

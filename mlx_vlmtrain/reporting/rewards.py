@@ -1,4 +1,4 @@
-"""What is shown of learning from rewards: headline figures, sampled answers, and groups that teach nothing."""
+"""Presents an RL run: its headline rewards, its sampled answers, and warnings about groups with no advantage."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,12 +16,12 @@ from ..training.rewards.reward_model import RewardModel
 from .charts import History
 
 NEARLY_ALL = 0.9
-JUDGED_GROUPS = 32  # so many in a row are enough to speak up during a run
+JUDGED_GROUPS = 32  # so many consecutive groups are enough for a warning during a run
 SHOWN_SAMPLES = 12
 
 
-def sameness_of(updates: Sequence[Mapping[str, Any]], algorithm: str) -> str | None:
-    """Says what it means if nearly all the groups of these updates had equal rewards, or if one reward never varied."""
+def reward_warning(updates: Sequence[Mapping[str, Any]], algorithm: str) -> str | None:
+    """Returns a warning if nearly all the groups of these updates had equal rewards, or if one reward never varied."""
     return _equal_groups(updates, algorithm) or _unvarying_rewards(updates)
 
 
@@ -39,8 +39,8 @@ def _equal_groups(updates: Sequence[Mapping[str, Any]], algorithm: str) -> str |
         return "No reward applied to any answer, so nothing is learned. Make a function return numbers, and not None."
     if identical >= equal / 2:
         cause = "The model gives one answer every time. If that is not the right one, raise --temperature."
-    elif functions := _own(_never_varied(updates)):
-        cause = f"The answers are not alike, but the rewards do not tell them apart. {_suspicion_of(functions)}"
+    elif functions := _custom(_never_varied(updates)):
+        cause = f"The answers are not alike, but the rewards do not tell them apart. {_debugging_advice(functions)}"
     else:
         cause = (
             "The answers differ, but the rewards do not tell them apart. If they are all wrong, give a reward that "
@@ -62,14 +62,16 @@ def _unvarying_rewards(updates: Sequence[Mapping[str, Any]]) -> str | None:
     names = _never_varied(updates)
     if not names:
         return None
-    prompts, functions = sum(line["rows"] for line in updates), _own(names)
+    prompts, functions = sum(line["rows"] for line in updates), _custom(names)
     subject = f"The reward {names[0]} has" if len(names) == 1 else f"The rewards {', '.join(names)} have"
-    advice = _suspicion_of(functions) if functions else "The report's sampled answers show whether all pass or none."
+    advice = (
+        _debugging_advice(functions) if functions else "The report's sampled answers show whether all pass or none."
+    )
     return f"{subject} not varied within any of {counted(prompts, 'group')} of answers, and taught nothing. {advice}"
 
 
 def _never_varied(updates: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A reward that applied to no answer of an update did not vary in it either."""
+    """Names the rewards that were constant within every group. One that applied to no answer counts as constant."""
     names = dict.fromkeys(name for line in updates for name in line.get("unvarying_rewards", ()))
     return [
         name
@@ -78,11 +80,11 @@ def _never_varied(updates: Sequence[Mapping[str, Any]]) -> list[str]:
     ]
 
 
-def _own(names: Sequence[str]) -> list[str]:
+def _custom(names: Sequence[str]) -> list[str]:
     return [name for name in names if name not in (*BUILT_IN_REWARDS, RewardModel.name)]
 
 
-def _suspicion_of(functions: Sequence[str]) -> str:
+def _debugging_advice(functions: Sequence[str]) -> str:
     return (
         f"Try {', '.join(functions)} on the report's sampled answers. A function gives them all one score if it "
         "misreads `completions`, which are lists of messages where the prompt is messages, if it looks for what the "
@@ -90,8 +92,8 @@ def _suspicion_of(functions: Sequence[str]) -> str:
     )
 
 
-class RewardWatch(Callback):
-    """Says each thing once."""
+class RewardMonitor(Callback):
+    """Warns during a run of rewards that give no learning signal. It gives each warning once."""
 
     def __init__(self, algorithm: str) -> None:
         self._algorithm = algorithm
@@ -99,12 +101,12 @@ class RewardWatch(Callback):
     def on_start(self, run: Mapping[str, Any]) -> None:
         self._recent: list[Mapping[str, Any]] = []
         self._first: list[Mapping[str, Any]] = []  # later, a reward may stop varying because it has been learned
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def on_update(self, metrics: Mapping[str, Any]) -> None:
         if "unscored_share" in metrics:
             share = f"{metrics['unscored_share']:.0%} of the answers in update {metrics['step']}"
-            self._say(
+            self._warn_once(
                 "unscored",
                 f"No reward applied to {share}, or the reward model could not read them, so they are not learned from.",
             )
@@ -113,23 +115,23 @@ class RewardWatch(Callback):
             while _is_enough(self._recent[1:]):
                 del self._recent[0]
         if _is_enough(self._recent):
-            self._say("sameness", _equal_groups(self._recent, self._algorithm))
+            self._warn_once("equal", _equal_groups(self._recent, self._algorithm))
         if not _is_enough(self._first):
             self._first.append(metrics)
         if _is_enough(self._first):
-            self._name_unvarying()
+            self._warn_of_unvarying()
 
     def on_end(self, status: str) -> None:
-        self._say("sameness", _equal_groups(self._recent, self._algorithm))
-        self._name_unvarying()
+        self._warn_once("equal", _equal_groups(self._recent, self._algorithm))
+        self._warn_of_unvarying()
 
-    def _name_unvarying(self) -> None:
-        if "sameness" not in self._said:  # which has said it of them all
-            self._say("unvarying", _unvarying_rewards(self._first))
+    def _warn_of_unvarying(self) -> None:
+        if "equal" not in self._warned:  # that warning covers every reward
+            self._warn_once("unvarying", _unvarying_rewards(self._first))
 
-    def _say(self, topic: str, message: str | None) -> None:
-        if message and topic not in self._said:
-            self._said.add(topic)
+    def _warn_once(self, topic: str, message: str | None) -> None:
+        if message and topic not in self._warned:
+            self._warned.add(topic)
             warn(message)
 
 
@@ -138,27 +140,27 @@ def _is_enough(updates: Sequence[Mapping[str, Any]]) -> bool:
 
 
 def last_rewards(folder: Path) -> dict[str, float]:
-    """As fields of TrainResult."""
+    """Returns the last rewards that the run logged, under the names of `TrainResult`'s fields."""
     history = History(folder)
     return {name: value for name in ("reward", "val_reward", "val_reward_accuracy") for value in history.values(name)}
 
 
-def reward_figures(history: History, algorithm: str) -> list[tuple[str, str, str]]:
-    """For the report's headline: a label, a value and a remark for each."""
+def reward_headline(history: History, algorithm: str) -> list[tuple[str, str, str]]:
+    """Returns the rewards for the top of the report, each as a label, a value and a remark."""
     held_out, trained, accuracy = map(history.values, ("val_reward", "reward", "val_reward_accuracy"))
-    figures = []
+    metrics = []
     if accuracy and objective_named(algorithm).trains_reward_model:
-        figures.append(("Held-out accuracy", f"{accuracy[-1]:.0%}", "of pairs; chance is 50%"))
+        metrics.append(("Held-out accuracy", f"{accuracy[-1]:.0%}", "of pairs; chance is 50%"))
     if held_out:
-        figures.append(("Held-out reward", f"{held_out[-1]:.3f}", f"from {held_out[0]:.3f}"))
+        metrics.append(("Held-out reward", f"{held_out[-1]:.3f}", f"from {held_out[0]:.3f}"))
     if trained:
         tenth = len(trained) // 10 + 1  # one update's reward is mostly its prompts' doing
-        figures.append(("Training reward", f"{np.mean(trained[-tenth:]):.3f}", f"from {np.mean(trained[:tenth]):.3f}"))
-    return figures
+        metrics.append(("Training reward", f"{np.mean(trained[-tenth:]):.3f}", f"from {np.mean(trained[:tenth]):.3f}"))
+    return metrics
 
 
 def samples_of(history: History, examples: Sequence[Example]) -> list[dict[str, Any]]:
-    """Spread over the run."""
+    """Returns a few of the logged samples, evenly spread over the run, each with its prompt and images."""
     count = len(history.samples) if examples else 0
     shown = []
     for index in np.linspace(0, count - 1, min(count, SHOWN_SAMPLES)).round().astype(int):

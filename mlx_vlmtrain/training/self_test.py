@@ -26,6 +26,7 @@ from ..models.layers.basic import Quantization
 from ..models.pretrained.weights import GROUP_SIZE, cast_network, is_quantized_with_decoder, linears
 from ..objectives.base import Datum
 from ..objectives.sft import SFTLoss
+from ..system.console import say
 from .distributed import ProcessGroup
 from .learner import Learner, Loss
 from .loss_terms import LossTerms
@@ -66,6 +67,9 @@ class Comparison:
 
 
 def self_test() -> list[Comparison]:
+    """Compares this device with the CPU on a tiny model of each family. Each result has `passed`, and prints."""
+    caveat = "" if device.on_gpu() else " There is no GPU, so this tests little."
+    say(f"Comparing {device.name()} with the CPU.{caveat}")
     return [_compare(family, case) for family in FAMILIES for case in (CASES if device.on_gpu() else CASES[:1])]
 
 

@@ -12,7 +12,7 @@ from mlx_vlmtrain import TrainConfig, load
 from mlx_vlmtrain.data.boxes import Annotation, Box
 from mlx_vlmtrain.data.grounding import NO_OBJECTS
 from mlx_vlmtrain.inference.engine import Engine
-from mlx_vlmtrain.inference.sampler import Drawn
+from mlx_vlmtrain.inference.sampler import SampledToken
 from mlx_vlmtrain.metrics.answers import score_answer, total
 from mlx_vlmtrain.metrics.boxes import score_boxes
 
@@ -69,8 +69,8 @@ def answering(model, monkeypatch, answers):
 
     def sample(_, prompts, __):
         for index, answer in enumerate(answers(prompts)):
-            yield from (Drawn(index, token, None) for token in vocabulary.encode(answer).ids)
-            yield Drawn(index, 0, "stop")
+            yield from (SampledToken(index, token, None) for token in vocabulary.encode(answer).ids)
+            yield SampledToken(index, 0, "stop")
 
     monkeypatch.setattr(Engine, "sample", sample)
 

@@ -8,7 +8,7 @@ from support.rows import picture
 from mlx_vlmtrain.evaluation.scores import Prediction, Scores
 from mlx_vlmtrain.metrics.answers import total
 from mlx_vlmtrain.metrics.intervals import difference_interval, interval
-from mlx_vlmtrain.reporting.verdict import verdict_on
+from mlx_vlmtrain.reporting.evaluation import verdict_on
 
 TRIALS = 400
 

@@ -17,7 +17,7 @@ from support.rows import picture, row
 from mlx_vlmtrain import Trainer, load
 from mlx_vlmtrain.ingest import read
 from mlx_vlmtrain.predicting import output
-from mlx_vlmtrain.predicting.output import Output
+from mlx_vlmtrain.predicting.output import ResultsFile
 
 # Each answer, and what a spreadsheet makes of its cell with nobody's help.
 RESPELLED = {
@@ -124,7 +124,7 @@ def test_a_conversation_and_its_system_message_read_back(model, monkeypatch):
 @quick
 @given(st.integers(1, 6), st.integers(0, 3), st.sampled_from(",;"), st.booleans())
 def test_a_save_while_predict_runs_loses_no_row_and_no_edit(model, monkeypatch, opened, later, delimiter, is_killed):
-    file, add, seen = Path(tempfile.mkdtemp(dir="."), "answers.csv"), Output.add, []
+    file, add, seen = Path(tempfile.mkdtemp(dir="."), "answers.csv"), ResultsFile.add, []
 
     def adding(self, key, result):
         add(self, key, result)
@@ -137,7 +137,7 @@ def test_a_save_while_predict_runs_loses_no_row_and_no_edit(model, monkeypatch, 
 
     scripted(monkeypatch, "abcdef")
     with monkeypatch.context() as running:
-        running.setattr(Output, "add", adding)
+        running.setattr(ResultsFile, "add", adding)
         try:
             model.predict(pictures(6), file, **ASK)
         except KeyboardInterrupt:

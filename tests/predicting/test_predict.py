@@ -245,7 +245,7 @@ def test_the_estimate_is_right_from_the_first_answers(monkeypatch):
     """16 prompts of a second each are read, and their answers take 4 seconds together."""
     now = [0.0]
     monkeypatch.setattr(predictors.time, "monotonic", lambda: now[0])
-    estimate = predictors.Forecast(160)
+    estimate = predictors.TimeEstimator(160)
     for is_first, seconds in [(True, 1)] * 16 + [(False, 4 / 64)] * 64:
         now[0] += seconds
         estimate.token(is_first)

@@ -26,7 +26,7 @@ from release_surface import json_lines, printed, surface
 from support import ours
 from support.rows import picture
 
-from mlx_vlmtrain.predicting.output import Output
+from mlx_vlmtrain.predicting.output import ResultsFile
 
 FIRST = Path(__file__).resolve().with_name("4f15151")
 COLOURS = ("red", "green", "blue")
@@ -107,14 +107,14 @@ def write_runs():
 
 def interrupted_after(count):
     """Ctrl-C comes as `predict` is about to write the next row."""
-    add, written = Output.add, itertools.count()
+    add, written = ResultsFile.add, itertools.count()
 
     def adding(*given):
         if next(written) == count:
             raise KeyboardInterrupt
         add(*given)
 
-    return patch.object(Output, "add", adding)
+    return patch.object(ResultsFile, "add", adding)
 
 
 def write_answers(adapter):

@@ -12,10 +12,10 @@ from support.ours import metrics, train, write_rows
 from support.rows import picture, row
 
 from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer
-from mlx_vlmtrain.reporting import closing
+from mlx_vlmtrain.reporting import report
 from mlx_vlmtrain.reporting.charts import History
-from mlx_vlmtrain.reporting.notebook import notebook_callbacks
 from mlx_vlmtrain.reporting.report import write_report
+from mlx_vlmtrain.reporting.trackers import notebook_callbacks
 
 MARKUP = '<script src="x.js">&</script>'
 ROWS = [row([picture(56, 56, seed), f"Colour? {MARKUP}"], answer) for seed, answer in enumerate(["red", "blue"] * 2)]
@@ -126,7 +126,7 @@ def test_trouble_in_scoring_leaves_the_run_finished(tiny, request, capsys, error
 
 
 def test_trouble_in_writing_leaves_the_run_finished(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(closing, "write_report", lambda *_: Path("no/folder").write_text(""))
+    monkeypatch.setattr(report, "write_report", lambda *_: Path("no/folder").write_text(""))
     result = make_trainer(tiny, report_rows=0).train()
     assert result.finished and result.report is None and status() == "finished"
     assert "report.html could not be written" in capsys.readouterr().err

@@ -61,7 +61,7 @@ def test_a_callback_that_fails_does_not_keep_the_end_from_others(runs):
     assert first.events == last.events == ["start 0", "failed"]
 
 
-@pytest.mark.parametrize(("name", "module"), [("tensorboard", "tensorboardX.proto.event_pb2"), ("wandb", "wandb")])
+@pytest.mark.parametrize(("name", "module"), [("tensorboard", "tensorboardX"), ("wandb", "wandb")])
 def test_a_missing_extra_is_named_before_any_work(runs, monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"pip install '.\[{name}\]'"):

@@ -5,8 +5,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from mlx_vlmtrain import check
-from mlx_vlmtrain.cli import command as cli
+from mlx_vlmtrain import check, cli
 from mlx_vlmtrain.ingest import ReadOptions, read
 from mlx_vlmtrain.models.pretrained.pretrained import Pretrained
 from mlx_vlmtrain.preprocessing.prepare import prepare

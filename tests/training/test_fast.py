@@ -13,7 +13,7 @@ from support.rows import picture, ragged_rows, row
 from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.frozen_prefixes import FrozenPrefixes
 from mlx_vlmtrain.models.features import Features
-from mlx_vlmtrain.reporting.fast_gap import parting_of
+from mlx_vlmtrain.reporting.charts import fast_gap_warning
 
 FAST = {"fast": True, "learning_rate": 0.01, "batch_size": 3, "epochs": 2}
 
@@ -125,7 +125,7 @@ def test_a_run_says_when_the_served_loss_parts_from_the_trained_one(tiny, capsys
     [(0.04, 0.001, False), (0.07, 0.01, True), (2.3, 2, False), (2.5, 2, True), (1, 2, False)],
 )
 def test_the_losses_have_parted_when_serving_is_clearly_worse(served, frozen, parted):
-    assert bool(parting_of({"step": 1, "val_loss": served, "val_frozen_prefix_loss": frozen})) == parted
+    assert bool(fast_gap_warning({"step": 1, "val_loss": served, "val_frozen_prefix_loss": frozen})) == parted
 
 
 def test_dpo_starts_at_ln_2_from_a_starting_adapter_and_learns(tiny):
