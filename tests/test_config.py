@@ -112,6 +112,7 @@ def test_equal_configs_are_the_same_run_also_after_json_or_yaml(tiny, capsys, al
         for again in (through_json(settings), through_yaml(settings), through_json(first.config)):
             other = Trainer(tiny("qwen2_vl"), ROWS, again)
             assert (other.config, other.output_path) == (first.config, first.output_path)
-        assert "Warning" not in capsys.readouterr().err
+        # An adapter also passes on its budget for videos, and to give that for these rows is worth a warning.
+        assert settings.adapter_path or "Warning" not in capsys.readouterr().err
         assert first.config.beta == {"sft": None, "grpo": 0}[algorithm]
         assert first.config.max_image_tokens == (4 if settings.adapter_path else 1280)
