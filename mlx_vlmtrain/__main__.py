@@ -1,4 +1,4 @@
-"""`mlx-vlmtrain <command>`, which is `python -m mlx_vlmtrain.<command>`."""
+"""Runs `mlx-vlmtrain <command>`, which is the same as `python -m mlx_vlmtrain.<command>`."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""The one way to get a model: describe it, which reads only small files, and then load the description."""
+"""Gets a model in two steps: `describe` reads only small files, and `load_model` loads that description."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -33,10 +33,10 @@ from .system.files import HEAD_FILE, TERMS_FILE, TRAINED_ON_FILE
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Describes a base model, any adapter on it and its settings, without their weights."""
+
     pretrained: Pretrained
-    record: (
-        AdapterMetadata  # its precision, its budgets and how it is asked: all that an adapter saved from it will say
-    )
+    record: AdapterMetadata  # all that an adapter saved from it will say: precision, budgets, and how it is asked
     adapter: AdapterFiles | None = None
     tuning: Tuning | None = None  # what is trainable, which may be more than the adapter holds
     seed: int = 0  # for adapters that are new
@@ -51,7 +51,7 @@ class ModelSpec:
 
     @cached_property
     def saved(self) -> AdapterMetadata:
-        """The record as it is stored, with no setting of this command's in it."""
+        """Is the metadata as it is stored, with no setting of this command's in it."""
         return self.adapter.record if self.adapter else read_export_record(self.pretrained.folder)
 
     @property
@@ -60,7 +60,7 @@ class ModelSpec:
 
     @property
     def has_trained_budgets(self) -> bool:
-        """Whether it is an adapter or an export of ours that is used with the sizes that it was trained with."""
+        """Tells whether it is an adapter or an export of ours, used with the sizes that it was trained with."""
         names = ("max_seq_length", "max_image_tokens", "max_video_tokens")
         return all(getattr(self.saved, name) == getattr(self.record, name) for name in names)
 
@@ -72,14 +72,14 @@ class ModelSpec:
         return replace(self, record=replace(self.record, **settings))
 
     def shares_base_with(self, other: "ModelSpec") -> bool:
-        """Whether the two load the same tensors, before their adapters."""
+        """Tells whether the two load the same tensors, before their adapters."""
         ours, theirs = (
             (spec.pretrained.folder, spec.record.quantization_bits, spec.record.dtype) for spec in (self, other)
         )
         return ours == theirs
 
     def require_answers(self) -> None:
-        """For whatever needs a model that writes text."""
+        """Refuses a reward model, for whatever needs a model that writes text."""
         if self.record.is_reward_model:
             raise InputError(
                 f"{self.adapter.folder if self.adapter else 'This'} is a reward model, which scores answers and writes "
@@ -98,7 +98,7 @@ def describe(
     /,
     **settings: Any,
 ) -> ModelSpec:
-    """`settings` are fields of Record. Those that are None or absent, and the model itself, come from the adapter."""
+    """Describes a model. `settings` are fields of AdapterMetadata. What is None or absent comes from the adapter."""
     if model is None:
         pretrained = _recorded_base(adapter.record if adapter else AdapterMetadata())
     else:
@@ -158,18 +158,16 @@ def _recorded_base(record: AdapterMetadata) -> Pretrained:
 
 
 def build_lazy(spec: ModelSpec) -> Network:
-    """The network that `load_model` would give, with nothing in it evaluated and no weights fetched."""
+    """Returns the network that `load_model` would give, with nothing in it evaluated and no weights fetched."""
     network = build_lazy_network(spec.pretrained, spec.record.quantization_bits, spec.record.dtype)
     _tune(network, spec)
     return network
 
 
 def load_model(spec: ModelSpec, loaded: Tensors | None = None) -> "LoadedModel":
-    """`loaded` are tensors of its base that another model holds already."""
-    pretrained, example_builder = (
-        spec.pretrained,
-        spec.example_builder,
-    )  # first, so that a wrong budget is refused before the wait
+    """Loads the weights and applies any adapter. `loaded` are tensors of its base that another model holds."""
+    pretrained = spec.pretrained
+    example_builder = spec.example_builder  # first, so that a wrong budget is refused before the wait
     network = load_network(pretrained, spec.record.quantization_bits, spec.record.dtype, loaded)
     stopping = StoppingCriteria(example_builder.renderer.stop_ids, example_builder.capacity.context)
     engine = Engine(
@@ -220,7 +218,7 @@ class LoadedModel:
                 self.engine.score_head.update(read_head(spec.adapter.folder, spec.pretrained.width))
 
     def digest(self) -> str:
-        """Of the weights in memory, which a user's own loop may have changed."""
+        """Returns a digest of the weights in memory, which a user's own loop may have changed."""
         network = self.engine.network
         scales = [getattr(part, "scale", None) for part in network.modules()]
         weights = digest_arrays(array for _, array in sorted(tree_flatten(network.parameters())))
@@ -246,7 +244,7 @@ class LoadedModel:
 
     @contextmanager
     def untuned(self) -> Iterator[Engine]:
-        """The base model. It shares this one's weights, unless more than the projector trained whole."""
+        """Yields the base model. It shares this one's weights, unless more than the projector trained whole."""
         network, tuning = self.engine.network, self.spec.tuning
         whole = {path.split(".")[0] for path in tuning.whole} if tuning else set()
         if whole - {"projector"}:

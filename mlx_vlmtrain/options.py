@@ -1,4 +1,4 @@
-"""Dataclass fields that describe themselves, so that one declaration gives a flag, a YAML key and its checks."""
+"""Makes dataclass fields that describe themselves, so that one declaration gives a flag, a YAML key and checks."""
 
 import math
 import os
@@ -15,7 +15,7 @@ from .system.console import warn
 
 @dataclass(frozen=True)
 class Option:
-    """What a setting is for, and which values it may take."""
+    """Says what a setting is for, and which values it may take."""
 
     help: str
     group: str

@@ -1,8 +1,11 @@
-"""One prompt, as a user gives it, to the tokens of its answer."""
+"""Answers one prompt as a user gives it, token by token or as pieces of text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from ..arguments import checked_call, wrong_type
 from ..data.conversation import Conversation, Place, Turn
@@ -75,3 +78,28 @@ def _turns(prompt: Any, images: list[Any], videos: list[Any], system: str | None
     if answer.text != "?" or turns[-1].role != "user":
         raise InputError("The prompt's last message is not the user's, so there is nothing to answer. Remove it.")
     return turns
+
+
+def pieces(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
+    """Yields an answer's text piece by piece, as its tokens come."""
+    decoder, unread = DecodeStream(), []
+    for token in tokens:
+        unread.append(token)
+        try:
+            piece = decoder.step(tokenizer, token)
+        except Exception:  # its only error type, for bytes that spoil a character which it has given out already
+            piece, decoder = tokenizer.decode(unread, skip_special_tokens=False), DecodeStream([token])
+        if piece:
+            unread.clear()
+            yield piece
+    yield tokenizer.decode(unread, skip_special_tokens=False)  # a character that was cut short
+
+
+def stripped(text: Iterable[str]) -> Iterator[str]:
+    """Yields the same text without the white space at either end of the whole."""
+    held, started = "", False
+    for piece in text:
+        held = held + piece if started else piece.lstrip()
+        if shown := held.rstrip():
+            yield shown
+            held, started = held[len(shown) :], True

@@ -1,4 +1,4 @@
-"""Rows to batches, for people who write their own loop."""
+"""Makes batches of rows, for people who write their own loop."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from .model import Model, loaded_of
 
 
 class Collator:
-    """Call it with rows in any layout that `Trainer` reads. It keeps to the model's budgets.
+    """Turns rows, in any layout that `Trainer` reads, into a `Batch` that keeps to the model's budgets.
 
     Rows are read as the model's adapter read its own, except where `config` differs. A preference pair gives two
     sequences: the chosen, then the rejected.

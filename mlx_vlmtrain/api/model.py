@@ -1,4 +1,4 @@
-"""A loaded model, as users hold it."""
+"""Has `load` and `Model`, through which users generate, predict, evaluate, compare and audit."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,6 @@ from ..evaluation.compare import pair_up, score_both
 from ..evaluation.held_out import HeldOut, audited_rows, held_out, untrained
 from ..evaluation.scoring import EvalOptions, score, suspects
 from ..inference.constraints import OutputConstraint
-from ..inference.streaming import pieces, stripped
 from ..loader import LoadedModel, ModelSpec, describe, load_model
 from ..metrics.answers import Metric
 from ..models.network import Network
@@ -31,13 +30,13 @@ from ..reporting.evaluation import Evaluation, verdict_on
 from ..runs.adapters import open_adapter, run_of, with_run_settings
 from ..spelling import respelled
 from ..system.files import check_output
-from .answering import answer_tokens
+from .answering import answer_tokens, pieces, stripped
 
 Prompt = str | Sequence[Mapping[str, Any]] | None
 
 
 class Model:
-    """Made by `load` or a `Trainer`. `network` is the `mlx.nn.Module` to hand to `value_and_grad` and an optimizer."""
+    """Is what `load` and a `Trainer` give. Its `network` is the `mlx.nn.Module` for `value_and_grad` and optimizers."""
 
     def __init__(self, model: LoadedModel | ModelSpec) -> None:
         if not isinstance(model, LoadedModel | ModelSpec):
@@ -76,19 +75,19 @@ class Model:
 
     @checked_call
     def generate(self, prompt: Prompt = None, images: Any = (), **options: Any) -> str:
-        """The answer to a question, to a list of chat messages, or else to the question that was trained with.
+        """Returns the answer to a question, to a list of chat messages, or else to the question of its training.
 
         An image is a path, a URL, bytes or a PIL image; a PDF or a TIFF gives all its pages. Options: `videos` (a list,
-        each of which is a file or a list of frames), `system` (the one that was trained with),
-        `max_tokens` (512), `temperature` (0, which is greedy), `seed`, `thinking`, and one of `json_schema` (a dict or
-        a file) and `choices` (a list of answers).
+        each of which is a file or a list of frames), `system` (the one that was trained with), `max_tokens` (512),
+        `temperature` (0, which is greedy), `seed`, `thinking`, and one of `json_schema` (a dict or a file) and
+        `choices` (a list of answers).
         """
         tokens = list(answer_tokens(self._loaded, prompt, images, **options))
         return self._loaded.spec.example_builder.renderer.vocabulary.decode(tokens).strip()
 
     @checked_call
     def stream(self, prompt: Prompt = None, images: Any = (), **options: Any) -> Iterator[str]:
-        """`generate`, piece by piece."""
+        """Yields the answer of `generate` piece by piece."""
         tokens = answer_tokens(self._loaded, prompt, images, **options)
         return stripped(pieces(tokens, self._loaded.spec.pretrained.tokenizer.backend_tokenizer))
 
@@ -228,7 +227,7 @@ class Model:
 
     @checked_call
     def add_adapters(self, config: TrainConfig | Mapping[str, Any] | None = None) -> None:
-        """For a loop of your own: makes trainable what `config` would train. Dropout is the Trainer's alone."""
+        """Makes trainable what `config` would train, for a loop of your own. Only a Trainer applies dropout."""
         config, spec = as_config(config), self._loaded.spec
         if spec.tuning or config.lora_dropout:
             raise InputError("add_adapters needs a model without an adapter, and lora_dropout=0.")
@@ -237,7 +236,7 @@ class Model:
         self._loaded.tune(replace(spec, tuning=tuning, seed=config.seed))
 
     def target_losses(self, batch: Batch) -> mx.array:
-        """The negative log-likelihood of each of `batch.labels`. Their mean is the training loss."""
+        """Returns the negative log-likelihood of each of `batch.labels`. Their mean is the training loss."""
         if not isinstance(batch, Batch):
             raise wrong_type("batch", batch, "what Collator(model)(rows) returns")
         cuts = get_args(Cut)
@@ -254,7 +253,7 @@ class Model:
 
 
 def loaded_of(model: Model) -> LoadedModel:
-    """What is behind a Model, for the other public classes."""
+    """Returns the loaded weights behind a Model, for the other public classes."""
     if not isinstance(model, Model):
         raise wrong_type("model", model, "what load() returns, or a Trainer's `model`")
     return model._loaded

@@ -27,8 +27,7 @@ from ..reporting.rewards import RewardMonitor, last_rewards
 from ..reporting.summary import Summary, summarize
 from ..reporting.trackers import REPORTERS, ProgressBar, TimeEstimate, notebook_callbacks
 from ..runs.folder import RunFolder
-from ..runs.progress import FINAL
-from ..runs.record import RunRecord
+from ..runs.record import FINAL, RunRecord
 from ..system import macos
 from ..system.console import say
 from ..system.files import CONFIG_FILE

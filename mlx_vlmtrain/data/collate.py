@@ -57,7 +57,7 @@ def pack(
     share_prefixes: bool = False,
     all_slots: bool = False,
     freeze_prefixes: bool = False,
-    opening: TokenSequence | None = None,
+    cached_prefix: TokenSequence | None = None,
 ) -> Packing:
     """Lays sequences end to end in one stream, and returns the indices that the model and the loss need.
 
@@ -74,11 +74,11 @@ def pack(
 
     A sequence with no targets is a prompt, whose output is its last slot. `all_slots` makes every slot an output.
     Tokens that have a KV cache already are left out: with `freeze_prefixes` each sequence's `picture_prefix`, and
-    otherwise the `opening` that all sequences start with, if one is given.
+    otherwise the `cached_prefix` that all sequences start with, if one is given.
     """
     # 1. Find the prefix of each sequence that has a KV cache, and so stays out of the stream.
     closing = image_processor.closing_tokens
-    cached = [picture_prefix(sequence, closing) if freeze_prefixes else opening for sequence in sequences]
+    cached = [picture_prefix(sequence, closing) if freeze_prefixes else cached_prefix for sequence in sequences]
     prefixes = {prefix.key: prefix for prefix in cached if prefix}
     roots = [list(prefixes).index(prefix.key) if prefix else None for prefix in cached]
 

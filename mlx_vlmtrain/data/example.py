@@ -111,7 +111,7 @@ class TokenSequence:
         is_target = np.arange(len(ids)) >= len(self.ids)
         return replace(self, ids=ids, is_target=is_target, length=self.length + len(tokens), targets=len(tokens))
 
-    def imagined_answers(self, count: int, tokens: int) -> "tuple[TokenSequence, ...]":
+    def dummy_completions(self, count: int, tokens: int) -> "tuple[TokenSequence, ...]":
         """Returns `count` distinct continuations of `tokens` tokens each, to measure rollouts before any exist."""
         return tuple(self.continued([self.image_token_id + 1 + number] * tokens) for number in range(count))
 

@@ -9,8 +9,7 @@ import yaml
 
 from ..adapters.tuning import Tuning
 from ..runs.adapters import run_of
-from ..runs.progress import FINAL
-from ..runs.record import RunRecord
+from ..runs.record import FINAL, RunRecord
 from ..system.files import BEST_FOLDER
 from .format import ExportFormat
 from .probe import ExportResult

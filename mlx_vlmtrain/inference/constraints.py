@@ -1,4 +1,4 @@
-"""Keep answers to a JSON schema: at each step, llguidance says which tokens may come next."""
+"""Keeps answers to a JSON schema or to a list of choices. llguidance says which tokens a schema allows next."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _SPACING = {"whitespace_pattern": r"[ \t\r\n]{1,25}"}
 
 
 def read_schema(given: Any, flag: str = "--json-schema") -> Schema:
-    """From a file, or from a dict."""
+    """Returns the schema in a file or a dict, and refuses one that would allow any answer."""
     schema, name = given, "json_schema"
     if isinstance(given, str | os.PathLike):
         name = os.fsdecode(given)
@@ -40,6 +40,8 @@ def read_schema(given: Any, flag: str = "--json-schema") -> Schema:
 
 
 class Grammar:
+    """Compiles a schema once, for any number of answers."""
+
     def __init__(self, schema: Schema, vocabulary: Vocabulary, logits: int, stop_ids: Collection[int]) -> None:
         from llguidance import LLMatcher, LLTokenizer
 
@@ -57,7 +59,7 @@ class Grammar:
         return GrammarState(self._start.deep_copy(), self._end_of_reasoning if thinks else None)
 
     def allowed(self, grammar_states: Sequence["GrammarState"]) -> np.ndarray:
-        """(answers, logits) booleans."""
+        """Returns which tokens may come next in each answer, as (answers, logits) booleans."""
         mask = np.ones((len(grammar_states), self._logits), bool)
         for row, grammar_state in zip(mask, grammar_states):
             if grammar_state.awaited is None:
@@ -72,7 +74,7 @@ class Grammar:
 
 
 class GrammarState:
-    """How far one answer has come."""
+    """Tracks how far one answer has come. While it reasons, `awaited` is the token that ends the reasoning."""
 
     def __init__(self, matcher: Any, awaited: int | None) -> None:
         self.matcher, self.awaited = matcher, awaited
@@ -86,14 +88,14 @@ class GrammarState:
 
 @dataclass(frozen=True)
 class OutputConstraint:
-    """What an answer has to be. With neither, it is free."""
+    """Says what an answer has to be. With neither a schema nor choices, it is free."""
 
     schema: Schema | None = None
     choices: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, json_schema: Any, choices: Any, thinking: bool = False) -> "OutputConstraint":
-        """From a user's arguments."""
+        """Checks a user's arguments, and makes the constraint that they describe."""
         if choices is None:
             return cls(None if json_schema is None else read_schema(json_schema))
         if json_schema is not None:

@@ -1,4 +1,4 @@
-"""Questions in, answers with their confidence out. `generate`, `predict`, `evaluate` and `audit` all ask this way."""
+"""Turns questions into answers with a confidence, for `generate`, `predict`, `evaluate` and `audit`."""
 
 import math
 from collections import abc
@@ -33,7 +33,7 @@ class Question(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Equal for questions that a model cannot tell apart."""
+        """Is equal for questions that a model cannot tell apart."""
         return self.prompt.digest
 
 
@@ -45,11 +45,13 @@ class Answer(NamedTuple):
 
 @dataclass
 class Generator:
+    """Asks a model questions, within a limit on tokens, a limit on memory and any constraint on the answers."""
+
     example_builder: ExampleBuilder
     form: OutputConstraint
     max_tokens: int
     max_memory_gb: float | None = None
-    shrinks: bool = False  # the pages and videos of a long question, as training did
+    shrinks: bool = False  # whether the pages and videos of a long question are made to fit, as in training
     _has_shrunk = False
 
     def __post_init__(self) -> None:
@@ -71,61 +73,60 @@ class Generator:
                 warn(
                     f"The pages or video of {where}, and of any other as long, shrink to the "
                     f"{example_builder.max_seq_length:,} tokens that a row had in training. Another "
-                    "--max-image-tokens or "
-                    "--max-video-tokens turns that off."
+                    "--max-image-tokens or --max-video-tokens turns that off."
                 )
         return Question(where, turns, images, example_builder.prompt(turns, images, thinking))
 
     def require_room_for(self, engine: Engine, question: Question) -> None:
-        """Within the memory limit, for this one alone."""
+        """Refuses a question that does not fit within the memory limit even alone."""
         plan = InferencePlan.now(engine, self.max_memory_gb, shares_prompts=True)
         if self.form.choices:
             plan.split([self._with_each_choice(question)])
         else:
-            plan.sampling([question], self.max_tokens)
+            plan.sampling_params([question], self.max_tokens)
 
     def answers(
         self, engine: Engine, questions: Sequence[Question], on_token: Callable[[bool], None] = lambda is_first: None
     ) -> abc.Generator[tuple[int, Answer], None, None]:
-        """Each with its question's index, as it ends. `on_token` hears of the work on the way."""
+        """Yields each answer with its question's index, as it ends. `on_token` is told of progress on the way."""
         if not questions:
             return
         if self.form.choices:
-            for index, chances in enumerate(self.chances(engine, questions)):
+            for index, probabilities in enumerate(self.choice_probabilities(engine, questions)):
                 on_token(True)
-                yield index, Answer(self.form.choices[chances.argmax()], float(chances.max()))
+                yield index, Answer(self.form.choices[probabilities.argmax()], float(probabilities.max()))
             return
         prompts = [question.prompt for question in questions]
         plan = InferencePlan.now(engine, self.max_memory_gb)
-        sampling = plan.sampling(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
+        params = plan.sampling_params(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
         with plan.enforced():
-            for completion in engine.complete(prompts, sampling, on_token):
+            for completion in engine.complete(prompts, params, on_token):
                 index, _, log_probability, is_truncated = completion
                 text = self.example_builder.renderer.vocabulary.decode(completion.text_tokens)
                 text = self._answer_in(text, prompts[index], is_cut=is_truncated)
                 yield index, Answer(text, min(math.exp(log_probability), 1.0), is_truncated)
 
     def tokens(self, engine: Engine, question: Question, temperature: float, seed: int) -> Iterator[int]:
-        """Of one answer, as they come."""
+        """Yields the tokens of one answer as they come."""
         vocabulary = self.example_builder.renderer.vocabulary
         if self.form.choices:
-            (chances,) = self.chances(engine, [question])
-            noise = np.random.default_rng(seed).gumbel(size=len(chances))  # which makes the largest a fair draw
-            choice = self.form.choices[np.argmax(np.log(chances + 1e-300) + temperature * noise)]
+            (probabilities,) = self.choice_probabilities(engine, [question])
+            noise = np.random.default_rng(seed).gumbel(size=len(probabilities))  # which makes the largest a fair draw
+            choice = self.form.choices[np.argmax(np.log(probabilities + 1e-300) + temperature * noise)]
             yield from vocabulary.encode(vocabulary.guard(choice)).ids
             return
-        sampling = SamplingParams(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
+        params = SamplingParams(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
         # With a schema, the whole answer has to validate, so the reasoning is left out.
         end_of_reasoning = vocabulary.token_id(self.example_builder.image_processor.end_of_reasoning)
         is_hidden = bool(self.grammar) and end_of_reasoning is not None and self.thinks(question.prompt)
-        for _, token, end, _ in engine.sample([question.prompt], sampling):
+        for _, token, finish_reason, _ in engine.sample([question.prompt], params):
             if is_hidden:
                 is_hidden = token != end_of_reasoning
-            elif end != "stop":
+            elif finish_reason != "stop":
                 yield token
-            if end == "max_tokens":
+            if finish_reason == "max_tokens":
                 warn(f"The answer stopped at the limit of {self.max_tokens} tokens. Raise it with --max-tokens.")
-            elif end == "context":
+            elif finish_reason == "context":
                 warn(
                     f"The answer stopped at the end of the model's context, "
                     f"{self.example_builder.capacity.context} tokens."
@@ -134,15 +135,15 @@ class Generator:
     def log_probabilities(
         self, engine: Engine, examples: Sequence[Example], shares_prompts: bool = False
     ) -> Iterator[list[np.ndarray]]:
-        """Of the targets of each sequence of each example, within the memory limit."""
+        """Yields, for each example, the log-probabilities of the targets of each of its sequences."""
         plan = InferencePlan.now(engine, self.max_memory_gb, shares_prompts)
         by_sequence = engine.log_probabilities(map(engine.pack, plan.split(examples)))
         with plan.enforced():
             for example in examples:
                 yield [np.array(values) for values in islice(by_sequence, len(example.sequences))]
 
-    def chances(self, engine: Engine, questions: Sequence[Question]) -> Iterator[np.ndarray]:
-        """For each question, the probability of each choice among them all.
+    def choice_probabilities(self, engine: Engine, questions: Sequence[Question]) -> Iterator[np.ndarray]:
+        """Yields, for each question, the probability of each choice among them all.
 
         Every choice is scored whole. Decoding under a grammar would let a first token decide between `car` and
         `carpet`, and between all that start alike.
@@ -179,7 +180,7 @@ def reward_scores(engine: Engine, footprint: Footprint, room: int, sequences: Se
     """Returns a reward model's score of each whole sequence, from passes that need no more than `room` bytes."""
     packed = partial(pack, image_processor=engine.image_processor, share_prefixes=True)
     scored = [sequence.for_scoring() for sequence in sequences]
-    runs = split_to_fit(scored, lambda run: footprint.measuring(packed(run)) <= room)
+    runs = split_to_fit(scored, lambda run: footprint.inference_bytes(packed(run)) <= room)
     scores = np.concatenate([np.array(output.scores) for output in engine.infer(map(packed, runs))])
     require_finite(scores, engine.network)
     return scores.tolist()

@@ -1,7 +1,7 @@
-"""What the decoder remembers of the answers in progress. Each has a *lane*: one index on every array's first axis.
+"""Holds the keys and values of the answers in progress. An answer's `seq_id` indexes every array's first axis.
 
-mlx-lm's BatchKVCache appends at one index for all lanes, so it copies every key whenever an answer joins or leaves.
-Here each lane has its own length, and a new prompt is written over the one that finished.
+mlx-lm's BatchKVCache appends at one position for all sequences, so it copies every key whenever an answer joins or
+leaves. Here each sequence has its own length, and a new prompt is written over the one that finished.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from ..kernels.banded_attention import AttentionWindow
 from ..models.layers.stream import Recurrence, Stream
 
-GROWTH = 128  # tokens
+GROWTH = 128  # the cache grows by this many tokens at a time
 
 
 def capacity_for(tokens: int) -> int:
@@ -21,38 +21,38 @@ def capacity_for(tokens: int) -> int:
 
 class BatchKVCache:
     def __init__(self) -> None:
-        self.lanes, self.capacity = 0, 0
-        self.attention: dict[int, list[mx.array]] = {}  # by layer: keys and values, (lanes, key heads, capacity, dim)
-        self.recurrent: dict[int, list[mx.array]] = {}  # by layer: the parts of its state, (lanes, ...)
+        self.num_seqs, self.capacity = 0, 0
+        self.attention: dict[int, list[mx.array]] = {}  # by layer: keys and values, (seqs, key heads, capacity, dim)
+        self.recurrent: dict[int, list[mx.array]] = {}  # by layer: the parts of its state, (seqs, ...)
 
-    def make_room(self, lanes: int, tokens: int) -> None:
-        more_lanes, more_tokens = max(lanes - self.lanes, 0), max(capacity_for(tokens) - self.capacity, 0)
-        if more_lanes or more_tokens:
-            _rewrite(self.attention, lambda x: mx.pad(x, [(0, more_lanes), (0, 0), (0, more_tokens), (0, 0)]))
-        if more_lanes:
-            _rewrite(self.recurrent, lambda x: mx.pad(x, [(0, more_lanes), *[(0, 0)] * (x.ndim - 1)]))
-        self.lanes += more_lanes
+    def make_room(self, num_seqs: int, tokens: int) -> None:
+        more_seqs, more_tokens = max(num_seqs - self.num_seqs, 0), max(capacity_for(tokens) - self.capacity, 0)
+        if more_seqs or more_tokens:
+            _rewrite(self.attention, lambda x: mx.pad(x, [(0, more_seqs), (0, 0), (0, more_tokens), (0, 0)]))
+        if more_seqs:
+            _rewrite(self.recurrent, lambda x: mx.pad(x, [(0, more_seqs), *[(0, 0)] * (x.ndim - 1)]))
+        self.num_seqs += more_seqs
         self.capacity += more_tokens
 
-    def keep(self, lanes: list[int]) -> None:
-        """Drops the other lanes, so that a step computes nothing for them."""
-        _rewrite(self.attention | self.recurrent, lambda x: x[mx.array(lanes, mx.int32)])
-        self.lanes = len(lanes)
+    def keep(self, seq_ids: list[int]) -> None:
+        """Drops the other sequences, so that a decode step computes nothing for them."""
+        _rewrite(self.attention | self.recurrent, lambda x: x[mx.array(seq_ids, mx.int32)])
+        self.num_seqs = len(seq_ids)
 
-    def put_keys_and_values(self, layer: int, lane: int, pair: Sequence[mx.array]) -> None:
-        """Each is (tokens, key heads, dim)."""
+    def put_keys_and_values(self, layer: int, seq_id: int, pair: Sequence[mx.array]) -> None:
+        """Writes a prompt's keys and values, which are each (tokens, key heads, dim)."""
         # Zeros cover what the last answer left: a mask does not hide a value that overflowed.
         padded = [mx.pad(x.swapaxes(0, 1), [(0, 0), (0, self.capacity - len(x)), (0, 0)]) for x in pair]
-        self._put(self.attention, layer, lane, padded)
+        self._put(self.attention, layer, seq_id, padded)
 
-    def put_state(self, layer: int, lane: int, state: Sequence[mx.array]) -> None:
-        self._put(self.recurrent, layer, lane, state)
+    def put_state(self, layer: int, seq_id: int, state: Sequence[mx.array]) -> None:
+        self._put(self.recurrent, layer, seq_id, state)
 
-    def _put(self, layers: dict[int, list[mx.array]], layer: int, lane: int, parts: Sequence[mx.array]) -> None:
+    def _put(self, layers: dict[int, list[mx.array]], layer: int, seq_id: int, parts: Sequence[mx.array]) -> None:
         if layer not in layers:
-            layers[layer] = [mx.zeros((self.lanes, *part.shape), part.dtype) for part in parts]
+            layers[layer] = [mx.zeros((self.num_seqs, *part.shape), part.dtype) for part in parts]
         for held, part in zip(layers[layer], parts):
-            held[lane] = part
+            held[seq_id] = part
 
 
 def _rewrite(layers: dict[int, list[mx.array]], change: Callable[[mx.array], mx.array]) -> None:
@@ -61,8 +61,8 @@ def _rewrite(layers: dict[int, list[mx.array]], change: Callable[[mx.array], mx.
         mx.eval(arrays)  # a layer at a time, so that the cache never exists twice
 
 
-class StepStream(Stream):
-    """One slot for each lane, which holds `lengths[lane]` tokens before it. All lanes go in one call."""
+class DecodeStepStream(Stream):
+    """Runs one decode step for all sequences in one call. Each has one slot, after `lengths[seq_id]` tokens."""
 
     def __init__(self, cache: BatchKVCache, lengths: np.ndarray) -> None:
         super().__init__(range(len(lengths) + 1), [None] * len(lengths), np.arange(len(lengths)))
@@ -81,16 +81,16 @@ class StepStream(Stream):
     ) -> mx.array:
         start, mask = self._visible(window.size)
         keys, values = (x[:, :, start : self._longest] for x in self._cache.attention[layer])
-        queries = q[:, :, None]  # (lanes, heads, 1, dim)
+        queries = q[:, :, None]  # (seqs, heads, 1, dim)
         mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=q.shape[-1] ** -0.5, mask=mask)
         return mixed.squeeze(2)
 
     def _visible(self, window: int | None) -> tuple[int, mx.array | None]:
-        """The first place that any lane sees, and which each sees from there. With no gradient, Metal fuses a mask."""
+        """Returns the first position that any sequence sees, and a mask. Metal fuses it with no gradient."""
         if window not in self._windows:
             firsts = np.maximum(self._lengths - (window or self._longest) + 1, 0)
             places = np.arange(firsts.min(), self._longest)
-            visible: np.ndarray = (firsts <= places) & (places <= self._lengths)  # (lanes, 1, 1, places)
+            visible: np.ndarray = (firsts <= places) & (places <= self._lengths)  # (seqs, 1, 1, places)
             self._windows[window] = int(places[0]), None if visible.all() else mx.array(visible)
         return self._windows[window]
 

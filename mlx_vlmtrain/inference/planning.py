@@ -1,4 +1,4 @@
-"""How many rows are scored or answered at once within the memory limit. The sizes never change a result."""
+"""Decides how many rows are scored or answered at once within the memory limit. That never changes a result."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from .sampler import SamplingParams
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 4096  # more would take more memory and be little faster
 
 
-class Asked(Protocol):
+class Request(Protocol):
     @property
     def where(self) -> Place: ...
 
@@ -30,7 +30,7 @@ class Asked(Protocol):
 
 
 class InferencePlan:
-    """Ask it for `split` or for `sampling`, and then do that work where it is `enforced`."""
+    """Plans work with no gradient. Ask it for `split` or `sampling_params`, and do that work inside `enforced`."""
 
     def __init__(
         self, network: Network, context: int, held: int, max_memory_gb: float | None, shares_prompts: bool = False
@@ -39,66 +39,66 @@ class InferencePlan:
         self._footprint, self._context = InferenceFootprint(network), context
         self._budget = device.memory_budget(max_memory_gb)
         self._shares_prompts, self._held, self.room = shares_prompts, held, self._budget - held
-        self._staying = self._passing = 0  # the bytes of the work that is planned
+        self._cache_bytes = self._pass_bytes = 0  # the bytes of the work that is planned
 
     @classmethod
     def now(cls, engine: Engine, max_memory_gb: float | None, shares_prompts: bool = False) -> "InferencePlan":
-        """Beside what is in memory, which is measured, since an optimizer or a second model may be there too."""
+        """Plans beside what is in memory, which it measures, since an optimizer or a second model may be there."""
         mx.eval(engine.network.parameters())
         mx.synchronize()
         return cls(engine.network, engine.stopping.context, mx.get_active_memory(), max_memory_gb, shares_prompts)
 
     @property
     def peak(self) -> int:
-        """Of the work that was planned last."""
-        return self._held + self._staying + self._passing
+        """Is the predicted peak, in bytes, of the work that was planned last."""
+        return self._held + self._cache_bytes + self._pass_bytes
 
     def split(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Splits the examples into forward passes, or refuses if one does not fit even alone."""
-        costliest = max(examples, key=lambda example: self._losses([example]))
+        costliest = max(examples, key=lambda example: self._scoring_bytes([example]))
         self._require(
-            self._losses([costliest]), f"Scoring {costliest.conversation.where} ({costliest.length:,} tokens)"
+            self._scoring_bytes([costliest]), f"Scoring {costliest.conversation.where} ({costliest.length:,} tokens)"
         )
 
         def fits(run: list[Example]) -> bool:
             is_small = len(run) <= ROWS_AT_ONCE and sum(example.length for example in run) <= TOKENS_AT_ONCE
-            return is_small and self._losses(run) <= self.room
+            return is_small and self._scoring_bytes(run) <= self.room
 
         passes = split_to_fit(examples, fits)
-        self._staying, self._passing = 0, max(map(self._losses, passes))
+        self._cache_bytes, self._pass_bytes = 0, max(map(self._scoring_bytes, passes))
         return passes
 
-    def sampling(
-        self, questions: Sequence[Asked], max_tokens: int, most_lanes: int = 0, flag: str = "--max-tokens"
+    def sampling_params(
+        self, questions: Sequence[Request], max_tokens: int, max_num_seqs: int = 0, flag: str = "--max-tokens"
     ) -> SamplingParams:
-        """`most_lanes` replaces the usual limit on the answers in progress. `flag` is what set `max_tokens`."""
+        """Returns the largest batch sizes that fit. `flag` is the one that set `max_tokens`, for a refusal."""
         prompts = [question.prompt for question in questions]
         costliest = max(questions, key=lambda question: question.prompt.length)
         longest = costliest.prompt.length
         tokens = min(longest + max_tokens, self._context)
-        encoding = self._footprint.encoding(image for prompt in prompts for image in prompt.images)
+        encoding = self._footprint.encoding_bytes(image for prompt in prompts for image in prompt.images)
 
-        def needs(lanes: int, at_once: int) -> tuple[int, int]:
-            cache = self._footprint.cache(longest, lanes, tokens)
-            return cache, self._footprint.answering(longest, encoding, at_once, lanes, tokens)
+        def needs(num_seqs: int, prefilled: int) -> tuple[int, int]:
+            cache = self._footprint.cache_bytes(longest, num_seqs, tokens)
+            return cache, self._footprint.sampling_bytes(longest, encoding, prefilled, num_seqs, tokens)
 
         work = f"Answering {costliest.where} ({tokens:,} tokens with the longest answer)"
         self._require(sum(needs(1, 1)), work, f", or a lower {flag}")
         distinct = len(set(prompts))  # the repeats of a prompt are computed with it
-        # Lanes come first: a step of few lanes leaves the device idle, and a pass of one prompt seldom does.
-        lanes, at_once = next(
-            (lanes, at_once)
-            for lanes in range(min(most_lanes or ROWS_AT_ONCE, len(prompts)), 0, -1)
-            for at_once in range(max(min(lanes, distinct, TOKENS_AT_ONCE // longest), 1), 0, -1)
-            if sum(needs(lanes, at_once)) <= self.room
+        # Decoding comes first: a step of few sequences leaves the device idle, and a prefill of one seldom does.
+        num_seqs, prefilled = next(
+            (num_seqs, prefilled)
+            for num_seqs in range(min(max_num_seqs or ROWS_AT_ONCE, len(prompts)), 0, -1)
+            for prefilled in range(max(min(num_seqs, distinct, TOKENS_AT_ONCE // longest), 1), 0, -1)
+            if sum(needs(num_seqs, prefilled)) <= self.room
         )
-        self._staying, self._passing = needs(lanes, at_once)
-        return SamplingParams(max_tokens, lanes=lanes, prompt_slots=at_once * longest)
+        self._cache_bytes, self._pass_bytes = needs(num_seqs, prefilled)
+        return SamplingParams(max_tokens, max_num_seqs=num_seqs, max_prefill_tokens=prefilled * longest)
 
-    def require_room_for(self, examples: Sequence[Example], questions: Sequence[Asked], max_tokens: int) -> None:
+    def require_room_for(self, examples: Sequence[Example], questions: Sequence[Request], max_tokens: int) -> None:
         """Refuses now what would be refused later, and names a limit that is enough for both kinds of work."""
         refusals = []
-        for plan in (lambda: self.split(examples), lambda: self.sampling(questions, max_tokens)):
+        for plan in (lambda: self.split(examples), lambda: self.sampling_params(questions, max_tokens)):
             try:
                 plan()
             except _NoRoom as refusal:
@@ -109,14 +109,14 @@ class InferencePlan:
     @contextmanager
     def enforced(self) -> Iterator[None]:
         """Keeps the work that MLX queues, and the buffers that it has freed, within what the plan leaves."""
-        spare = self.room - self._staying - self._passing
-        with device.memory_limits(spare, wire=False), device.paced(self.room - self._passing // 2):
+        spare = self.room - self._cache_bytes - self._pass_bytes
+        with device.memory_limits(spare, wire=False), device.paced(self.room - self._pass_bytes // 2):
             yield
 
-    def _losses(self, examples: Sequence[Example]) -> int:
+    def _scoring_bytes(self, examples: Sequence[Example]) -> int:
         if self._shares_prompts:
-            return self._footprint.choices([example.sequences for example in examples])
-        return self._footprint.losses([sequence for example in examples for sequence in example.sequences])
+            return self._footprint.choices_bytes([example.sequences for example in examples])
+        return self._footprint.scoring_bytes([sequence for example in examples for sequence in example.sequences])
 
     def _require(self, size: int, work: str, other_fix: str = "") -> None:
         if size <= self.room:
@@ -135,37 +135,34 @@ class _NoRoom(InputError):
     needed: int
 
 
-# JOINED: Predict the memory of scoring and generating.
-
-
 class InferenceFootprint(Footprint):
-    """All are bytes above the weights."""
+    """Predicts the bytes, above the weights, that scoring and generating need."""
 
-    def losses(self, sequences: Sequence[TokenSequence]) -> int:
-        """For the losses of these sequences, in one pass. Nothing is taken off for what they share."""
+    def scoring_bytes(self, sequences: Sequence[TokenSequence]) -> int:
+        """Predicts one pass for the losses of these sequences. Nothing is taken off for what they share."""
         lengths = np.array([sequence.length for sequence in sequences])
-        encoding = self.encoding(image for sequence in sequences for image in sequence.images)
+        encoding = self.encoding_bytes(image for sequence in sequences for image in sequence.images)
         head = self.losses_bytes(sum(sequence.targets for sequence in sequences))
-        return self.forward_only(lengths, lengths, encoding, head)
+        return self.forward_bytes(lengths, lengths, encoding, head)
 
-    def choices(self, questions: Sequence[Sequence[TokenSequence]]) -> int:
-        """The same for sequences that differ in their answers alone, whose prompts are computed once."""
+    def choices_bytes(self, questions: Sequence[Sequence[TokenSequence]]) -> int:
+        """Predicts the same for sequences that differ only in their answers, whose prompts are computed once."""
         queries, keys = [], []
         for sequences in questions:
             prompt = min(sequence.length - sequence.targets for sequence in sequences)
             queries += [prompt, *(sequence.length - prompt for sequence in sequences)]
             keys += [prompt, *(sequence.length for sequence in sequences)]
-        encoding = self.encoding(image for sequences in questions for image in sequences[0].images)
+        encoding = self.encoding_bytes(image for sequences in questions for image in sequences[0].images)
         head = self.losses_bytes(sum(sequence.targets for sequences in questions for sequence in sequences))
-        return self.forward_only(np.array(queries), np.array(keys), encoding, head)
+        return self.forward_bytes(np.array(queries), np.array(keys), encoding, head)
 
-    def answering(self, longest: int, encoding: float, at_once: int, lanes: int, tokens: int) -> int:
-        """Beside the `cache`, for a pass of `at_once` prompts of the `longest` length, or for a step."""
+    def sampling_bytes(self, longest: int, encoding: float, prefilled: int, num_seqs: int, tokens: int) -> int:
+        """Predicts a decode step, or a prefill of `prefilled` prompts of the `longest` length, without the KV cache."""
         # One layer of the cache exists twice as it grows, and a pass lays out what it writes before it does.
-        layer = lanes * max(self.kv_cache_bytes(capacity_for(tokens)))
-        lengths, head = np.full(at_once, longest), lanes * self.logit_bytes * 3
-        return self.forward_only(lengths, lengths, encoding, head) + int(3 * layer * device.memory_margin())
+        layer = num_seqs * max(self.kv_cache_bytes(capacity_for(tokens)))
+        lengths, head = np.full(prefilled, longest), num_seqs * self.logit_bytes * 3
+        return self.forward_bytes(lengths, lengths, encoding, head) + int(3 * layer * device.memory_margin())
 
-    def cache(self, longest: int, lanes: int, tokens: int) -> int:
-        """For answers that reach `tokens` with their prompts, and for the openings that a pass reads and writes."""
-        return lanes * sum(self.kv_cache_bytes(capacity_for(tokens))) + 2 * sum(self.kv_cache_bytes(longest))
+    def cache_bytes(self, longest: int, num_seqs: int, tokens: int) -> int:
+        """Predicts the KV cache of answers that reach `tokens`, and of the prefixes that a prefill reads and writes."""
+        return num_seqs * sum(self.kv_cache_bytes(capacity_for(tokens))) + 2 * sum(self.kv_cache_bytes(longest))

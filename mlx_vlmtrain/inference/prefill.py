@@ -1,4 +1,4 @@
-"""Compute prompts into the cache's lanes, on the same flat stream as training. What they share is computed once."""
+"""Computes prompts into the KV cache, on the same flat stream as training. A shared prefix is computed once."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -18,91 +18,93 @@ from ..models.layers.stream import Recurrence, Stream
 from ..models.network import Network
 from .kv_cache import BatchKVCache
 
+READ_AHEAD = 16  # prompts
+
 
 class Prefill:
-    """Prompts of one pass share segments. From one pass to the next they share an *opening*, whose past is kept."""
+    """Prefills prompts. Those of one pass share segments, and one cached prefix is kept from pass to pass."""
 
     def __init__(
         self, network: Network, image_processor: ImageProcessor, features: Features, cache: BatchKVCache
     ) -> None:
         self._network, self._image_processor, self._features, self._cache = network, image_processor, features, cache
-        self.opening: TokenSequence | None = None
-        self._past: KVCache = {}
+        self.cached_prefix: TokenSequence | None = None
+        self._prefix_kv: KVCache = {}
 
     def __call__(
-        self, prompts: Sequence[TokenSequence], lanes: Sequence[int], next_opening: TokenSequence | None
+        self, prompts: Sequence[TokenSequence], seq_ids: Sequence[int], next_prefix: TokenSequence | None
     ) -> tuple[mx.array, np.ndarray]:
-        """The hidden state (prompts, width) and position (axes, prompts) of each prompt's last token.
+        """Returns the hidden state (prompts, width) and position (axes, prompts) of each prompt's last token.
 
-        All the prompts begin with `self.opening`, and the last also with `next_opening`.
+        All the prompts begin with `self.cached_prefix`. The last also begins with `next_prefix`, which is cached next.
         """
-        known = self.opening.length if self.opening else 0
-        longer = [next_opening] if next_opening and next_opening.length > known else []
-        packing = pack([*prompts, *longer], self._image_processor, share_prefixes=True, opening=self.opening)
-        stream = PromptStream(packing, self._past, self._cache, lanes)
+        known = self.cached_prefix.length if self.cached_prefix else 0
+        longer = [next_prefix] if next_prefix and next_prefix.length > known else []
+        packing = pack(
+            [*prompts, *longer], self._image_processor, share_prefixes=True, cached_prefix=self.cached_prefix
+        )
+        stream = PrefillStream(packing, self._prefix_kv, self._cache, seq_ids)
         batch = self._features.batch(packing)
         with device.gradient_free():
             hidden = self._network(batch, stream)
         if longer:
-            self.opening, self._past = next_opening, stream.next_past
-        elif next_opening is None or next_opening.length < known:
-            self.opening, self._past = None, {}
+            self.cached_prefix, self._prefix_kv = next_prefix, stream.next_prefix_kv
+        elif next_prefix is None or next_prefix.length < known:
+            self.cached_prefix, self._prefix_kv = None, {}
         outputs = packing.target_outputs[: len(prompts)]
         return hidden[mx.array(outputs)], packing.positions[:, packing.output_slots[outputs]]
 
 
-class PromptStream(Stream):
-    """Leaves each sequence in its lane, and a last one that has no lane in `next_past`. All continue `past`."""
+class PrefillStream(Stream):
+    """Writes the keys and values of each sequence to the KV cache. All the sequences continue `prefix_kv`.
 
-    def __init__(self, packing: Packing, past: KVCache, cache: BatchKVCache, lanes: Sequence[int]) -> None:
-        kv_caches = [past] * len(packing.parents)
+    One more sequence than there are `seq_ids` is the next prefix to cache, and goes to `next_prefix_kv`.
+    """
+
+    def __init__(self, packing: Packing, prefix_kv: KVCache, cache: BatchKVCache, seq_ids: Sequence[int]) -> None:
+        kv_caches = [prefix_kv] * len(packing.parents)
         super().__init__(packing.offsets, packing.parents, packing.output_slots, kv_caches, packing.image_slots)
-        self._packing, self._past, self._cache, self._lanes = packing, past, cache, lanes
-        self.next_past: KVCache = {}
+        self._packing, self._prefix_kv, self._cache, self._seq_ids = packing, prefix_kv, cache, seq_ids
+        self.next_prefix_kv: KVCache = {}
 
     def store_kv(self, layer: int, k: mx.array, v: mx.array) -> None:
-        histories = []
+        sequences_kv = []
         for slots in map(mx.array, self._packing.sequence_slots):
             keys, values = k[slots], v[slots]  # (tokens, key heads, dim)
-            if self._past:
-                past_keys, past_values = self._past[layer]
-                keys, values = mx.concatenate([past_keys, keys]), mx.concatenate([past_values, values])
-            histories.append((keys, values))
-        for lane, history in zip(self._lanes, histories):
-            self._cache.put_keys_and_values(layer, lane, history)
-        self._finish(layer, self._cache.attention[layer], histories)
+            if self._prefix_kv:
+                prefix_keys, prefix_values = self._prefix_kv[layer]
+                keys, values = mx.concatenate([prefix_keys, keys]), mx.concatenate([prefix_values, values])
+            sequences_kv.append((keys, values))
+        for seq_id, kv in zip(self._seq_ids, sequences_kv):
+            self._cache.put_keys_and_values(layer, seq_id, kv)
+        self._finish(layer, self._cache.attention[layer], sequences_kv)
 
     def recur(self, layer: int, recurrence: Recurrence, *inputs: mx.array) -> mx.array:
         results: list[mx.array] = []
         states: list[Any] = []  # at the end of each segment
         for (start, end), parent in zip(pairwise(self._packing.offsets), self._packing.parents):
-            earlier = self._past.get(layer) if parent is None else states[parent]
+            earlier = self._prefix_kv.get(layer) if parent is None else states[parent]
             result, state = recurrence(earlier, *(x[start:end] for x in inputs))
             results.append(result)
             states.append(state)
         last_slots = [slots[-1] for slots in self._packing.sequence_slots]
         finals = [states[segment] for segment in np.searchsorted(self._packing.offsets, last_slots, side="right") - 1]
-        for lane, state in zip(self._lanes, finals):
-            self._cache.put_state(layer, lane, state)
+        for seq_id, state in zip(self._seq_ids, finals):
+            self._cache.put_state(layer, seq_id, state)
         outputs = mx.concatenate(results)
         self._finish(layer, [outputs, *self._cache.recurrent[layer]], finals)
         return outputs
 
     def _finish(self, layer: int, written: list[mx.array], by_sequence: list[Any]) -> None:
-        if len(by_sequence) > len(self._lanes):
+        if len(by_sequence) > len(self._seq_ids):
             first, second = map(mx.contiguous, by_sequence[-1])  # a view would keep all that it is a part of
-            self.next_past[layer] = first, second
+            self.next_prefix_kv[layer] = first, second
         # Left lazy, the writes would come last, and every layer's inputs to them would be alive until then.
-        mx.async_eval(written, self.next_past.get(layer))
-
-
-# JOINED: The prompts that wait for a lane, and the start that they have in common with the last one to get one.
-
-READ_AHEAD = 16  # prompts
+        mx.async_eval(written, self.next_prefix_kv.get(layer))
 
 
 class PromptQueue:
-    """Reads only a little ahead, so `prompts` may be lazy and of any length."""
+    """Holds the prompts that wait. It reads only a little ahead, so `prompts` may be lazy and of any length."""
 
     def __init__(self, prompts: Iterable[TokenSequence], prefetch: Callable[[Iterable[PlacedImage]], None]) -> None:
         self._source, self._prefetch = enumerate(prompts), prefetch
@@ -112,8 +114,8 @@ class PromptQueue:
     def __bool__(self) -> bool:
         return bool(self._queue)
 
-    def take(self, most: int, slots: int, opening: TokenSequence | None) -> dict[int, TokenSequence]:
-        """The next prompt, by index, and those after it that fit in `slots` and also begin with `opening`."""
+    def take(self, most: int, slots: int, prefix: TokenSequence | None) -> dict[int, TokenSequence]:
+        """Returns the next prompt, by index, and those after it that fit in `slots` and also begin with `prefix`."""
         taken: dict[int, TokenSequence] = {}
         while self._queue and len(taken) < most:
             index, prompt = self._queue[0]
@@ -122,16 +124,16 @@ class PromptQueue:
             if (
                 taken
                 and not is_repeat
-                and (slots < 0 or (opening and _common_start(opening, prompt).length < opening.length))
+                and (slots < 0 or (prefix and _common_prefix(prefix, prompt).length < prefix.length))
             ):
                 break
             taken[index] = self._queue.popleft()[1]
             self._read()
         return taken
 
-    def opening_shared_with(self, prompt: TokenSequence) -> TokenSequence | None:
-        """What the next prompts have in common with this one, for as long as they show the same pictures."""
-        starts = [_common_start(prompt, other) for _, other in self._queue]
+    def prefix_shared_with(self, prompt: TokenSequence) -> TokenSequence | None:
+        """Returns what the next prompts have in common with this one, for as long as they show the same pictures."""
+        starts = [_common_prefix(prompt, other) for _, other in self._queue]
         alike = takewhile(lambda start: start.length >= SHORTEST_SHARED and start.images == starts[0].images, starts)
         return min(alike, key=lambda start: start.length, default=None)
 
@@ -142,8 +144,8 @@ class PromptQueue:
             self._queue.append((index, prompt))
 
 
-def _common_start(first: TokenSequence, second: TokenSequence) -> TokenSequence:
-    """It leaves `second` its last token at least, since the answer starts from that token's hidden state."""
+def _common_prefix(first: TokenSequence, second: TokenSequence) -> TokenSequence:
+    """Returns what the two start with, short of the last token of `second`, whose hidden state starts its answer."""
     size = min(len(first.ids), len(second.ids) - 1)
     same = first.ids[:size] == second.ids[:size]
     size = size if same.all() else int(same.argmin())

@@ -1,7 +1,7 @@
-"""Predict MLX's peak memory from shapes alone.
+"""Predicts MLX's peak memory from shapes alone.
 
-The multipliers count the arrays of each width that are alive at the peak. They were fitted to `mx.get_peak_memory`
-on the CPU; scripts/bench.py measures the error.
+The multipliers count the arrays of each width that are alive at the peak. They were fitted to `mx.get_peak_memory` on
+the CPU, and scripts/bench.py measures the error.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,9 +25,9 @@ from ..models.pretrained.weights import linears
 
 
 class Cost(NamedTuple):
-    """Of one layer, in values."""
+    """Counts the values that one layer holds in training."""
 
-    entering: float  # kept even if the layer is recomputed
+    entering: float  # kept even with gradient checkpointing
     kept: float  # from the forward pass to the backward
     passing: float  # alive only during the layer's own turn
 
@@ -36,15 +36,18 @@ def _sizes(tree: dict) -> list[int]:
     return [array.nbytes for _, array in tree_flatten(tree)]
 
 
-def _stack(costs: Sequence[Cost], recompute: bool) -> float:
+def _stack(costs: Sequence[Cost], checkpointing: bool) -> float:
+    """Returns the most values that a stack of layers holds at once, with or without gradient checkpointing."""
     if not costs:
         return 0
-    if recompute:
+    if checkpointing:
         return sum(cost.entering for cost in costs) + max(cost.kept + 1.35 * cost.passing for cost in costs)
     return sum(cost.kept for cost in costs) + max(cost.passing for cost in costs)
 
 
 class Footprint:
+    """Predicts the bytes that a network needs. `resident` is what stays between updates: weights and optimizer."""
+
     def __init__(self, network: Network, dropout: bool = False, is_sampled: bool = False) -> None:
         """`network` has its tuning applied, and need not be evaluated."""
         self._network, self.value_bytes, self._cut = network, network.dtype.size, network.frozen_cut()
@@ -75,40 +78,40 @@ class Footprint:
         self._tower_hidden = max(linear.outputs for linear in linears(blocks[0].mlp).values()) if blocks else 0
         self._block_extras = self._adapter_values(blocks[0]) if blocks else 0
 
-    def working(self, packing: Packing, recompute: bool) -> int:
-        """The bytes that a micro-batch needs above `resident`."""
+    def training_bytes(self, packing: Packing, checkpointing: bool) -> int:
+        """Predicts what a micro-batch's forward and backward pass needs above `resident`."""
         crops = [crop for image in packing.images for crop in image.geometry.crops]
         encoding = max((self._encoding(image.geometry.crops) for image in packing.images), default=0)
         features = sum(map(self.feature_bytes, crops))
-        activations = self._decoder(packing, recompute) + self._trained_vision(crops, recompute)
+        activations = self._decoder(packing, checkpointing) + self._trained_vision(crops, checkpointing)
         # The gradients of earlier micro-batches stay; the new ones come as the activations go.
-        backward = max(activations + self.trained * (1 if recompute else 0.3), self.trained)
+        backward = max(activations + self.trained * (1 if checkpointing else 0.3), self.trained)
         step = self.trained + self._unpacking + backward
-        if self.value_bytes < 4 and not recompute:
+        if self.value_bytes < 4 and not checkpointing:
             step += self.trained / 2  # the 16-bit copies that the products read
         kv_caches = sum(map(self.prefix_bytes, packing.prefixes))
         if device.prefers_stacked_attention() and len(packing.prefixes) > 1:
             step += kv_caches  # laid end to end
-        freezing = max((self._freezing(prefix) for prefix in packing.prefixes), default=0)
+        freezing = max((self._prefix_pass_bytes(prefix) for prefix in packing.prefixes), default=0)
         before = self.trained + max(encoding, freezing) + features
         peak = max(max(step + 2 * features, before) + kv_caches, self._updating)
         return int(peak * device.memory_margin()) + device.memory_reserve(self.weights)
 
     def head_bytes(self, packing: Packing) -> int:
-        """What the head holds for one chunk of targets."""
+        """Predicts what the head holds for one chunk of targets."""
         targets, vocabulary = len(packing.labels), self._network.decoder.embed_tokens.outputs
         logits = min(targets, CHUNK_TOKENS) * vocabulary * self._logit_copies * self.value_bytes
         # A head that trains holds this chunk's gradient beside the sum of the earlier chunks'.
         own = sum(_sizes(self._network.head.trainable_parameters()))
         return int(logits + own * (2 if targets > CHUNK_TOKENS else 1))
 
-    def measuring(self, packing: Packing) -> int:
-        """As `working`, with no gradient."""
-        encoding = self.encoding(packing.images)
-        return self.forward_only(*packing.attention_sizes(), encoding, self.losses_bytes(len(packing.labels)))
+    def inference_bytes(self, packing: Packing) -> int:
+        """Predicts what a micro-batch needs above `resident` with no gradient."""
+        encoding = self.encoding_bytes(packing.images)
+        return self.forward_bytes(*packing.attention_sizes(), encoding, self.losses_bytes(len(packing.labels)))
 
-    def forward_only(self, queries: np.ndarray, keys: np.ndarray, encoding: float, head: float) -> int:
-        """For segments of these sizes. With no gradient, a layer's arrays go as the next layer's come."""
+    def forward_bytes(self, queries: np.ndarray, keys: np.ndarray, encoding: float, head: float) -> int:
+        """Predicts a pass with no gradient over segments of these sizes. A layer's arrays go as the next one's come."""
         slots = int(queries.sum())
         features = 2 * slots * self._feature_width * self.value_bytes  # apart, and laid end to end
         layer = max(self._passing_values(layer, queries, keys) for layer in self._kinds) * self.value_bytes
@@ -116,26 +119,26 @@ class Footprint:
         return int((features + casts + self._unpacking + max(encoding, layer, head)) * device.memory_margin())
 
     def losses_bytes(self, targets: int) -> float:
-        """What the head holds with no gradient."""
+        """Predicts what the head holds with no gradient."""
         logits = min(targets, CHUNK_TOKENS) * self.logit_bytes * self._logit_copies
         return logits + 3 * targets * self._width * self.value_bytes
 
-    def encoding(self, images: Iterable[PlacedImage]) -> float:
-        """For the most costly of these images, in a pass with no gradient."""
+    def encoding_bytes(self, images: Iterable[PlacedImage]) -> float:
+        """Predicts the encoding of the most costly of these images, with no gradient."""
         tower = max((self._encoding(geometry.crops) for geometry in {image.geometry for image in images}), default=0)
         return 1.3 * tower  # there it is often the peak, so its estimate needs room for error
 
     def kv_cache_bytes(self, tokens: int) -> list[int]:
-        """What each layer remembers of a sequence."""
+        """Returns the size of each layer's KV cache for a sequence of this length."""
         return [layer.mixer.kv_cache_bytes(tokens, self.value_bytes) for layer in self._network.decoder.layers]
 
     def prefix_bytes(self, prefix: TokenSequence) -> int:
-        """Of a frozen prefix's entry in the cache."""
+        """Returns the size of a frozen prefix's entry in the cache."""
         return sum(self.kv_cache_bytes(prefix.length))
 
-    def _freezing(self, prefix: TokenSequence) -> float:
+    def _prefix_pass_bytes(self, prefix: TokenSequence) -> float:
         length = np.array([prefix.length])
-        passing = self.forward_only(length, length, self.encoding(prefix.images), 0) / device.memory_margin()
+        passing = self.forward_bytes(length, length, self.encoding_bytes(prefix.images), 0) / device.memory_margin()
         return passing + self.prefix_bytes(prefix)  # its layers' keys and values exist twice as they are joined
 
     def _passing_values(self, layer: DecoderLayer, queries: np.ndarray, keys: np.ndarray) -> float:
@@ -146,18 +149,18 @@ class Footprint:
         return slots * (4 * self._width + self._network.decoder.input_values) + max(5 * slots * hidden, mixing)
 
     def feature_bytes(self, crop: Crop) -> int:
-        """Of the crop's entry in the feature cache."""
+        """Returns the size of the crop's entry in the feature cache."""
         if self._cut == "tower":
             tower = self._network.tower
             return self._patches(crop) // tower.patches_per_output * tower.output_width * self.value_bytes
         return crop.tokens * self._feature_width * self.value_bytes if self._cut == "projector" else 0
 
     def held_bytes(self, crop: Crop) -> int:
-        """Of the crop, as a batch carries it."""
+        """Returns the size of the crop as a batch carries it, which is as features or as pixels."""
         return self.feature_bytes(crop) or 3 * crop.width * crop.height * self.value_bytes
 
     def _token_costs(self, layer: DecoderLayer) -> tuple[float, float]:
-        """Values a token, kept and passing, without attention's scores or a recurrent state."""
+        """Returns the values that a token keeps and that it needs in passing, without attention's scores or a state."""
         width, hidden = self._width, layer.hidden_values
         mixed = sum(linear.outputs for linear in linears(layer.mixer).values()) - width
         mixing = layer.mixer.projection_copies * mixed
@@ -169,7 +172,7 @@ class Footprint:
         masked = sum(adapter.linear.inputs for adapter in adapters) * 1.25 if self._dropout else 0
         return masked + sum(adapter.linear.outputs for adapter in adapters if isinstance(adapter, DoRALinear))
 
-    def _decoder(self, packing: Packing, recompute: bool) -> float:
+    def _decoder(self, packing: Packing, checkpointing: bool) -> float:
         queries, keys = packing.attention_sizes()
         slots = len(packing.tokens)
         costs = []
@@ -180,17 +183,17 @@ class Footprint:
             kept = 2 * entering * (1 - share) + slots * share * token_kept + mixing_kept
             passing = slots * share * token_passing + mixing_passing
             costs.append(Cost(entering, kept, passing))
-        head = self.head_bytes(packing) / self.value_bytes + 4 * len(packing.labels) * self._width  # states and slopes
-        at_the_head = sum(cost.entering if recompute else cost.kept for cost in costs) + head
+        head = self.head_bytes(packing) / self.value_bytes + 4 * len(packing.labels) * self._width  # with gradients
+        at_the_head = sum(cost.entering if checkpointing else cost.kept for cost in costs) + head
         inputs = slots * self._network.decoder.input_values
-        return (inputs + max(_stack(costs, recompute), at_the_head)) * self.value_bytes
+        return (inputs + max(_stack(costs, checkpointing), at_the_head)) * self.value_bytes
 
     def _patches(self, crop: Crop) -> int:
         size = self._network.tower.patch_size
         return (crop.width // size) * (crop.height // size)
 
     def _encoding(self, crops: Sequence[Crop]) -> float:
-        """The frozen tower, one block at a time."""
+        """Predicts the frozen tower's pass, which runs one block at a time."""
         tower, largest = self._network.tower, max(map(self._patches, crops))
         together = len(crops) * device.images_per_encoding()
         patches = largest * min(together, max(PATCHES_PER_CALL // largest, 1))
@@ -198,7 +201,7 @@ class Footprint:
         scores = device.forward_attention_values(largest)
         return (pixels + patches * (4 * self._tower_hidden + 4 * tower.width) + scores) * self.value_bytes
 
-    def _trained_vision(self, crops: Sequence[Crop], recompute: bool) -> float:
+    def _trained_vision(self, crops: Sequence[Crop], checkpointing: bool) -> float:
         if self._cut == "projector" or not crops:
             return 0
         tower, sizes = self._network.tower, np.array([self._patches(crop) for crop in crops])
@@ -212,5 +215,5 @@ class Footprint:
             held, brief = device.attention_values(tower.heads, sizes, sizes)
             kept = patches * (5 * self._tower_hidden + 9 * tower.width + self._block_extras) + held
             block = Cost(patches * tower.width, kept, patches * 4.4 * (self._tower_hidden + tower.width) + brief)
-            values += _stack([block] * self._blocks, recompute)
+            values += _stack([block] * self._blocks, checkpointing)
         return values * self.value_bytes

@@ -1,4 +1,4 @@
-"""Split each update into micro-batches that fit. The split never changes the result."""
+"""Splits each update into micro-batches that fit in memory. The split never changes the result."""
 
 import copy
 import heapq
@@ -50,7 +50,7 @@ class MicroBatch:
 
 
 class MemoryPlan:
-    """Layers are recomputed only if some row would not otherwise fit."""
+    """Fits a run's examples into the memory limit. It turns on gradient checkpointing only if a row needs it."""
 
     def __init__(
         self,
@@ -63,30 +63,33 @@ class MemoryPlan:
     ) -> None:
         """`other_work` is the bytes that some pass between updates needs."""
         self.footprint, self._image_processor, self._all_slots = footprint, image_processor, all_slots
-        self.freeze_prefixes, self._measures = config.fast, False
+        self.freeze_prefixes, self._is_gradient_free = config.fast, False
         # Rows would share the dropout mask of a prefix that they shared.
         self.share_prefixes = not config.lora_dropout
         self.budget = device.memory_budget(config.max_memory_gb)
         self.room = self.budget - footprint.resident
         rows = [self._pack(examples, [row]) for row in largest_rows(examples)]
-        plain, recomputed = (max(footprint.working(row.packing, choice) for row in rows) for choice in (False, True))
-        self.recompute = plain > self.room
+        plain, checkpointed = (
+            max(footprint.training_bytes(row.packing, is_on) for row in rows) for is_on in (False, True)
+        )
+        self.gradient_checkpointing = plain > self.room
         self._token_limit = max(ENOUGH_TOKENS, 2 * max(len(row.packing.tokens) for row in rows))
-        least = max(min(plain, recomputed), other_work)
+        least = max(min(plain, checkpointed), other_work)
         if config.fast:  # validation still runs each row whole
             least = max(
-                least, *(footprint.measuring(self.as_served()._pack(examples, row.indices).packing) for row in rows)
+                least,
+                *(footprint.inference_bytes(self.as_served()._pack(examples, row.indices).packing) for row in rows),
             )
         if least > self.room:
-            worst = max(rows, key=lambda row: footprint.working(row.packing, True)).examples[0]
+            worst = max(rows, key=lambda row: footprint.training_bytes(row.packing, True)).examples[0]
             raise self._refusal(worst, footprint.resident + least, config)
 
     def as_served(self) -> "MemoryPlan":
-        """For passes with no gradient in which the adapters act on every token, whatever training does."""
+        """Returns the plan for passes with no gradient in which the adapters act on every token, even with --fast."""
         if not self.freeze_prefixes:
             return self
         plan = copy.copy(self)
-        plan.freeze_prefixes, plan._measures = False, True
+        plan.freeze_prefixes, plan._is_gradient_free = False, True
         plan._token_limit = SERVED_TOKENS
         return plan
 
@@ -112,27 +115,29 @@ class MemoryPlan:
 
         def fits(run: Sequence[TokenSequence]) -> bool:
             packing = pack(run, self._image_processor, self.share_prefixes)
-            return self.footprint.working(packing, self.recompute) <= self.room
+            return self.footprint.training_bytes(packing, self.gradient_checkpointing) <= self.room
 
         return [list(sequences)] if sequences and fits(sequences) else split_to_fit(sequences, fits)
 
     def peak_of(self, part: MicroBatch) -> int:
-        return self.footprint.resident + self.footprint.working(part.packing, self.recompute)
+        return self.footprint.resident + self.footprint.training_bytes(part.packing, self.gradient_checkpointing)
 
-    def peak(self, examples: Sequence[Example], plan: BatchSampler, steps: int) -> tuple[int, int]:
-        """The predicted peak over the planned updates, and the most micro-batches that one of the largest takes."""
-        updates = [plan.update(step) for step in range(1, steps + 1)]
+    def peak(self, examples: Sequence[Example], sampler: BatchSampler, steps: int) -> tuple[int, int]:
+        """Returns the predicted peak over these updates, and the most micro-batches that one of the largest takes."""
+        updates = [sampler.update(step) for step in range(1, steps + 1)]
         splits = [self.split(examples, rows) for rows in largest(examples, updates)]
         return max(self.peak_of(part) for parts in splits for part in parts), max(map(len, splits))
 
-    def measuring_peak(self, examples: Sequence[Example], groups: list[list[int]]) -> int:
+    def inference_peak(self, examples: Sequence[Example], groups: list[list[int]]) -> int:
         parts = [part for rows in largest(examples, groups) for part in self.split(examples, rows)]
-        return self.footprint.resident + max((self.footprint.measuring(part.packing) for part in parts), default=0)
+        return self.footprint.resident + max(
+            (self.footprint.inference_bytes(part.packing) for part in parts), default=0
+        )
 
     def paced(self, part: MicroBatch) -> AbstractContextManager[None]:
-        """For the evaluation of a gradient. It leaves no room to allocate for a chunk of logits before its turn."""
+        """Limits MLX while a gradient is evaluated, so that it cannot allocate a chunk of logits before its turn."""
         footprint = self.footprint
-        working = footprint.working(part.packing, self.recompute)
+        working = footprint.training_bytes(part.packing, self.gradient_checkpointing)
         return device.paced(working - footprint.trained - footprint.head_bytes(part.packing))
 
     def _pack(self, examples: Sequence[Example], rows: list[int]) -> MicroBatch:
@@ -149,9 +154,9 @@ class MemoryPlan:
         return within_tokens and self._needs(part) <= self.room
 
     def _needs(self, part: MicroBatch) -> int:
-        if self._measures:
-            return self.footprint.measuring(part.packing)
-        return self.footprint.working(part.packing, self.recompute)
+        if self._is_gradient_free:
+            return self.footprint.inference_bytes(part.packing)
+        return self.footprint.training_bytes(part.packing, self.gradient_checkpointing)
 
     def _refusal(self, example: Example, needed: int, config: TrainConfig) -> InputError:
         least = enough_gb(needed)
@@ -187,7 +192,7 @@ class MemoryPlan:
 
 
 def enough_gb(size: int) -> float:
-    """Rounded up, for a message."""
+    """Returns a size in gigabytes, rounded up for a message."""
     digits = 2 if size > device.GB else 4
     return math.ceil(size / device.GB * 10**digits) / 10**digits
 
@@ -197,7 +202,7 @@ def largest_rows(examples: Sequence[Example]) -> list[int]:
 
 
 def largest(examples: Sequence[Example], groups: list[list[int]]) -> list[list[int]]:
-    """The groups of rows that may need the most memory: by tokens, by targets and by pixels."""
+    """Returns the groups of rows that may need the most memory, judged by tokens, by targets and by pixels."""
     measures = (
         [sum(sequence.length for sequence in example.sequences) for example in examples],
         [example.targets for example in examples],

@@ -14,12 +14,7 @@ import numpy as np
 
 from ..config import ADAPTER_RATE, FULL_RATE
 from ..models.head import Output
-from .base import (
-    Datum,
-    PairwiseObjective,
-    pair_logprobs,
-    sigmoid_loss,
-)
+from .base import Datum, PairwiseObjective, pair_logprobs, sigmoid_loss
 
 
 class DPOLoss(PairwiseObjective):

@@ -16,17 +16,7 @@ import numpy as np
 from ..config import TrainConfig
 from ..errors import InputError
 from ..models.head import Output
-from .base import (
-    Datum,
-    Gather,
-    Group,
-    PolicyGradientObjective,
-    Rollout,
-    are_equal,
-    joined,
-    kl_estimate,
-    rollouts_of,
-)
+from .base import Datum, Gather, Group, PolicyGradientObjective, Rollout, are_equal, joined, kl_estimate, rollouts_of
 
 STD_FLOOR = 1e-4  # is added to a group's standard deviation
 

@@ -13,12 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..models.head import Output
-from .base import (
-    Datum,
-    PairwiseObjective,
-    pair_logprobs,
-    sigmoid_loss,
-)
+from .base import Datum, PairwiseObjective, pair_logprobs, sigmoid_loss
 
 
 class ORPOLoss(PairwiseObjective):

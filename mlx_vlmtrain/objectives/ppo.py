@@ -16,16 +16,7 @@ import numpy as np
 
 from ..config import TrainConfig
 from ..models.head import Output
-from .base import (
-    Datum,
-    Gather,
-    Group,
-    PolicyGradientObjective,
-    Rollout,
-    joined,
-    kl_estimate,
-    rollouts_of,
-)
+from .base import Datum, Gather, Group, PolicyGradientObjective, Rollout, joined, kl_estimate, rollouts_of
 
 VALUE_WEIGHT, VALUE_CLIP = 0.1, 0.2
 

@@ -12,11 +12,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from ..models.head import Output
-from .base import (
-    Datum,
-    PairwiseObjective,
-    sigmoid_loss,
-)
+from .base import Datum, PairwiseObjective, sigmoid_loss
 
 CENTRING = 0.001  # the first term cannot tell scores from the same plus a constant, so the second keeps them near 0
 

@@ -10,10 +10,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from ..models.head import Output
-from .base import (
-    Datum,
-    Objective,
-)
+from .base import Datum, Objective
 
 
 class SFTLoss(Objective):

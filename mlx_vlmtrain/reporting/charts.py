@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..runs.metrics import MetricsFile
+from ..runs.folder import MetricsFile
 
 MOST_POINTS, MOST_DOTS = 240, 30  # of a line
 _SYSTEM_CHARTS = {

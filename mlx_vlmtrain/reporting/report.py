@@ -9,8 +9,7 @@ from ..config import usual_settings
 from ..data.example import Example
 from ..data.image_processor import ImageProcessor
 from ..objectives import objective_named
-from ..runs.progress import CONTINUE, FINAL
-from ..runs.record import RunRecord, read_record
+from ..runs.record import CONTINUE, FINAL, RunRecord, read_record
 from ..system.console import counted, duration, say, warn
 from ..system.files import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE, replacing
 from ..system.macos import gpu_failures_explained

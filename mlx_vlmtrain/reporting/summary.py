@@ -267,7 +267,7 @@ def summarize(run: Run) -> Summary:
         updates=run.data.steps,
         batch_size=config.batch_size,
         micro_batches=micro_batches,
-        recompute_layers=memory.recompute,
+        recompute_layers=memory.gradient_checkpointing,
         weights_gb=(footprint.weights + (reward_model.own_bytes if reward_model else 0)) / device.GB,
         peak_memory_gb=peak / device.GB,
         memory_limit_gb=memory.budget / device.GB,

@@ -1,1 +1,1 @@
-"""The run's folder: its record, its checkpoints, its lock, and continuing it."""
+"""Stores a run in its folder, with its record, checkpoints and metrics, and reads stored runs. Nothing here trains."""

@@ -1,4 +1,4 @@
-"""An adapter as part of a run: whether it is whole and current, and what the run knows of it."""
+"""Opens an adapter as part of a run, which tells whether it is whole and current, and how it was trained."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,12 +13,11 @@ from ..models.tensors import read_tensors
 from ..system.console import warn
 from ..system.files import BEST_FOLDER, CHECKPOINTS_FOLDER, CONFIG_FILE, RECORD_FILE, TERMS_FILE, WEIGHTS_FILE
 from .checkpoints import Checkpoints, holds_adapter
-from .progress import FINAL
-from .record import RunRecord, read_record
+from .record import FINAL, RunRecord, read_record
 
 
 def run_of(adapter: Path) -> tuple[Path, RunRecord] | None:
-    """The run whose folder this is, or whose best/ or checkpoint."""
+    """Returns the folder and record of the run that an adapter belongs to, as its result, best/ or a checkpoint."""
     adapter = adapter.resolve()
     levels = 2 if adapter.parent.name == CHECKPOINTS_FOLDER else 1 if adapter.name == BEST_FOLDER else 0
     for folder in (adapter, *adapter.parents[:levels]):
@@ -33,7 +32,7 @@ def run_of(adapter: Path) -> tuple[Path, RunRecord] | None:
 
 
 def open_adapter(path: StrPath, flag: str = "--adapter-path") -> AdapterFiles:
-    """Is `find_adapter`, except that a run which did not finish is named, and gives its newest adapter."""
+    """Finds an adapter. For a run that did not finish, it warns, and gives the newest one."""
     given = Path(path).expanduser()
     folder = given.parent if given.is_file() else given
     home, record = run_of(folder) or (None, None)
@@ -63,7 +62,7 @@ def _with_metadata(files: AdapterFiles, fields: Mapping[str, Any]) -> AdapterFil
 
 
 def damage_of(folder: Path) -> str | None:
-    """Why the adapter in `folder` cannot be read, if it cannot."""
+    """Returns why the adapter in `folder` cannot be read, or None if it can."""
     try:
         files = find_adapter(folder)
         read_tensors(files.weights_file)

@@ -1,4 +1,4 @@
-"""Checkpoints: whole or absent. Each is an adapter folder, with what continues the run beside it."""
+"""Writes checkpoints so that each is whole or absent. One is an adapter's folder, with the run's state beside it."""
 
 import filecmp
 import hashlib
@@ -30,7 +30,7 @@ from ..system.files import (
     sync,
     write_json,
 )
-from .progress import Progress
+from .record import Progress
 
 FORMAT_VERSION = 1
 STATE_FILE, TENSORS_FILE = "state.json", "state.safetensors"
@@ -72,7 +72,7 @@ class Checkpoints:
             remove_ours(scratch, _FILES)
 
     def latest(self) -> tuple[Progress, Tensors] | None:
-        """The newest that is whole. Damaged ones after it are removed, since the run writes those steps again."""
+        """Returns the newest whole checkpoint. It removes damaged later ones, since the run makes those steps again."""
         folders = self.folders()
         for index, folder in reversed(list(enumerate(folders))):
             progress = _verified(folder)

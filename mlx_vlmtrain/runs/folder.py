@@ -1,9 +1,10 @@
-"""A run's folder and its lock. Only files that a run writes are ever removed."""
+"""Keeps a run's folder, with its lock and its metrics. Only files that a run writes are ever removed."""
 
 import fcntl
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,17 +16,19 @@ from ..system.files import (
     ADAPTER_FILES,
     BEST_FOLDER,
     CHECKPOINTS_FOLDER,
+    METRICS_FILE,
     RECORD_FILE,
     RESULT_FILES,
     WEIGHTS_FILE,
+    finite,
     is_same_file,
     remove_ours,
     remove_scratch,
     replacing,
+    sync,
 )
 from .checkpoints import Checkpoints
-from .metrics import MetricsFile
-from .record import RunRecord, read_record
+from .record import Progress, RunRecord, read_record
 
 _CLEARING = "clearing"
 
@@ -39,7 +42,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock is on the folder itself, and the system drops it when the process ends, however it ends."""
+        """Locks the folder itself. The system drops the lock when the process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -75,7 +78,7 @@ class RunFolder:
             ) from None
 
     def read(self) -> RunRecord | None:
-        """What run.json says, given that everything here which a run would replace is ours."""
+        """Returns what run.json says, or refuses a folder where a run would replace another program's files."""
         record = read_record(self.path / RECORD_FILE)
         if not _holds_run(record):
             names = [*([] if record else [RECORD_FILE]), *RESULT_FILES, BEST_FOLDER, CHECKPOINTS_FOLDER]
@@ -88,7 +91,7 @@ class RunFolder:
         return record
 
     def would_replace(self, path: Path) -> bool:
-        """Whether a run here writes that file, or an adapter in that folder."""
+        """Tells whether a run here writes that file, or an adapter in that folder."""
         if path.is_dir():
             return any(
                 is_same_file(path, own) for own in (self.path, self.path / BEST_FOLDER, *self.checkpoints.folders())
@@ -129,12 +132,12 @@ class RunFolder:
         self.record = record
 
     def note(self, **changes: Any) -> None:
-        """Does nothing unless this process has started the run."""
+        """Changes these fields of run.json, if this process has started the run."""
         if self.record:
             self.write(replace(self.record, **changes))
 
     def note_failure(self, status: str, message: str) -> None:
-        """As far as that is possible, since the failure itself is being reported.
+        """Records a failure if that is possible, and never raises, since the failure itself is being reported.
 
         Before the start, a run that is here already keeps its status, and gains only the `error`.
         """
@@ -150,3 +153,49 @@ class RunFolder:
 
 def _holds_run(record: RunRecord | None) -> bool:
     return record is not None and (record.identity is not None or record.status == _CLEARING)
+
+
+class MetricsFile:
+    """Keeps metrics.jsonl, which has a line for each update and each validation."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / METRICS_FILE
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (metrics for metrics, _ in self._lines())
+
+    def append(self, metrics: Mapping[str, Any]) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps(finite(dict(metrics))) + "\n")
+
+    def sync(self) -> None:
+        self.path.touch()
+        sync(self.path)
+
+    def rewind(self, progress: Progress) -> None:
+        """Drops what was logged after a checkpoint, since those steps are about to be made again."""
+        size, updates = 0, 0
+        for metrics, line in self._lines():
+            is_update = "val_loss" not in metrics
+            if not progress.step or metrics["step"] > (progress.step if is_update else progress.validated_step):
+                break
+            size += len(line)
+            updates += is_update
+        with self.path.open("ab") as file:
+            file.truncate(size)
+        if updates < progress.step:
+            warn(f"{self.path} holds only {updates} of the {progress.step} updates so far. Training is not affected.")
+
+    def _lines(self) -> Iterator[tuple[dict[str, Any], bytes]]:
+        """Yields each line, parsed and raw, up to any that a kill or a full disk cut short."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            for line in file:
+                try:
+                    metrics = dict(json.loads(line))
+                except (ValueError, TypeError):
+                    return
+                if "step" not in metrics or not line.endswith(b"\n"):
+                    return
+                yield metrics, line

@@ -1,4 +1,4 @@
-"""What makes a run the same run: a rerun must match it, and it names the default folder."""
+"""Says what makes a run the same run. A rerun must match this identity, and it names the default folder."""
 
 import re
 import shlex
@@ -42,7 +42,7 @@ def start_identity(spec: ModelSpec, config: TrainConfig) -> dict[str, Any]:
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """Between two identities. A setting that one lacks has its default."""
+    """Describes how two identities differ. A setting that one lacks has its default."""
     defaults, found = usual_settings(), []
     for name in {**first, **second}:
         old, new = first.get(name, defaults.get(name)), second.get(name, defaults.get(name))
@@ -57,7 +57,7 @@ def default_folder(model: str, data: str | None, identity: Mapping[str, Any]) ->
 
 
 def command_line(model: str, data: Sequence[str], config: TrainConfig) -> str:
-    """The command that repeats a run."""
+    """Returns the command that repeats a run."""
     words = ["python", "-m", "mlx_vlmtrain.lora"]
     for name, value in [("model", model), *(("data", source) for source in data), *changed_settings(config).items()]:
         if value is None or name == "overwrite":
@@ -76,7 +76,7 @@ def command_line(model: str, data: Sequence[str], config: TrainConfig) -> str:
 
 
 def result_settings(config: TrainConfig) -> dict[str, Any]:
-    """The settings that decide what is learned, as JSON holds them."""
+    """Returns the settings that decide what is learned, as JSON holds them."""
     shaping = {spec.name for spec in fields(config) if spec.metadata["option"].shapes_result}
     used = sorted(shaping.intersection(changed_settings(config)))
     settings = usual_settings(config)

@@ -1,5 +1,6 @@
-"""run.json: what a run is, and how it ended."""
+"""Reads and writes run.json, which says what a run is, how far it has come, and how it ended."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,10 +10,50 @@ from ..errors import InputError
 from ..migrations import data_of_old_record
 from ..sources import DataSource
 from ..system.files import read_json, require_version, write_json
-from .progress import Progress
 
 FORMAT_VERSION = 1
 _PATH_SETTINGS = ("data", "val_data", "image_root", "cache_dir")
+FINAL = ("finished", "stopped early")  # the statuses of a run that has nothing left to do
+CONTINUE = "The same command, without --overwrite, continues the run."
+
+
+@dataclass
+class Progress:
+    """Says how far a run has come. With the tensors, it is all of a run's state.
+
+    The order of the rows, the learning rate and dropout are functions of the seed and the step, and so are not stored.
+    """
+
+    step: int = 0
+    validated_step: int = 0
+    loss: float | None = None
+    val_loss: float | None = None
+    best_val_loss: float | None = None
+    best_step: int | None = None
+    validations_since_best: int = 0
+    skipped_in_a_row: int = 0
+    skipped: int = 0
+
+    def note_update(self, loss: float | None) -> None:
+        """Takes None for an update that was skipped, since its loss or gradient was not finite."""
+        if loss is None:
+            self.skipped, self.skipped_in_a_row = self.skipped + 1, self.skipped_in_a_row + 1
+        else:
+            self.loss, self.skipped_in_a_row = loss, 0
+
+    def note_validation(self, loss: float) -> None:
+        self.validated_step = self.step
+        self.val_loss = loss if math.isfinite(loss) else None
+        self.validations_since_best += 1
+        if loss < (math.inf if self.best_val_loss is None else self.best_val_loss):
+            self.best_val_loss, self.best_step, self.validations_since_best = loss, self.step, 0
+
+    def is_out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.validations_since_best >= patience
+
+    def keeps_best(self, patience: int | None, status: str) -> bool:
+        """Tells whether the run's adapter is an earlier one than its last, as early stopping asks."""
+        return bool(patience) and status in FINAL and self.best_step not in (None, self.step)
 
 
 @dataclass(frozen=True)
@@ -26,13 +67,13 @@ class RunRecord:
     data: str | None = None  # as it was given; None for rows from Python
     sources: list[dict[str, Any]] = field(default_factory=list)  # if `data` is more than one path
     config: dict[str, Any] = field(default_factory=dict)
-    paths: dict[str, str] = field(default_factory=dict)  # those of the three above that are local, resolved
+    paths: dict[str, str] = field(default_factory=dict)  # the resolved form of the local paths in the three above
     summary: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     progress: Progress | None = None  # written as the run ends
 
     def settings(self) -> dict[str, Any]:
-        """`config` and `data`, valid in any working directory. What has moved since is sought as it was given."""
+        """Returns `config` and `data`, valid in any working directory. What has moved is sought as it was given."""
         found: dict[str, Any] = {name: path for name, path in self.paths.items() if Path(path).exists()}
         sources = [
             DataSource(**{name: found.pop(f"{number}.{name}", value) for name, value in source.items()})
@@ -51,7 +92,7 @@ class RunRecord:
 
 
 def read_record(file: Path) -> RunRecord | None:
-    """None if there is no such file, or if it is another program's."""
+    """Returns a run's record, or None if there is no such file or it is another program's."""
     try:
         values = read_json(file) if file.exists() else {}
     except InputError:

@@ -1,4 +1,4 @@
-"""A stored run's rows: what it trained on, what it held out, and the split that it continues with."""
+"""Finds a stored run's rows: what it trained on, what it held out, and the split that it continues with."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -24,7 +24,7 @@ _UNKNOWN = TrainedOn(is_complete=False)
 
 
 def trained_on(spec: ModelSpec, at_hand: LoadedData | None = None) -> TrainedOn:
-    """Covers its adapter, each adapter before that, and its base if that is an export of ours.
+    """Returns what a model has trained on, through its adapter, each adapter before that, and an exported base.
 
     The data `at_hand` may be that of a run which kept no record of its pictures, in another place.
     """
@@ -46,7 +46,7 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
 
 
 def split_for_run(spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData]) -> Splits:
-    """A run that has begun keeps its split. `spec` is the model that it starts from."""
+    """Splits the rows for a run that starts from `spec`. A run that has begun keeps its split."""
     begun = list(_begun(spec, config))
     restore_template_day([record.summary for _, record in begun], spec.example_builder.renderer)
     try:
@@ -125,7 +125,7 @@ def _recovered(folder: Path, record: RunRecord, data: LoadedData, config: TrainC
 
 
 def _of_start(folder: Path, record: RunRecord, spec: ModelSpec) -> TrainedOn:
-    """Its path is as it was typed, so it is sought from here, and from each folder that the run is in."""
+    """Returns what a run's starting adapter trained on. Its path is as typed, so it is sought from several folders."""
     for place in (Path(), *folder.parents):
         path = place / Path(record.config["adapter_path"]).expanduser()
         with suppress(InputError):

@@ -1,4 +1,4 @@
-"""Watch a run from outside."""
+"""Lets users watch a run from outside."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,22 +6,22 @@ from typing import Any
 
 
 class Callback:
-    """Override what you need. With several ranks, only rank 0 calls these. `trainer.stop()` ends a run."""
+    """Hears of a run's events. Override what you need. Only rank 0 calls these. `trainer.stop()` ends a run."""
 
     def on_start(self, run: Mapping[str, Any]) -> None:
-        """`run` is run.json's content, with `output_path` and the `step` that this run continues after."""
+        """Is called first. `run` is run.json's content, with `output_path` and the `step` that it continues after."""
 
     def on_update(self, metrics: Mapping[str, Any]) -> None:
-        """`metrics` is the update's line of metrics.jsonl."""
+        """Is called after each update, with its line of metrics.jsonl."""
 
     def on_validation(self, metrics: Mapping[str, Any]) -> None:
-        """`metrics` is the validation's line of metrics.jsonl."""
+        """Is called after each validation, with its line of metrics.jsonl."""
 
     def on_save(self, checkpoint: Path) -> None:
-        """The checkpoint is whole."""
+        """Is called once a checkpoint is whole."""
 
     def on_end(self, status: str) -> None:
-        """With the status that run.json records. Only a kill or a stalled rank ends a run without this."""
+        """Is called last, with the status that run.json records. Only a kill or a stalled rank skips it."""
 
 
 class CallbackList(Callback):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..loader import LoadedModel
 from ..models.tensors import Tensors
-from ..runs.progress import Progress
+from ..runs.record import Progress
 from ..system.files import BEST_FOLDER
 from .callbacks import Callback
 from .setup import Run

@@ -1,4 +1,4 @@
-"""The processes of a data-parallel run. Alone, every collective is the identity."""
+"""Connects the processes of a data-parallel run. In a single process, every collective returns its input."""
 
 import faulthandler
 import json
@@ -49,7 +49,7 @@ def _backend() -> str | None:
 
 @contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
-    """`mx.distributed.init` holds the GIL, so no Python timer can end its wait. A signal makes it raise."""
+    """Raises from a wait that takes too long. `mx.distributed.init` holds the GIL, so only a signal ends its wait."""
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             undo.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, lambda *_: None))
@@ -61,6 +61,8 @@ def _alarm(seconds: float) -> Iterator[None]:
 
 
 class ProcessGroup:
+    """Offers the collectives that training uses. Every rank has to call the same ones in the same order."""
+
     def __init__(self, timeout: float) -> None:
         self._backend, self._timeout = _backend(), timeout
         self.launched = self._backend is not None
@@ -70,7 +72,7 @@ class ProcessGroup:
         self.on_stall: Callable[[str], None] = lambda message: None  # runs just before the process ends
 
     def join(self) -> None:
-        """Call this before any slow work: a ring's rank gives up on a neighbour that is not listening within 31 s."""
+        """Connects the ranks. Call it before slow work: in a ring, a rank gives up on its neighbour after 31 s."""
         if self._backend:
             started = time.monotonic()
             try:
@@ -109,7 +111,7 @@ class ProcessGroup:
         self.sum_values([0], patience)
 
     def sum_tensors(self, tensors: Tensors) -> Tensors:
-        """Float32 tensors, joined into few messages."""
+        """Sums float32 tensors over all ranks, joining them into few messages."""
         if self.size == 1:
             return tensors
         groups: list[list[str]] = [[]]
@@ -133,7 +135,7 @@ class ProcessGroup:
         return {name: x.astype(tensors[name].dtype) for name, x in self.sum_tensors(sent).items()}
 
     def gather(self, value: Any, patience: int = 1) -> list[Any]:
-        """Every rank's JSON value."""
+        """Returns every rank's JSON value."""
         if self.size == 1:
             return [value]
         own = np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -152,7 +154,7 @@ class ProcessGroup:
 
     @contextmanager
     def _deadline(self, patience: int) -> Iterator[None]:
-        """A collective has no time-out and cannot be cancelled, so a stalled one ends the process."""
+        """Ends the process if a collective stalls, since one has no time-out and cannot be cancelled."""
         seconds = self._timeout * patience
 
         def give_up() -> None:

@@ -83,7 +83,7 @@ class Learner:
             self._trained.score_head = engine.score_head
         self._optimizer, self._clip = Optimizer(self.parameters(), config.weight_decay), config.grad_clip
         self._dropout = attach_dropout(engine.network, config.lora_dropout) if config.lora_dropout else None
-        engine.network.set_gradient_checkpointing(memory.recompute)
+        engine.network.set_gradient_checkpointing(memory.gradient_checkpointing)
 
     def gradients(
         self, datums: Sequence[Datum], count: int | None = None, upcoming: Sequence[Example] = (), may_stop: bool = True

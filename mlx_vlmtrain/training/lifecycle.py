@@ -17,8 +17,7 @@ from ..models.tensors import Tensors
 from ..runs.adapters import damage_of
 from ..runs.folder import RunFolder
 from ..runs.identity import differences
-from ..runs.progress import CONTINUE, FINAL, Progress
-from ..runs.record import RunRecord
+from ..runs.record import CONTINUE, FINAL, Progress, RunRecord
 from ..spelling import respelled
 from ..system import macos, signals
 from ..system.console import say, warn

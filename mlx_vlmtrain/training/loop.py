@@ -11,7 +11,7 @@ import psutil
 
 from ..errors import TrainingError
 from ..kernels.device import GB, overflow_advice
-from ..runs.progress import Progress
+from ..runs.record import Progress
 from ..system.console import warn
 from .batch_source import BatchSource, GlobalBatch
 from .callbacks import Callback

@@ -1,4 +1,4 @@
-"""A researcher's own loss terms, each with trainable parameters of its own."""
+"""Adds a researcher's own loss terms, which may have trainable parameters, to an objective."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from ..system.files import TERMS_FILE
 
 @dataclass(frozen=True)
 class RowStates:
-    """One row, as a loss term sees it. Of a preference pair, the chosen side. Values are float32."""
+    """Holds one row as a loss term sees it, in float32. Of a preference pair, it is the chosen side."""
 
     tokens: mx.array  # (tokens,) up to the one before the last target
     hidden: mx.array  # (tokens, width) after the decoder's final norm
@@ -44,20 +44,20 @@ class LossTerm(nn.Module):
     loss_weight = 1.0
 
     def build(self, width: int) -> None:
-        """Create layers here, under the run's seed. `width` is that of the hidden states."""
+        """Override it to create layers, under the run's seed. `width` is that of the hidden states."""
 
     def applies_to(self, fields: Mapping[str, Any]) -> bool:
-        """By default, to rows where none of `self.fields` is missing or empty."""
+        """Tells whether the term applies to a row. By default it does unless one of `self.fields` is empty."""
         values = [fields.get(name) for name in self.fields]
         return not any(value is None or (hasattr(value, "__len__") and not len(value)) for value in values)
 
     def __call__(self, row: RowStates) -> mx.array:
-        """A scalar."""
+        """Returns the term's value for one row, as a scalar."""
         raise InputError(f"{type(self).__name__} needs a __call__(self, row) that returns its loss.")
 
 
 class LossTerms(nn.Module):
-    """A run's terms, each under its class's name in snake case."""
+    """Holds a run's terms, each under its class's name in snake case."""
 
     def __init__(self, terms: Sequence[LossTerm]) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class LossTerms(nn.Module):
             self._load(adapter)
 
     def _load(self, folder: Path) -> None:
-        """What an adapter's folder holds of these terms."""
+        """Loads what an adapter's folder holds of these terms."""
         file = folder / TERMS_FILE
         stored = read_part(file) if self else {}
         for name, term in self.items():
@@ -93,14 +93,14 @@ class LossTerms(nn.Module):
         return [sum(term.applies_to(e.conversation.fields) for e in examples) for term in self.values()]
 
     def describe(self, examples: Sequence[Example]) -> list[Any]:
-        """What a continued run must have unchanged."""
+        """Returns what has to be unchanged for a run with these terms to continue."""
         shapes = [(name, array.shape) for name, array in tree_flatten(self.parameters())]
         weights = [(name, term.loss_weight) for name, term in self.items()]
         read = [name for term in self.values() for name in term.fields]
         return [shapes, weights, [[example.conversation.fields.get(name) for name in read] for example in examples]]
 
     def sums(self, examples: Sequence[Example], batch: Batch, hidden: mx.array, features: mx.array) -> list[mx.array]:
-        """`hidden` has every slot of the batch. A term that applies to none gives zero, and so zero gradients."""
+        """Sums each term over its rows. `hidden` has every slot. A term that applies to no row gives zero."""
         totals = [mx.array(0.0) for _ in self]
         ends = accumulate(len(example.sequences) for example in examples)
         for example, end in zip(examples, ends):

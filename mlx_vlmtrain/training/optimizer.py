@@ -1,4 +1,4 @@
-"""AdamW over named float32 tensors, with a rate for each part of the network."""
+"""Applies AdamW to named float32 tensors, on a schedule that has a rate for each part of the network."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from ..objectives.base import Objective
 
 
 def gradient_norm(gradients: Tensors) -> float:
-    """Adapters are many and small, so tensors of one shape are stacked and summed together."""
+    """Returns the norm of all the gradients. Adapters are many and small, so those of one shape are stacked."""
     by_shape: dict[tuple[int, ...], list[mx.array]] = {}
     for gradient in gradients.values():
         matrix = gradient if gradient.ndim > 1 else gradient.reshape(1, -1)
@@ -31,7 +31,7 @@ def gradient_norm(gradients: Tensors) -> float:
 
 
 class _Bucket:
-    """Tensors that share a rate and are updated together."""
+    """Holds tensors that share a rate and are updated together."""
 
     def __init__(self, group: str, parameters: Tensors, weight_decay: float) -> None:
         self.group, self.names = group, list(parameters)
@@ -47,6 +47,8 @@ class _Bucket:
 
 
 class Optimizer:
+    """Updates the parameters in buckets of bounded size, so that old and new never all exist together."""
+
     def __init__(self, parameters: Tensors, weight_decay: float) -> None:
         groups: dict[str, list[Tensors]] = {}
         size = 0
@@ -83,10 +85,9 @@ class Optimizer:
                 bucket.adam.state[name].update({part: tensors[f"adam.{part}.{name}"] for part in "mv"})
 
 
-# JOINED: The learning rate of each update.
-
-
 class Schedule:
+    """Gives the learning rates of each update: a linear warm-up to the peak, and then a decay."""
+
     def __init__(self, config: TrainConfig, objective: Objective, kind: str, total: int) -> None:
         full, (adapter_rate, full_rate) = kind == "full", objective.learning_rates
         peak = _given_or(config.learning_rate, full_rate if full else adapter_rate)
@@ -102,7 +103,7 @@ class Schedule:
         self._total, self._shape = total, config.lr_schedule
 
     def rates(self, step: int) -> dict[str, float]:
-        """By group of parameters. Steps count from 1, so the first update is not wasted on a rate of zero."""
+        """Returns each group's rate. Steps count from 1, so the first update is not wasted on a rate of zero."""
         return {group: peak * self._factor(step) for group, peak in self._peaks.items()}
 
     def _factor(self, step: int) -> float:

@@ -1,4 +1,4 @@
-"""DPO's reference: the log-probabilities of every pair under a model that does not train, computed once."""
+"""Computes, once, the log-probabilities of every pair under DPO's reference model, which does not train."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ class Reference:
 
 
 def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[Example], in_use: int) -> Reference:
-    """--reference-model, with its own template and preprocessing. `in_use` is the memory that the policy holds."""
+    """Plans for --reference-model, which has its own template and processors. The policy holds `in_use` bytes."""
     spec = describe(config.reference_model, dtype=config.dtype, max_seq_length=config.max_seq_length)
     pretrained = spec.pretrained
     spec = spec.with_settings(

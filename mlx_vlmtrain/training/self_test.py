@@ -1,4 +1,4 @@
-"""Compare the default device with the CPU on a tiny random model of each family."""
+"""Compares the default device with the CPU, on a tiny random model of each family."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,18 +40,20 @@ TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.1}  # relative to 
 
 class Case(NamedTuple):
     dtype: str
-    recompute: bool = False
+    checkpointing: bool = False
     bits: int | None = None
 
     def __str__(self) -> str:
-        return self.dtype + (", recomputed" if self.recompute else "") + (f", {self.bits}-bit" if self.bits else "")
+        return self.dtype + (", recomputed" if self.checkpointing else "") + (f", {self.bits}-bit" if self.bits else "")
 
 
-CASES = (Case("float32", recompute=True), Case("bfloat16"), Case("float16", bits=4))
+CASES = (Case("float32", checkpointing=True), Case("bfloat16"), Case("float16", bits=4))
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SelfTestResult:
+    """Holds one family's relative errors in one case. `passed` tells whether they are within the tolerance."""
+
     family: str
     case: Case
     errors: dict[str, float]
@@ -66,14 +68,14 @@ class Comparison:
         return f"{'ok    ' if self.passed else 'FAILED'} {self.family:<14}{self.case!s:<21}{errors}"
 
 
-def self_test() -> list[Comparison]:
+def self_test() -> list[SelfTestResult]:
     """Compares this device with the CPU on a tiny model of each family. Each result has `passed`, and prints."""
     caveat = "" if device.on_gpu() else " There is no GPU, so this tests little."
     say(f"Comparing {device.name()} with the CPU.{caveat}")
     return [_compare(family, case) for family in FAMILIES for case in (CASES if device.on_gpu() else CASES[:1])]
 
 
-def _compare(family: Family, case: Case) -> Comparison:
+def _compare(family: Family, case: Case) -> SelfTestResult:
     default = mx.default_device()
     try:
         mx.set_default_device(mx.Device(mx.cpu))
@@ -83,9 +85,9 @@ def _compare(family: Family, case: Case) -> Comparison:
     try:
         found = _results(family, case)
     except (RuntimeError, ValueError) as error:  # a kernel that refuses is a finding, not a crash
-        return Comparison(family.model_types[0], case, {}, str(error))
+        return SelfTestResult(family.model_types[0], case, {}, str(error))
     errors = {name: float(np.linalg.norm(found[name] - x) / np.linalg.norm(x)) for name, x in expected.items()}
-    return Comparison(family.model_types[0], case, errors)
+    return SelfTestResult(family.model_types[0], case, errors)
 
 
 def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
@@ -121,7 +123,7 @@ def _results(family: Family, case: Case) -> dict[str, np.ndarray]:
     examples = _examples(image_processor, random)
     engine = Engine(network, image_processor, StoppingCriteria(frozenset(), 0))
     memory = MemoryPlan(Footprint(network), image_processor, examples, settings)
-    memory.recompute = case.recompute
+    memory.gradient_checkpointing = case.checkpointing
     learner = Learner(engine, Loss(SFTLoss(settings), LossTerms([])), memory, ProcessGroup(0), settings)
     validation = np.concatenate([np.array(values) for values in engine.log_probabilities([engine.pack(examples)])])
     gradients = learner.gradients([Datum(example) for example in examples])
@@ -135,7 +137,7 @@ def _joined(tensors: dict[str, mx.array]) -> np.ndarray:
 
 
 def _examples(image_processor: ImageProcessor, random: np.random.Generator) -> list[Example]:
-    """Rows with no image, one and two, with a shared prefix, and with short and long answers."""
+    """Returns rows with no image, one and two, with a shared prefix, and with short and long answers."""
 
     def picture(width: int, height: int) -> PlacedImage:
         source = image_source(Image.fromarray(random.integers(256, size=(height, width, 3), dtype=np.uint8)))

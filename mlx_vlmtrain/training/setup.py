@@ -1,4 +1,4 @@
-"""Builds a run: everything that is decided before the first update. It needs no weights, and `check` is no more."""
+"""Builds a run, which is all that is decided before the first update. It needs no weights, and is all of `check`."""
 
 import copy
 import os
@@ -86,7 +86,7 @@ class Run:
             return self.rollouts.peak(data.sampler, surveyed)
         peak, micro_batches = memory.peak(data.train, data.sampler, surveyed)
         validated_together = chunks(range(len(data.validation)), VALIDATED_AT_ONCE)
-        return max(peak, memory.as_served().measuring_peak(data.validation, validated_together)), micro_batches
+        return max(peak, memory.as_served().inference_peak(data.validation, validated_together)), micro_batches
 
     def cache_needs(self) -> tuple[int, int]:
         """Returns the bytes of all image features, and of all frozen prefixes."""

@@ -1,4 +1,4 @@
-"""How long a run will take: its operations, counted from shapes, over the speed of a product on this device."""
+"""Estimates a run's time: its operations, counted from shapes, over this device's speed at a matrix product."""
 
 import math
 from collections.abc import Sequence
@@ -23,15 +23,16 @@ READING_TOKENS = 40  # a pass reads every weight, which takes about as long as c
 
 @dataclass(frozen=True)
 class Timing:
-    """Mean seconds, with nothing in the cache at the start."""
+    """Holds the mean seconds of each kind of work, with nothing in the cache at the start."""
 
     update: float
-    first_look: float  # at a row's pictures: all that the cache spares later
+    first_look: float  # the first time that a row's pictures are encoded, which the cache spares later
     validation: float
     data: TrainingData
     is_cached: bool
 
     def remaining(self, step: int = 0) -> float:
+        """Returns the seconds that are left after this step."""
         data = self.data
         updates = data.steps - step
         validations = math.ceil(data.steps / data.steps_per_eval) - step // data.steps_per_eval
@@ -51,7 +52,7 @@ def estimate(
     is_cached: bool,
     ranks: int,
 ) -> Timing:
-    """`network` has its tuning applied, and need not be evaluated."""
+    """Estimates a run's `Timing`. `network` has its tuning applied, and need not be evaluated."""
     operations, speed = _Operations(network), SHARE_OF_PEAK * device.product_speed(network.dtype) * ranks
 
     def packed(examples: Sequence[Example], frozen: bool) -> Packing:
@@ -82,14 +83,14 @@ def estimate(
 def _rollout_costs(
     operations: "_Operations", image_processor: ImageProcessor, rollouts: RolloutPlan, rows: Sequence[int]
 ) -> tuple[float, float]:
-    """Of an update on these rows, and of validating on them. A reward model counts as one more of the policy.
+    """Returns the operations of an update on these rows, and those of validating on them.
 
-    Answers are taken to be as long as the rows' own, or else half the limit.
+    Answers are taken to be as long as the rows' own, or else half the limit. A reward model counts as one more policy.
     """
     config, objective, examples = rollouts.config, rollouts.objective, [rollouts.examples[row] for row in rows]
     most = config.max_completion_length
     lengths = [min(own.targets, most) if own.conversation.is_answered else most // 2 + 1 for own in examples]
-    groups = [rollouts.imagined(row, config.group_size, length) for row, length in zip(rows, lengths)]
+    groups = [rollouts.dummy_group(row, config.group_size, length) for row, length in zip(rows, lengths)]
     packing = pack([sequence for group in groups for sequence in group.sequences], image_processor, share_prefixes=True)
     forward = operations.forward(packing)
     sampling = forward * (1 + bool(rollouts.reward.model)) + operations.reading * max(lengths)
@@ -102,7 +103,7 @@ def _weights(module: nn.Module) -> int:
 
 
 class _Operations:
-    """A weight costs 2 for each token, as much again to carry a gradient back, and again if it trains itself."""
+    """Counts operations. A weight costs 2 for each token, 2 to carry a gradient back, and 2 more if it trains."""
 
     def __init__(self, network: Network) -> None:
         self._tower, layers = network.tower, network.decoder.layers

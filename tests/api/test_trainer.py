@@ -70,7 +70,7 @@ def test_the_update_is_the_same_however_it_is_split(tiny, family, order, most_ro
     common = {"batch_size": 6, "iters": 1, "lora_dropout": dropout, "overwrite": True, "val_fraction": 0}
     train(tiny(family), rows, output_path="whole", **common)
     split = Trainer(tiny(family), rows, TrainConfig(output_path="split", cache=cache, **common))
-    split._run.memory.recompute = recompute
+    split._run.memory.gradient_checkpointing = recompute
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MemoryPlan, "_fits", lambda self, part: len(part.indices) <= most_rows)
         split.train()

@@ -18,7 +18,7 @@ from mlx_vlmtrain.errors import TrainingError
 from mlx_vlmtrain.inference import kv_cache as cache
 from mlx_vlmtrain.inference import prefill as waiting
 from mlx_vlmtrain.inference import sampler
-from mlx_vlmtrain.inference.sampler import SamplingParams, StoppingCriteria, choose
+from mlx_vlmtrain.inference.sampler import SamplingParams, StoppingCriteria, sample_tokens
 from mlx_vlmtrain.ingest import read
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.models.features import Features
@@ -70,10 +70,17 @@ def test_answers_are_those_of_the_plain_loop_whoever_shares_the_batch(tiny, fami
     needed = np.concatenate([values[: len(answer) + 1] for values, answer in zip(logits, expected)])
     engine.stopping = StoppingCriteria(stops, 4096)
     monkeypatch.setattr(cache, "GROWTH", 2)
-    monkeypatch.setattr(sampler, "choose", lambda logits, *rest: seen.append(logits) or choose(logits, *rest))
-    for lanes, prompt_slots in ((16, 4096), (3, 4096), (2, 1)):
+    monkeypatch.setattr(
+        sampler, "sample_tokens", lambda logits, *rest: seen.append(logits) or sample_tokens(logits, *rest)
+    )
+    for num_seqs, max_prefill_tokens in ((16, 4096), (3, 4096), (2, 1)):
         seen.clear()
-        assert complete(engine, iter(prompts), sampling._replace(lanes=lanes, prompt_slots=prompt_slots)) == expected
+        assert (
+            complete(
+                engine, iter(prompts), sampling._replace(max_num_seqs=num_seqs, max_prefill_tokens=max_prefill_tokens)
+            )
+            == expected
+        )
         distances = np.abs(needed[:, None] - np.concatenate(seen)).max(axis=-1)
         assert distances.min(axis=1).max() < 1e-4
 
@@ -83,40 +90,40 @@ def test_each_answer_says_why_it_ended(tiny):
     whole, longest = complete(engine, prompts, SamplingParams(4)), max(prompt.length for prompt in prompts)
     engine.stopping = StoppingCriteria(frozenset({whole[1][0]}), longest + 1)
     drawn = list(engine.sample(prompts, SamplingParams(4)))
-    assert [(item.prompt, item.token, item.end) for item in drawn if item.end] == [
+    assert [(item.prompt, item.token, item.finish_reason) for item in drawn if item.finish_reason] == [
         (1, whole[1][0], "stop"),
         (2, whole[2][1], "context"),
         (0, whole[0][3], "max_tokens"),
     ]
     assert complete(engine, prompts, SamplingParams(4)) == [whole[0], [], whole[2][:2]]
-    assert complete(engine, prompts, SamplingParams(1, lanes=2)) == [whole[0][:1], [], whole[2][:1]]
+    assert complete(engine, prompts, SamplingParams(1, max_num_seqs=2)) == [whole[0][:1], [], whole[2][:1]]
     assert complete(engine, [], SamplingParams(4)) == []
 
 
 def test_tokens_are_drawn_in_proportion():
     chances, keys = np.array([0, 0.1, 0.6, 0, 0.3, 0]), mx.random.split(mx.random.key(0), 4000)
-    tokens = choose(mx.broadcast_to(2 * mx.log(mx.array(chances)), (4000, 6)), keys, temperature=2).tokens
+    tokens = sample_tokens(mx.broadcast_to(2 * mx.log(mx.array(chances)), (4000, 6)), keys, temperature=2).tokens
     np.testing.assert_allclose(np.bincount(np.array(tokens), minlength=6) / 4000, chances, rtol=0.1)
 
 
-@pytest.mark.parametrize("lanes", [1, 3, 16])
-def test_a_shared_start_is_computed_once(tiny, monkeypatch, lanes):
+@pytest.mark.parametrize("num_seqs", [1, 3, 16])
+def test_a_shared_start_is_computed_once(tiny, monkeypatch, num_seqs):
     engine, prompts = asked(load(tiny("qwen2_vl")), ONE_PICTURE)
     batches, encoded, forward, encode = [], [], Network.__call__, Features._encode
     monkeypatch.setattr(Network, "__call__", lambda self, *given: batches.append(given[0]) or forward(self, *given))
     monkeypatch.setattr(Features, "_encode", lambda self, images: encoded.extend(images) or encode(self, images))
-    complete(engine, prompts, SamplingParams(2, lanes=lanes))
+    complete(engine, prompts, SamplingParams(2, max_num_seqs=num_seqs))
     assert len(encoded) == 1 and sum(len(batch.image_rows) for batch in batches) == 15
 
     batches.clear()
-    complete(engine, prompts[:1] * 6, SamplingParams(2, lanes=lanes))
+    complete(engine, prompts[:1] * 6, SamplingParams(2, max_num_seqs=num_seqs))
     assert sum(len(batch.tokens) for batch in batches) == prompts[0].length + len(batches) - 1  # its last token again
 
 
 def test_endless_prompts_are_read_as_needed_in_flat_memory(tiny):
     engine, prompts = asked(load(tiny("qwen3_5")), [row("How many?", "?"), row("Is it?", "?")])
     numbers, held = count(), []
-    answers = engine.complete((prompts[number % 2] for number in numbers), SamplingParams(2, lanes=4))
+    answers = engine.complete((prompts[number % 2] for number in numbers), SamplingParams(2, max_num_seqs=4))
     for _ in range(2):
         assert len(list(islice(answers, 12))) == 12
         mx.synchronize()
@@ -125,7 +132,7 @@ def test_endless_prompts_are_read_as_needed_in_flat_memory(tiny):
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5"])
-def test_a_step_is_queued_ahead_and_its_operations_do_not_grow_with_lanes(tiny, family, monkeypatch):
+def test_a_step_is_queued_ahead_and_its_operations_do_not_grow_with_the_batch(tiny, family, monkeypatch):
     engine, prompts = asked(load(tiny(family)), [row("How many are there?", "?"), row("Is it?", "?")])
     operations, queue = [], mx.async_eval
 
@@ -135,9 +142,9 @@ def test_a_step_is_queued_ahead_and_its_operations_do_not_grow_with_lanes(tiny, 
         operations.append(graph.getvalue().count("shape=rectangle"))
         queue(*arrays)
 
-    def second_step(lanes):
-        tokens = engine.sample(prompts * (lanes // 2), SamplingParams(8, temperature=1))
-        list(islice(tokens, lanes))
+    def second_step(num_seqs):
+        tokens = engine.sample(prompts * (num_seqs // 2), SamplingParams(8, temperature=1))
+        list(islice(tokens, num_seqs))
         operations.clear()
         with monkeypatch.context() as patch:
             patch.setattr(mx, "async_eval", counted)

@@ -1,1 +1,1 @@
-"""What a sampled answer is worth: built-in scores, users' functions and reward models."""
+"""Scores sampled answers. composite.py weighs a run's rewards: built-in ones, users' functions and a model."""

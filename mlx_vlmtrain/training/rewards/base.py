@@ -1,4 +1,4 @@
-"""What every kind of reward is given, and gives."""
+"""Defines what every kind of reward is given, and what it returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from ...data.tokens import final_answer
 
 
 class TrainerState(NamedTuple):
-    """How far the run is, under the names of TRL's `trainer_state`."""
+    """Says how far the run is, under the names of TRL's `trainer_state`."""
 
     global_step: int
     max_steps: int
@@ -18,12 +18,12 @@ class TrainerState(NamedTuple):
 
 @dataclass(frozen=True)
 class Answers:
-    """Several to one prompt."""
+    """Holds the sampled answers to one prompt."""
 
     example: Example  # the row, whose last turn is its reference, if it has one
     texts: Sequence[str]  # each begins with the mark of reasoning, if the prompt ended with it
     tokens: Sequence[Sequence[int]]  # only those that were sampled
-    stage: TrainerState
+    trainer_state: TrainerState
     # What users' functions log: numbers for the curves, and a value for each answer.
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
@@ -42,4 +42,4 @@ class Reward(Protocol):
     name: str
 
     def __call__(self, answers: Answers) -> Sequence[float | None]:
-        """One for each answer. None where this reward does not apply."""
+        """Returns a score for each answer, or None where this reward does not apply."""

@@ -1,4 +1,4 @@
-"""The scores of `evaluate` as rewards, from 0 to 1, and which of them suit some rows."""
+"""Offers the scores of `evaluate` as rewards from 0 to 1, and chooses those that suit a run's rows."""
 
 import json
 from collections import Counter
@@ -47,10 +47,10 @@ def suited_to(examples: Sequence[Example]) -> list[str]:
 
 
 class BuiltInReward:
-    """It scores what follows any reasoning."""
+    """Scores the part of each answer that follows any reasoning."""
 
     def __init__(self, name: str, image_processor: ImageProcessor, schema: Schema | None, is_named: bool) -> None:
-        """One that the user has not named was chosen for some rows' references."""
+        """`is_named` is false for a reward that the user did not ask for, but that suits some rows' references."""
         self.name, self._image_processor = name, image_processor
         # JSON references are no reason to pay for JSON in the rows that want text.
         self._kinds = ("json", "none") if name == "json_valid" and not is_named else _KINDS[name]
@@ -80,7 +80,7 @@ class BuiltInReward:
 
 
 def _says_none(text: str) -> bool:
-    """No box can be read from gibberish either, which must not tie with this."""
+    """Tells whether the answer says that there is no object. Gibberish has no box either, and must not tie."""
     said = folded(FENCED.sub(r"\1", text)).rstrip(".")
     return said in (folded(NO_OBJECTS).rstrip("."), "[]", "[ ]")
 

@@ -1,4 +1,4 @@
-"""A run's rewards: which they are, and their weighted sum."""
+"""Chooses a run's rewards, and adds them up with their weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class CompositeReward:
         return {reward.name: weight for reward, weight in zip(self.rewards, self.weights)}
 
     def scores(self, answers: Answers) -> list[dict[str, float]]:
-        """For each answer, the rewards that apply to it."""
+        """Returns, for each answer, the scores of the rewards that apply to it."""
         columns = {reward.name: reward(answers) for reward in self.rewards}
         return [
             {name: value for name, value in zip(columns, values) if value is not None}
@@ -74,7 +74,7 @@ def choose_rewards(
 def _chosen(
     config: TrainConfig, defined: Mapping[str, Function], examples: Sequence[Example], has_model: bool
 ) -> dict[str, Function | None]:
-    """By name. A built-in one has no function. `defined` are those of the user's file."""
+    """Maps the name of each reward to its function, or to None if it is built in. `defined` is the user's file."""
     file = config.reward_functions_file
     wanted = list(config.reward_functions) or rewards_among(defined)
     if file and not wanted:
@@ -108,7 +108,7 @@ def _chosen(
 
 
 def _require_references(rewards: Sequence[BuiltInReward], examples: Sequence[Example]) -> None:
-    """A row that nothing can score would be sampled and never learned from."""
+    """Refuses a row that no reward can score, since it would be sampled and never learned from."""
     kinds = ((example.conversation, kind_of(example.conversation)) for example in examples)
     unscored = [(row, kind) for row, kind in kinds if not any(reward.applies_to(kind) for reward in rewards)]
     if not unscored:

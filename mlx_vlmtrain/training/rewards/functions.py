@@ -1,4 +1,4 @@
-"""Users' reward functions, called as TRL calls them, or as the trainer does that they were written for."""
+"""Calls users' reward functions as TRL does, or as ms-swift, EasyR1 or verl does if they were written for it."""
 
 import asyncio
 import copy
@@ -24,6 +24,9 @@ from .base import Answers, RewardError
 from .sibling_modules import SiblingModules
 
 Function = Callable[..., Any]
+# These hold a `compute_score`'s answer: EasyR1's, its earlier ones, and verl's. A plural takes a whole group.
+_ANSWER_ARGUMENTS = ("reward_input", "predict", "predict_str", "solution_str")
+_SCORE_KEYS = ("overall", "score")  # EasyR1's and verl's
 
 
 def name_of(function: str | Function) -> str:
@@ -34,7 +37,7 @@ def name_of(function: str | Function) -> str:
 
 
 def functions_in(path: Path, siblings: SiblingModules) -> dict[str, Function]:
-    """Runs the file."""
+    """Runs the user's file, and returns what can be called in it, by name."""
     spec = importlib.util.spec_from_file_location(f"_rewards_{path.stem}", path)
     if not (path.is_file() and spec and spec.loader):
         raise InputError(f"--reward-functions-file {path} is not a Python file. Give one that ends with .py.")
@@ -75,7 +78,7 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
 
 class RewardFunction:
     def __init__(self, name: str, function: Function, columns: Sequence[str], siblings: SiblingModules | None) -> None:
-        """`columns` are those of all the rows. A row that lacks one gives None. A class is called as ms-swift does."""
+        """`columns` are those of all the rows. A row that lacks one gives None. A class is called as in ms-swift."""
         self.name, self._columns, self._is_class = name, columns, inspect.isclass(function)
         self._imports = siblings.importable if siblings else nullcontext
         self._function = self._instance_of(function) if self._is_class else function
@@ -169,7 +172,7 @@ class RewardFunction:
         return given | {
             "completions": [[turn] for turn in turns] if self._gets_messages(row) else list(texts),
             "completion_ids": [list(tokens) for tokens in answers.tokens],
-            "trainer_state": answers.stage,
+            "trainer_state": answers.trainer_state,
             "log_metric": lambda name, value: answers.metrics.setdefault(str(name), []).append(float(value)),
             "log_extra": lambda column, values: answers.extras.update({str(column): list(values)}),
         }
@@ -190,7 +193,7 @@ def _prompt(row: Conversation) -> str | list[dict[str, Any]]:
 
 
 def _numbers(result: Any) -> list[float | None] | None:
-    """None if it is anything but a list of finite numbers and Nones."""
+    """Returns the result as a list of finite numbers and Nones, or None if it is anything else."""
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or any(isinstance(value, str | bytes) for value in values):
         return None
@@ -202,7 +205,7 @@ def _numbers(result: Any) -> list[float | None] | None:
 
 
 def _described(error: BaseException) -> str:
-    """With the line of the user's own code that it came through."""
+    """Describes an error, with the line of the user's own code that it came through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     frames = [frame for frame in frames if "concurrent" not in Path(frame.filename).parts]
     place = f" (at {Path(frames[0].filename).name}:{frames[0].lineno})" if frames else ""
@@ -211,21 +214,14 @@ def _described(error: BaseException) -> str:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since clients stay tied to a loop, and in a thread, since a notebook's own is running."""
+    """Returns one loop for all calls, since clients stay tied to one. It has a thread, since a notebook's is busy."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True, name="rewards").start()
     return loop
 
 
-# JOINED: Call a `compute_score` that was written for EasyR1 or verl as those trainers call it.
-
-# The arguments that hold an answer: EasyR1's, its earlier ones, and verl's. In the plural, each takes a whole group.
-_ANSWER_ARGUMENTS = ("reward_input", "predict", "predict_str", "solution_str")
-_SCORE_KEYS = ("overall", "score")  # EasyR1's and verl's
-
-
 def answer_argument(parameters: Collection[str]) -> str | None:
-    """Returns the one that takes the answers, if these are the parameters of such a function."""
+    """Returns the parameter that takes the answers, if these are the parameters of a `compute_score`."""
     found = (name for name in parameters if name.removesuffix("s") in _ANSWER_ARGUMENTS)
     return None if "completions" in parameters else next(found, None)
 

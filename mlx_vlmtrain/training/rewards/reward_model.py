@@ -1,4 +1,4 @@
-"""A reward model. It is given text and pictures, never tokens or pixels, so it need have nothing of the policy's."""
+"""Scores answers with a reward model. It gets text and pictures, so it need share nothing with the policy."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,14 +23,14 @@ from .base import Answers
 
 
 class RewardModel:
-    """Making one checks every prompt against it, and needs no weights."""
+    """Acts as one of a run's rewards. Making one checks every prompt against it, and needs no weights."""
 
     name = "reward_model"
 
     def __init__(
         self, files: AdapterFiles, policy: ModelSpec, network: Network, examples: Sequence[Example], reserved: int
     ) -> None:
-        """`network` is the policy's outline, and `reserved` the most tokens in an answer."""
+        """`network` is the policy's, which need not be evaluated. `reserved` is the most tokens in an answer."""
         if not files.record.is_reward_model:
             raise InputError(
                 f"--reward-model {files.folder} is not a reward model. Train one on preference pairs with "
@@ -57,11 +57,11 @@ class RewardModel:
         self._room = 0
 
     def room_for(self, answers: int) -> int:
-        """The bytes that scoring so many of the longest answers in one pass needs."""
+        """Returns the bytes that scoring so many of the longest answers in one pass needs."""
         image_processor, needs = self.spec.pretrained.image_processor, []
         for prompt in self._longest:
-            group = [answer.for_scoring() for answer in prompt.imagined_answers(answers, self._reserved)]
-            needs.append(self._footprint.measuring(pack(group, image_processor, share_prefixes=True)))
+            group = [answer.for_scoring() for answer in prompt.dummy_completions(answers, self._reserved)]
+            needs.append(self._footprint.inference_bytes(pack(group, image_processor, share_prefixes=True)))
         return max(needs)
 
     def load(self, policy: Engine, room: int) -> None:
@@ -72,7 +72,7 @@ class RewardModel:
         self._engine = None
 
     def __call__(self, answers: Answers) -> list[float | None]:
-        """None for an answer that its template cannot write, or that its context cannot hold."""
+        """Returns each answer's score, or None if the template cannot write it or the context cannot hold it."""
         assert self._engine
         seen, example_builder = self._prompts[answers.example], self.spec.example_builder
         replies = [reply.replace(GUARD, "") for reply in answers.replies]

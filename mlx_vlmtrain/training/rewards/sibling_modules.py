@@ -1,4 +1,4 @@
-"""The modules beside a file of reward functions."""
+"""Lets a file of reward functions import the modules beside it."""
 
 import importlib
 import sys
@@ -9,7 +9,7 @@ from types import ModuleType
 
 
 class SiblingModules:
-    """They are imported afresh for each run, and are its own: two folders may each have a helper.py."""
+    """Imports them afresh for each run, and keeps them apart, since two folders may each have a helper.py."""
 
     def __init__(self, folder: Path) -> None:
         importlib.invalidate_caches()
@@ -21,7 +21,7 @@ class SiblingModules:
 
     @contextmanager
     def importable(self) -> Iterator[None]:
-        """As they are for a script in that folder."""
+        """Makes them importable for a while, as they are for a script in that folder."""
         hidden, skips_bytecode = self._take(), sys.dont_write_bytecode
         sys.modules.update(self._modules)
         sys.path.insert(0, str(self._folder))
@@ -36,7 +36,7 @@ class SiblingModules:
             sys.modules.update(hidden)
 
     def _take(self) -> dict[str, ModuleType]:
-        """Out of `sys.modules`. A folder of data may have the name of an installed package."""
+        """Takes them out of `sys.modules`. A folder of data with the name of an installed package does not count."""
         paths = {name: getattr(sys.modules.get(name), "__path__", ()) for name in self._packages}
         own = self._names | {name for name, path in paths.items() if str(self._folder / name) in path}
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in own}

@@ -1,4 +1,4 @@
-"""Try users' rewards before the weights load, on a row's reference, a stray answer and an empty one."""
+"""Tries users' rewards before the weights load, on a row's reference, a stray answer and an empty one."""
 
 from contextlib import suppress
 from itertools import cycle, islice
@@ -28,26 +28,26 @@ def try_rewards(
     renderer: Renderer,
     example: Example,
     thinks: bool,
-    opening: str,
+    answer_prefix: str,
     group_size: int,
     steps: int,
 ) -> None:
     """Refuses a function that fails, and warns of one that does not prefer the reference.
 
-    `opening` is what the prompt has written of each answer.
+    `answer_prefix` is what the prompt has written of each answer.
     """
     row, vocabulary = example.conversation, renderer.vocabulary
     written = [[*vocabulary.encode(text).ids, min(renderer.stop_ids)] for text in (STRAY_ANSWER, "")]
     if row.is_answered:  # as the model would write it, which is the template's way
         sequence = renderer.tokenize(renderer.transcripts(row.turns, thinks)[-1], example.images)
         written.insert(0, sequence.ids[sequence.is_target].tolist())
-    samples = [_Sample((opening + vocabulary.decode(tokens[:-1])).strip(), tokens) for tokens in written]
+    samples = [_Sample((answer_prefix + vocabulary.decode(tokens[:-1])).strip(), tokens) for tokens in written]
 
-    stage = TrainerState(0, steps, 0.0)
+    trainer_state = TrainerState(0, steps, 0.0)
 
     def scores(reward: Reward, start: int) -> list[float | None]:
         texts, tokens = zip(*islice(cycle(samples), start, start + group_size))
-        return list(reward(Answers(example, texts, tokens, stage)))
+        return list(reward(Answers(example, texts, tokens, trainer_state)))
 
     paid: dict[Reward, np.ndarray] = {}
     for reward, weight in zip(composite.rewards, composite.weights):

@@ -1,4 +1,4 @@
-"""How a prompt's answers fared, in plain values that ranks can exchange, and the metrics that are logged of them."""
+"""Summarizes each group of rollouts in plain values that ranks can exchange, and makes the logged metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -61,6 +61,7 @@ def mean_reward(groups: Iterable[GroupStats]) -> float:
 
 
 def reward_metrics(groups: Sequence[GroupStats]) -> dict[str, Any]:
+    """Returns the metrics of an update or a validation, with one group's best and worst answer as `sample`."""
     rewards = [reward for stats in groups for reward in stats["rewards"]]
     metrics: dict[str, Any] = {
         "reward": mean_reward(groups),

@@ -1,4 +1,4 @@
-"""What is settled about sampling before the weights load: the prompts, the rewards, and that all of it fits."""
+"""Settles what rollouts need before the weights load: the prompts, the rewards, and that all of it fits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,11 +28,11 @@ class Prompt(NamedTuple):
     where: Place
     prompt: TokenSequence
     thinks: bool
-    opening: str  # the start of the answer that the template has written: the mark that opens its reasoning
+    answer_prefix: str  # what the template has written of the answer, which is the mark that opens its reasoning
 
 
 class RolloutPlan:
-    """A row is an index into `examples`."""
+    """Holds the prompts, the rewards and the memory plans of a run that samples. A row indexes `examples`."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class RolloutPlan:
         reward_model: AdapterFiles | None,
         steps: int,
     ) -> None:
-        """`network` is an outline with its tuning applied."""
+        """Tries the rewards, and refuses rows that cannot fit. `network` is tuned, and need not be evaluated."""
         example_builder, self.config, self.examples = spec.example_builder, config, examples
         self.objective = objective
         self.vocabulary = example_builder.renderer.vocabulary
@@ -59,7 +59,13 @@ class RolloutPlan:
         row = next((row for row, example in enumerate(examples) if example.conversation.is_answered), 0)
         tried = self.prompts[row]
         try_rewards(
-            self.reward, example_builder.renderer, examples[row], tried.thinks, tried.opening, config.group_size, steps
+            self.reward,
+            example_builder.renderer,
+            examples[row],
+            tried.thinks,
+            tried.answer_prefix,
+            config.group_size,
+            steps,
         )
         # A copy of whole weights is kept only if the loss needs it. That of adapters is small, and gives a KL curve.
         self.has_reference = bool(objective.beta) or bool(spec.tuning and spec.tuning.kind != "full")
@@ -71,15 +77,15 @@ class RolloutPlan:
         footprint.resident += config.batch_size * max(sum(map(footprint.held_bytes, own)) for own in crops)
         footprint.resident += footprint.trained * self.has_reference + (model.own_bytes if model else 0)
         # One answer has to fit. A group that does not is trained in parts, each with the prompt.
-        alone = [self.imagined(row, 1, most) for row in heaviest]
+        alone = [self.dummy_group(row, 1, most) for row in heaviest]
         self.memory = MemoryPlan(
             footprint, example_builder.image_processor, alone, config, other_work=model.room_for(1) if model else 0
         )
-        self._scoring = InferencePlan(
+        self._inference = InferencePlan(
             network, example_builder.capacity.context, footprint.resident, config.max_memory_gb
         )
         for row in heaviest:
-            self.sampling([row])
+            self.sampling_params([row])
 
     def engine_for(self, engine: Engine) -> Engine:
         """Returns the engine to train with, which has the logits that are sampled from, and any value head."""
@@ -87,34 +93,37 @@ class RolloutPlan:
         value_head = ScoreHead(width) if self.objective.needs_values else None
         return replace(engine, distribution=self.distribution, score_head=value_head)
 
-    def sampling(self, rows: Sequence[int]) -> tuple[SamplingParams, InferencePlan]:
-        """For all the answers to these rows at once, if they fit. Sample where the plan is `enforced`."""
+    def sampling_params(self, rows: Sequence[int]) -> tuple[SamplingParams, InferencePlan]:
+        """Plans to sample all the answers to these rows at once, if they fit. Sample inside the plan's `enforced`."""
         config = self.config
         asked = [self.prompts[row] for row in rows for _ in range(config.group_size)]
-        sampling = self._scoring.sampling(asked, config.max_completion_length, len(asked), "--max-completion-length")
-        return sampling._replace(temperature=config.temperature, allowed=self.distribution.allowed), self._scoring
+        params = self._inference.sampling_params(
+            asked, config.max_completion_length, len(asked), "--max-completion-length"
+        )
+        return params._replace(temperature=config.temperature, allowed=self.distribution.allowed), self._inference
 
-    def imagined(self, row: int, answers: int, tokens: int) -> Example:
-        return replace(self.examples[row], sequences=self.prompts[row].prompt.imagined_answers(answers, tokens))
+    def dummy_group(self, row: int, answers: int, tokens: int) -> Example:
+        """Returns the row with made-up answers of this many tokens, to measure a group before it exists."""
+        return replace(self.examples[row], sequences=self.prompts[row].prompt.dummy_completions(answers, tokens))
 
-    def peak(self, plan: BatchSampler, steps: int) -> tuple[int, int]:
-        """As `MemoryPlan.peak`, if every answer reached the limit."""
+    def peak(self, sampler: BatchSampler, steps: int) -> tuple[int, int]:
+        """Returns what `MemoryPlan.peak` does, supposing that every answer reaches the limit."""
         config, memory, model = self.config, self.memory, self.reward.model
         scoring = min(model.room_for(config.group_size), memory.room) if model else 0
         peaks, parts = [memory.footprint.resident + scoring], []
-        for rows in largest(self._asked, [plan.update(step) for step in range(1, steps + 1)]):
-            groups = [self.imagined(row, config.group_size, config.max_completion_length) for row in rows]
+        for rows in largest(self._asked, [sampler.update(step) for step in range(1, steps + 1)]):
+            groups = [self.dummy_group(row, config.group_size, config.max_completion_length) for row in rows]
             pieces = [
                 replace(group, sequences=tuple(run)) for group in groups for run in memory.split_group(group.sequences)
             ]
             split = memory.split(pieces, range(len(pieces)))
-            peaks += [self.sampling(rows)[1].peak, *map(memory.peak_of, split)]
+            peaks += [self.sampling_params(rows)[1].peak, *map(memory.peak_of, split)]
             parts.append(len(split))
         return max(peaks), max(parts)
 
 
 def _prompt(example: Example, spec: ModelSpec, config: TrainConfig) -> Prompt:
-    """The model thinks first if it is told to, if the row's own answer does, or if the starting adapter learned to."""
+    """Renders a row's prompt. The model thinks first if told to, or if the row's answer or a starting adapter does."""
     *history, answer = example.conversation.turns
     thinks = config.thinking or answer.thinks or bool(spec.adapter and spec.adapter.record.answers_think)
     prompt = spec.example_builder.prompt(history, example.images, thinks)
@@ -129,7 +138,7 @@ def _check_thinking(
     """Warns if thinking is asked for, by the setting or by a prompt's words, and the template does not give it."""
     renderer, turns = spec.example_builder.renderer, examples[0].conversation.turns[:-1]
     has_switch = renderer.prompt(turns, thinking=True) != renderer.prompt(turns, thinking=False)
-    if config.thinking and not has_switch and not prompts[0].opening:
+    if config.thinking and not has_switch and not prompts[0].answer_prefix:
         warn(
             f"--thinking has no effect, since the chat template of {spec.pretrained.name} has no way to turn thinking "
             "on. Ask for reasoning in the question or in --system, or use a thinking model such as Qwen3.5."

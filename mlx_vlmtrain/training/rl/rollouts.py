@@ -14,7 +14,7 @@ from ...data.batch_sampler import chunks
 from ...inference.engine import Engine
 from ...models.head import Output
 from ...objectives.base import Datum, Group, Rollout, kl_estimate, rollouts_of
-from ...runs.progress import CONTINUE
+from ...runs.record import CONTINUE
 from ...system.console import progress
 from ...system.signals import stop_point, stoppable
 from ..batch_source import BatchError, BatchSource, GlobalBatch, TrainingData
@@ -101,7 +101,7 @@ class RolloutSource(BatchSource):
         # An answer's random numbers depend on its place in the update, and so not on the rank that samples it.
         sources = (np.random.SeedSequence([plan.config.seed, draw, position]) for position in positions)
         seeds = [seed for source in sources for seed in source.generate_state(size, np.uint64).tolist()]
-        params, memory = plan.sampling(own)
+        params, memory = plan.sampling_params(own)
         with memory.enforced():
             completions = sorted(self._engine.complete(prompts, params._replace(seeds=seeds)))
         rollouts = [Rollout(prompts[done.prompt].continued(done.tokens), done.is_truncated) for done in completions]
@@ -117,7 +117,7 @@ class RolloutSource(BatchSource):
             index = indices[position]
             tokens = [rollout.sequence.ids[rollout.sequence.is_target].tolist() for rollout in group]
             written = (own if rollout.is_truncated else own[:-1] for own, rollout in zip(tokens, group))
-            texts = [(plan.prompts[index].opening + plan.vocabulary.decode(own)).strip() for own in written]
+            texts = [(plan.prompts[index].answer_prefix + plan.vocabulary.decode(own)).strip() for own in written]
             answers = Answers(plan.examples[index], texts, tokens, state)
             scores = plan.reward.scores(answers)
             for rollout, own in zip(group, scores):

@@ -142,7 +142,7 @@ def test_answers_do_not_depend_on_who_shares_the_batch(tiny, family):
         loaded.spec.example_builder.prompt(example.conversation.turns[:-1], example.images) for example in examples
     ]
     alone = [complete(engine, [prompt], SamplingParams(4))[0] for prompt in prompts]
-    assert complete(engine, prompts, SamplingParams(4, lanes=3)) == alone
+    assert complete(engine, prompts, SamplingParams(4, max_num_seqs=3)) == alone
 
 
 @each_kind_of_layer

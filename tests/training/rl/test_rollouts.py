@@ -41,12 +41,12 @@ def test_the_held_out_reward_rises(tiny, algorithm):
 def test_a_picture_is_encoded_once_and_a_prompt_is_computed_twice(tiny, monkeypatch, family):
     encoded = count_calls(monkeypatch, Network, "encode", lambda _, crops, *__: len(crops))
     passes = count_calls(monkeypatch, Network, "__call__", lambda _, batch, *__: len(batch.packing.image_slots))
-    lanes = count_calls(monkeypatch, Sampler, "_step", lambda sampler: len(sampler._answers))
+    num_seqs = count_calls(monkeypatch, Sampler, "_step", lambda sampler: len(sampler._answers))
     trainer = practise(tiny(family), prompts(), iters=1, cache=False, group_size=8)
     images = [image for example in trainer._run.data.train for image in example.images]
     assert sum(encoded) == sum(len(image.geometry.crops) for image in images)
     assert passes == [sum(image.geometry.tokens for image in images)] * 2
-    assert lanes[0] == 32 and len(lanes) <= 5
+    assert num_seqs[0] == 32 and len(num_seqs) <= 5
 
 
 def test_control_tokens_are_never_sampled_and_the_rest_as_often_as_training_thinks(tiny):

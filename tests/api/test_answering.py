@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.tokenizer import make_tokenizer
 
-from mlx_vlmtrain.inference.streaming import pieces, stripped
+from mlx_vlmtrain.api.answering import pieces, stripped
 
 TOKENIZERS = [make_tokenizer(family).backend_tokenizer for family in ("qwen2_vl", "llava")]
 
