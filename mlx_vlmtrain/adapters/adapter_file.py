@@ -1,4 +1,4 @@
-"""An adapter's folder: mlx-vlm's format, with our own record beside it in the same config."""
+"""This module writes and finds an adapter's folder. It is in mlx-vlm's format, with our metadata in the same config."""
 
 import os
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION, PART_VERSION, EXPORT_VERSION = 1, 1, 1
 RECORD_KEY = "mlx_vlmtrain"
-ASKING_SETTINGS = (  # those of Record that turn data into rows
+ASKING_SETTINGS = (  # the fields of AdapterMetadata that turn data into rows
     *("prompt", "system", "algorithm", "columns", "box_format", "box_frame"),
     *("ignore", "list_answers", "blank_images", "first_option"),
 )
@@ -42,28 +42,28 @@ ASKING_SETTINGS = (  # those of Record that turn data into rows
 
 @dataclass(frozen=True)
 class AdapterMetadata:
-    """All that is needed to use an adapter. Other programs' adapters say little of this."""
+    """Holds all that is needed to use an adapter. Other programs' adapters give only a little of it."""
 
     base_model: str | None = None
     base_revision: str | None = None
     base_digest: str | None = None  # of the weights of a base in a local folder, which has no revision
     model_type: str | None = None
-    quantization_bits: int | None = None  # applied at load
+    quantization_bits: int | None = None  # the quantization that was applied as the base was loaded
     max_image_tokens: int | None = None
     max_seq_length: int | None = None
     video_fps: float | None = None
     max_video_tokens: int | None = None
     image_settings: dict[str, Any] = field(default_factory=dict)
-    dtype: str | None = None  # that a GPU computed in, if not the model's own
+    dtype: str | None = None  # the dtype that a GPU computed in, if it was not the model's own
     system: str | None = None  # the message that training gave to rows without one
-    prompt: str | None = None  # the question, likewise
-    question: str | None = None  # that every training row asked, wherever it came from
-    system_of_rows: str | None = None  # the system message that every training row had, likewise
+    prompt: str | None = None  # the question that training gave to rows without one
+    question: str | None = None  # the question that every training row asked, wherever it came from
+    system_of_rows: str | None = None  # the system message that every training row had
     shows_options: bool | None = None  # whether training added a column of options to its questions, if it had one
-    answers_are_boxes: bool = False  # in every training row
-    answers_think: bool = False  # in some
-    classes: Sequence[str] = ()  # if its answers were a few labels
-    # How its data was read.
+    answers_are_boxes: bool = False  # true if that held for every training row
+    answers_think: bool = False  # true if some training answer had reasoning
+    classes: Sequence[str] = ()  # the labels, if the answers were a few of them
+    # These say how its data was read.
     algorithm: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
     subset: str | None = None
@@ -88,14 +88,14 @@ class AdapterMetadata:
 
 
 def write_export_record(folder: Path, record: AdapterMetadata) -> None:
-    """Writes how an export is to be asked. Its base and its precision are in its other files."""
+    """Records how an exported model is to be prompted. Its other files say what its base and its precision are."""
     others = ("base_model", "base_revision", "model_type", "quantization_bits", "image_settings")
     values = {name: value for name, value in asdict(record).items() if name not in others}
     write_json(folder / EXPORT_FILE, {"format_version": EXPORT_VERSION, **values})
 
 
 def read_export_record(folder: Path) -> AdapterMetadata:
-    """Returns an empty record for a folder that is no export of ours."""
+    """Returns an export's metadata, which is empty if we did not write the folder."""
     file = folder / EXPORT_FILE
     return _record_of(read_json(file), EXPORT_VERSION, file) if file.exists() else AdapterMetadata()
 
@@ -108,14 +108,14 @@ def _record_of(values: dict[str, Any], version: int, file: Path) -> AdapterMetad
 
 
 def recorded_settings(config: TrainConfig) -> dict[str, Any]:
-    """The settings that an adapter carries."""
+    """Returns those of a run's settings that are saved with its adapter."""
     return {
         name: value for name, value in usual_settings(config).items() if name in AdapterMetadata.__dataclass_fields__
     }
 
 
 def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: AdapterMetadata) -> None:
-    # mlx-vlm loads a full fine-tune strictly, so that holds the frozen tensors too.
+    # mlx-vlm loads a full fine-tune strictly, so that file holds the frozen tensors too.
     tensors = float_tensors(network) if tuning.kind == "full" else trained_tensors(network)
     if tuning.kind == "dora":
         tensors |= _lengths_beside_adapters(network, family, tuning)
@@ -145,7 +145,10 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
 
 
 def _lengths_beside_adapters(network: Network, family: Family, tuning: Tuning) -> Tensors:
-    """Where mlx-vlm has one layer for several of ours, its DoRA also spans those that have no adapter."""
+    """Returns DoRA's `m` for the linears that have no adapter, but are part of a layer that has one in mlx-vlm.
+
+    mlx-vlm joins several of our linears into one layer, and its DoRA needs the length of all of that layer's outputs.
+    """
     adapted = {family.their_name(path, "mlx") for path in tuning.adapted}
     return {
         f"{path}.m": mx.linalg.norm(linear.dense().astype(mx.float32), axis=1)
@@ -155,7 +158,7 @@ def _lengths_beside_adapters(network: Network, family: Family, tuning: Tuning) -
 
 
 def save_part(file: Path, part: nn.Module) -> None:
-    """What trains beside the network: users' loss terms, or a reward model's head."""
+    """Saves a module that trains beside the network: users' loss terms, or a reward model's head."""
     tensors = dict(tree_flatten(part.parameters()))
     if tensors:
         with replacing(file) as scratch:
@@ -163,6 +166,7 @@ def save_part(file: Path, part: nn.Module) -> None:
 
 
 def read_part(file: Path) -> Tensors:
+    """Returns the tensors that `save_part` wrote, or none if there is no such file."""
     if not file.exists():
         return {}
     tensors = read_tensors(file)
@@ -173,7 +177,7 @@ def read_part(file: Path) -> Tensors:
 
 
 def read_head(folder: Path, width: int | None = None) -> Tensors:
-    """`width` is that of the model's hidden states, if it is known."""
+    """Returns a reward model's head, and checks it against the `width` of the hidden states if that is given."""
     tensors = read_part(folder / HEAD_FILE)
     if tensors.keys() != {"weight", "bias"}:
         raise InputError(f"{folder / HEAD_FILE} is missing or damaged. Copy the reward model's whole folder.")
@@ -196,7 +200,7 @@ def save_tensors(file: Path, tensors: dict[str, mx.array], metadata: dict[str, s
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """Ours, mlx-vlm's or PEFT's."""
+    """Names an adapter's files and holds its config. We, mlx-vlm or PEFT may have written them."""
 
     weights_file: Path
     config_file: Path
@@ -213,6 +217,7 @@ class AdapterFiles:
 
 
 def find_adapter(path: str | os.PathLike[str], flag: str = "--adapter-path") -> AdapterFiles:
+    """Reads the config of the adapter at a folder or a weights file. Errors name `flag` as what gave the path."""
     given = Path(path).expanduser()
     folder = given.parent if given.is_file() else given
     config_file = folder / CONFIG_FILE

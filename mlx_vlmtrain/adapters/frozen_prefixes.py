@@ -32,7 +32,10 @@ class _RecordingStream(Stream):
 
 
 class FrozenPrefixes:
-    """Stores KV caches beside the image features, in up to `allowance` bytes, as features cost more to make again."""
+    """Gives the KV cache of each image prefix, and stores it beside the image features.
+
+    It stores at most `allowance` bytes, which leaves room for the features, since those cost more to compute again.
+    """
 
     def __init__(self, network: Network, image_processor: ImageProcessor, features: Features, allowance: int) -> None:
         self._network, self._image_processor, self._features = network, image_processor, features

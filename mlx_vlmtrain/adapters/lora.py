@@ -64,6 +64,7 @@ class LoRALinear(nn.Module):
         return self.dropout(x, self.number) if self.dropout and self.training else x
 
     def added(self, y: mx.array, x: mx.array) -> mx.array:
+        """Returns `y` plus the adapter's output for `x`."""
         # Scaling the narrow side, and adding within the product, spares two passes over the wide side.
         a, b = self._cast(x.dtype)
         narrow = (x @ a) * self.scale  # (tokens, rank)

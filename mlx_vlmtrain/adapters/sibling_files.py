@@ -23,6 +23,7 @@ _PROBE = [
 
 
 def check_sibling_files(pretrained: Pretrained, adapter: AdapterFiles | None, ignore: Sequence[str]) -> None:
+    """Raises if such a file would change the results, and warns of the others. `ignore` is --ignore."""
     unused_inputs = UnusedInputs(ignore)
     is_one_folder = adapter is not None and adapter.folder.resolve() == pretrained.folder
     if pretrained.revision is None and pretrained.has_weights and not is_one_folder:

@@ -1,4 +1,4 @@
-"""What is trained: which layers get adapters, and which parts train whole."""
+"""This module decides what is trained, and sets a network up for it: some layers get adapters, and some train whole."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +23,8 @@ from .lora import DoRALinear, ExpertLoRA, LoRALinear, TokenDropout
 
 @dataclass(frozen=True)
 class Tuning:
+    """Describes what trains, and the adapters' settings. It holds no tensors."""
+
     kind: str  # lora, dora or full
     rank: int
     scale: float
@@ -32,6 +34,7 @@ class Tuning:
 
 
 def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuning:
+    """Returns the tuning that the settings ask for, in a run that starts from the base model."""
     whole = ["projector"] if config.train_projector else []
     top, settings = _top_layers(config, network), usual_settings(config)
     kind, rank = settings["train_type"], settings["lora_rank"]
@@ -45,7 +48,7 @@ def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuni
 
 
 def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family, network: Network) -> Tuning:
-    """A starting adapter's tuning, which `file` describes, plus whatever else `config` asks to train."""
+    """Returns a starting adapter's tuning, which `file` describes, plus whatever else `config` asks to train."""
     given = changed_settings(config)
     fixed = {"train_type": saved.kind, "lora_rank": saved.rank, "lora_alpha": saved.scale * saved.rank}
     for name, value in fixed.items():
@@ -64,7 +67,7 @@ def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family
 
 
 def _top_layers(config: TrainConfig, network: Network) -> list[str]:
-    """Those that --num-layers chooses; none if it sets no limit."""
+    """Returns the paths of the decoder layers that --num-layers chooses, or none if it sets no limit."""
     count = len(network.decoder.layers)
     if config.num_layers is None or config.num_layers == -1:
         return []
@@ -74,6 +77,7 @@ def _top_layers(config: TrainConfig, network: Network) -> list[str]:
 
 
 def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vision: bool, top: list[str]) -> list[str]:
+    """Returns the paths of the linears that get adapters: those that `targets` match, or else the usual ones."""
     candidates = {
         path: module
         for path, module in linears(network).items()
@@ -101,7 +105,7 @@ def _adapted_paths(network: Network, family: Family, targets: Sequence[str], vis
             )
         chosen |= matched
     if chosen.isdisjoint(in_tower):
-        chosen.update(in_tower)  # the targets spoke of the decoder alone
+        chosen.update(in_tower)  # the targets name only the decoder's layers, and the tower trains too
     return [path for path in allowed if path in chosen]
 
 
@@ -115,7 +119,7 @@ def apply_tuning(network: Network, tuning: Tuning, seed: int = 0) -> None:
     """Leaves exactly the tuned tensors trainable, in float32. The network's output does not change."""
     whole = tuning.whole
     if "lm_head" in network and tuning.kind == "full" and "decoder" in whole:
-        whole = (*whole, "lm_head")  # the weights may hold a head that the config, and so an outline, lacks
+        whole = (*whole, "lm_head")  # the weights may hold a head that the config, and so a lazy network, lacks
     elif "lm_head" not in network and "lm_head" in (*whole, *tuning.adapted):
         _untie_head(network)
     network.freeze()
@@ -150,7 +154,10 @@ def apply_tuning(network: Network, tuning: Tuning, seed: int = 0) -> None:
 
 
 def _untie_head(network: Network) -> None:
-    """PEFT tunes a tied head apart from the embedding. The two share their arrays until one is replaced."""
+    """Gives a tied head a module of its own, since PEFT tunes it apart from the embedding.
+
+    The two share their arrays until one of them is replaced.
+    """
     table = network.decoder.embed_tokens
     network.lm_head = head = Linear(table.inputs, table.outputs)
     dict.update(head, table)
@@ -163,6 +170,7 @@ def adapters(network: Network) -> dict[str, LoRALinear]:
 
 @contextmanager
 def without_adapters(network: Network) -> Iterator[None]:
+    """Swaps each adapter for the linear that it wraps, so that the block runs the base model."""
     wrapped = adapters(network)
     if wrapped:
         network.update_modules(tree_unflatten([(path, adapter.linear) for path, adapter in wrapped.items()]))
@@ -174,7 +182,7 @@ def without_adapters(network: Network) -> Iterator[None]:
 
 
 def attach_dropout(network: Network, rate: float) -> TokenDropout:
-    """To the decoder's adapters."""
+    """Gives the decoder's adapters one dropout, and returns it so that the caller can prepare it for each batch."""
     dropout = TokenDropout(rate)
     for number, (path, adapter) in enumerate(adapters(network).items()):
         if path.startswith("decoder."):
@@ -187,7 +195,7 @@ def trained_tensors(network: Network) -> Tensors:
 
 
 def base_tensors(network: Network) -> Tensors:
-    """Those that tuning leaves as they were loaded, under the names that they have without adapters."""
+    """Returns the tensors that tuning leaves as they were loaded, under the names that they have without adapters."""
     with without_adapters(network):
         trained = trained_tensors(network)
         return {name: tensor for name, tensor in tree_flatten(network.parameters()) if name not in trained}
@@ -198,6 +206,8 @@ def set_tensors(network: Network, tensors: Tensors) -> None:
 
 
 def materialize(network: Network) -> None:
-    """Evaluates a module at a time: DoRA's norms and float32 copies each pass through a whole weight."""
+    """Evaluates the tensors one module at a time, since DoRA's norms and float32 copies each pass through a whole
+    weight.
+    """
     for module in network.modules():
         mx.eval([value for value in module.values() if isinstance(value, mx.array)])

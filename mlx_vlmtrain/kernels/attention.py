@@ -19,8 +19,8 @@ from . import device
 from .split import split
 
 FEW_QUERIES = 8  # under a gradient, Metal sends this many or fewer to a kernel that then throws
-WASTE = 2  # a stack may compute this many times the scores that its members would alone,
-SCORES_PER_CALL = 2**15  # and this many more for each call that it saves
+WASTE = 2  # a stack may compute this many times the scores that its members would alone
+SCORES_PER_CALL = 2**15  # it may compute this many more for each call that it saves
 
 
 def plain_attend(q: mx.array, k: mx.array, v: mx.array, causal: bool = False) -> mx.array:
@@ -33,10 +33,10 @@ def plain_attend(q: mx.array, k: mx.array, v: mx.array, causal: bool = False) ->
 
 
 def attend(q: mx.array, k: mx.array, v: mx.array, causal: bool = False, mask: mx.array | None = None) -> mx.array:
-    """Returns attention over arrays of (batch, tokens, heads, dim). With `causal`, the queries are the keys' last
-    tokens.
+    """Returns attention over arrays of (batch, tokens, heads, dim).
 
-    Under a gradient, Metal does not fuse a call that has a `mask`, so keep that to a small block.
+    With `causal`, the queries belong to the last of the keys' tokens. Under a gradient, Metal does not fuse a call that
+    has a `mask`, so keep that to a small block.
     """
     q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
     _, heads, queries, dim = q.shape
@@ -53,6 +53,7 @@ def attend(q: mx.array, k: mx.array, v: mx.array, causal: bool = False, mask: mx
 
 
 def _few_queries(q: mx.array, k: mx.array, v: mx.array, scale: float, causal: bool) -> mx.array:
+    """Attends with plain matrix products, for the few queries on which Metal's fused gradient throws."""
     dtype = v.dtype
     # In float32, as the fused kernel is: Qwen2's scores are large, and 16 bits would round their differences away.
     q, k, v = (x.astype(mx.float32) for x in (q, k, v))

@@ -1,9 +1,9 @@
 """This module computes attention in which a query sees a sliding window, or also the rest of its own picture.
 
-One mask over the whole row would say both, but under a gradient Metal fuses no call that has a mask array, and keeps
-every score. So the queries are sorted by what they see:
+One mask over the whole sequence could express both, but under a gradient Metal fuses no call that has a mask array, and
+keeps every score. So the queries are sorted by what they see:
 
-    text within the first window    causal, stacked with other rows       fused
+    text within the first window    causal, stacked with other sequences  fused
     a picture that sees all before  no mask, up to the picture's end      fused
     the rest, a block at a time     a mask of the block and its window    checkpointed
 
@@ -40,7 +40,7 @@ CAUSAL = AttentionWindow()
 
 
 class Band(NamedTuple):
-    """Is a `Span` in which each query sees the keys from its `first` to its `last`."""
+    """Adds to a `Span` the first and the last key that each of its queries sees."""
 
     span: Span
     first: np.ndarray
@@ -54,6 +54,8 @@ class Band(NamedTuple):
 
 
 class _Piece(NamedTuple):
+    """Holds the queries and keys of one attention call: a whole picture, or a block of other queries."""
+
     queries: np.ndarray
     keys: np.ndarray
     visible: np.ndarray | None  # (queries, keys); None if all are, or if it is causal

@@ -38,21 +38,12 @@ def cross_entropy(logits: mx.array, labels: mx.array) -> mx.array:
     return loss(logits)
 
 
-def plain_head_losses(head: nn.Module, hidden: mx.array, labels: mx.array) -> mx.array:
-    return cross_entropy(head(hidden), labels)
-
-
-def head_losses(head: nn.Module, hidden: mx.array, labels: mx.array) -> mx.array:
-    """Maps hidden states (tokens, width) and labels (tokens,) to their cross-entropy (tokens,)."""
-    return chunked_losses(head, hidden, cross_entropy, labels)
-
-
 def chunked_losses(head: nn.Module, hidden: mx.array, loss: TokenLoss, *columns: mx.array) -> mx.array:
     """Equals `loss(head(hidden), *columns)`, with one chunk's logits in use at a time, in either pass.
 
-    The `columns` get no gradient. Each chunk depends on the one before, or MLX would compute them side by side. It
-    still allocates ahead of what it computes. Under a gradient, `device.paced` stops that: evaluating here would keep
-    every array of the forward pass.
+    The `columns` get no gradient. Each chunk depends on the one before, or MLX would compute them side by side. MLX
+    still allocates ahead of what it computes. With no gradient, evaluating each chunk stops that. Under a gradient,
+    `device.paced` does, since evaluating here would keep every array of the forward pass.
     """
 
     def losses_of(chunk: mx.array, *rest: mx.array) -> mx.array:
@@ -71,6 +62,7 @@ def _chunks(*arrays: mx.array) -> Iterator[list[mx.array]]:
 
 
 def _losses_in_turn(losses_of: TokenLoss, hidden: mx.array, columns: Sequence[mx.array]) -> mx.array:
+    """Computes the losses one chunk after another, and prepares nothing for a gradient."""
     losses: list[mx.array] = []
     for chunk, *rest in _chunks(hidden, *columns):
         if losses and device.is_gradient_free():
@@ -80,7 +72,10 @@ def _losses_in_turn(losses_of: TokenLoss, hidden: mx.array, columns: Sequence[mx
 
 
 def _frozen_head_losses(losses_of: TokenLoss, hidden: mx.array, columns: Sequence[mx.array]) -> mx.array:
-    """Takes the gradient while the logits exist, and keeps only that. So it takes two products, and not three."""
+    """Takes each chunk's gradient while its logits exist, and keeps only that.
+
+    The logits are then never made again, so the head costs two matrix products instead of three.
+    """
     values: list[mx.array] = []
     gradients: list[mx.array] = []
     for chunk, *rest in _chunks(mx.stop_gradient(hidden), *columns):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -22,6 +22,15 @@ _gradient_free = ContextVar("gradient_free", default=False)
 _backward_unlikely = ContextVar("backward_unlikely", default=False)
 
 
+@contextmanager
+def _setting(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 def on_gpu() -> bool:
     """Returns whether to take the GPU's code paths: there is one, or one is assumed for planning."""
     return _assumed_gpu.get() or has_gpu()
@@ -31,14 +40,9 @@ def has_gpu() -> bool:
     return mx.default_device().type == mx.DeviceType.gpu
 
 
-@contextmanager
-def assuming_gpu(assumed: bool = True) -> Iterator[None]:
+def assuming_gpu(assumed: bool = True) -> AbstractContextManager[None]:
     """Plans, on any machine, what Metal would do. Nothing that is built inside may be run."""
-    token = _assumed_gpu.set(assumed)
-    try:
-        yield
-    finally:
-        _assumed_gpu.reset(token)
+    return _setting(_assumed_gpu, assumed)
 
 
 def name() -> str:
@@ -49,6 +53,7 @@ def name() -> str:
 
 @cache
 def advise_once() -> None:
+    """Tells the user, once in a process, if this CPU's matrix products will be slow for want of a BLAS."""
     if blas.ADVICE and not on_gpu():
         say(blas.ADVICE)
 
@@ -122,28 +127,18 @@ def paced(room: int) -> Iterator[None]:
         mx.set_memory_limit(before)
 
 
-@contextmanager
-def gradient_free() -> Iterator[None]:
+def gradient_free() -> AbstractContextManager[None]:
     """Promises that nothing inside is differentiated, which allows code paths that have no gradient."""
-    token = _gradient_free.set(True)
-    try:
-        yield
-    finally:
-        _gradient_free.reset(token)
+    return _setting(_gradient_free, True)
 
 
 def is_gradient_free() -> bool:
     return _gradient_free.get()
 
 
-@contextmanager
-def backward_unlikely(unlikely: bool = True) -> Iterator[None]:
+def backward_unlikely(unlikely: bool = True) -> AbstractContextManager[None]:
     """Skips the preparations for a backward pass. One that comes all the same is slower, but correct."""
-    token = _backward_unlikely.set(unlikely)
-    try:
-        yield
-    finally:
-        _backward_unlikely.reset(token)
+    return _setting(_backward_unlikely, unlikely)
 
 
 def expects_backward() -> bool:

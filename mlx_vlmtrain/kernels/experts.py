@@ -11,9 +11,10 @@ def plain_expert_product(x: mx.array, weight: mx.array, experts: mx.array) -> mx
 
 
 def expert_product(x: mx.array, weight: mx.array | Packed, experts: mx.array) -> mx.array:
-    """Maps (rows, inputs), (all experts, outputs, inputs) and (rows,) in rising order to (rows, outputs).
+    """Returns each row of `x` (rows, inputs) times its expert's matrix, as (rows, outputs).
 
-    Rows of one expert lie together, so its matrix is read once. A packed one is never unpacked, in either pass.
+    `weight` is (all experts, outputs, inputs), and `experts` is (rows,) in rising order. So the rows of one expert lie
+    together, and its matrix is read once. A quantized weight is never unpacked, in either pass.
     """
     rows = x[:, None]
     if isinstance(weight, Packed):

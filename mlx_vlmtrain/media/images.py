@@ -28,8 +28,6 @@ from .image_sources import (
     spool,
 )
 
-__all__ = ["ImageInfo", "ImageSource", "image_source", "video_source"]
-
 _EMBEDDED, _PIL_IMAGE = "the embedded image", "the PIL image"
 _FORMS = "give a path, a file://, data: or http(s) URL, bytes or a PIL image"
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]{1,20})://")

@@ -1,4 +1,7 @@
-"""What a row is about, whatever its place in the data, its files' names, its answer or the model."""
+"""This module computes the digests that identify a row's pictures, and all the rows of a run.
+
+A digest depends on content alone, so it stays the same when rows move or their files are renamed.
+"""
 
 import re
 from collections.abc import Mapping, Sequence, Set
@@ -22,7 +25,7 @@ def pictures_of(example: Example) -> list[str]:
 
 
 def files_of(example: Example) -> list[str]:
-    """Returns the same, except that a page stands for its whole document, and a part for its whole clip."""
+    """Returns what `pictures_of` does, except that a page stands for its document, and a part for its clip."""
     return [digest for image in example.images for digest in files_in(image)] or [_questions_digest(example)]
 
 
@@ -33,6 +36,20 @@ def files_in(image: PlacedImage) -> list[str]:
     if isinstance(source, FrameList) or first_page(source) > 1:
         return [_digest(file) for file in source.files]
     return [image.info.digest]
+
+
+def data_digest(examples: Sequence[Example], config: TrainConfig) -> str:
+    """Returns a digest of all that a run learns from. With rollouts, that includes what only the rewards read."""
+    seen = examples_digest(examples)
+    if not objective_named(config.algorithm).needs_rollouts:
+        return seen
+    digest, reads_columns = xxhash.xxh3_64(seen.encode()), has_own_rewards(config)
+    for row in (example.conversation for example in examples):
+        # The prompt counts by its tokens and pixels, so that its pictures may move.
+        cells = {name: cell for name, cell in row.fields.items() if reads_columns and name not in row.prompt_columns}
+        boxes = row.annotation and (row.annotation.boxes, row.annotation.crowds)
+        digest.update(ascii((row.is_answered, row.other_answers, boxes, _content(cells))).encode())
+    return f"{len(examples)} rows, {digest.hexdigest()}"
 
 
 def _pictures_in(image: PlacedImage) -> list[str]:
@@ -48,25 +65,8 @@ def _digest(source: ImageSource) -> str:
     return remembered_digest(source, source.stamp())
 
 
-# JOINED: What tells one run's rows from another's.
-
-
-def data_digest(examples: Sequence[Example], config: TrainConfig) -> str:
-    """Of all that a run learns from. Rewards read more of a row than the model sees."""
-    seen = examples_digest(examples)
-    if not objective_named(config.algorithm).needs_rollouts:
-        return seen
-    digest, reads_columns = xxhash.xxh3_64(seen.encode()), has_own_rewards(config)
-    for row in (example.conversation for example in examples):
-        # The prompt counts by its tokens and pixels, so that its pictures may move.
-        cells = {name: cell for name, cell in row.fields.items() if reads_columns and name not in row.prompt_columns}
-        boxes = row.annotation and (row.annotation.boxes, row.annotation.crowds)
-        digest.update(ascii((row.is_answered, row.other_answers, boxes, _content(cells))).encode())
-    return f"{len(examples)} rows, {digest.hexdigest()}"
-
-
 def _content(cell: Any) -> Any:
-    """The same in every process, as a cell's `repr` need not be."""
+    """Returns a cell in a form that prints alike in every process, which its own `repr` may not."""
     if cell is None or isinstance(cell, str | bytes | int | float):
         return cell
     if isinstance(cell, Mapping):

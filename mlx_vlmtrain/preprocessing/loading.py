@@ -1,4 +1,8 @@
-"""Reads one source of a run, under the run's settings and its own."""
+"""This module reads and checks every source of a run or an evaluation, and stops at bad rows.
+
+`load_data` does that for training, and `load_held_out` for scoring. Each source is read under the run's settings and
+its own, and its rows are then built into examples.
+"""
 
 import tempfile
 from collections import Counter
@@ -23,88 +27,14 @@ from ..system.console import counted, warn
 from ..system.files import replacing
 from .prepare import Prepared, count_rows, describe_bad_rows, prepare, tell_apart
 
+# A source's own value for one of these gets a warning if no row needed it.
 _MAY_BE_IDLE = ("prompt", "system", "box_format", "box_frame", "list_answers", "blank_images", "first_option")
-
-
-def read_options(config: TrainConfig) -> ReadOptions:
-    shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
-    return ReadOptions(
-        **shared,
-        row_kind=_row_kind(objective_named(config.algorithm)),
-        guesses_answer=needs_references(config),
-        passes_columns=has_own_rewards(config),
-        unpack_dir=cache_folder(config),
-    )
-
-
-def _row_kind(objective: type[Objective]) -> RowKind:
-    if objective.needs_pairs:
-        return RowKind.REWARD if objective.trains_reward_model else RowKind.PREFERENCE
-    return RowKind.PROMPT_ONLY if objective.needs_rollouts else RowKind.SUPERVISED
-
-
-def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions:
-    """What `config` says, and else what the adapter's run did."""
-    options = read_options(config)
-    learned_from_pairs = options.row_kind is RowKind.SUPERVISED and record.objective.needs_pairs
-    return replace(
-        options,
-        prompt=record.prompt if config.prompt is None else config.prompt,
-        system=record.usual_system if config.system is None else config.system,
-        box_format=config.box_format or record.box_format,
-        box_frame=config.box_frame or record.box_frame,
-        inherits_box_format=not config.box_format,
-        ignore=(*record.ignore, *config.ignore),
-        list_answers=config.list_answers or record.list_answers,
-        blank_images=config.blank_images or record.blank_images,
-        first_option=record.first_option if config.first_option is None else config.first_option,
-        row_kind=RowKind.PREFERENCE if learned_from_pairs else options.row_kind,
-        trained_with_options=record.shows_options,
-        trained_columns=record.columns,
-        trained_subset=record.subset,
-    )
-
-
-def read_source(given: DataSource, name: str, options: ReadOptions, is_mixed: bool, validation: bool = False) -> Source:
-    """Its `used_options` are those of the run's that it needed."""
-    own = {key: value for key, value in own_settings(given).items() if key in ReadOptions.__dataclass_fields__}
-    if is_mixed:  # the run's columns and box format are for whichever sources have a use for them
-        columns = {**options.trained_columns, **options.columns}
-        options = replace(options, columns={}, trained_columns=columns, inherits_box_format="box_format" not in own)
-    own_and_shared: dict[str, Any] = {
-        "columns": {**options.columns, **given.columns},
-        "ignore": (*options.ignore, *given.ignore),
-    }
-    options = replace(options, **own | own_and_shared)
-    try:
-        source = read(given.data, options, validation=validation)
-        if given.val_data:
-            source.validation = read(given.val_data, replace(options, split=None), validation=True)
-    except InputError as error:
-        if not is_mixed or name in str(error):
-            raise
-        raise InputError(f"In the source {name}: {error}") from error
-    for setting in _MAY_BE_IDLE:
-        if own.get(setting) and setting not in source.used_options:
-            source.unused_inputs.remark(f"The {setting} of the source {name} has no effect.")
-    for part in filter(None, (source, source.validation)):
-        part.used_options = part.used_options.difference(own)
-        if is_mixed:
-            _name_places(part, name)
-    return source
-
-
-def _name_places(source: Source, name: str) -> None:
-    """Two sources may each have a train.jsonl."""
-    source.rows = [row if row.where.file == name else replace(row, where=row.where.within(name)) for row in source.rows]
-    source.bad = [row if row.where.file == name else replace(row, where=row.where.within(name)) for row in source.bad]
-
-
-# JOINED: Read and check every source of a run or an evaluation, and stop at bad rows.
 
 
 @dataclass(frozen=True, eq=False)
 class LoadedSource:
+    """Holds the examples of one source, and its weight in the mix."""
+
     name: str
     description: str
     weight: float
@@ -115,15 +45,15 @@ class LoadedSource:
 
 @dataclass(frozen=True)
 class LoadedData:
-    """A run's rows, before any are held out."""
+    """Holds a run's examples, before any are held out for validation."""
 
     name: str
     sources: list[LoadedSource]
-    validation: list[Example] | None  # that was given for all sources
+    validation: list[Example] | None  # the validation data that was given for all sources
     validation_names: list[str]
-    skipped: int  # bad rows
+    skipped: int  # the number of bad rows
     changes: Counter[str]
-    files: list[Path]  # that were read
+    files: list[Path]  # the files that were read
     used_options: frozenset[Used]
     warnings: list[str]
 
@@ -135,7 +65,7 @@ class LoadedData:
 
     @property
     def undivided(self) -> list[LoadedSource]:
-        """The sources that validation rows have to be taken from."""
+        """Returns the sources that came with no validation data, so that some of their rows have to be held out."""
         return [source for source in self.sources if self.validation is None and source.validation is None]
 
 
@@ -236,7 +166,10 @@ def load_data(
 def load_held_out(
     data: Any, example_builder: ExampleBuilder, config: TrainConfig, options: ReadOptions, validation: bool = True
 ) -> tuple[list[Example], Sequence[Path]]:
-    """Rows that are only to be scored, and their files. Of data with splits, `validation` takes the held-out one."""
+    """Returns the examples that are only to be scored, and their files.
+
+    With `validation`, data that has splits gives its held-out one.
+    """
     given, options = as_sources(data), replace(options, purpose=Purpose.EVALUATE)
     sources = [
         read_source(item, name, options, len(given) > 1, validation) for item, name in zip(given, source_names(given))
@@ -250,6 +183,83 @@ def load_held_out(
     return [example for part in parts for example in part.examples], [file for item in sources for file in item.files]
 
 
+def read_options(config: TrainConfig) -> ReadOptions:
+    shared = {name: value for name, value in vars(config).items() if name in ReadOptions.__dataclass_fields__}
+    return ReadOptions(
+        **shared,
+        row_kind=_row_kind(objective_named(config.algorithm)),
+        guesses_answer=needs_references(config),
+        passes_columns=has_own_rewards(config),
+        unpack_dir=cache_folder(config),
+    )
+
+
+def _row_kind(objective: type[Objective]) -> RowKind:
+    if objective.needs_pairs:
+        return RowKind.REWARD if objective.trains_reward_model else RowKind.PREFERENCE
+    return RowKind.PROMPT_ONLY if objective.needs_rollouts else RowKind.SUPERVISED
+
+
+def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions:
+    """Returns the options that `config` gives, and for the rest those with which the adapter's run read its data."""
+    options = read_options(config)
+    learned_from_pairs = options.row_kind is RowKind.SUPERVISED and record.objective.needs_pairs
+    return replace(
+        options,
+        prompt=record.prompt if config.prompt is None else config.prompt,
+        system=record.usual_system if config.system is None else config.system,
+        box_format=config.box_format or record.box_format,
+        box_frame=config.box_frame or record.box_frame,
+        inherits_box_format=not config.box_format,
+        ignore=(*record.ignore, *config.ignore),
+        list_answers=config.list_answers or record.list_answers,
+        blank_images=config.blank_images or record.blank_images,
+        first_option=record.first_option if config.first_option is None else config.first_option,
+        row_kind=RowKind.PREFERENCE if learned_from_pairs else options.row_kind,
+        trained_with_options=record.shows_options,
+        trained_columns=record.columns,
+        trained_subset=record.subset,
+    )
+
+
+def read_source(given: DataSource, name: str, options: ReadOptions, is_mixed: bool, validation: bool = False) -> Source:
+    """Reads one source, whose own settings override `options`. `is_mixed` says that the run has other sources too.
+
+    The result's `used_options` leave out the source's own settings, so they say which of the run's were needed.
+    """
+    own = {key: value for key, value in own_settings(given).items() if key in ReadOptions.__dataclass_fields__}
+    if is_mixed:  # the run's columns and box format are for whichever sources have a use for them
+        columns = {**options.trained_columns, **options.columns}
+        options = replace(options, columns={}, trained_columns=columns, inherits_box_format="box_format" not in own)
+    own_and_shared: dict[str, Any] = {
+        "columns": {**options.columns, **given.columns},
+        "ignore": (*options.ignore, *given.ignore),
+    }
+    options = replace(options, **own | own_and_shared)
+    try:
+        source = read(given.data, options, validation=validation)
+        if given.val_data:
+            source.validation = read(given.val_data, replace(options, split=None), validation=True)
+    except InputError as error:
+        if not is_mixed or name in str(error):
+            raise
+        raise InputError(f"In the source {name}: {error}") from error
+    for setting in _MAY_BE_IDLE:
+        if own.get(setting) and setting not in source.used_options:
+            source.unused_inputs.remark(f"The {setting} of the source {name} has no effect.")
+    for part in filter(None, (source, source.validation)):
+        part.used_options = part.used_options.difference(own)
+        if is_mixed:
+            _name_places(part, name)
+    return source
+
+
+def _name_places(source: Source, name: str) -> None:
+    """Puts the source's name before each row's place, since two sources may each have a train.jsonl."""
+    source.rows = [row if row.where.file == name else replace(row, where=row.where.within(name)) for row in source.rows]
+    source.bad = [row if row.where.file == name else replace(row, where=row.where.within(name)) for row in source.bad]
+
+
 def _prepare(source: Source, example_builder: ExampleBuilder, config: TrainConfig) -> Prepared:
     is_sampled = objective_named(config.algorithm).needs_rollouts
     reserved = config.max_completion_length if is_sampled else 0
@@ -260,7 +270,7 @@ def _prepare(source: Source, example_builder: ExampleBuilder, config: TrainConfi
 
 
 def _require_use(config: TrainConfig, sources: Sequence[Source]) -> None:
-    """These say what is to be learned, so if nothing needs them, something else would be."""
+    """Raises if no row needed --box-format or a role of --columns, since the run would learn something else."""
     used = {name for source in sources for name in source.used_options}
     if not any(source.rows for source in sources):  # the report of bad rows says more
         return
@@ -277,7 +287,7 @@ def _require_use(config: TrainConfig, sources: Sequence[Source]) -> None:
 
 
 def _require_classes(sources: Sequence[Source], common: Source | None) -> None:
-    """Where answers are optional, the pictures of a single class are read as having none."""
+    """Raises if training has class folders and validation has no answers, which is how one lone folder is read."""
     for source in (source for source in sources if source.is_classes):
         held = source.validation or common
         if held and held.rows and not any(row.is_answered for row in held.rows):
@@ -288,7 +298,7 @@ def _require_classes(sources: Sequence[Source], common: Source | None) -> None:
 
 
 def _require_boxes(sources: Sequence[Source]) -> None:
-    """A tool's labels for whole pictures may have been taken for pictures with no objects."""
+    """Raises if no picture has a box, as when a tool's labels for whole pictures were taken for empty ones."""
     annotations = [row.annotation for source in sources for row in source.rows if row.annotation]
     if annotations and not any(own.boxes or own.crowds for own in annotations):
         source = next(source for source in sources if any(row.annotation for row in source.rows))
@@ -304,7 +314,7 @@ def _warnings(sources: Sequence[Source]) -> list[str]:
 
 
 def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) -> None:
-    """Stops, or warns if bad rows may be skipped and others remain."""
+    """Raises with the report of bad rows. It only warns if they may be skipped, and other rows remain."""
     bad = [row for part in parts for row in part.bad]
     report = f"{describe_bad_rows(bad)}\n{_save_list(bad, cache_dir)}\n" if bad else ""
     for part in parts:
@@ -317,13 +327,16 @@ def _report(parts: list[Prepared], skip_bad_rows: bool, cache_dir: Path | None) 
 
 
 def _save_list(bad: list[BadRow], cache_dir: Path | None) -> str:
-    """Says where the list is: not in the run's folder, which a failed check should not create."""
+    """Saves the list of bad rows, and returns a sentence that says where.
+
+    It goes in the cache, since a failed check should not create the run's folder.
+    """
     text = "".join(f"{row}\n" for row in bad).encode(errors="backslashreplace")
     file = (cache_dir or Path(tempfile.gettempdir())) / f"bad-rows-{xxhash.xxh3_64_hexdigest(text)[:8]}.txt"
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as scratch:
             scratch.write_bytes(text)
-    except OSError as error:  # which must not hide the report
+    except OSError as error:  # this must not hide the report itself
         return f"The whole list cannot be written to {file} ({error.strerror}). Give another --cache-dir."
     return f"The whole list is in {file}"

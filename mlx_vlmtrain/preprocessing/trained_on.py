@@ -24,7 +24,7 @@ from .digests import files_in, pictures_of
 FORMAT_VERSION = 1
 ClipRange = tuple[str, float, float | None]  # a clip's digest, and the seconds at which a part of it starts and ends
 
-# These tune the search for copies.
+# These tune the search for copies, which `copies_among` describes.
 _COMPARED_AT_ONCE = 100  # the search ends when so many pairs hold no copy: pages of one form all look alike
 _THUMBPRINT_DISTANCE = 4  # root mean square, in levels of 255
 _ASPECT_SLACK = 0.03

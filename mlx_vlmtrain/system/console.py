@@ -28,7 +28,7 @@ _STDERR: Any = _Stderr()
 
 
 def discard(stream: TextIO) -> None:
-    """Sends the rest of a broken stream nowhere, whoever writes it."""
+    """Redirects a broken stream to /dev/null, so that no later write to it fails."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

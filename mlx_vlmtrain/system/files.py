@@ -105,6 +105,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def require_version(found: object, supported: int, path: Path) -> None:
+    """Raises unless a stored file's format version is one that this release reads."""
     if not isinstance(found, int) or not 1 <= found <= supported:
         raise InputError(
             f"{path} has format version {found}; this release reads up to {supported}. Upgrade mlx_vlmtrain."

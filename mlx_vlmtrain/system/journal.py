@@ -1,4 +1,4 @@
-"""Results that outlive a kill, so that the same command need not compute them again."""
+"""This module keeps results in a file that outlives a kill, so that the same command need not compute them again."""
 
 import fcntl
 import json
@@ -16,14 +16,14 @@ FORMAT_VERSION = 1
 
 
 class Journal:
-    """A line for each result, only ever appended. With no file, it is kept in memory alone."""
+    """Maps keys to results, and appends a line to its file for each. With no file, it is kept in memory alone."""
 
     def __init__(self, file: IO[bytes] | None = None, is_optional: bool = False) -> None:
-        """The work does not fail for want of a file that `is_optional`."""
-        self._file, self._forgiven = file, (OSError,) if is_optional else ()
+        """Reads the results that the file holds already. If it `is_optional`, a failure to write to it is ignored."""
+        self._file, self._ignored_errors = file, (OSError,) if is_optional else ()
         self._entries: dict[str, Any] = {}
         for line in file.read().splitlines() if file else ():
-            with suppress(ValueError, TypeError):  # a line that was cut short costs its own result
+            with suppress(ValueError, TypeError):  # a line that was cut short costs only its own result
                 key, value = json.loads(line)
                 self._entries[key] = value
 
@@ -38,8 +38,9 @@ class Journal:
 
     def put(self, key: str, value: Any) -> None:
         if self._file and self._entries.get(key) != value:
-            with suppress(*self._forgiven):
-                self._file.write(b"\n" + json.dumps([key, value]).encode())  # the break first, for the same reason
+            with suppress(*self._ignored_errors):
+                # The line break comes first, so that this line is not lost with an earlier one that was cut short.
+                self._file.write(b"\n" + json.dumps([key, value]).encode())
         self._entries[key] = value
 
     def clear(self) -> None:
@@ -51,7 +52,7 @@ class Journal:
 
 @contextmanager
 def opened_journal(path: Path | None, work: str, is_optional: bool = False) -> Iterator[Journal]:
-    """`work` is for the message, if another process is at it."""
+    """Opens and locks the journal at `path`. If another process has it, the error says that one is doing `work`."""
     with ExitStack() as stack:
         file = None
         with suppress(*[OSError] * is_optional):
@@ -76,23 +77,26 @@ def digest_of(text: bytes) -> str:
 
 
 def is_as_written(output: Path, journal: Journal) -> bool:
-    """Whether `predict` wrote all that the file holds. Its journal knows each line, and at the end the whole."""
+    """Says whether `predict` wrote all that the file holds, so that nobody has edited it.
+
+    The journal has a digest of each line, and of the whole file once that is finished.
+    """
     text = output.read_bytes()
     if journal.get("finished"):
         return digest_of(text) == journal.get("finished")
     *lines, last = text.split(b"\n")
-    may_be_torn = journal.get("written") and not last.rstrip().endswith((b'"', b"}"))  # by a kill, within a line
+    may_be_torn = journal.get("written") and not last.rstrip().endswith((b'"', b"}"))  # a kill can cut a line
     return bool(may_be_torn or not last) and all(journal.get(digest_of(line)) for line in lines)
 
 
 def is_predicted(path: Path) -> bool:
-    """A file of answers that someone has corrected is their data, and no longer our output."""
+    """Says whether a file is our own output. One that someone has corrected is their data instead."""
     journal = read_journal(path) if path.is_file() else None
     return journal is not None and is_as_written(path, journal)
 
 
 def read_journal(output: Path) -> Journal | None:
-    """Returns that of an output file, to be read alone."""
+    """Returns an output file's journal for reading only, or None if it has none."""
     if not journal_of(output).is_file():
         return None
     with journal_of(output).open("rb") as file:

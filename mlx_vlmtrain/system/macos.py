@@ -16,6 +16,8 @@ WATCHDOG_VARIABLE = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT"
 
 
 class GPUFailure(NamedTuple):
+    """Describes one way in which Metal ends a process's work, and what the user can do about it."""
+
     pattern: str  # matches MLX's message
     cause: str
     training_fix: str  # advice that lets a run continue unchanged
@@ -74,6 +76,7 @@ def gpu_failure(error: BaseException) -> GPUFailure | None:
 
 @contextmanager
 def gpu_failures_explained(training: bool = False) -> Iterator[None]:
+    """Turns a failure of the GPU inside the block into a TrainingError that gives its cause and a fix."""
     try:
         yield
     except RuntimeError as error:

@@ -23,9 +23,9 @@ class StopRequested(BaseException):
 
 @contextmanager
 def handled_by(handler: Callable[[int, Any], Any]) -> Iterator[None]:
-    """Gives those signals to `handler`. Only the main thread gets signals, so on another this does nothing."""
+    """Gives SIGINT, SIGTERM and SIGHUP to `handler`. On any thread but the main one, this does nothing."""
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it is ignored, and must stay so
         numbers.append(signal.SIGHUP)
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in numbers if on_main_thread}

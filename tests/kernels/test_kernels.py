@@ -44,6 +44,10 @@ def normal(*shape, seed=0):
     return mx.array(np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32))
 
 
+def head_losses(head, hidden, labels):
+    return cross_entropy.chunked_losses(head, hidden, cross_entropy.cross_entropy, labels)
+
+
 def assert_equal(kernel, plain, *inputs, module=None):
     """With and without a gradient, to 1e-5 of each array's largest value. The parameters of `module` count too."""
     module = nn.Module() if module is None else module
@@ -193,9 +197,10 @@ def test_chunked_head(branch, trains):
     if not trains:
         head.freeze()
     labels = mx.arange(tokens) % 50
-    kernel = partial(cross_entropy.head_losses, head, labels=labels)
-    plain = partial(cross_entropy.plain_head_losses, head, labels=labels)
-    assert_equal(kernel, plain, normal(tokens, 8), module=head)
+    kernel = partial(head_losses, head, labels=labels)
+    assert_equal(
+        kernel, lambda hidden: cross_entropy.cross_entropy(head(hidden), labels), normal(tokens, 8), module=head
+    )
 
 
 @pytest.mark.parametrize("run", [checkpointing.run_layer, checkpointing.run_block])
@@ -232,7 +237,7 @@ def test_the_head_holds_one_chunk_at_a_time_under_a_gradient(branch, monkeypatch
     if not trains:
         head.freeze()
     with device.paced(0):
-        held = peak_bytes(partial(cross_entropy.head_losses, head, labels=labels), mx.ones((len(labels), 8)))
+        held = peak_bytes(partial(head_losses, head, labels=labels), mx.ones((len(labels), 8)))
     assert held <= chunk_bytes * cross_entropy.LOGIT_COPIES
 
 
@@ -242,13 +247,13 @@ def test_the_head_holds_one_chunk_at_a_time_with_no_gradient(branch, monkeypatch
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     with device.gradient_free():
-        mx.eval(cross_entropy.head_losses(head, mx.ones((len(labels), 8)), labels))
+        mx.eval(head_losses(head, mx.ones((len(labels), 8)), labels))
     assert mx.get_peak_memory() - before <= chunk_bytes * cross_entropy.LOGIT_COPIES
 
 
 def test_the_logits_of_many_chunks_never_exist_at_once_even_unpaced(on_cpu, monkeypatch):
     head, labels, chunk_bytes = head_and_labels(monkeypatch, 16)
-    losses = partial(cross_entropy.head_losses, head.freeze(), labels=labels)
+    losses = partial(head_losses, head.freeze(), labels=labels)
     assert peak_bytes(losses, mx.ones((len(labels), 8))) < 16 * chunk_bytes
 
 

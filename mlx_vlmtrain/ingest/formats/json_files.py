@@ -64,7 +64,8 @@ def _lines(file: DataFile) -> Iterator[Record]:
 class _Stream:
     """A stream gives the elements of an array, or objects that follow each other, without holding the whole file.
 
-    ijson gives no line numbers, refuses NaN and a last comma, and turns half a surrogate pair into "?".
+    So the limits on size apply to each row and not to the file, and each row has its line. ijson gives no line numbers,
+    refuses NaN and a last comma, and turns half a surrogate pair into "?".
     """
 
     def __init__(self, file: TextIO, name: str) -> None:

@@ -30,7 +30,7 @@ class Linear(nn.Module):
     """Computes x @ weight.T + bias, with a weight that can be quantized in place and can take an adapter."""
 
     active = 1  # how many matrices of this shape a token goes through
-    is_sensitive = False  # if it is, it is never quantized and takes no adapter
+    is_sensitive = False  # a sensitive layer is never quantized and takes no adapter
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class RMSNorm(nn.Module):
 
 
 class CenteredNorm(RMSNorm):
-    """Is an RMS norm whose weight is stored as its difference from one."""
+    """Computes an RMS norm whose weight is stored as its difference from one."""
 
     def __call__(self, x: mx.array, factor: float = 1) -> mx.array:
         weight = 1 + self.weight.astype(mx.float32)
@@ -168,7 +168,7 @@ class GatedMLP(nn.Module):
 def convolved(history: mx.array, taps: mx.array) -> mx.array:
     """Applies a causal depthwise convolution: (..., earlier tokens + tokens, channels) -> (..., tokens, channels)."""
     length = history.shape[-2] - len(taps) + 1
-    if length == 1:  # a step of generation, in two launches
+    if length == 1:  # a step of generation, which this does in two kernel launches
         return (history * taps).sum(axis=-2, keepdims=True)
     mixed = history[..., :length, :] * taps[0]
     for shift in range(1, len(taps)):

@@ -28,7 +28,7 @@ class LayerContext:
 
     stream: Stream
     rotation: Rotation  # the RoPE table of all slots
-    index: int  # of the layer
+    index: int  # the layer's place in the decoder
     kept_slots: mx.array | None  # set in the last layers, where only the output slots still matter
     is_trimmed: bool = False  # the layer's input holds those slots alone already
 
@@ -49,7 +49,7 @@ class SelfAttention(nn.Module):
     """Computes grouped-query causal attention with RoPE, and optionally with norms on queries and keys."""
 
     projection_copies = 2  # arrays of its projections' size that are kept for the backward pass
-    has_kv_cache = True  # it has its own entry in the KV cache
+    has_kv_cache = True  # False for a layer that reads an earlier layer's keys and values
     query_scale = 1.0  # multiplies the usual 1 / sqrt(head width). It needs a `head_norm`
 
     def __init__(self, config: Any, qkv_bias: bool = False, head_norm: type[RMSNorm] | None = None) -> None:
@@ -139,6 +139,8 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Holds the token embedding, the stack of layers and the final norm."""
+
     embedding_scale = 1.0
     input_values = 0  # values that it holds for each token outside its layers, for the memory prediction
 

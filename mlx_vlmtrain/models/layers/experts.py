@@ -33,6 +33,8 @@ class ExpertLinear(Linear):
 
 
 class Experts(nn.Module):
+    """Holds the gated MLPs of all experts, and runs each token through those that were chosen for it."""
+
     def __init__(self, count: int, active: int, width: int, hidden: int, act: str) -> None:
         super().__init__()
         self.gate_proj, self.up_proj = (ExpertLinear(count, width, hidden, active) for _ in range(2))

@@ -102,7 +102,7 @@ class EncoderAttention(nn.Module):
 
 
 class EncoderLayer(nn.Module):
-    """Is one transformer block of CLIP or SigLIP."""
+    """Computes one transformer block of CLIP or SigLIP."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ class EncoderLayer(nn.Module):
 
 
 class EncoderTower(Tower):
-    """Is the base of CLIP's and SigLIP's towers: a stack of `EncoderLayer`s over a learned table of positions."""
+    """Holds what CLIP's and SigLIP's towers share: a stack of `EncoderLayer`s over a learned table of positions."""
 
     extra_positions = 0  # entries of the table that are not patches
 
@@ -144,7 +144,7 @@ class EncoderTower(Tower):
 
 
 class SiglipTower(EncoderTower):
-    """Is SigLIP's tower, which stretches its position table over crops of any shape."""
+    """Computes SigLIP's tower, which stretches its position table over crops of any shape."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

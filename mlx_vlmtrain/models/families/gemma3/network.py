@@ -17,7 +17,7 @@ from ...network import Network
 
 
 class GemmaLayer(DecoderLayer):
-    """Is a decoder layer with a norm both before and after its attention and its MLP."""
+    """This is a decoder layer with a norm both before and after its attention and its MLP."""
 
     width_copies = 6.4
 

@@ -29,7 +29,7 @@ _CLIP_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
 class ClippedLinear(nn.Module):
-    """Is a linear layer whose input and output are clipped to the bounds that the E models' files carry."""
+    """This is a linear layer whose input and output are clipped to the bounds that the E models' files carry."""
 
     constants = _CLIP_BOUNDS
 

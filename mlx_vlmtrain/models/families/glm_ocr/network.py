@@ -15,7 +15,7 @@ from ..qwen2_vl.network import Attend, QwenTower, QwenVisionBlock, with_mrope
 
 
 class GlmVisionBlock(QwenVisionBlock):
-    """Is Qwen's vision block with norms on its queries and keys."""
+    """This is Qwen's vision block with norms on its queries and keys."""
 
     def __init__(self, config: Any) -> None:
         width, heads, eps = config.hidden_size, config.num_heads, config.rms_norm_eps
@@ -78,7 +78,7 @@ def _evens_first(x: mx.array) -> mx.array:
 
 
 class GateUpMLP(nn.Module):
-    """Is a gated MLP whose gate and up are one layer, and so share an adapter, as they do in PEFT and mlx-vlm."""
+    """This is a gated MLP whose gate and up are one layer, and so share an adapter, as they do in PEFT and mlx-vlm."""
 
     def __init__(self, width: int, hidden: int, act: str) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class GateUpMLP(nn.Module):
 
 
 class GlmLayer(DecoderLayer):
-    """Is a decoder layer with a further norm after its attention and after its MLP."""
+    """This is a decoder layer with a further norm after its attention and after its MLP."""
 
     width_copies = 6.4
 

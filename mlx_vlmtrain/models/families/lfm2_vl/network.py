@@ -20,7 +20,7 @@ State = tuple[mx.array, mx.array]  # the convolution's earlier inputs, and its l
 
 
 class Siglip2Tower(Tower):
-    """Is SigLIP 2's tower, which resizes its square table of positions to each crop."""
+    """This is SigLIP 2's tower, which resizes its square table of positions to each crop."""
 
     def __init__(self, config: Any, merge: int) -> None:
         super().__init__()

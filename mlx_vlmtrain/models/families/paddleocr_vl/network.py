@@ -14,7 +14,7 @@ from ..qwen2_vl.network import GridTower, with_mrope
 
 
 class PaddleTower(SiglipTower, GridTower):
-    """Is SigLIP's tower with rotary positions as well as its table."""
+    """This is SigLIP's tower with rotary positions as well as its table."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -29,7 +29,7 @@ class GatedAttention(SelfAttention):
 
 
 class GatedDeltaNet(nn.Module):
-    """Is linear attention by the gated delta rule (Yang et al. 2024, arXiv:2412.06464)."""
+    """This is linear attention by the gated delta rule (Yang et al. 2024, arXiv:2412.06464)."""
 
     projection_copies = 9
     has_kv_cache = True
