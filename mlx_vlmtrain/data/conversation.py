@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
-from ..media.images import ImageSource
+from ..media.image_sources import ImageSource
 from .boxes import Annotation
 
 Role = Literal["system", "user", "assistant"]

@@ -14,8 +14,8 @@ from PIL import Image
 
 from ..errors import InputError
 from ..media.documents import Pages
-from ..media.image_sources import Video
-from ..media.images import ImageInfo, ImageSource
+from ..media.image_sources import ImageSource, Video
+from ..media.images import ImageInfo
 from ..media.opening import open_frames, open_image
 from .conversation import Conversation, Resize
 from .image_processor import Crop, Geometry, ImageProcessor

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..config import DEFAULT_MAX_VIDEO_TOKENS
 from ..errors import InputError, RowError
-from ..media.image_sources import FrameList, Video
-from ..media.images import ImageInfo, ImageSource
+from ..media.image_sources import FrameList, ImageSource, Video
+from ..media.images import ImageInfo
 from .conversation import Conversation, Resize, Turn
 from .example import Example, PlacedImage, TokenSequence
 from .grounding import with_boxes

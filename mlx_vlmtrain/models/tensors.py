@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import xxhash
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
@@ -17,6 +18,7 @@ from .family import Family, Naming
 from .network import Tensors
 
 EARLY_ADAPTER_NAMES = {"A": "lora_a", "B": "lora_b"}  # in mlx-vlm's first format
+_SAMPLE_BYTES = 2**16
 _NUMBERED = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.\w+)")
 
 
@@ -33,6 +35,18 @@ def read_tensors(file: Path) -> Tensors:
         ) from None
     assert isinstance(tensors, dict)
     return tensors
+
+
+def sample_digest(files: Iterable[Path]) -> str:
+    """Hashes pieces that are spread over each file, which tells weights apart without reading gigabytes."""
+    digest = xxhash.xxh3_64()
+    for file in files:
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(size // 256, _SAMPLE_BYTES)):
+                stream.seek(offset)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def has_torch_axes(tensors: Mapping[str, mx.array]) -> bool:

@@ -18,7 +18,8 @@ from ..errors import InputError, RowError
 from ..ingest import Source
 from ..media.documents import each_page
 from ..media.image_index import inspections
-from ..media.images import ImageInfo, ImageSource
+from ..media.image_sources import ImageSource
+from ..media.images import ImageInfo
 from ..system.console import counted, progress
 from ..unused_inputs import UnusedInputs
 

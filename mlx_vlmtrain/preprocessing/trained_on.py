@@ -15,8 +15,8 @@ from PIL import Image, ImageFilter
 
 from ..data.example import Example, PlacedImage
 from ..errors import InputError, RowError
-from ..media.image_sources import FileImage, VideoFile
-from ..media.images import ImageInfo, ImageSource, image_source
+from ..media.image_sources import FileImage, ImageSource, VideoFile
+from ..media.images import ImageInfo, image_source
 from ..media.opening import open_image
 from ..system.files import TRAINED_ON_FILE, read_json, replacing, require_version
 from .digests import files_in, pictures_of

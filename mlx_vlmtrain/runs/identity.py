@@ -11,7 +11,7 @@ import xxhash
 
 from ..config import TrainConfig, changed_settings, usual_settings
 from ..loader import ModelSpec
-from ..models.pretrained.digests import sample_digest
+from ..models.tensors import sample_digest
 from ..objectives import objective_named
 from ..options import flag
 from ..preprocessing.digests import data_digest

@@ -11,7 +11,7 @@ from ..config import TrainConfig
 from ..errors import DoubtError, InputError
 from ..loader import ModelSpec
 from ..migrations import held_out_by_position, old_held_out, restore_template_day
-from ..models.pretrained.digests import sample_digest
+from ..models.tensors import sample_digest
 from ..preprocessing.loading import LoadedData, RunData, load_data
 from ..preprocessing.splits import Splits, assembled, divide
 from ..preprocessing.trained_on import TrainedOn, read_trained_on

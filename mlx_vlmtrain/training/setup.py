@@ -22,8 +22,8 @@ from ..ingest import Used
 from ..loader import ModelSpec, build_lazy, describe
 from ..memory.footprint import Footprint
 from ..memory.planning import MemoryPlan
-from ..models.pretrained.digests import sample_digest
 from ..models.pretrained.pretrained import Pretrained
+from ..models.tensors import sample_digest
 from ..objectives import algorithms_that_read, build_objective
 from ..objectives.base import Objective, PolicyGradientObjective
 from ..options import flag

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from ...data.conversation import Conversation, Place, Turn
 from ...errors import RowError
-from ...media.image_sources import Video
-from ...media.images import ImageSource
+from ...media.image_sources import ImageSource, Video
 from .. import values
 from ..columns import Columns, listed, plain
 from ..media_finder import MediaFinder

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...data.conversation import Turn
 from ...errors import RowError
-from ...media.images import ImageSource
+from ...media.image_sources import ImageSource
 from ..columns import Columns, plain
 from ..source import Purpose, ReadOptions
 from .parts import Draft

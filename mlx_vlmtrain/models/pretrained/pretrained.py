@@ -19,8 +19,8 @@ from ...kernels.quantized import Quantization
 from ...system.files import read_json
 from ..families.registry import FAMILIES, nearest_supported
 from ..family import ImageSettings
+from ..tensors import sample_digest
 from . import hub
-from .digests import sample_digest
 
 INDEX_FILE = "model.safetensors.index.json"
 # An export's video settings only approximate its budget, so it keeps the base model's own under this key.
