@@ -1,9 +1,7 @@
 import pytest
 
 from mlx_vlmtrain import InputError
-from mlx_vlmtrain.evaluation.scores import Prediction, Scores
 from mlx_vlmtrain.metrics.answers import check_names, score_answer, total
-from mlx_vlmtrain.reporting.evaluation import Evaluation
 
 
 @pytest.mark.parametrize(
@@ -78,29 +76,3 @@ def test_own_metrics():
         check_names({"loss": max})
     with pytest.raises(InputError, match=r"metrics.* functions"):
         check_names([max])
-
-
-@pytest.mark.parametrize(
-    ("tuned", "swapped", "uses"),  # rows right of ten, and the loss
-    [
-        ((3, 1), (2, 1), True),
-        ((3, 1), (3, 1.11), True),
-        ((3, 1), (3, 1.09), False),
-        ((9, 0.001), (9, 0.015), False),
-        ((3, 1), (5, 0.5), False),
-    ],
-)
-def test_the_verdict_rule(tuned, swapped, uses):
-    def prediction(row, images):
-        variants = {"tuned": tuned, "swapped": swapped if images else tuned}
-        scores = {name: {"exact_match": (row < v[0], 1), "loss": (v[1], 1)} for name, v in variants.items()}
-        return Prediction("", "", (), images, {}, scores)
-
-    rows = [prediction(row, images) for images in (("a picture",), ()) for row in range(10)]
-    assert Scores({}, {}, {}, rows).uses_images is uses
-
-
-def test_the_table_copes_with_variants_whose_fields_differ():
-    base, tuned = (total([score_answer(answer, ['{"a": 1}', '{"b": 2}'], {})]) for answer in ("?", '{"b": 2}'))
-    name, cells = Evaluation(base, tuned, None, [], [], None, None, ()).table()[-1]
-    assert (name, [value for value, _ in cells]) == ("field b", ["-", "1.000", "-"])

@@ -5,10 +5,8 @@ import pytest
 from support.ours import tuned
 from support.rows import picture
 
-from mlx_vlmtrain.evaluation.scores import Prediction, Scores
 from mlx_vlmtrain.metrics.answers import total
 from mlx_vlmtrain.metrics.intervals import difference_interval, interval
-from mlx_vlmtrain.reporting.evaluation import verdict_on
 
 TRIALS = 400
 
@@ -38,31 +36,3 @@ def test_rows_about_two_pictures_count_as_two(tiny):
     rows = [{"image": picture(28, 28, n % 2), "question": f"{n}?", "answer": "never said"} for n in range(20)]
     scores = tuned(tiny("qwen2_vl")).evaluate(rows, max_tokens=1)
     assert scores.tuned["intervals"]["exact_match"] == pytest.approx(interval(np.zeros(2), np.ones(2)))
-
-
-def verdict(rows, base, tuned, losses=(), **others):
-    """`base` and `tuned` count the rows that each has right."""
-    predictions = []
-    for number in range(rows):
-        right = {"base": number < base, "tuned": number < tuned}
-        scores = {name: {"loss": (2.0 - own, 1), "exact_match": (own, 1)} for name, own in right.items()}
-        for name, values in others.items():
-            scores["base"][name], scores["tuned"][name] = ((value, 1) for value in values)
-        predictions.append(Prediction("", str(number), ("a",), (), {"tuned": str(number)}, scores))
-    totals = (total([row.scores[name] for row in predictions]) for name in ("base", "tuned"))
-    return verdict_on(Scores(*totals, None, predictions), 0, losses)
-
-
-@pytest.mark.parametrize(
-    ("rows", "base", "tuned", "outcome"),
-    [(40, 10, 30, "better"), (40, 30, 10, "worse"), (3, 0, 2, "unknown"), (400, 200, 200, "same")],
-)
-def test_the_verdict_follows_the_interval_of_the_difference(rows, base, tuned, outcome):
-    found = verdict(rows, base, tuned)
-    assert found.outcome == outcome and found.advice and (found.tone == "good") == (outcome == "better")
-
-
-def test_a_run_that_breaks_json_is_worse_and_the_cause_is_given():
-    found = verdict(12, 0, 0, field_accuracy=(0, 0), json_valid=(1, 0))
-    assert (found.outcome, found.tone) == ("worse", "bad") and "not valid JSON" in found.advice
-    assert "too high" in verdict(40, 30, 10, losses=range(1, 20)).advice

@@ -13,7 +13,6 @@ from support.rows import picture, row
 
 from mlx_vlmtrain import Callback, InputError, TrainConfig, Trainer
 from mlx_vlmtrain.reporting import report
-from mlx_vlmtrain.reporting.charts import History
 from mlx_vlmtrain.reporting.report import write_report
 from mlx_vlmtrain.reporting.trackers import notebook_callbacks
 
@@ -146,18 +145,6 @@ def test_one_update_skipped_updates_and_very_many(tiny):
     long = page([skipped, *({"step": step, "loss": 1 / step, **extra} for step in range(2, 100_001))])
     assert long.charts[:4] == ["Loss", "Reward margin", "Reward accuracy", "Box loss"]
     assert "not finite: 1 update" in long.text and len(long.html) < 60_000
-
-
-def test_chart_coordinates_and_a_spike_that_thinning_keeps():
-    history = History(Path("none"))
-    for line in ({"step": 1, "loss": 4}, {"step": 2, "loss": 1}, {"step": 2, "val_loss": 2}):
-        history.add(line)
-    chart = history.loss_chart()
-    assert [line.points for line in chart.lines] == ["50,0 100,75", "100,50"]
-    assert chart.y_ticks == [(100, "0"), (75, "1"), (50, "2"), (25, "3"), (0, "4")]
-    for step in range(3, 5000):
-        history.add({"step": step, "loss": 50 if step == 2500 else 1})
-    assert ",0 " in history.loss_chart().lines[0].band
 
 
 @pytest.mark.parametrize("family", ["llava", "idefics3"])

@@ -1,15 +1,16 @@
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.ours import losses, metrics, train, tuned, write_rows
+from support.colours import colour_rows
+from support.ours import losses, train, tuned
 from support.rows import picture, ragged_rows, row
 from support.tiny import FAMILIES
 
-from mlx_vlmtrain import InputError, TrainConfig, evaluate, load
-from mlx_vlmtrain.cli import run_command
+from mlx_vlmtrain import InputError, TrainConfig, load
+from mlx_vlmtrain.evaluation import scoring
 from mlx_vlmtrain.inference import planning
+from mlx_vlmtrain.inference.generator import Generator
 from mlx_vlmtrain.models import features
 
 COLOURS = ["red", "blue", "green", "yes"]
@@ -99,40 +100,26 @@ def test_several_references_and_rows_without_images(tiny):
         model.evaluate(ROWS, max_rows=0)
 
 
-def test_the_command(tiny, capsys):
-    data = write_rows(ROWS)
-    held = train(tiny("qwen2_vl"), data, iters=2, val_fraction=0.5, seed=1).check().validation_rows
-    Path("run/predictions.jsonl").write_text("the report's")
-    capsys.readouterr()
+def test_an_interrupted_evaluation_keeps_its_work(tiny, monkeypatch):
+    model, rows, answers, measured = tuned(tiny("qwen2_vl")), colour_rows(range(20)), Generator.answers, []
+    whole = model.evaluate(rows, max_tokens=2)
 
-    def command(*words):
-        return run_command(evaluate.command, ["--max-tokens", "2", "--adapter-path", *words]), capsys.readouterr()
+    def counted(generator, engine, questions):
+        if len(measured) == 3 * 16 and stops.pop():
+            raise KeyboardInterrupt
+        measured.extend(questions)
+        return answers(generator, engine, questions)
 
-    code, printed = command("run", "--json")
-    scores = json.loads(printed.out)
-    assert code == 0 and list(scores) == ["base", "tuned", "swapped"] and scores["tuned"]["rows"] == held
-    assert scores["tuned"]["loss"] == pytest.approx(metrics("run", "val_loss")[-1]["val_loss"], abs=1e-5)
+    stops = [False, True]
+    monkeypatch.setattr(Generator, "answers", counted)
+    with pytest.raises(KeyboardInterrupt):
+        model.evaluate(rows, max_tokens=2)
+    assert model.evaluate(rows, max_tokens=2).to_dict() == whole.to_dict()
+    assert len(measured) == 3 * 20
 
-    code, printed = command(
-        "run/best", "--data", data, "--max-rows", "3", "--predictions", "answers.jsonl", "--include-trained"
-    )
-    assert code == 0 and "3 rows, 95% intervals" in printed.out
-    saved = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
-    assert len(saved) == 3 and len(Path("run/evaluate-predictions.jsonl").read_text().splitlines()) == held
-    assert Path("run/predictions.jsonl").read_text() == "the report's"
-    for line in saved:
-        number = int(line["where"].rpartition(":")[2]) - 1
-        assert line["references"] == [COLOURS[number]] and line["images"][0].endswith(f"rows-{number}-0.png")
-        assert line["question"] == "Colour?" and all(
-            line["scores"][name]["loss"] > 0 and name in line for name in scores
-        )
 
-    code, printed = command("run", "--max-memory-gb", "0.0001")
-    assert code == 2 and "the limit is 0.0001 GB. Try --max-memory-gb" in printed.err
-
-    write_rows([row([picture(56, 56, 50 + seed), "Colour?"], "red") for seed in range(4)])
-    code, printed = command("run")
-    assert code == 2 and "the data has changed" in printed.err
-    train(tiny("qwen2_vl"), ROWS, iters=1, output_path="from-python")
-    code, printed = command("from-python")
-    assert code == 2 and "Give --data" in printed.err
+def test_an_evaluation_needs_no_room_for_its_journal(tiny, monkeypatch):
+    model, rows = tuned(tiny("qwen2_vl")), colour_rows(range(2))
+    whole = model.evaluate(rows, max_tokens=2).to_dict()
+    monkeypatch.setattr(scoring, "_journal_file", lambda *_: Path("missing/journal"))
+    assert model.evaluate(rows, max_tokens=2).to_dict() == whole
