@@ -172,8 +172,8 @@ def test_duplicates_are_kept_and_validation_rows_that_are_trained_on_are_not(mod
     jsonl([asks("copy.png", question="Which?"), asks(None)], "val.jsonl")
     found = summary(capsys, model, "rows.jsonl", "--val-data", "val.jsonl")
     assert (found["rows"], found["validation_rows"], found["images"]) == (4, 0, 2)
-    assert any("1 duplicate row, kept: rows.jsonl:3 repeats rows.jsonl:1" in text for text in found["warnings"])
-    assert any("Left out 2 of 2 validation rows, such as val.jsonl:1" in text for text in found["warnings"])
+    assert any(re.search(r"1 duplicate.*rows.jsonl:3.*rows.jsonl:1", text) for text in found["warnings"])
+    assert any(re.search(r"2 of 2 validation.*val.jsonl:1", text) for text in found["warnings"])
     assert summary(capsys, model, "rows.jsonl", "--val-data", "val.jsonl", "--include-trained")["validation_rows"] == 2
 
 

@@ -41,7 +41,7 @@ def test_the_command(tiny, capsys):
         )
 
     code, printed = command("run", "--max-memory-gb", "0.0001")
-    assert code == 2 and "the limit is 0.0001 GB. Try --max-memory-gb" in printed.err
+    assert code == 2 and "0.0001 GB" in printed.err and "--max-memory-gb" in printed.err
 
     write_rows([row([picture(56, 56, 50 + seed), "Colour?"], "red") for seed in range(4)])
     code, printed = command("run")

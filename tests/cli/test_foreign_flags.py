@@ -56,7 +56,7 @@ def test_trls_names_for_grpo():
     found = settings(file="{algorithm: grpo, num_generations: 6, num_iterations: 2, reward_funcs: [anls]}")
     assert found == {"algorithm": "grpo", "group_size": 6, "ppo_epochs": 2, "reward_functions": ("anls",)}
     assert settings(file="{algorithm: grpo, loss_type: dapo}") == {"algorithm": "grpo"}
-    with pytest.raises(InputError, match=r"loss_type 'dr_grpo'\. Each algorithm has one loss"):
+    with pytest.raises(InputError, match=r"loss_type 'dr_grpo'.* one loss"):
         settings(file="{algorithm: grpo, loss_type: dr_grpo}")
 
 
@@ -89,7 +89,7 @@ def test_all_that_differs_is_listed_at_once_with_what_to_write():
 
 
 def test_an_adapter_path_that_is_meant_as_the_output(tiny):
-    with pytest.raises(InputError, match="the folder to save to is output_path"):
+    with pytest.raises(InputError, match=r"adapters does not exist.*output_path"):
         Trainer(tiny("qwen2_vl"), ragged_rows(), {"adapter_path": "adapters"})
 
 

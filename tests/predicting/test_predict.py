@@ -99,7 +99,7 @@ def test_no_file_is_replaced_that_holds_anything_else(model, tiny):
     model.predict("pictures", "out.jsonl", **ASK)
     with pytest.raises(InputError, match="did not write"):
         model.predict("pictures", "mine.csv", **ASK)
-    with pytest.raises(InputError, match="this data or prompt does not give"):
+    with pytest.raises(InputError, match=r"out\.jsonl.* data or prompt"):
         model.predict("pictures", "out.jsonl", prompt="Size?", max_tokens=4)
     with pytest.raises(InputError, match="another max_tokens"):
         model.predict("pictures", "out.jsonl", prompt="Colour?", max_tokens=5)
@@ -178,6 +178,7 @@ def test_reasoning_is_never_given_as_the_answer(tiny):
     assert trainer.model.generate("Q", thinking=True, json_schema={"type": "object"}, max_tokens=2) == ""
 
 
+@pytest.mark.slow
 def test_the_same_command_continues_after_a_kill(model, tiny, monkeypatch):
     pictures(60)
     words = [

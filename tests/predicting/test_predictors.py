@@ -17,6 +17,7 @@ def model(tiny):
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3"])
+@pytest.mark.first_case
 def test_answers_and_confidence_are_those_of_transformers(tiny, family):
     model, oracle, rows = load(tiny(family)), Oracle(tiny(family)), ragged_rows()
     for item, result in zip(rows, model.predict(rows, max_tokens=3), strict=True):

@@ -13,6 +13,7 @@ from support.ours import metrics
 from support.survival import PATIENCE, At, children, files, record, runs  # noqa: F401
 
 from mlx_vlmtrain import Callback, InputError
+from mlx_vlmtrain.reporting.trackers import TensorBoard
 
 
 class Listener(Callback):
@@ -68,14 +69,33 @@ def test_a_missing_extra_is_named_before_any_work(runs, monkeypatch, name, modul
         runs.trainer(report_to=[name])
 
 
-@pytest.mark.slow
-def test_tensorboard_shows_each_step_once_after_a_kill_and_after_overwriting(runs):
+def charted(run, name):
+    """Returns the (step, value) pairs that TensorBoard would show."""
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+    board = EventAccumulator(f"{run}/tensorboard", tensor_size_guidance={"scalars": 0}).Reload()
+    return [(event.step, event.tensor_proto.float_val[0]) for event in board.Tensors(name)]
+
+
+def test_tensorboard_has_every_step_at_a_save_and_hides_those_that_a_resumed_run_repeats():
+    first, resumed = TensorBoard(), TensorBoard()
+    first.on_start({"output_path": "run", "step": 0})
+    for step in range(1, 5):
+        first.on_update({"step": step, "loss": 1.0})
+        first.on_save(Path("checkpoint"))
+        assert charted("run", "loss") == [(earlier, 1) for earlier in range(1, step + 1)]
+    first.on_end("failed")
+    resumed.on_start({"output_path": "run", "step": 2})
+    resumed.on_update({"step": 3, "loss": 0.5})
+    resumed.on_end("finished")
+    assert charted("run", "loss") == [(1, 1), (2, 1), (3, 0.5)]
+
+
+@pytest.mark.slow
+def test_tensorboard_shows_each_step_once_after_a_kill_and_after_overwriting(runs):
     def assert_shows_the_metrics():
-        board = EventAccumulator("rank0/run/tensorboard", tensor_size_guidance={"scalars": 0}).Reload()
         for name in ("loss", "val_loss", "learning_rate"):
-            shown = [(event.step, event.tensor_proto.float_val[0]) for event in board.Tensors(name)]
+            shown = charted("rank0/run", name)
             assert shown == [(line["step"], pytest.approx(line[name])) for line in metrics("rank0/run", name)]
 
     with children([{"flags": runs.flags(report_to="tensorboard"), "signal": [0, 6, "SIGKILL"]}]) as (child,):
