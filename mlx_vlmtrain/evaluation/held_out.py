@@ -26,8 +26,8 @@ class HeldOut:
     """Holds the rows that are to be scored, and where they came from."""
 
     examples: Sequence[Example]
-    files: Sequence[Path]  # of the data that they come from
-    config: TrainConfig  # that they were read with
+    files: Sequence[Path]  # the data files that they come from
+    config: TrainConfig  # the settings that they were read with
     caveats: Sequence[str] = ()  # on rows that were left out, and on why a score may not hold for new pictures
 
     def inputs(self, spec: ModelSpec) -> list[Path]:

@@ -35,10 +35,10 @@ class ResultsFile:
         """`keys` are those of the rows, in their order."""
         self.path, self._journal, self._keys = path, journal, keys
         self._format = CsvFormat(are_scores) if path.suffix.lower() == ".csv" else JsonLinesFormat()
-        self._results: dict[str, Row] = {}  # that this command has given
-        self._rows: list[Row] = []  # that the file holds
+        self._results: dict[str, Row] = {}  # what this command has answered, by key
+        self._rows: list[Row] = []  # what the file holds
         self._settled: set[str] = set()  # the keys of rows that a person has saved or deleted
-        self._stat: tuple[int, ...] | None = None  # of the file, after the last write
+        self._stat: tuple[int, ...] | None = None  # the file's inode, size and time after the last write
         self._is_started = self._has_edits = False
 
     def continue_from_file(self) -> None:

@@ -156,7 +156,7 @@ class TimeEstimator:
     """
 
     def __init__(self, rows: int) -> None:
-        self.rows = rows  # that will be computed
+        self.rows = rows  # without those that the journal already answers
         self._last = time.monotonic()
         self._prompts = self._tokens = self._answers = 0
         self._prefill_seconds = self._decode_seconds = 0.0

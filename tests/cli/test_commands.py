@@ -20,6 +20,7 @@ WITHOUT_ORACLES = (
 )
 
 
+@pytest.mark.slow
 def test_train_then_generate_without_torch(tiny):
     def command(*words):
         done = subprocess.run([sys.executable, "-c", WITHOUT_ORACLES, *words], capture_output=True, text=True)
@@ -85,7 +86,8 @@ def test_streaming_and_sampling(tiny):
 def test_the_demo_says_so_and_shows_answers(tiny, capsys):
     assert run_command(lora.command, ["--model", str(tiny("idefics3")), "--iters", "1", "--max-image-tokens", "4"]) == 0
     printed = capsys.readouterr()
-    assert "built-in demo" in printed.err
+    assert all(word in printed.err for word in ("built-in demo", "1/1", "loss", "tokens/s", "GB"))
+    assert "Finished at update 1" in printed.out
     assert printed.out.count("before:") == printed.out.count("after:") == 12 and "exact match" in printed.out
 
 
