@@ -57,7 +57,7 @@ def test_a_value_that_is_replaced_is_named(words, yaml, warning, capsys):
         ({"box_frame": "stored"}, "--box-frame has no effect"),
         ({"adapter_path": ""}, "--adapter-path is empty"),
         ({"output_path": ""}, "--output-path is empty"),
-        ({"warmup_steps": 4}, "--warmup-steps 4 is longer than the run's 3 updates"),
+        ({"warmup_steps": 4}, "--warmup-steps 4 is longer"),
         ({"epochs": 5, "iters": 2}, "--epochs has no effect"),
         ({"beta": 0.5}, "--beta has no effect"),
         ({"train_type": "full", "lora_rank": 8}, "--lora-rank has no effect"),

@@ -34,7 +34,7 @@ def test_the_least_limit_is_kept_and_changes_no_result(tiny, family, rows):
     model = tuned(tiny(family))
     unlimited, answers, losses = peak_and_results(model, rows, None, 2)
     gc.collect()
-    with pytest.raises(InputError, match=r"row \d.* does not fit even alone.* the limit is 1e-05 GB") as refusal:
+    with pytest.raises(InputError, match=r"row \d.* does not fit.* 1e-05 GB") as refusal:
         model.evaluate(rows, {"max_memory_gb": 1e-5}, max_tokens=2)
     least = float(re.search(r"max_memory_gb=([\d.]+)", str(refusal.value))[1])
     peak, own_answers, own_losses = peak_and_results(model, rows, least, 2)

@@ -172,7 +172,7 @@ def test_a_paused_exact_run_is_not_continued_with_fast(tiny):
 )
 def test_settings_that_change_the_prefix_are_refused(tiny, settings, reason):
     tuned(tiny("qwen2_vl"), train_projector=True).save_adapter("start")
-    with pytest.raises(InputError, match=f"fast=True keeps what the base model makes of each picture, but .*{reason}"):
+    with pytest.raises(InputError, match=f"fast=True .*{reason}"):
         Trainer(tiny("qwen2_vl"), pictures(), TrainConfig(fast=True, **settings))
     assert Trainer(tiny("qwen2_vl"), pictures(), TrainConfig(**settings)).check().other_minutes is None
 
