@@ -58,7 +58,7 @@ class History:
         self.skipped = 0
         self.fast_gap: str | None = None  # the warning of the last validation, if it has one
         self.samples: list[tuple[int, dict[str, Any]]] = []  # sampled answers, each with its update's number
-        self.groups: list[Mapping[str, Any]] = []  # for each RL update, how many groups it had, and how alike
+        self.groups: list[Mapping[str, Any]] = []  # the metrics of each update that sampled groups of answers
         for metrics in MetricsFile(folder):
             self.add(metrics)
 
@@ -67,7 +67,7 @@ class History:
         if "sample" in metrics:
             self.samples.append((metrics["step"], metrics["sample"]))
         if "equal_groups" in metrics:
-            self.groups.append({name: metrics[name] for name in ("rows", "reward", "equal_groups", "identical_groups")})
+            self.groups.append({name: value for name, value in metrics.items() if name != "sample"})
         if "val_loss" in metrics:
             self.fast_gap = fast_gap_warning(metrics)
         for name, value in metrics.items():

@@ -60,6 +60,7 @@ def test_a_reward_that_never_varies_is_named_while_another_does(tiny, capsys):
     practise(tiny("qwen2_vl"), asked(2), reward_functions=[flat, spread], iters=1)
     assert "The reward flat has not varied" in capsys.readouterr().err
     assert metrics("run")[0]["unvarying_rewards"] == ["flat"]
+    assert "The reward flat has not varied" in Path("run/report.html").read_text()
 
 
 def test_a_reward_on_the_command_line_may_import_torch(tiny):
