@@ -169,7 +169,7 @@ def _journal_file(
         model.digest(),
         model.engine.vision_settings,
         examples_digest(examples),
-        generator.form,
+        generator.constraint,
         generator.max_tokens,
     )
     return folder / f"scores-{xxhash.xxh3_64_hexdigest(ascii(facts).encode())}.cache"

@@ -48,7 +48,7 @@ class Generator:
     """Asks a model questions, within a limit on tokens, a limit on memory and any constraint on the answers."""
 
     example_builder: ExampleBuilder
-    form: OutputConstraint
+    constraint: OutputConstraint
     max_tokens: int
     max_memory_gb: float | None = None
     shrinks: bool = False  # whether the pages and videos of a long question are made to fit, as in training
@@ -62,10 +62,14 @@ class Generator:
     @cached_property
     def grammar(self) -> Grammar | None:
         renderer, logits = self.example_builder.renderer, self.example_builder.capacity.vocabulary
-        return Grammar(self.form.schema, renderer.vocabulary, logits, renderer.stop_ids) if self.form.schema else None
+        return (
+            Grammar(self.constraint.schema, renderer.vocabulary, logits, renderer.stop_ids)
+            if self.constraint.schema
+            else None
+        )
 
     def question(self, where: Place, turns: Sequence[Turn], images: Sequence[PlacedImage], thinking: bool) -> Question:
-        example_builder, thinking = self.example_builder, thinking and not self.form.choices
+        example_builder, thinking = self.example_builder, thinking and not self.constraint.choices
         if self.shrinks and any(image.is_page or image.is_video for image in images):
             whole, images = images, example_builder.fitted_to(example_builder.renderer.prompt(turns, thinking), images)
             if images != whole and not self._has_shrunk:
@@ -80,7 +84,7 @@ class Generator:
     def require_room_for(self, engine: Engine, question: Question) -> None:
         """Refuses a question that does not fit within the memory limit even alone."""
         plan = InferencePlan.now(engine, self.max_memory_gb, shares_prompts=True)
-        if self.form.choices:
+        if self.constraint.choices:
             plan.split([self._with_each_choice(question)])
         else:
             plan.sampling_params([question], self.max_tokens)
@@ -91,10 +95,10 @@ class Generator:
         """Yields each answer with its question's index, as it ends. `on_token` is told of progress on the way."""
         if not questions:
             return
-        if self.form.choices:
+        if self.constraint.choices:
             for index, probabilities in enumerate(self.choice_probabilities(engine, questions)):
                 on_token(True)
-                yield index, Answer(self.form.choices[probabilities.argmax()], float(probabilities.max()))
+                yield index, Answer(self.constraint.choices[probabilities.argmax()], float(probabilities.max()))
             return
         prompts = [question.prompt for question in questions]
         plan = InferencePlan.now(engine, self.max_memory_gb)
@@ -109,10 +113,10 @@ class Generator:
     def tokens(self, engine: Engine, question: Question, temperature: float, seed: int) -> Iterator[int]:
         """Yields the tokens of one answer as they come."""
         vocabulary = self.example_builder.renderer.vocabulary
-        if self.form.choices:
+        if self.constraint.choices:
             (probabilities,) = self.choice_probabilities(engine, [question])
             noise = np.random.default_rng(seed).gumbel(size=len(probabilities))  # which makes the largest a fair draw
-            choice = self.form.choices[np.argmax(np.log(probabilities + 1e-300) + temperature * noise)]
+            choice = self.constraint.choices[np.argmax(np.log(probabilities + 1e-300) + temperature * noise)]
             yield from vocabulary.encode(vocabulary.guard(choice)).ids
             return
         params = SamplingParams(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
@@ -171,7 +175,9 @@ class Generator:
     def _with_each_choice(self, question: Question) -> Example:
         renderer = self.example_builder.renderer
         history = tuple(replace(turn, context_only=True) for turn in question.turns)
-        transcripts = [renderer.transcripts((*history, Turn("assistant", (text,))))[0] for text in self.form.choices]
+        transcripts = [
+            renderer.transcripts((*history, Turn("assistant", (text,))))[0] for text in self.constraint.choices
+        ]
         sequences = tuple(renderer.tokenize(transcript, question.images) for transcript in transcripts)
         return Example(Conversation(question.where, history), sequences)
 

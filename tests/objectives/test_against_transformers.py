@@ -6,7 +6,7 @@ import torch
 from support.oracle import Oracle
 from support.ours import assert_close, train, tuned
 from support.peft_oracle import mirror
-from support.rewards import Listener, practise, prompts, watch_gradients
+from support.rewards import Listener, prompts, train_on_rewards, watch_gradients
 from support.rows import ragged_rows, row
 
 from mlx_vlmtrain.adapters.tuning import set_tensors
@@ -61,7 +61,7 @@ def last_update(tiny, monkeypatch, family, tuning, **settings):
     folder, listener, steps = tiny(family), Listener(), watch_gradients(monkeypatch)
     tuned(folder, **tuning).save_adapter("start")
     settings |= {"temperature": TEMPERATURE, "iters": 2, "adapter_path": "start", "group_size": 3}
-    practise(folder, prompts(), reward_functions=[listener], **settings, **tuning)
+    train_on_rewards(folder, prompts(), reward_functions=[listener], **settings, **tuning)
     now, sampled, reference = (Twin(folder, steps[index][0], **tuning) for index in (-1, len(steps) // 2, 0))
     by_pictures, answers = {len(prompt["images"]): prompt for prompt in prompts()}, []
     for call in listener.calls[-4:]:

@@ -25,7 +25,7 @@ def spread(completion_ids, **_):
     return [sum(ids) % 97 / 97 for ids in completion_ids]
 
 
-def practise(folder, rows, **settings):
+def train_on_rewards(folder, rows, **settings):
     return train(folder, rows, **{**SAMPLING, "reward_functions": [spread], **settings})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.manual import examples
 from support.ours import adapter, metrics, write_rows
-from support.rewards import SAMPLING, Listener, answers, asked, job, practise, scored, spread
+from support.rewards import SAMPLING, Listener, answers, asked, job, scored, spread, train_on_rewards
 from support.rows import picture, row
 
 from mlx_vlmtrain import InputError, TrainConfig, Trainer, TrainingError, evaluate, load, lora
@@ -137,7 +137,7 @@ def test_a_function_gets_what_trl_gives(tiny):
         {"image": picture(56, 56), "problem": "Total?", "solution": 12, "notes": ["long"] * 999},
         {"prompt": [{"role": "user", "content": "Hello?"}], "shop": "a"},
     ]
-    practise(tiny("qwen2_vl"), rows, reward_functions=listener, iters=1, group_size=2)
+    train_on_rewards(tiny("qwen2_vl"), rows, reward_functions=listener, iters=1, group_size=2)
     plain, chat = sorted(listener.calls, key=lambda call: call["shop"] == ["a"] * 2)
     assert (plain["prompts"], plain["solution"], plain["answer"]) == (["Total?"] * 2, [12] * 2, ["12"] * 2)
     assert (plain["notes"], plain["shop"]) == ([["long"] * 999] * 2, [None] * 2)
@@ -153,7 +153,9 @@ def test_rewards_are_weighted_and_may_be_async_or_none(tiny):
     def sometimes(completions):
         return [None, True, None, False][: len(completions)]
 
-    practise(tiny("qwen2_vl"), asked(1), reward_functions=[later, sometimes], reward_weights="[0.5, 2]", iters=1)
+    train_on_rewards(
+        tiny("qwen2_vl"), asked(1), reward_functions=[later, sometimes], reward_weights="[0.5, 2]", iters=1
+    )
     (line,) = metrics("run")
     assert (line["reward"], line["rewards/later"], line["rewards/sometimes"]) == ((0.5 * 6 + 2) / 4, 1.5, 0.5)
 
@@ -193,7 +195,7 @@ def test_a_folder_of_pictures_with_no_answers_trains_from_a_file_of_functions(ti
 
 def test_a_run_is_evaluated_on_the_rows_that_it_held_out(tiny):
     rows = [row([picture(56, 56, seed), "Colour?"], "red") | {"context": "x"} for seed in range(4)]
-    held = practise(tiny("qwen2_vl"), write_rows(rows), val_fraction=0.5, iters=1).check().validation_rows
+    held = train_on_rewards(tiny("qwen2_vl"), write_rows(rows), val_fraction=0.5, iters=1).check().validation_rows
     model = load(adapter_path="run")
     assert len(model.evaluate(max_tokens=1).predictions) == held > 0
     other = write_rows([row([picture(56, 56, 9), "Colour?"]) | {"solution": "blue"}], "other.jsonl")
@@ -254,14 +256,14 @@ def test_a_run_goes_on_once_its_function_is_corrected(tiny, on_cpu):
         return check
 
     rows, settings = [row | {"number": n} for n, row in enumerate(asked(2))], {"iters": 4, "batch_size": 2}
-    practise(tiny("qwen2_vl"), rows, reward_functions=checker(False), output_path="whole", **settings)
+    train_on_rewards(tiny("qwen2_vl"), rows, reward_functions=checker(False), output_path="whole", **settings)
     with pytest.raises(TrainingError, match=r"The reward check failed on row 2, .*KeyError.* continues the run"):
-        practise(tiny("qwen2_vl"), rows, reward_functions=checker(True), **settings)
+        train_on_rewards(tiny("qwen2_vl"), rows, reward_functions=checker(True), **settings)
     assert Path("run/checkpoints/step-000002").exists()
-    practise(tiny("qwen2_vl"), rows, reward_functions=checker(False), **settings)
+    train_on_rewards(tiny("qwen2_vl"), rows, reward_functions=checker(False), **settings)
     assert all((adapter("run")[name] == tensor).all() for name, tensor in adapter("whole").items())
     with pytest.raises(InputError, match="differs from this one in the rewards"):
-        practise(tiny("qwen2_vl"), rows, reward_functions=checker(False), reward_weights=[2], **settings)
+        train_on_rewards(tiny("qwen2_vl"), rows, reward_functions=checker(False), reward_weights=[2], **settings)
 
 
 def test_the_manuals_function_scores(tiny):

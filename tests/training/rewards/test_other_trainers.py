@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.ours import metrics, write_rows
-from support.rewards import Listener, asked, job, practise, scored, spread
+from support.rewards import Listener, asked, job, scored, spread, train_on_rewards
 from support.rows import picture, row
 
 CHAT = [{"prompt": [{"role": "user", "content": "Colour?"}], "solution": "red"}]
@@ -44,7 +44,7 @@ def test_a_reward_that_does_not_prefer_the_reference_is_named_before_the_weights
 )
 def test_a_completion_begins_with_the_tag_that_the_prompt_opened(tiny, reference, thinking, opens):
     listener, rows = Listener(), [{"question": "Colour?", "answer": reference}]
-    practise(tiny("qwen3_5"), rows, reward_functions=listener, iters=1, thinking=thinking)
+    train_on_rewards(tiny("qwen3_5"), rows, reward_functions=listener, iters=1, thinking=thinking)
     assert {text.startswith("<think>") for call in listener.calls for text in call["completions"]} == {opens}
 
 
@@ -57,7 +57,7 @@ def test_a_reward_that_never_varies_is_named_while_another_does(tiny, capsys):
     def flat(completions):
         return [0] * len(completions)
 
-    practise(tiny("qwen2_vl"), asked(2), reward_functions=[flat, spread], iters=1)
+    train_on_rewards(tiny("qwen2_vl"), asked(2), reward_functions=[flat, spread], iters=1)
     assert "The reward flat has not varied" in capsys.readouterr().err
     assert metrics("run")[0]["unvarying_rewards"] == ["flat"]
     assert "The reward flat has not varied" in Path("run/report.html").read_text()

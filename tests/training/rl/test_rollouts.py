@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support.ours import adapter, assert_close, log_probabilities, metrics
-from support.rewards import SAMPLING, Listener, asked, count_calls, practise, prompts, spread, watch_gradients
+from support.rewards import SAMPLING, Listener, asked, count_calls, prompts, spread, train_on_rewards, watch_gradients
 from support.rows import picture
 
 from mlx_vlmtrain import Callback, InputError, Trainer
@@ -28,7 +28,7 @@ def low_ids(completion_ids, **_):
 def test_the_held_out_reward_rises(tiny, algorithm):
     settings = {"algorithm": algorithm, "iters": 12, "val_data": asked(12)[8:], "learning_rate": 1e-2}
     settings |= {"beta": 0.01, "steps_per_eval": 12}
-    result = practise(tiny("idefics3"), asked(8), reward_functions=[low_ids], **settings).train()
+    result = train_on_rewards(tiny("idefics3"), asked(8), reward_functions=[low_ids], **settings).train()
     first, *_, last = metrics("run", "val_reward")
     assert (first["step"], first["val_kl"]) == (0, 0) and last["val_kl"] > 0.01
     assert last["val_reward"] > first["val_reward"] + 0.2
@@ -42,7 +42,7 @@ def test_a_picture_is_encoded_once_and_a_prompt_is_computed_twice(tiny, monkeypa
     encoded = count_calls(monkeypatch, Network, "encode", lambda _, crops, *__: len(crops))
     passes = count_calls(monkeypatch, Network, "__call__", lambda _, batch, *__: len(batch.packing.image_slots))
     num_seqs = count_calls(monkeypatch, Sampler, "_step", lambda sampler: len(sampler._answers))
-    trainer = practise(tiny(family), prompts(), iters=1, cache=False, group_size=8)
+    trainer = train_on_rewards(tiny(family), prompts(), iters=1, cache=False, group_size=8)
     images = [image for example in trainer._run.data.train for image in example.images]
     assert sum(encoded) == sum(len(image.geometry.crops) for image in images)
     assert passes == [sum(image.geometry.tokens for image in images)] * 2
@@ -52,7 +52,7 @@ def test_a_picture_is_encoded_once_and_a_prompt_is_computed_twice(tiny, monkeypa
 def test_control_tokens_are_never_sampled_and_the_rest_as_often_as_training_thinks(tiny):
     listener = Listener()
     settings = {"group_size": 1500, "max_completion_length": 1, "temperature": 3, "learning_rate": 0, "iters": 1}
-    trainer = practise(tiny("idefics3"), asked(1), reward_functions=[listener], **settings)
+    trainer = train_on_rewards(tiny("idefics3"), asked(1), reward_functions=[listener], **settings)
     counts = Counter(ids[0] for ids in listener.calls[0]["completion_ids"])
     plan, vocabulary = trainer._run.rollouts, trainer._run.rollouts.vocabulary
     assert [token for token in map(vocabulary.token, counts) if not token or re.fullmatch("<.+>", token)] in (
@@ -77,7 +77,7 @@ def test_equal_groups_cost_no_backward_pass_and_stay_in_the_divisor(tiny, monkey
 
     rows = [row | {"number": number} for number, row in enumerate(asked(4))]
     calls = count_calls(monkeypatch, Learner, "gradients", lambda _, datums, count, *rest: (len(datums), count))
-    practise(tiny("qwen2_vl"), rows, reward_functions=[only_the_first], iters=1)
+    train_on_rewards(tiny("qwen2_vl"), rows, reward_functions=[only_the_first], iters=1)
     (line,) = metrics("run")
     assert calls == [(1, line["tokens"])] and line["tokens"] == 16 * line["completion_length"]
     assert line["equal_groups"] == 0.75
@@ -88,7 +88,9 @@ def test_equal_groups_cost_no_backward_pass_and_stay_in_the_divisor(tiny, monkey
 )
 def test_a_run_of_equal_groups_says_what_that_means(tiny, monkeypatch, capsys, settings, advice):
     forward = count_calls(monkeypatch, Engine, "forward", lambda *_: 1)
-    practise(tiny("qwen2_vl"), asked(4), reward_functions=[lambda completions: [0] * len(completions)], **settings)
+    train_on_rewards(
+        tiny("qwen2_vl"), asked(4), reward_functions=[lambda completions: [0] * len(completions)], **settings
+    )
     said = capsys.readouterr().err
     assert said.count("every answer got the same reward") == 1 and advice in said
     assert not forward and advice in Path("run/report.html").read_text().replace("--", "")  # a page shows flags
@@ -100,7 +102,7 @@ def test_the_kl_term_holds_no_second_copy_of_the_model(tiny, on_cpu):
             held.append(metrics["active_memory_gb"] * 1e9)
 
     held, before = [], mx.get_active_memory()
-    trainer = practise(tiny("qwen2_vl"), asked(2), beta=0.1, iters=2, lora_rank=1, callbacks=[Held()])
+    trainer = train_on_rewards(tiny("qwen2_vl"), asked(2), beta=0.1, iters=2, lora_rank=1, callbacks=[Held()])
     assert held[-1] - before < 1.5 * trainer.check().weights_gb * 1e9
     assert metrics("run")[0]["kl"] == 0 < metrics("run")[1]["kl"]
 
@@ -111,7 +113,7 @@ def test_a_tight_limit_is_kept_and_changes_nothing(tiny, monkeypatch, on_cpu, al
     rows = [{"image": picture(300, 300, seed), "question": "Colour?"} for seed in range(3)]
     settings = {"algorithm": algorithm, "iters": 1, "ppo_epochs": 1, "group_size": 8, "max_completion_length": 40}
     steps = watch_gradients(monkeypatch)
-    roomy = practise(tiny("qwen2_vl"), rows, output_path="roomy", **settings).check()
+    roomy = train_on_rewards(tiny("qwen2_vl"), rows, output_path="roomy", **settings).check()
     limit = 0.001
     for _ in range(3):  # sampling and training each name what they need
         try:
@@ -119,7 +121,7 @@ def test_a_tight_limit_is_kept_and_changes_nothing(tiny, monkeypatch, on_cpu, al
         except InputError as refusal:
             limit = float(re.findall(r"max_memory_gb=([\d.]+)", str(refusal))[-1])
     before = mx.get_active_memory() / 1e9
-    tight = practise(tiny("qwen2_vl"), rows, max_memory_gb=limit, **settings).check()
+    tight = train_on_rewards(tiny("qwen2_vl"), rows, max_memory_gb=limit, **settings).check()
     (one,), (other,) = metrics("roomy"), metrics("run")
     assert tight.micro_batches > 3 and other["computed_tokens"] > one["computed_tokens"]
     assert other["peak_memory_gb"] - before <= limit < roomy.peak_memory_gb / 2
@@ -157,7 +159,9 @@ def test_the_report_has_the_curves_and_the_answers(tiny):
         return spread(**given)
 
     rows = asked(6, answer="red")
-    practise(tiny("qwen2_vl"), rows[:4], val_data=rows[4:], reward_functions=[shown, "anls"], iters=2, report_rows=2)
+    train_on_rewards(
+        tiny("qwen2_vl"), rows[:4], val_data=rows[4:], reward_functions=[shown, "anls"], iters=2, report_rows=2
+    )
     page = Path("run/report.html").read_text()
     titles = (
         "Held-out reward",
