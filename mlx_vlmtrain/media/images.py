@@ -79,11 +79,11 @@ def image_source(value: Any, root: Path | None = None) -> ImageSource:
     raise RowError("not an image", f"{reprlib.repr(value)} is not an image", _FORMS)
 
 
-def video_source(value: Any, root: Path | None = None) -> Video:
+def video_source(value: Any) -> Video:
     """Returns a handle on a video: a file in any form that `image_source` takes, or a list of frames."""
     if not isinstance(value, list | tuple):
-        return as_video(image_source(value, root))
-    frames = tuple(image_source(frame, root) for frame in value)
+        return as_video(image_source(value))
+    frames = tuple(image_source(frame) for frame in value)
     if not frames or any(isinstance(frame, Video) for frame in frames):
         raise RowError("not a video", f"{reprlib.repr(value)} is not a list of frames", "give a file, or its pictures")
     return FrameList(frames)

@@ -19,10 +19,8 @@ _IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")
 _TEXT_KEYS = ("text", "content", "value")
 SIZE_KEYS = ("resized_width", "resized_height", "min_pixels", "max_pixels")
 _TEXT_KINDS, _IMAGE_KINDS = ("text", "input_text", "output_text"), ("image", "image_url", "input_image")
-_VIDEO_KINDS, _VIDEO_KEYS = (
-    ("video", "video_url", "input_video"),
-    ("video", "video_url", "bytes", "path", "url", "value"),
-)
+_VIDEO_KINDS = ("video", "video_url", "input_video")
+_VIDEO_KEYS = ("video", "video_url", "bytes", "path", "url", "value")
 _FILE_KINDS = ("file", "input_file", "document", "document_url", "pdf")
 _FILE_KEYS = ("file_data", "file_url", "document_url", "file", "document", "pdf", "bytes", "path", "url", "data")
 _FILE_LABELS = ("filename", "document_name", "media_type", "format")
