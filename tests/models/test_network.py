@@ -103,7 +103,7 @@ def test_the_head_sees_only_target_slots_in_chunks(tiny, monkeypatch, train_type
     expected_loss, expected = loss_and_gradients(model, batch)
     seen, whole = [], cross_entropy.cross_entropy
     monkeypatch.setattr(cross_entropy, "CHUNK_TOKENS", 4)
-    monkeypatch.setattr(cross_entropy, "cross_entropy", lambda x, y: seen.append(len(x)) or whole(x, y))
+    monkeypatch.setattr("mlx_vlmtrain.models.head.cross_entropy", lambda x, y: seen.append(len(x)) or whole(x, y))
     loss, gradients = loss_and_gradients(model, batch)
     assert max(seen) == 4 and sum(seen) == len(batch.labels) * (2 if train_type == "full" else 1)
     assert loss == pytest.approx(expected_loss, abs=1e-5)

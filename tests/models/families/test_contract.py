@@ -39,9 +39,8 @@ EVERYWHERE = {"train_vision": True, "train_projector": True}
 every_family = pytest.mark.parametrize("family", EVERY_FAMILY)
 # These tests exercise code that families share, so the quick suite takes one family for each kind of layer: attention,
 # a recurrence beside experts, windows with shared keys, windows in which images see both ways, and a convolution.
-each_kind_of_layer = pytest.mark.parametrize(
-    "family", quick_for("qwen2_vl", "qwen3_5_moe", "gemma4", "gemma3", "lfm2_vl")
-)
+KINDS_OF_LAYER = ("qwen2_vl", "qwen3_5_moe", "gemma4", "gemma3", "lfm2_vl")
+each_kind_of_layer = pytest.mark.parametrize("family", quick_for(*KINDS_OF_LAYER))
 
 
 @every_family
@@ -74,7 +73,8 @@ def test_full_tuning_has_transformers_loss_and_gradients(tiny, family):
     assert_loss_and_gradients_match(tiny(family), "full")
 
 
-@every_family
+# Besides each kind of layer, these have positions of their own: interleaved axes, and queries that grow.
+@pytest.mark.parametrize("family", quick_for(*KINDS_OF_LAYER, "qwen3_vl", "mistral3"))
 def test_greedy_generation(tiny, family):
     model, oracle = load(tiny(family)), Oracle(tiny(family))
     for images in ([], [picture(140, 84, 1), picture(50, 99, 2)]):
@@ -191,6 +191,7 @@ def test_a_quantized_mlx_conversion(tiny, family):
 
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|Unexpected keyword)")
-@pytest.mark.parametrize("family", quick_for(*set(EVERY_FAMILY) - {"gemma4-dense", "qwen3_5"}))  # see their mixtures
+# The tests above check every family's tensor names. Those here, but for the first, also rearrange tensors on saving.
+@pytest.mark.parametrize("family", quick_for("qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "gemma4-moe", "paddleocr_vl"))
 def test_exports_have_our_loss_in_the_programs_that_read_them(tiny, family):
     assert_each_consumer_has_our_loss(tiny, family, "dora")
