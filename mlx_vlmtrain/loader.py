@@ -11,7 +11,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from .adapters.adapter_file import AdapterFiles, AdapterMetadata, read_export_record, read_head, save_adapter, save_part
+from .adapters.adapter_file import (
+    AdapterFiles,
+    AdapterMetadata,
+    read_export_metadata,
+    read_head,
+    save_adapter,
+    save_part,
+)
 from .adapters.adapter_loading import apply_adapter, read_adapter
 from .adapters.sibling_files import check_sibling_files
 from .adapters.tuning import Tuning, apply_tuning, base_tensors, materialize, trained_tensors, without_adapters
@@ -36,7 +43,7 @@ class ModelSpec:
     """Describes a base model, any adapter on it and its settings, without their weights."""
 
     pretrained: Pretrained
-    record: AdapterMetadata  # all that an adapter saved from it will say: precision, budgets, and how it is asked
+    metadata: AdapterMetadata  # all that an adapter saved from it will say: precision, budgets, and how it is asked
     adapter: AdapterFiles | None = None
     tuning: Tuning | None = None  # what is trainable, which may be more than the adapter holds
     seed: int = 0  # for adapters that are new
@@ -44,43 +51,43 @@ class ModelSpec:
 
     @cached_property
     def example_builder(self) -> ExampleBuilder:
-        record = self.record
-        videos = VideoBudget(record.video_fps, record.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS)
-        max_seq_length = record.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
+        metadata = self.metadata
+        videos = VideoBudget(metadata.video_fps, metadata.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS)
+        max_seq_length = metadata.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
         return self.pretrained.example_builder(max_seq_length, self.max_image_tokens, videos)
 
     @cached_property
     def saved(self) -> AdapterMetadata:
         """Is the metadata as it is stored, with no setting of this command's in it."""
-        return self.adapter.record if self.adapter else read_export_record(self.pretrained.folder)
+        return self.adapter.metadata if self.adapter else read_export_metadata(self.pretrained.folder)
 
     @property
     def max_image_tokens(self) -> int:
-        return self.record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
+        return self.metadata.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
 
     @property
     def has_trained_budgets(self) -> bool:
         """Tells whether it is an adapter or an export of ours, used with the sizes that it was trained with."""
         names = ("max_seq_length", "max_image_tokens", "max_video_tokens")
-        return all(getattr(self.saved, name) == getattr(self.record, name) for name in names)
+        return all(getattr(self.saved, name) == getattr(self.metadata, name) for name in names)
 
     @property
     def base(self) -> "ModelSpec":
         return replace(self, adapter=None, tuning=None, trained_on=None)
 
     def with_settings(self, **settings: Any) -> "ModelSpec":
-        return replace(self, record=replace(self.record, **settings))
+        return replace(self, metadata=replace(self.metadata, **settings))
 
     def shares_base_with(self, other: "ModelSpec") -> bool:
         """Tells whether the two load the same tensors, before their adapters."""
         ours, theirs = (
-            (spec.pretrained.folder, spec.record.quantization_bits, spec.record.dtype) for spec in (self, other)
+            (spec.pretrained.folder, spec.metadata.quantization_bits, spec.metadata.dtype) for spec in (self, other)
         )
         return ours == theirs
 
     def require_answers(self) -> None:
         """Refuses a reward model, for whatever needs a model that writes text."""
-        if self.record.is_reward_model:
+        if self.metadata.is_reward_model:
             raise InputError(
                 f"{self.adapter.folder if self.adapter else 'This'} is a reward model, which scores answers and writes "
                 "none. Score rows with `predict`, or give it to --reward-model. Its held-out accuracy is in its report."
@@ -100,17 +107,17 @@ def describe(
 ) -> ModelSpec:
     """Describes a model. `settings` are fields of AdapterMetadata. What is None or absent comes from the adapter."""
     if model is None:
-        pretrained = _recorded_base(adapter.record if adapter else AdapterMetadata())
+        pretrained = _recorded_base(adapter.metadata if adapter else AdapterMetadata())
     else:
         pretrained = model if isinstance(model, Pretrained) else Pretrained(model)
-    saved = adapter.record if adapter else read_export_record(pretrained.folder)
+    saved = adapter.metadata if adapter else read_export_metadata(pretrained.folder)
     check_sibling_files(pretrained, adapter, TrainConfig(ignore=ignore).ignore)
     if adapter and saved.is_reward_model:
         read_head(adapter.folder, pretrained.width)  # so that it is refused before the weights load
     images = pretrained.image_settings
     for warning in other_image_settings(saved, pretrained):
         warn(warning)
-    record = replace(
+    metadata = replace(
         saved,
         base_model=pretrained.name,
         base_revision=pretrained.revision,
@@ -122,7 +129,7 @@ def describe(
     )
     given = {name: value for name, value in settings.items() if value is not None}
     TrainConfig(**given)  # which checks their values
-    return ModelSpec(pretrained, replace(record, **given), adapter)
+    return ModelSpec(pretrained, replace(metadata, **given), adapter)
 
 
 def _checked_base_digest(pretrained: Pretrained, saved: AdapterMetadata, is_named: bool) -> str | None:
@@ -148,18 +155,18 @@ def other_image_settings(saved: AdapterMetadata, pretrained: Pretrained) -> list
     return [f"{images.file} differs from the image settings that the adapter was trained with. The file's are used."]
 
 
-def _recorded_base(record: AdapterMetadata) -> Pretrained:
-    if record.base_model is None:
+def _recorded_base(metadata: AdapterMetadata) -> Pretrained:
+    if metadata.base_model is None:
         raise InputError("No model is named, and no adapter records one. Give --model, such as smolvlm.")
     try:
-        return Pretrained(record.base_model, record.base_revision)
+        return Pretrained(metadata.base_model, metadata.base_revision)
     except InputError as error:
         raise BaseModelError(str(error)) from None
 
 
 def build_lazy(spec: ModelSpec) -> Network:
     """Returns the network that `load_model` would give, with nothing in it evaluated and no weights fetched."""
-    network = build_lazy_network(spec.pretrained, spec.record.quantization_bits, spec.record.dtype)
+    network = build_lazy_network(spec.pretrained, spec.metadata.quantization_bits, spec.metadata.dtype)
     _tune(network, spec)
     return network
 
@@ -168,7 +175,7 @@ def load_model(spec: ModelSpec, loaded: Tensors | None = None) -> "LoadedModel":
     """Loads the weights and applies any adapter. `loaded` are tensors of its base that another model holds."""
     pretrained = spec.pretrained
     example_builder = spec.example_builder  # first, so that a wrong budget is refused before the wait
-    network = load_network(pretrained, spec.record.quantization_bits, spec.record.dtype, loaded)
+    network = load_network(pretrained, spec.metadata.quantization_bits, spec.metadata.dtype, loaded)
     stopping = StoppingCriteria(example_builder.renderer.stop_ids, example_builder.capacity.context)
     engine = Engine(
         network, example_builder.image_processor, stopping, (pretrained.raw_config, pretrained.image_settings.values)
@@ -212,9 +219,9 @@ class LoadedModel:
         """Turns `spec.base`, which this is, into `spec`."""
         self.spec = replace(spec, tuning=_tune(self.engine.network, spec))
         materialize(self.engine.network)
-        if spec.record.is_reward_model:
+        if spec.metadata.is_reward_model:
             self.engine.score_head = ScoreHead(spec.pretrained.width)
-            if spec.adapter and spec.adapter.record.is_reward_model:
+            if spec.adapter and spec.adapter.metadata.is_reward_model:
                 self.engine.score_head.update(read_head(spec.adapter.folder, spec.pretrained.width))
 
     def digest(self) -> str:
@@ -236,7 +243,7 @@ class LoadedModel:
             trained_on.save(folder)
         else:
             (folder / TRAINED_ON_FILE).unlink(missing_ok=True)  # that of an adapter which this one replaces
-        save_adapter(folder, self.engine.network, spec.pretrained.family, spec.tuning, spec.record)
+        save_adapter(folder, self.engine.network, spec.pretrained.family, spec.tuning, spec.metadata)
         if self.terms:
             save_part(folder / TERMS_FILE, self.terms)
         if self.engine.score_head:

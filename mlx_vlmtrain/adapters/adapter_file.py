@@ -87,20 +87,20 @@ class AdapterMetadata:
         return self.system or self.system_of_rows
 
 
-def write_export_record(folder: Path, record: AdapterMetadata) -> None:
+def write_export_metadata(folder: Path, metadata: AdapterMetadata) -> None:
     """Records how an exported model is to be prompted. Its other files say what its base and its precision are."""
     others = ("base_model", "base_revision", "model_type", "quantization_bits", "image_settings")
-    values = {name: value for name, value in asdict(record).items() if name not in others}
+    values = {name: value for name, value in asdict(metadata).items() if name not in others}
     write_json(folder / EXPORT_FILE, {"format_version": EXPORT_VERSION, **values})
 
 
-def read_export_record(folder: Path) -> AdapterMetadata:
+def read_export_metadata(folder: Path) -> AdapterMetadata:
     """Returns an export's metadata, which is empty if we did not write the folder."""
     file = folder / EXPORT_FILE
-    return _record_of(read_json(file), EXPORT_VERSION, file) if file.exists() else AdapterMetadata()
+    return _metadata_of(read_json(file), EXPORT_VERSION, file) if file.exists() else AdapterMetadata()
 
 
-def _record_of(values: dict[str, Any], version: int, file: Path) -> AdapterMetadata:
+def _metadata_of(values: dict[str, Any], version: int, file: Path) -> AdapterMetadata:
     require_version(values.get("format_version"), version, file)
     return AdapterMetadata(
         **{key: value for key, value in values.items() if key in AdapterMetadata.__dataclass_fields__}
@@ -114,7 +114,7 @@ def recorded_settings(config: TrainConfig) -> dict[str, Any]:
     }
 
 
-def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, record: AdapterMetadata) -> None:
+def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning, metadata: AdapterMetadata) -> None:
     # mlx-vlm loads a full fine-tune strictly, so that file holds the frozen tensors too.
     tensors = float_tensors(network) if tuning.kind == "full" else trained_tensors(network)
     if tuning.kind == "dora":
@@ -130,9 +130,9 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
             "dropout": tuning.dropout,
             "keys": list(dict.fromkeys(family.their_name(path, "mlx") for path in tuning.adapted)),
         },
-        RECORD_KEY: {"format_version": FORMAT_VERSION, **asdict(record), "trained_whole": list(tuning.whole)},
+        RECORD_KEY: {"format_version": FORMAT_VERSION, **asdict(metadata), "trained_whole": list(tuning.whole)},
     }
-    if record.quantization_bits and tuning.kind != "full":  # so that mlx-vlm quantizes the same layers
+    if metadata.quantization_bits and tuning.kind != "full":  # so that mlx-vlm quantizes the same layers
         config["base_quantization"] = {
             family.their_name(path.removesuffix(".linear"), "mlx"): linear.quantization._asdict()
             for path, linear in linears(network).items()
@@ -205,7 +205,7 @@ class AdapterFiles:
     weights_file: Path
     config_file: Path
     config: dict[str, Any]
-    record: AdapterMetadata
+    metadata: AdapterMetadata
 
     @property
     def folder(self) -> Path:
@@ -234,13 +234,13 @@ def find_adapter(path: str | os.PathLike[str], flag: str = "--adapter-path") -> 
         )
     if RECORD_KEY in config:
         ours = config[RECORD_KEY] if isinstance(config[RECORD_KEY], dict) else {}
-        record = _record_of(ours, FORMAT_VERSION, config_file)
+        metadata = _metadata_of(ours, FORMAT_VERSION, config_file)
     else:
         bits = {layer.get("bits") for layer in (config.get("base_quantization") or {}).values()}
-        record = replace(
-            read_export_record(folder),
+        metadata = replace(
+            read_export_metadata(folder),
             base_model=config.get("base_model_name_or_path") or None,
             base_revision=config.get("revision"),
             quantization_bits=bits.pop() if bits in ({4}, {8}) else None,
         )
-    return AdapterFiles(weights_file, config_file, config, record)
+    return AdapterFiles(weights_file, config_file, config, metadata)

@@ -61,7 +61,7 @@ def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) 
 
 
 def _check_base(files: AdapterFiles, pretrained: Pretrained, layers: int) -> None:
-    trained_on, trained_layers = files.record.model_type, files.config.get("num_layers")
+    trained_on, trained_layers = files.metadata.model_type, files.config.get("num_layers")
     if trained_on and FAMILIES.find(trained_on) is not pretrained.family:
         cause = f"it is for model type {trained_on}, and the model is {pretrained.model_type}"
         raise _mismatch(files, pretrained, cause)
@@ -176,7 +176,7 @@ def _is_positive(value: object) -> bool:
 
 
 def _mismatch(files: AdapterFiles, pretrained: Pretrained, cause: str) -> InputError:
-    base = files.record.base_model
+    base = files.metadata.base_model
     return InputError(
         f"The adapter {files.weights_file} does not fit {pretrained.config_file}: {cause}. "
         f"Use an undamaged adapter on the model that it was trained on{f' ({base})' if base else ''}."

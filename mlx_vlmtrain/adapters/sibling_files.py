@@ -31,8 +31,8 @@ def check_sibling_files(pretrained: Pretrained, adapter: AdapterFiles | None, ig
     if adapter and RECORD_KEY not in adapter.config:  # one of ours is whole, whatever lies around it
         _check_weights(adapter, pretrained, unused_inputs)
         if not is_one_folder:
-            _check_tokenizer_and_template(adapter.folder, adapter.record, pretrained, unused_inputs)
-            _check_image_settings(adapter.folder, adapter.record, pretrained, unused_inputs)
+            _check_tokenizer_and_template(adapter.folder, adapter.metadata, pretrained, unused_inputs)
+            _check_image_settings(adapter.folder, adapter.metadata, pretrained, unused_inputs)
     for warning in unused_inputs.warnings():
         warn(warning)
 
@@ -72,9 +72,9 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _check_tokenizer_and_template(
-    folder: Path, record: AdapterMetadata, pretrained: Pretrained, unused_inputs: UnusedInputs
+    folder: Path, metadata: AdapterMetadata, pretrained: Pretrained, unused_inputs: UnusedInputs
 ) -> None:
-    found = _new_tokens(folder, pretrained) | _other_template(folder, record, pretrained)
+    found = _new_tokens(folder, pretrained) | _other_template(folder, metadata, pretrained)
     differences = {name: how for name, how in found.items() if not unused_inputs.is_ignored(name)}
     if differences:
         raise InputError(
@@ -96,11 +96,11 @@ def _new_tokens(folder: Path, pretrained: Pretrained) -> dict[str, str]:
     return {file.name: f"adds tokens such as {new[0]!r}"} if new else {}
 
 
-def _other_template(folder: Path, record: AdapterMetadata, pretrained: Pretrained) -> dict[str, str]:
+def _other_template(folder: Path, metadata: AdapterMetadata, pretrained: Pretrained) -> dict[str, str]:
     name, template = next(templates_in(folder), ("", None))
     if template is None or template in dict(templates_in(pretrained.folder)).values():
         return {}
-    if template == pretrained.renderer.template_for_export(record.usual_system, record.answers_think):
+    if template == pretrained.renderer.template_for_export(metadata.usual_system, metadata.answers_think):
         return {}
 
     def written(template: str) -> str:
@@ -113,13 +113,13 @@ def _other_template(folder: Path, record: AdapterMetadata, pretrained: Pretraine
 
 
 def _check_image_settings(
-    folder: Path, record: AdapterMetadata, pretrained: Pretrained, unused_inputs: UnusedInputs
+    folder: Path, metadata: AdapterMetadata, pretrained: Pretrained, unused_inputs: UnusedInputs
 ) -> None:
     for name in ("processor_config.json", "preprocessor_config.json"):
         values = read_json(folder / name) if (folder / name).is_file() and not unused_inputs.is_ignored(name) else {}
         theirs, ours = values.get("image_processor", values), pretrained.image_settings.values
         changed = [key for key in _SIZE_SETTINGS if theirs.get(key) and ours.get(key) and theirs[key] != ours[key]]
-        budget = record.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
+        budget = metadata.max_image_tokens or DEFAULT_MAX_IMAGE_TOKENS
         by_default = ours | pretrained.image_processor.budget_settings(budget) if changed else {}
         if any(theirs[key] != by_default[key] for key in changed):
             unused_inputs.remark(

@@ -38,16 +38,16 @@ def answer_tokens(
     model.spec.require_answers()
     if max_tokens < 1 or temperature < 0 or seed < 0:
         raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
-    record, example_builder, engine = model.spec.record, model.spec.example_builder, model.engine.for_inference()
+    metadata, example_builder, engine = model.spec.metadata, model.spec.example_builder, model.engine.for_inference()
     generator = Generator(
         example_builder,
         OutputConstraint.of(json_schema, choices, thinking),
         max_tokens,
         shrinks=model.spec.has_trained_budgets,
     )
-    prompt = (record.prompt or record.question) if prompt is None else prompt
-    turns = _turns(prompt, _listed(images), _listed(videos), record.usual_system if system is None else system)
-    later_pages = not UnusedInputs(record.ignore).is_ignored("pages")
+    prompt = (metadata.prompt or metadata.question) if prompt is None else prompt
+    turns = _turns(prompt, _listed(images), _listed(videos), metadata.usual_system if system is None else system)
+    later_pages = not UnusedInputs(metadata.ignore).is_ignored("pages")
     (found,) = inspected([Conversation(Place("the prompt"), tuple(turns))], None, later_pages)
     assert isinstance(found, Inspected)
     row, infos = found.sound()

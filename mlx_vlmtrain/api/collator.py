@@ -46,7 +46,7 @@ class Collator:
 
     def __call__(self, rows: Iterable[Mapping[str, Any]]) -> Batch:
         spec = self._model.spec
-        options = replace(read_as_trained(spec.record, self._config), purpose=Purpose.COLLATE)
+        options = replace(read_as_trained(spec.metadata, self._config), purpose=Purpose.COLLATE)
         source = read([rows] if isinstance(rows, Mapping) else rows, options)
         prepared = prepare_all(source, spec.example_builder, cache_folder(self._config))
         for warning in source.unused_inputs.warnings():

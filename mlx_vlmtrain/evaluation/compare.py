@@ -50,12 +50,12 @@ def pair_up(first: ModelSpec, second: ModelSpec, data: Any, settings: Mapping[st
     second.require_answers()
     own = held_out(first, data, settings)
     own = replace(own, examples=answered(own.examples))
-    prompting = {"prompt": second.record.prompt or first.record.prompt, "system": second.record.usual_system}
+    prompting = {"prompt": second.metadata.prompt or first.metadata.prompt, "system": second.metadata.usual_system}
     if data is None:
         rows, config = data_of(recorded_run(first)[1], second, {**prompting, **settings})
         other = HeldOut(rows.examples, rows.files, config)
     else:
-        reading = {name: getattr(first.record, name) for name in ASKING_SETTINGS} | prompting
+        reading = {name: getattr(first.metadata, name) for name in ASKING_SETTINGS} | prompting
         other = held_out(second.with_settings(**reading), data, with_sampling_settings(settings, first))
     others = _by_row(other.examples)
     paired = {example: others[key] for key, example in _by_row(own.examples).items() if key in others}

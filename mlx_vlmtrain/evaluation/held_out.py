@@ -39,9 +39,9 @@ class HeldOut:
 
 def with_sampling_settings(settings: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
     """Adds the settings that decided how the adapter's run read its rows, if that run was RL."""
-    algorithm = spec.record.algorithm
+    algorithm = spec.metadata.algorithm
     if not (
-        spec.record.objective.needs_rollouts and objective_named(settings.get("algorithm", algorithm)).needs_rollouts
+        spec.metadata.objective.needs_rollouts and objective_named(settings.get("algorithm", algorithm)).needs_rollouts
     ):
         return dict(settings)
     run = run_of(spec.adapter.folder) if spec.adapter else None
@@ -57,7 +57,7 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
     if data is not None:
         config = TrainConfig(**with_sampling_settings(settings, spec))
         examples, files = load_held_out(
-            data, spec.example_builder, config, read_as_trained(spec.record, config), validation
+            data, spec.example_builder, config, read_as_trained(spec.metadata, config), validation
         )
         checked = [example for example in examples if not example.conversation.is_unchecked]
         return HeldOut(examples, files, config, selection_caveat(examples, checked))

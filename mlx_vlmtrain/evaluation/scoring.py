@@ -59,7 +59,7 @@ class EvalOptions:
 
 def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, options: EvalOptions) -> Scores:
     predictions = predictions_of(model, examples, config, options, VARIANTS)
-    names = class_names(predictions, options.constraint.choices or model.spec.record.classes)
+    names = class_names(predictions, options.constraint.choices or model.spec.metadata.classes)
     groups = groups_of(predictions)
     totals = {variant: total([row.scores[variant] for row in predictions], groups) for variant in predictions[0].scores}
     for variant, own in totals.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..adapters.adapter_file import AdapterFiles, write_export_record
+from ..adapters.adapter_file import AdapterFiles, write_export_metadata
 from ..adapters.tuning import Tuning
 from ..config import DEFAULT_MAX_VIDEO_TOKENS
 from ..data.example import Example
@@ -36,7 +36,7 @@ class ExportFormat(ABC):
 
     def __init__(self, spec: ModelSpec, files: AdapterFiles, bits: int | None, dtype: str | None) -> None:
         self.spec, self.pretrained, self.files, self.bits = spec, spec.pretrained, files, bits
-        self.precision = Precision.of(spec.pretrained, dtype or spec.record.dtype)
+        self.precision = Precision.of(spec.pretrained, dtype or spec.metadata.dtype)
 
     @property
     def description(self) -> str:
@@ -56,9 +56,9 @@ class ExportFormat(ABC):
 
     def write_settings(self, folder: Path) -> None:
         """Writes the files that need no weights: the tokenizer, the template and the processors' settings."""
-        record = self.files.record
-        write_processor(folder, self.pretrained, record, self._has_videos())
-        write_export_record(folder, replace(record, base_digest=None, dtype=None) if self.is_fused else record)
+        metadata = self.files.metadata
+        write_processor(folder, self.pretrained, metadata, self._has_videos())
+        write_export_metadata(folder, replace(metadata, base_digest=None, dtype=None) if self.is_fused else metadata)
         replace(trained_on(self.spec), originals={}).save(folder)  # an export is shared, so it has digests alone
 
     @abstractmethod
@@ -70,14 +70,14 @@ class ExportFormat(ABC):
 
     def exported_logits(self, folder: Path, probe: Example) -> np.ndarray:
         """Returns the logits that the written export gives on the probe."""
-        return probe_logits(load_model(describe(folder, max_image_tokens=self.spec.record.max_image_tokens)), probe)
+        return probe_logits(load_model(describe(folder, max_image_tokens=self.spec.metadata.max_image_tokens)), probe)
 
     def control_logits(self, tuning: Tuning, probe: Example) -> np.ndarray | None:
         """Returns the probe's logits from the base quantized as the export is, or None if it is not."""
         return None
 
     def _has_videos(self) -> bool:
-        record, run = self.files.record, run_of(self.files.folder)
-        has_own_budget = record.video_fps or record.max_video_tokens not in (None, DEFAULT_MAX_VIDEO_TOKENS)
+        metadata, run = self.files.metadata, run_of(self.files.folder)
+        has_own_budget = metadata.video_fps or metadata.max_video_tokens not in (None, DEFAULT_MAX_VIDEO_TOKENS)
         takes_videos = self.pretrained.model_type in self.pretrained.family.video_processor
         return takes_videos and bool(has_own_budget or (run and run[1].summary.get("videos")))

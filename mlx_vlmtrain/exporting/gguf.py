@@ -51,7 +51,7 @@ class GgufFormat(ExportFormat):
         self._recipe = recipe = recipe_for(self.pretrained)
         self._keys = _under(recipe.architecture, recipe.decoder_keys())
         self._keys |= _under("tokenizer.ggml", VOCABULARY_KEYS[recipe.tokenizer](self.pretrained))
-        self._keys["tokenizer.chat_template"] = jinja_template(self.pretrained, spec.record, recipe.around_image)
+        self._keys["tokenizer.chat_template"] = jinja_template(self.pretrained, spec.metadata, recipe.around_image)
         self._vision_keys = {"general.type": "mmproj"} | _under("clip", recipe.clip_keys())
         self._vision_keys |= _under("clip.vision", recipe.vision_keys(spec.max_image_tokens))
 
@@ -75,7 +75,7 @@ class GgufFormat(ExportFormat):
         )
 
     def write_settings(self, folder: Path) -> None:
-        write_modelfile(folder, self.pretrained, self.spec.record, [f"./{GGUF_FILE}", f"./{GGUF_VISION_FILE}"])
+        write_modelfile(folder, self.pretrained, self.spec.metadata, [f"./{GGUF_FILE}", f"./{GGUF_VISION_FILE}"])
 
     def weights_writer(self, folder: Path, network: Network, tuning: Tuning) -> Callable[[], None]:
         fused = sorted(fused_tensors(network).items())

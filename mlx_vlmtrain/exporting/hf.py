@@ -29,7 +29,7 @@ class HfFormat(ExportFormat):
     def write_settings(self, folder: Path) -> None:
         super().write_settings(folder)
         if self.runs_in_ollama:
-            write_modelfile(folder, self.pretrained, self.spec.record, ["."])
+            write_modelfile(folder, self.pretrained, self.spec.metadata, ["."])
 
     def weights_writer(self, folder: Path, network: Network, tuning: Tuning) -> Callable[[], None]:
         config = copy.deepcopy(self.pretrained.raw_config)  # in the base's own form, so that what read that reads this

@@ -55,7 +55,7 @@ class PeftFormat(ExportFormat):
                 f"{self.pretrained.name} is quantized for MLX, and PEFT cannot load it. Put the adapter on the "
                 f"original model, where its answers will differ somewhat. {fix}"
             ]
-        if bits := self.files.record.quantization_bits:
+        if bits := self.files.metadata.quantization_bits:
             return [
                 f"The adapter was trained on {bits}-bit weights, and PEFT will put it on float ones; the probe shows "
                 f"the difference. {fix}"

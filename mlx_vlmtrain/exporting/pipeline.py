@@ -64,7 +64,7 @@ def export_adapter(
     with new_folder(path) as folder:
         spec = describe(model, files, ignore)
         spec.require_answers()
-        if repository and spec.record.system_of_rows and not spec.record.system:
+        if repository and spec.metadata.system_of_rows and not spec.metadata.system:
             say("The upload will hold the system message of your rows, since the model needs it to answer.")
         export, probe = FORMATS[format](spec, files, quantization_bits, dtype), probe_example(spec.pretrained)
         export.write_settings(folder)
@@ -92,7 +92,7 @@ def export_adapter(
             tuning_survived=found.tuning_survived,
             noise=found.noise,
             remark=export.remark,
-            warnings=(*other_image_settings(files.record, spec.pretrained), *warnings),
+            warnings=(*other_image_settings(files.metadata, spec.pretrained), *warnings),
         )
         (folder / "README.md").write_text(card(result, export, tuning), encoding="utf-8")
     for warning in warnings:
@@ -153,7 +153,7 @@ def _write_weights(
 
 
 def _system_warnings(spec: ModelSpec) -> list[str]:
-    system = spec.record.usual_system or ""
+    system = spec.metadata.usual_system or ""
     if spec.example_builder.renderer.vocabulary.guard(system) == system:
         return []
     return [

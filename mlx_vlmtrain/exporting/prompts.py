@@ -59,11 +59,13 @@ class PromptParts(NamedTuple):
     closing: str  # after the last question
 
     @classmethod
-    def of(cls, pretrained: Pretrained, record: AdapterMetadata) -> "PromptParts":
+    def of(cls, pretrained: Pretrained, metadata: AdapterMetadata) -> "PromptParts":
         """Finds the parts by rendering conversations whose messages are a marker character."""
 
         def written(*turns: tuple[Role, Part]) -> str:
-            return pretrained.renderer.prompt([Turn(role, (part,)) for role, part in turns], record.answers_think).text
+            return pretrained.renderer.prompt(
+                [Turn(role, (part,)) for role, part in turns], metadata.answers_think
+            ).text
 
         opening, closing = written(("user", "\1")).split("\1")
         shared = os.path.commonprefix([opening, written(("user", FileImage("")))])  # noqa: RUF071 (text, not paths)
@@ -71,14 +73,14 @@ class PromptParts(NamedTuple):
         whole = written(("system", "\1"), ("user", "\1"), ("assistant", "\1"), ("user", "\1"))
         before_system, after_system, before_answer, after_answer, _ = whole.split("\1")
         after_system, after_answer = after_system.removesuffix(gap), after_answer.removesuffix(gap)
-        if record.usual_system:
-            asked = written(("system", record.usual_system), ("user", "\1"))
+        if metadata.usual_system:
+            asked = written(("system", metadata.usual_system), ("user", "\1"))
             shared = asked.rpartition("\1")[0].removesuffix(gap).replace(GUARD, "")
         return cls(shared, before_system, after_system, gap, before_answer, after_answer, closing)
 
 
-def jinja_template(pretrained: Pretrained, record: AdapterMetadata, around_image: str) -> str:
-    texts = PromptParts.of(pretrained, record)._asdict() | {"around_image": around_image}
+def jinja_template(pretrained: Pretrained, metadata: AdapterMetadata, around_image: str) -> str:
+    texts = PromptParts.of(pretrained, metadata)._asdict() | {"around_image": around_image}
     texts["images_lead"] = _images_lead(pretrained)
     return (
         "".join(f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in texts.items())
@@ -94,9 +96,9 @@ def _images_lead(pretrained: Pretrained) -> bool:
     return text_first == image_first
 
 
-def write_modelfile(folder: Path, pretrained: Pretrained, record: AdapterMetadata, sources: Sequence[str]) -> None:
+def write_modelfile(folder: Path, pretrained: Pretrained, metadata: AdapterMetadata, sources: Sequence[str]) -> None:
     """Writes Ollama's Modelfile, which names the weights in `sources`."""
-    parts, system = PromptParts.of(pretrained, record), record.usual_system or ""
+    parts, system = PromptParts.of(pretrained, metadata), metadata.usual_system or ""
     template = _GO % parts._replace(opening=_go_text(parts.opening))._asdict()
     lines = [*(f"FROM {source}" for source in sources), f'TEMPLATE """{template}"""']
     if system and '"""' not in f'{system}""':  # for the models whose prompt Ollama writes without the template
@@ -104,7 +106,7 @@ def write_modelfile(folder: Path, pretrained: Pretrained, record: AdapterMetadat
     lines += [f'PARAMETER stop "{pretrained.renderer.vocabulary.token(token)}"' for token in stop_tokens(pretrained)]
     # Ollama samples and punishes repeats by default, and reading a picture wants neither.
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
-    lines.append(f"PARAMETER num_ctx {(record.max_seq_length or 0) + _MOST_IMAGE_TOKENS}")
+    lines.append(f"PARAMETER num_ctx {(metadata.max_seq_length or 0) + _MOST_IMAGE_TOKENS}")
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

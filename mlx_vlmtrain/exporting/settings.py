@@ -19,18 +19,18 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "pr
 _BASE_ONLY_KEYS = ("quantization", "quantization_config", "skip_vision", "_name_or_path")
 
 
-def write_processor(folder: Path, pretrained: Pretrained, record: AdapterMetadata, has_videos: bool) -> None:
-    """Writes all that turns a question into tokens and pixels. Where `record` has no budget, the base's stays."""
+def write_processor(folder: Path, pretrained: Pretrained, metadata: AdapterMetadata, has_videos: bool) -> None:
+    """Writes all that turns a question into tokens and pixels. Where `metadata` has no budget, the base's stays."""
     for pattern in _COPIED:
         for file in filter(Path.is_file, pretrained.folder.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
-    template = pretrained.renderer.template_for_export(record.usual_system, record.answers_think)
+    template = pretrained.renderer.template_for_export(metadata.usual_system, metadata.answers_think)
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     for name in ("chat_template.json", "tokenizer_config.json"):  # readers differ in which copy they prefer
         if "chat_template" in (values := pretrained.optional_json(name)):
             write_json(folder / name, values | {"chat_template": template})
 
-    budget = record.max_image_tokens
+    budget = metadata.max_image_tokens
     images = pretrained.image_settings.values | (pretrained.image_processor.budget_settings(budget) if budget else {})
     if pretrained.image_processor.processor_type:
         images["image_processor_type"] = pretrained.image_processor.processor_type
@@ -40,7 +40,7 @@ def write_processor(folder: Path, pretrained: Pretrained, record: AdapterMetadat
     write_json(folder / "preprocessor_config.json", images)
     parts = {"image_processor": images, "chat_template": template}
     if has_videos:
-        parts["video_processor"] = _video_settings(pretrained, record)
+        parts["video_processor"] = _video_settings(pretrained, metadata)
         write_json(folder / "video_preprocessor_config.json", parts["video_processor"])
     if processor:  # transformers 5 prefers what is nested here
         write_json(folder / "processor_config.json", {key: parts.get(key, value) for key, value in processor.items()})
@@ -54,10 +54,10 @@ def write_processor(folder: Path, pretrained: Pretrained, record: AdapterMetadat
     write_json(folder / "generation_config.json", generation | greedy)
 
 
-def _video_settings(pretrained: Pretrained, record: AdapterMetadata) -> dict[str, Any]:
+def _video_settings(pretrained: Pretrained, metadata: AdapterMetadata) -> dict[str, Any]:
     own = {key: value for key, value in pretrained.video_settings.values.items() if key != "auto_map"}
-    budget = record.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS
-    return own | pretrained.video_processor.budget_settings(record.video_fps, budget) | {BASE_VIDEO_SETTINGS: own}
+    budget = metadata.max_video_tokens or DEFAULT_MAX_VIDEO_TOKENS
+    return own | pretrained.video_processor.budget_settings(metadata.video_fps, budget) | {BASE_VIDEO_SETTINGS: own}
 
 
 def stop_tokens(pretrained: Pretrained) -> list[int]:

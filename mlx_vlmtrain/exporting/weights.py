@@ -70,7 +70,7 @@ def sufficient_precision(precision: Precision, network: Network, spec: ModelSpec
     """
     pretrained = spec.pretrained
     may_overflow = (
-        pretrained.family.overflows_float16 or spec.record.dtype == "bfloat16"
+        pretrained.family.overflows_float16 or spec.metadata.dtype == "bfloat16"
     )  # which a run sets after an overflow
     tries_float16 = precision.main == mx.bfloat16 and not may_overflow
     for dtype in (precision.main, *[mx.float16] * tries_float16):

@@ -44,15 +44,15 @@ def predict(
 
     With `thinking` None, the model thinks if its training answers did. `config.overwrite` starts the file afresh.
     """
-    thinking = spec.record.answers_think if thinking is None else thinking
+    thinking = spec.metadata.answers_think if thinking is None else thinking
     path = None if output_path is None else Path(output_path).expanduser()
     if path and path.suffix.lower() not in SUFFIXES:
         raise InputError(f"--output-path {path} names no format. End it with .csv or .jsonl.")
-    options = read_as_trained(spec.record, config)
-    options = replace(options, prompt=options.prompt or spec.record.question)
+    options = read_as_trained(spec.metadata, config)
+    options = replace(options, prompt=options.prompt or spec.metadata.question)
     if path and journal_of(path).exists():  # in the data's folder, an edited file would be taken for its table
         options = replace(options, ignore=(*options.ignore, path.name))
-    rows, files, warnings = read_questions(data, options, to_judge=spec.record.is_reward_model)
+    rows, files, warnings = read_questions(data, options, to_judge=spec.metadata.is_reward_model)
     for warning in warnings:
         warn(warning)
     later_pages = not UnusedInputs(options.ignore).is_ignored("pages")
@@ -64,11 +64,11 @@ def predict(
         check_output(path, [*files, *pictures, *spec.files()], "--output-path")
     predictor: Predictor | RewardPredictor
     inspect = partial(inspected, cache_dir=cache_folder(config), later_pages=later_pages)
-    if not spec.record.is_reward_model:
+    if not spec.metadata.is_reward_model:
         generator = Generator(
             spec.example_builder, constraint, max_tokens, config.max_memory_gb, spec.has_trained_budgets
         )
-        predictor = Predictor(generator, thinking, spec.record.answers_are_boxes, inspect)
+        predictor = Predictor(generator, thinking, spec.metadata.answers_are_boxes, inspect)
     elif constraint == OutputConstraint():
         predictor = RewardPredictor(spec.example_builder, config.max_memory_gb, inspect)
     else:
@@ -92,7 +92,7 @@ def predict(
 
     with _journal(path) as journal, macos.awake():
         keys = originals.keys_of(rows)
-        output = ResultsFile(path, journal, keys, spec.record.is_reward_model) if path else None
+        output = ResultsFile(path, journal, keys, spec.metadata.is_reward_model) if path else None
         if output and not config.overwrite:
             output.continue_from_file()
             _require_every_row(journal, rows, output.path)
@@ -102,7 +102,7 @@ def predict(
         failed = truncated = 0
         results = predictor.results(model.engine.for_inference(), rows, journal)
         for key, row, result in zip(keys, rows, results, strict=True):
-            result |= _review_cells(key, row, result, spec.record.is_reward_model)
+            result |= _review_cells(key, row, result, spec.metadata.is_reward_model)
             if output:
                 if "answer" in result:
                     journal.put(_identity(row), 1)
@@ -112,7 +112,7 @@ def predict(
         if output:
             output.finish()
     if failed:
-        lacking = "score" if spec.record.is_reward_model else "answer"
+        lacking = "score" if spec.metadata.is_reward_model else "answer"
         warn(f"No {lacking} for {counted(failed, 'row')}; `error` says why. The same command tries again.")
     if truncated:
         warn(f"{counted(truncated, 'answer')} stopped at the limit, and `truncated` says which. Raise --max-tokens.")

@@ -200,25 +200,25 @@ def _row_kind(objective: type[Objective]) -> RowKind:
     return RowKind.PROMPT_ONLY if objective.needs_rollouts else RowKind.SUPERVISED
 
 
-def read_as_trained(record: AdapterMetadata, config: TrainConfig) -> ReadOptions:
+def read_as_trained(metadata: AdapterMetadata, config: TrainConfig) -> ReadOptions:
     """Returns the options that `config` gives, and for the rest those with which the adapter's run read its data."""
     options = read_options(config)
-    learned_from_pairs = options.row_kind is RowKind.SUPERVISED and record.objective.needs_pairs
+    learned_from_pairs = options.row_kind is RowKind.SUPERVISED and metadata.objective.needs_pairs
     return replace(
         options,
-        prompt=record.prompt if config.prompt is None else config.prompt,
-        system=record.usual_system if config.system is None else config.system,
-        box_format=config.box_format or record.box_format,
-        box_frame=config.box_frame or record.box_frame,
+        prompt=metadata.prompt if config.prompt is None else config.prompt,
+        system=metadata.usual_system if config.system is None else config.system,
+        box_format=config.box_format or metadata.box_format,
+        box_frame=config.box_frame or metadata.box_frame,
         inherits_box_format=not config.box_format,
-        ignore=(*record.ignore, *config.ignore),
-        list_answers=config.list_answers or record.list_answers,
-        blank_images=config.blank_images or record.blank_images,
-        first_option=record.first_option if config.first_option is None else config.first_option,
+        ignore=(*metadata.ignore, *config.ignore),
+        list_answers=config.list_answers or metadata.list_answers,
+        blank_images=config.blank_images or metadata.blank_images,
+        first_option=metadata.first_option if config.first_option is None else config.first_option,
         row_kind=RowKind.PREFERENCE if learned_from_pairs else options.row_kind,
-        trained_with_options=record.shows_options,
-        trained_columns=record.columns,
-        trained_subset=record.subset,
+        trained_with_options=metadata.shows_options,
+        trained_columns=metadata.columns,
+        trained_subset=metadata.subset,
     )
 
 

@@ -47,18 +47,18 @@ def open_adapter(path: StrPath, flag: str = "--adapter-path") -> AdapterFiles:
         warn(f"The run in {folder} {status}, so its adapter is {which}. Repeat its command to finish it.")
     files = find_adapter(path, flag)
     if record and record.identity:
-        return _with_metadata(files, missing_base_digest(vars(files.record), record.identity))
+        return _with_metadata(files, missing_base_digest(vars(files.metadata), record.identity))
     return files
 
 
 def with_run_settings(files: AdapterFiles) -> AdapterFiles:
     """Adds how the adapter's data was read, if only the record of its run says that."""
-    run = None if files.record.algorithm else run_of(files.folder)
+    run = None if files.metadata.algorithm else run_of(files.folder)
     return _with_metadata(files, missing_reading_settings(run[1].config)) if run else files
 
 
 def _with_metadata(files: AdapterFiles, fields: Mapping[str, Any]) -> AdapterFiles:
-    return replace(files, record=replace(files.record, **fields))
+    return replace(files, metadata=replace(files.metadata, **fields))
 
 
 def damage_of(folder: Path) -> str | None:
@@ -67,7 +67,7 @@ def damage_of(folder: Path) -> str | None:
         files = find_adapter(folder)
         read_tensors(files.weights_file)
         read_part(folder / TERMS_FILE)
-        if files.record.is_reward_model:
+        if files.metadata.is_reward_model:
             read_head(folder)
     except InputError as error:
         return str(error).partition(". ")[0]

@@ -41,7 +41,7 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
     ignored = (*recorded.get("ignore", ()), *settings.get("ignore", ()))
     config = replace(TrainConfig(**recorded | dict(settings)), ignore=ignored)
     return load_data(
-        RunData(data), spec.pretrained.folder, spec.example_builder, config, spec.record.prompt, is_trusted=True
+        RunData(data), spec.pretrained.folder, spec.example_builder, config, spec.metadata.prompt, is_trusted=True
     ), config
 
 
@@ -105,7 +105,7 @@ def _of_adapter(spec: ModelSpec, at_hand: LoadedData | None = None) -> TrainedOn
     own, config = _UNKNOWN, TrainConfig(**{name: value for name, value in record.settings().items() if name != "data"})
     with suppress(InputError):
         if record.data is not None:
-            own = _recovered(folder, record, *data_of(record, replace(spec, record=spec.adapter.record), {}))
+            own = _recovered(folder, record, *data_of(record, replace(spec, metadata=spec.adapter.metadata), {}))
     if at_hand and not own.is_complete and (found := _recovered(folder, record, at_hand, config)).is_complete:
         own = found
     return own.after(_of_start(folder, record, spec)) if config.adapter_path else own

@@ -189,7 +189,7 @@ def _starting_point(model: StrPath | ModelSpec | None, given: TrainConfig) -> tu
     unset = {*_PRECISION, *_BUDGETS, "system"} - changed_settings(given).keys()
     requested = replace(given, **{name: value for name in unset if (value := getattr(start.saved, name))})
     for name in _PRECISION:
-        if isinstance(model, ModelSpec) and getattr(requested, name) != getattr(model.record, name):
+        if isinstance(model, ModelSpec) and getattr(requested, name) != getattr(model.metadata, name):
             raise InputError(
                 f"This run needs {flag(name)} {getattr(requested, name)}, but the model was not loaded so, and its "
                 "weights cannot be shared. Give that setting to load(), or give the Trainer the model's name."
@@ -206,7 +206,7 @@ def _as_loaded(model: ModelSpec, given: TrainConfig) -> TrainConfig:
         )
     usual, settings = usual_settings(), {}
     for name in (*_PRECISION, *_BUDGETS):
-        value = getattr(model.record, name)
+        value = getattr(model.metadata, name)
         if getattr(given, name) is None and value != (getattr(model.saved, name) or usual[name]):
             settings[name] = value
     return replace(

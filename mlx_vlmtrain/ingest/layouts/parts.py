@@ -33,7 +33,7 @@ _RATE_KEYS = ("fps", "sample_fps")
 _VIDEO_FILE_KEYS = ("bytes", "path", "url")
 
 
-class Timing(NamedTuple):
+class VideoTiming(NamedTuple):
     """A timing says which seconds of a video to take, and at what rate."""
 
     fps: float | None = None
@@ -41,8 +41,10 @@ class Timing(NamedTuple):
     end: float | None = None
 
     @staticmethod
-    def of(video: Video) -> "Timing":
-        return Timing(video.fps, video.start, video.end) if isinstance(video, VideoFile) else Timing(video.fps)
+    def of(video: Video) -> "VideoTiming":
+        return (
+            VideoTiming(video.fps, video.start, video.end) if isinstance(video, VideoFile) else VideoTiming(video.fps)
+        )
 
     def applied(self, video: Video) -> Video:
         """Returns the video with this timing. What it leaves open stays as the video has it."""
@@ -62,7 +64,7 @@ class Placeholder:
     """A placeholder stands for the next of the row's images, or of its videos."""
 
     is_video: bool = False
-    timing: Timing = field(default_factory=Timing)
+    timing: VideoTiming = field(default_factory=VideoTiming)
 
 
 @dataclass(slots=True)
@@ -219,7 +221,7 @@ def _is_unset(value: Any) -> bool:
     return all(cell is None for cell in value.values()) if isinstance(value, Mapping) else is_blank(value)
 
 
-def take_timing(cells: dict[str, Any]) -> Timing:
+def take_timing(cells: dict[str, Any]) -> VideoTiming:
     """Returns the timing that a video's keys ask for, and removes those keys."""
     rates = {rate for key in _RATE_KEYS if (rate := _take_number(cells, key, "frames a second")) is not None}
     start, end = (_take_number(cells, key, "seconds") for key in SPAN_KEYS)
@@ -228,7 +230,7 @@ def take_timing(cells: dict[str, Any]) -> Timing:
     if end is not None and end <= (start or 0):
         cause = f"video_start is {start or 0:g} and video_end is {end:g}"
         raise RowError("invalid timing", cause, "give an end that is after the start")
-    return Timing(next(iter(rates), None), start or 0, end)
+    return VideoTiming(next(iter(rates), None), start or 0, end)
 
 
 def _take_number(cells: dict[str, Any], key: str, unit: str) -> float | None:

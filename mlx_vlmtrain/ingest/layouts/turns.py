@@ -14,7 +14,7 @@ from ..kinds import IMAGE_SUFFIXES, is_image, kind_named
 from ..media_finder import MediaFinder
 from ..source import Reading, Used
 from ..values import check_text, too_large
-from .parts import Draft, Placeholder, Timing
+from .parts import Draft, Placeholder, VideoTiming
 
 
 def finish(
@@ -124,7 +124,13 @@ def _identity(image: ImageSource) -> object:
 def _in_place_of(part: Part | Placeholder, image: ImageSource) -> ImageSource:
     if not isinstance(image, Video):
         return image
-    timing = part.timing if isinstance(part, Placeholder) else Timing.of(part) if isinstance(part, Video) else Timing()
+    timing = (
+        part.timing
+        if isinstance(part, Placeholder)
+        else VideoTiming.of(part)
+        if isinstance(part, Video)
+        else VideoTiming()
+    )
     return timing.applied(image)
 
 

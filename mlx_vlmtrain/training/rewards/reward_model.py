@@ -31,13 +31,13 @@ class RewardModel:
         self, files: AdapterFiles, policy: ModelSpec, network: Network, examples: Sequence[Example], reserved: int
     ) -> None:
         """`network` is the policy's, which need not be evaluated. `reserved` is the most tokens in an answer."""
-        if not files.record.is_reward_model:
+        if not files.metadata.is_reward_model:
             raise InputError(
                 f"--reward-model {files.folder} is not a reward model. Train one on preference pairs with "
                 "--algorithm reward, and give that run's folder."
             )
         try:
-            self.spec = describe(None, files, dtype=policy.record.dtype)
+            self.spec = describe(None, files, dtype=policy.metadata.dtype)
         except BaseModelError as error:
             raise InputError(
                 f"The base of --reward-model {files.folder} cannot be opened. {error.cause} If it has moved, correct "
@@ -92,7 +92,7 @@ class RewardModel:
         return {name: x for name, x in at_hand if name in wanted and x.shape == wanted[name].shape}
 
     def _seen(self, example: Example, reserved: int) -> Example:
-        row, system = example.conversation, self.spec.record.usual_system
+        row, system = example.conversation, self.spec.metadata.usual_system
         turns = [replace(turn, context_only=True) for turn in row.turns[:-1]]
         if system and turns[0].role != "system":
             turns.insert(0, Turn("system", (system,)))

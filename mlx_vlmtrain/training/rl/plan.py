@@ -125,7 +125,7 @@ class RolloutPlan:
 def _prompt(example: Example, spec: ModelSpec, config: TrainConfig) -> Prompt:
     """Renders a row's prompt. The model thinks first if told to, or if the row's answer or a starting adapter does."""
     *history, answer = example.conversation.turns
-    thinks = config.thinking or answer.thinks or bool(spec.adapter and spec.adapter.record.answers_think)
+    thinks = config.thinking or answer.thinks or bool(spec.adapter and spec.adapter.metadata.answers_think)
     prompt = spec.example_builder.prompt(history, example.images, thinks)
     ending = spec.example_builder.renderer.vocabulary.decode(prompt.ids[-8:].tolist())
     _, mark, rest = ending.rpartition(spec.example_builder.image_processor.start_of_reasoning)
