@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw
 
 from mlx_vlmtrain.cli.demo import shelf_tag
 
-TAGS = {"train": range(40), "valid": range(40, 52)}
-NEW_TAGS = range(52, 56)
-SHAPES = {"train": slice(48), "valid": slice(48, 60), "new": slice(60, 62)}
+TAGS = {"train": range(24), "valid": range(24, 32)}
+NEW_TAGS = range(32, 35)
+SHAPES = {"train": slice(32), "valid": slice(32, 40), "new": slice(40, 42)}
 SIDE, MARGIN = 200, 10  # pixels
 COLOURS = ("red", "green", "blue", "black", "orange", "purple", "brown", "teal")
 

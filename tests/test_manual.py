@@ -29,7 +29,8 @@ def test_the_python_examples_run(tiny):
     for code in examples("python.md"):
         run_example(code.replace('"smolvlm"', repr(str(folder))), rows=rows, photo=picture(50, 40))
     base = losses(load(folder), rows).mean()
-    assert all(losses(load(adapter_path=f"runs/{name}"), rows).mean() < base for name in ("mine", "by-hand"))
+    assert all(losses(load(adapter_path=f"runs/{name}"), rows).mean() < base for name in ("mine", "high", "by-hand"))
+    assert losses(load(adapter_path="runs/low"), rows).mean() != losses(load(adapter_path="runs/high"), rows).mean()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -68,9 +69,9 @@ def test_the_guides_data_is_read_whole(tiny):
     reward = run_example(checker)["bare_price"]
     assert reward(["8.76", "$8.76.", "8.70"], ["8.76"] * 3) == [1, 0.5, 0]
     rewarded = {"algorithm": "grpo", "reward_functions": [reward], "max_completion_length": 8}
-    for name, settings, rows in [("tags", {}, 40), ("prices", rewarded, 40), ("shapes", {"box_format": "xyxy"}, 48)]:
+    for name, settings, rows in [("tags", {}, 24), ("prices", rewarded, 24), ("shapes", {"box_format": "xyxy"}, 32)]:
         summary = Trainer(tiny("qwen2_vl"), f"data/{name}", {"prompt": "What is this?", **settings}).check()
-        assert (summary.rows, summary.validation_rows) == (rows, 12)
+        assert (summary.rows, summary.validation_rows) == (rows, 8)
 
 
 def test_the_settings_page_is_fresh():

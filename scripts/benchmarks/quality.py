@@ -34,7 +34,7 @@ The published SmolVLM-256M, one 64-token tile an image, and the default settings
 rows, with the adapter on every token, as it is served. The last column is the same adapter's loss as `--fast` sees it.
 
 - **tags**: the demo's 40 drawn shelf tags, read into JSON, with 20 held out. The score is exact match.
-- **digits**: [the worked task](evaluating.md#a-worked-task-handwritten-digits)'s 80, with 50 held out. Exact match.
+- **digits**: [the guide](guides/classify-a-folder.md)'s 80, with 50 held out. Exact match.
 - **shapes**: 48 pictures of a shape in one of four corners, to be named and boxed, with 24 held out. The score is F1
   at IoU 0.5. Both methods use `--learning-rate 1e-3 --lr-schedule constant --grad-clip 0.05`, which was found with
   `--fast`: at the defaults, neither gets past chance in so few updates."""
