@@ -67,7 +67,7 @@ def test_the_guides_data_is_read_whole(tiny):
     subprocess.run([sys.executable, ROOT / "scripts/guide_data.py", "data"], check=True)
     (checker,) = examples("guides/learn-from-a-checker.md")
     reward = run_example(checker)["bare_price"]
-    assert reward(["8.76", "$8.76.", "8.70"], ["8.76"] * 3) == [1, 0.5, 0]
+    assert reward(["8.76", "$8.76", "8.70", ""], ["8.76"] * 4) == [1, 0.8, 0, 0]
     rewarded = {"algorithm": "grpo", "reward_functions": [reward], "max_completion_length": 8}
     for name, settings, rows in [("tags", {}, 24), ("prices", rewarded, 24), ("shapes", {"box_format": "xyxy"}, 32)]:
         summary = Trainer(tiny("qwen2_vl"), f"data/{name}", {"prompt": "What is this?", **settings}).check()
