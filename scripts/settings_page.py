@@ -12,8 +12,8 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
 INTRODUCTION = """\
 # Settings
 
-`python scripts/settings_page.py` writes this page from each command's `--help`. Defaults are in brackets. With a starting
-adapter, the default budgets, precision, type, rank and alpha are the adapter's own.
+`python scripts/settings_page.py` writes this page from each command's `--help`. Defaults are in brackets. With a
+starting adapter, the default budgets, precision, type, rank and alpha are the adapter's own.
 
 A command runs as `mlx-vlmtrain NAME` or `python -m mlx_vlmtrain.NAME`. The settings of `lora` are also the keys of a
 [YAML file](training.md#a-yaml-file) and the fields of [`TrainConfig`](python.md), written with underscores. A flag that
