@@ -55,6 +55,15 @@ class Loss:
             loss += total * (term.loss_weight * counts[0] / max(count, 1))  # the learner divides by counts[0]
         return mx.stack([loss, *logged, *term_sums])
 
+    def mean_of_part(self, totals: Sequence[float], counts: Sequence[int], part: Sequence[Datum]) -> float:
+        """Returns the loss of some datums alone, from their `sums`, which weighed the terms by a larger `counts`."""
+        own, first_term = self.counts(part), len(self.objective.metric_names)
+        loss = totals[0] / own[0]
+        for index, term in enumerate(self.terms.values(), first_term):
+            scale_in_sums = counts[0] / max(counts[index], 1) / own[0]
+            loss += term.loss_weight * totals[index] * (1 / max(own[index], 1) - scale_in_sums)
+        return loss
+
 
 @dataclass(frozen=True)
 class Gradients:
@@ -173,8 +182,8 @@ class Learner:
         self._group.stop_if_requested()
         by_subset = np.reshape(self._group.sum_values([*map(float, mx.concatenate(sums))]), (len(subsets), -1))
         means = self._means(by_subset.sum(axis=0).tolist(), counts)
-        for (name, source), (loss, *_) in zip(sources.items(), by_subset.tolist()):
-            means[f"loss/{name}"] = loss / self._loss.counts(datums[source.start : source.stop])[0]
+        for (name, source), totals in zip(sources.items(), by_subset.tolist()):
+            means[f"loss/{name}"] = self._loss.mean_of_part(totals, counts, datums[source.start : source.stop])
         return means
 
     def parameters(self) -> Tensors:

@@ -15,7 +15,7 @@ from support.oracle import Oracle
 from support.ours import adapter, assert_close, metrics, train, write_rows
 from support.rows import picture, ragged_rows, row
 
-from mlx_vlmtrain import Callback, InputError, LossTerm, TrainConfig, Trainer
+from mlx_vlmtrain import Callback, DataSource, InputError, LossTerm, TrainConfig, Trainer
 
 (EXAMPLE,) = examples("objectives.md")
 BoxHead, train_with_boxes = (run_example(EXAMPLE)[name] for name in ("BoxHead", "train_with_boxes"))
@@ -112,3 +112,22 @@ def test_a_new_trainer_leaves_a_trained_head_alone_and_starts_from_a_saved_one(t
     Trainer(tiny("qwen2_vl"), box_rows(), loss_terms=[head])
     assert Trainer(None, box_rows(), TrainConfig(adapter_path="run"), loss_terms=[fresh]).model
     np.testing.assert_equal([weights(head), weights(fresh)], [trained, trained])
+
+
+def test_each_sources_validation_loss_has_the_term_at_its_own_mean(tiny):
+    class Constant(LossTerm):
+        def __call__(self, row):
+            return mx.array(5.0)
+
+    answers = {"short": "red", "long": "a cat, a dog, red and green, the left one"}
+    data = [
+        DataSource(
+            [row("Colour?", answer)], name=name, val_data=write_rows([row(f"Is it {name}?", answer)], f"{name}.jsonl")
+        )
+        for name, answer in answers.items()
+    ]
+    for name, terms in {"plain": [], "with": [Constant()]}.items():
+        Trainer(tiny("qwen2_vl"), data, {"iters": 1, "report_rows": 0, "output_path": name}, loss_terms=terms).train()
+    (plain,), (with_term,) = metrics("plain", "val_loss"), metrics("with", "val_loss")
+    for key in ("val_loss", "val_loss/short", "val_loss/long"):
+        assert with_term[key] == pytest.approx(plain[key] + 5, abs=1e-4)
