@@ -19,11 +19,11 @@ DEFAULT_MAX_VIDEO_TOKENS = 2560  # with the text between its frames, a video the
 DEFAULT_CACHE_SIZE_GB = 20.0
 DEFAULT_BETA = 0.1
 ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
-# Each file of objectives/ is an algorithm. They are listed and not imported, so that --help does not wait for MLX.
+# Each public file of objectives/ is an algorithm. They are listed and not imported, so --help does not wait for MLX.
 ALGORITHMS = tuple(
     module.name
     for module in pkgutil.iter_modules([str(Path(__file__).with_name("objectives"))])
-    if module.name != "base"
+    if module.name != "base" and not module.name.startswith("_")
 )
 BUILT_IN_REWARDS = ("exact_match", "anls", "field_accuracy", "json_valid", "json_schema", "box_overlap")
 FORM_REWARDS = ("json_valid", "json_schema")  # which need no reference
@@ -223,7 +223,7 @@ def has_own_rewards(config: TrainConfig) -> bool:
     return bool(config.reward_functions_file) or any(item not in BUILT_IN_REWARDS for item in config.reward_functions)
 
 
-def needs_references(config: TrainConfig) -> bool:
+def rewards_need_answers(config: TrainConfig) -> bool:
     """Tells whether its rewards are sure to compare answers with the rows' own."""
     if config.reward_functions:
         return any(item in BUILT_IN_REWARDS and item not in FORM_REWARDS for item in config.reward_functions)

@@ -13,7 +13,7 @@ from mlx_vlmtrain.cli.demo import shelf_tag
 
 TAGS = {"train": range(24), "valid": range(24, 32)}
 NEW_TAGS = range(32, 35)
-SHAPES = {"train": slice(32), "valid": slice(32, 40), "new": slice(40, 42)}
+SHAPES = {"train": slice(64), "valid": slice(64, 88), "new": slice(88, 90)}
 SIDE, MARGIN = 200, 10  # pixels
 COLOURS = ("red", "green", "blue", "black", "orange", "purple", "brown", "teal")
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from mlx_vlmtrain.__main__ import COMMANDS
+from mlx_vlmtrain.models.families.registry import FAMILIES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
 INTRODUCTION = """\
@@ -40,6 +41,14 @@ def entries(group: str) -> dict[str, str]:
     return lines
 
 
+def aliases() -> str:
+    """Returns a line for each repository that has an alias."""
+    names: dict[str, list[str]] = {}
+    for alias, repository in FAMILIES.aliases.items():
+        names.setdefault(repository, []).append(f"`{alias}`")
+    return "\n".join(f"- {', '.join(own)}: {repository}" for repository, own in names.items())
+
+
 def page() -> str:
     """Returns the whole page. A flag that means the same as in an earlier command is only named."""
     blocks, owners = [INTRODUCTION], {}  # each line's owner is the first command that has it
@@ -62,6 +71,7 @@ def page() -> str:
         for owner, names in shared.items():
             listed = "every flag" if len(names) == list(owners.values()).count(owner) else ", ".join(names)
             blocks.append(f"From [`{owner}`](#{owner}), it also takes {listed}.")
+    blocks += ["## Aliases", "`--model` takes these names for repositories on the Hub.", aliases()]
     return "\n\n".join(blocks) + "\n"
 
 

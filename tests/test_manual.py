@@ -69,9 +69,10 @@ def test_the_guides_data_is_read_whole(tiny):
     reward = run_example(checker)["bare_price"]
     assert reward(["8.76", "$8.76", "8.70", ""], ["8.76"] * 4) == [1, 0.8, 0, 0]
     rewarded = {"algorithm": "grpo", "reward_functions": [reward], "max_completion_length": 8}
-    for name, settings, rows in [("tags", {}, 24), ("prices", rewarded, 24), ("shapes", {"box_format": "xyxy"}, 32)]:
+    boxes = {"box_format": "xyxy"}
+    for name, settings, rows in [("tags", {}, (24, 8)), ("prices", rewarded, (24, 8)), ("shapes", boxes, (64, 24))]:
         summary = Trainer(tiny("qwen2_vl"), f"data/{name}", {"prompt": "What is this?", **settings}).check()
-        assert (summary.rows, summary.validation_rows) == (rows, 8)
+        assert (summary.rows, summary.validation_rows) == rows
 
 
 def test_the_settings_page_is_fresh():

@@ -4,7 +4,7 @@ import mlx.core as mx
 import xxhash
 from mlx.utils import tree_flatten
 
-from ..data.collate import KVCache, Packing, pack
+from ..data.collate import Packing, PrefixKVCache, pack
 from ..data.example import TokenSequence
 from ..data.image_processor import ImageProcessor
 from ..kernels import device
@@ -21,7 +21,7 @@ class _RecordingStream(Stream):
 
     def __init__(self, packing: Packing) -> None:
         super().__init__(packing.offsets, [None], packing.output_slots, image_slots=packing.image_slots)
-        self.kv_cache: KVCache = {}
+        self.kv_cache: PrefixKVCache = {}
 
     def store_kv(self, layer: int, k: mx.array, v: mx.array) -> None:
         self.kv_cache[layer] = k, v
@@ -53,7 +53,7 @@ class FrozenPrefixes:
     def __contains__(self, prefix: TokenSequence) -> bool:
         return self._store is not None and self._key(prefix) in self._store
 
-    def of(self, prefix: TokenSequence) -> KVCache:
+    def of(self, prefix: TokenSequence) -> PrefixKVCache:
         """Returns a prefix's KV cache from the store, or computes it, and stores it if the allowance has room."""
         if self._store is None:
             return self._compute(prefix)
@@ -69,7 +69,7 @@ class FrozenPrefixes:
             self._store.put(key, arrays)
         return kv_cache
 
-    def _compute(self, prefix: TokenSequence) -> KVCache:
+    def _compute(self, prefix: TokenSequence) -> PrefixKVCache:
         """Computes a prefix alone, so that it is the same to the bit whichever others of its batch were stored."""
         batch = self._features.batch(pack([prefix], self._image_processor))
         recording = _RecordingStream(batch.packing)

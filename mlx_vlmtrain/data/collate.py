@@ -16,8 +16,8 @@ from .image_processor import ImageProcessor
 
 # The cut is where the frozen part of the vision side ends. A batch carries that stage's output for each crop.
 Cut = Literal["pixels", "tower", "projector"]
-# A KV cache maps each layer to its keys and values, each (tokens, key heads, dim), or to its recurrent state.
-KVCache = dict[int, tuple[mx.array, mx.array]]
+# This maps each layer to a prefix's keys and values, each (tokens, key heads, dim), or to its recurrent state.
+PrefixKVCache = dict[int, tuple[mx.array, mx.array]]
 SHORTEST_SHARED = 9  # a shorter prefix would not repay its own attention call
 
 
@@ -154,7 +154,7 @@ class Batch:
 
     def __init__(self, packing: Packing, crops: Sequence[mx.array], cut: Cut) -> None:
         self.packing, self.cut = packing, cut
-        self.kv_caches: list[KVCache] = []  # one for each of packing.prefixes
+        self.kv_caches: list[PrefixKVCache] = []  # one for each of packing.prefixes
         self.tokens = mx.array(packing.tokens)
         self.sequence_offsets = packing.offsets
         self.positions = mx.array(packing.positions)

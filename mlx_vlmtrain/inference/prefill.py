@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..data.collate import SHORTEST_SHARED, KVCache, Packing, pack
+from ..data.collate import SHORTEST_SHARED, Packing, PrefixKVCache, pack
 from ..data.example import PlacedImage, TokenSequence
 from ..data.image_processor import ImageProcessor
 from ..kernels import device
@@ -29,7 +29,7 @@ class Prefill:
     ) -> None:
         self._network, self._image_processor, self._features, self._cache = network, image_processor, features, cache
         self.cached_prefix: TokenSequence | None = None
-        self._prefix_kv: KVCache = {}
+        self._prefix_kv: PrefixKVCache = {}
 
     def __call__(
         self, prompts: Sequence[TokenSequence], seq_ids: Sequence[int], next_prefix: TokenSequence | None
@@ -61,11 +61,11 @@ class PrefillStream(Stream):
     One more sequence than there are `seq_ids` is the next prefix to cache, and goes to `next_prefix_kv`.
     """
 
-    def __init__(self, packing: Packing, prefix_kv: KVCache, cache: BatchKVCache, seq_ids: Sequence[int]) -> None:
+    def __init__(self, packing: Packing, prefix_kv: PrefixKVCache, cache: BatchKVCache, seq_ids: Sequence[int]) -> None:
         kv_caches = [prefix_kv] * len(packing.parents)
         super().__init__(packing.offsets, packing.parents, packing.output_slots, kv_caches, packing.image_slots)
         self._packing, self._prefix_kv, self._cache, self._seq_ids = packing, prefix_kv, cache, seq_ids
-        self.next_prefix_kv: KVCache = {}
+        self.next_prefix_kv: PrefixKVCache = {}
 
     def store_kv(self, layer: int, k: mx.array, v: mx.array) -> None:
         sequences_kv = []

@@ -3,18 +3,22 @@
 The names in `__all__` are those from which another package declares a family. docs/adding-a-family.md shows how.
 """
 
+from ..data.boxes import Box
 from ..data.image_processor import BoxStyle, Crop, Geometry, ImageProcessor
+from ..data.render import Renderer
 from ..data.video_processor import Clip, VideoGeometry, VideoProcessor
 from ..kernels.attention import attend
 from .family import DebugSize, Family, ImageSettings, PathRename, WeightPrefix
 from .gguf_recipe import GgufRecipe
 from .layers.basic import MLP, Embedding, GatedMLP, LayerNorm, Linear, Parts, RMSNorm, activation
 from .layers.decoder import Decoder, DecoderLayer, LayerContext, SelfAttention
-from .layers.vision import PatchEmbedding, SiglipTower, Tower
+from .layers.rotary import Rotary, Rotation, inverse_frequencies
+from .layers.vision import EncoderTower, PatchEmbedding, SiglipTower, Tower
 from .network import Network
 
 __all__ = [
     "MLP",
+    "Box",
     "BoxStyle",
     "Clip",
     "Crop",
@@ -22,6 +26,7 @@ __all__ = [
     "Decoder",
     "DecoderLayer",
     "Embedding",
+    "EncoderTower",
     "Family",
     "GatedMLP",
     "Geometry",
@@ -36,6 +41,9 @@ __all__ = [
     "PatchEmbedding",
     "PathRename",
     "RMSNorm",
+    "Renderer",
+    "Rotary",
+    "Rotation",
     "SelfAttention",
     "SiglipTower",
     "Tower",
@@ -44,4 +52,5 @@ __all__ = [
     "WeightPrefix",
     "activation",
     "attend",
+    "inverse_frequencies",
 ]

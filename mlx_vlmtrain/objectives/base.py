@@ -53,8 +53,9 @@ class Objective(ABC):
     """Computes a loss. The rest of the package reads these declarations, and never tests an algorithm's name."""
 
     needs_pairs: ClassVar = False  # its rows have a chosen and a rejected answer
-    needs_rollouts: ClassVar = False  # its rows are prompts, which the model answers and a reward scores
+    needs_rollouts: ClassVar = False  # its rows are prompts to sample from. Only PolicyGradientObjective sets this
     needs_reference: ClassVar = False  # each `Datum` is to have `ref_logprobs`
+    fields: ClassVar[tuple[str, ...]] = ()  # columns of the data that it reads from `datum.example.conversation.fields`
     trains_reward_model: ClassVar = False  # the result has a score head, and writes no text
     learning_rates: ClassVar = (ADAPTER_RATE, FULL_RATE)  # the default for adapters, and for full tuning
     default_beta: ClassVar = DEFAULT_BETA
@@ -67,7 +68,7 @@ class Objective(ABC):
         self.beta = self.default_beta if config.beta is None else config.beta
 
     def count(self, example: Example) -> int:
-        """Returns what this example adds to the number that the sums are divided by."""
+        """Returns what a row of the data adds to the number that the sums are divided by."""
         return example.targets
 
     @abstractmethod
@@ -99,9 +100,14 @@ class PairwiseObjective(Objective):
         return [losses.sum(), margins.sum(), (margins > 0).sum().astype(mx.float32)]
 
 
+def sequence_logprobs(output: Output) -> mx.array:
+    """Returns the summed log-probability of each sequence's targets, as (sequences,)."""
+    return -mx.stack([losses.sum() for losses in output.by_sequence(output.losses)])
+
+
 def pair_logprobs(output: Output) -> mx.array:
     """Returns the summed log-probabilities of the chosen and the rejected answers, as (pairs, 2)."""
-    return -mx.stack([losses.sum() for losses in output.by_sequence(output.losses)]).reshape(-1, 2)
+    return sequence_logprobs(output).reshape(-1, 2)
 
 
 def sigmoid_loss(scores: mx.array) -> mx.array:
@@ -140,6 +146,10 @@ class PolicyGradientObjective(Objective):
     def needs_old_logprobs(self) -> bool:
         """Tells whether the rollouts need a forward pass before the first gradient. With one pass, the ratio is 1."""
         return self.passes > 1 or self.needs_values
+
+    def count_rollouts(self, lengths: Sequence[int]) -> int:
+        """Returns what the sums are divided by, in place of `count`, from the lengths of all an update's answers."""
+        return sum(lengths)
 
     @abstractmethod
     def trainable_rollouts(self, group: Group) -> list[Rollout]:

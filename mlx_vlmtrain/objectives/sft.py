@@ -2,6 +2,8 @@
 
     loss = the mean, over the update's target tokens, of -log p(token | the pictures and the tokens before it)
 
+The cross-entropy is `Output.losses` in models/head.py. This returns its sum, and `Learner.apply` divides.
+
 Liu et al. (2023), "Visual Instruction Tuning", arXiv:2304.08485.
 """
 

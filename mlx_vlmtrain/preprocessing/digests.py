@@ -39,14 +39,15 @@ def files_in(image: PlacedImage) -> list[str]:
 
 
 def data_digest(examples: Sequence[Example], config: TrainConfig) -> str:
-    """Returns a digest of all that a run learns from. With rollouts, that includes what only the rewards read."""
-    seen = examples_digest(examples)
-    if not objective_named(config.algorithm).needs_rollouts:
+    """Returns a digest of all that a run learns from. That includes cells that only the objective or rewards read."""
+    seen, objective = examples_digest(examples), objective_named(config.algorithm)
+    if not (objective.needs_rollouts or objective.fields):
         return seen
     digest, reads_columns = xxhash.xxh3_64(seen.encode()), has_own_rewards(config)
     for row in (example.conversation for example in examples):
         # The prompt counts by its tokens and pixels, so that its pictures may move.
         cells = {name: cell for name, cell in row.fields.items() if reads_columns and name not in row.prompt_columns}
+        cells |= {name: row.fields.get(name) for name in objective.fields}
         boxes = row.annotation and (row.annotation.boxes, row.annotation.crowds)
         digest.update(ascii((row.is_answered, row.other_answers, boxes, _content(cells))).encode())
     return f"{len(examples)} rows, {digest.hexdigest()}"

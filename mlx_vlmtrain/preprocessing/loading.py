@@ -14,7 +14,7 @@ from typing import Any
 import xxhash
 
 from ..adapters.adapter_file import AdapterMetadata
-from ..config import TrainConfig, cache_folder, has_own_rewards, needs_references
+from ..config import TrainConfig, cache_folder, has_own_rewards, rewards_need_answers
 from ..data.conversation import BadRow
 from ..data.example import Example
 from ..data.example_builder import ExampleBuilder
@@ -114,6 +114,7 @@ def load_data(
     """Reads and checks all of a run's rows, for the model in the folder `model`."""
     if data.val_data is not None and config.val_fraction:
         raise InputError("val_data and val_fraction both choose validation rows. Give one of them.")
+    kept_fields = (*kept_fields, *objective_named(config.algorithm).fields)
     options = replace(
         read_options(config), trained_prompt=trained_prompt, kept_fields=kept_fields, is_trusted=is_trusted
     )
@@ -188,7 +189,7 @@ def read_options(config: TrainConfig) -> ReadOptions:
     return ReadOptions(
         **shared,
         row_kind=_row_kind(objective_named(config.algorithm)),
-        guesses_answer=needs_references(config),
+        guesses_answer=rewards_need_answers(config),
         passes_columns=has_own_rewards(config),
         unpack_dir=cache_folder(config),
     )

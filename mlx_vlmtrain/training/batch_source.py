@@ -1,4 +1,4 @@
-"""Gives the loop each update's batch. `DatasetSource` takes it from the data, and `rl.RolloutSource` samples it."""
+"""Gives the loop each update's batch. `DatasetSource` takes it from the data, and rl/rollouts.py samples it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from ..objectives.base import Datum
 from ..system.signals import stoppable
 from .distributed import ProcessGroup
 from .learner import Learner
-from .reference import Reference
+from .reference import Reference, empty_table
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class DatasetSource(BatchSource):
     ) -> None:
         self._data, self._reference, self._learner, self._group, self._config = data, reference, learner, group, config
         self._examples = [*data.train, *data.validation]
-        self._ref_logprobs = np.zeros((len(self._examples), 2), np.float32)
+        self._ref_logprobs = empty_table(self._examples)
 
     def batch(self, step: int) -> GlobalBatch:
         data = self._data
@@ -129,5 +129,8 @@ class DatasetSource(BatchSource):
             self._ref_logprobs = np.array(tensors["reference"])
 
     def _datums(self, indices: Sequence[int], step: int) -> list[Datum]:
-        seed = self._config.seed
-        return [Datum(self._examples[index], (seed, step, index), self._ref_logprobs[index]) for index in indices]
+        datums = []
+        for index in indices:
+            example, seed = self._examples[index], (self._config.seed, step, index)
+            datums.append(Datum(example, seed, self._ref_logprobs[index, : len(example.sequences)]))
+        return datums

@@ -1,4 +1,4 @@
-"""Computes, once, the log-probabilities of every pair under DPO's reference model, which does not train."""
+"""Computes, once, the log-probabilities of every answer under a reference model that does not train, as in DPO."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +13,10 @@ from ..inference.engine import Engine
 from ..loader import ModelSpec, build_lazy, describe, load_model
 from ..memory.footprint import Footprint
 from ..memory.planning import MemoryPlan
-from ..objectives.base import pair_logprobs
+from ..objectives.base import sequence_logprobs
 from ..system.console import progress
 
-PAIRS_AT_ONCE = 8
+ROWS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,29 @@ class Reference:
     spec: ModelSpec | None = None  # None for the model in training: before its first update, it needs no copy
 
     def log_probabilities(self, policy: Engine, indices: Sequence[int], first_held_out: int) -> mx.array:
-        """Returns (examples, 2), with zeros outside `indices`. Another model is in memory only during this call."""
+        """Returns `empty_table` with these rows filled in. Another model is in memory only during this call."""
         engine = load_model(self.spec).engine.for_inference(policy.store) if self.spec else policy
-        table = np.zeros((len(self.examples), 2), np.float32)
-        # Each pair is computed as its loss will be, so that every loss starts at ln 2.
+        table = empty_table(self.examples)
+        # Each row is computed as its loss will be, so that DPO's loss starts at exactly ln 2.
         plans = [(self.memory, indices)]
         if self.memory.freeze_prefixes:
             plans = [(self.memory, [index for index in indices if index < first_held_out])]
             plans.append((self.memory.as_served(), [index for index in indices if index >= first_held_out]))
-        with progress(total=len(indices), desc="Reference", unit="pair", leave=False) as bar:
+        with progress(total=len(indices), desc="Reference", unit="row", leave=False) as bar:
             for memory, own in plans:
                 for micro_batch, output in engine.infer_each(
-                    memory.split_for_inference(self.examples, own, PAIRS_AT_ONCE)
+                    memory.split_for_inference(self.examples, own, ROWS_AT_ONCE)
                 ):
-                    table[micro_batch.indices] = np.array(pair_logprobs(output))
+                    values = iter(np.array(sequence_logprobs(output)))
+                    for index, example in zip(micro_batch.indices, micro_batch.examples):
+                        table[index, : len(example.sequences)] = [next(values) for _ in example.sequences]
                     bar.update(len(micro_batch.indices))
         return mx.array(table)
+
+
+def empty_table(examples: Sequence[Example]) -> np.ndarray:
+    """Returns zeros with a place for each sequence of each example, which for pairs is (examples, 2)."""
+    return np.zeros((len(examples), max(len(example.sequences) for example in examples)), np.float32)
 
 
 def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[Example], in_use: int) -> Reference:

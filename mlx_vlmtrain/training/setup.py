@@ -135,7 +135,8 @@ def build_run(
     # What the objective needs, and how all of it fits in memory.
     examples, image_processor = [*data.train, *data.validation], spec.pretrained.image_processor
     rollouts = reference = None
-    if isinstance(objective, PolicyGradientObjective):
+    if objective.needs_rollouts:
+        assert isinstance(objective, PolicyGradientObjective), "Subclass PolicyGradientObjective to get rollouts."
         rollouts = RolloutPlan(config, objective, spec, network, examples, reward_model, data.steps)
         memory = rollouts.memory
     else:

@@ -4,13 +4,11 @@ import mlx_vlmtrain  # noqa: F401  # isort: skip  (first, so that a tuned BLAS l
 
 import argparse
 import json
-import random
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from digits import write_digits
-from PIL import Image, ImageDraw
+from guide_data import shapes
 
 from mlx_vlmtrain import TrainConfig, Trainer
 from mlx_vlmtrain.api.model import loaded_of
@@ -21,22 +19,6 @@ from mlx_vlmtrain.metrics.answers import total
 from mlx_vlmtrain.models.feature_store import open_store
 
 from .sides import read_lines
-
-SIDE, MARGIN = 200, 10  # pixels
-COLOURS = ("red", "green", "blue", "black", "orange", "purple", "brown", "teal")
-
-
-def shapes(count: int) -> list[dict[str, Any]]:
-    """No two are alike."""
-    corners = (MARGIN, SIDE // 2 + MARGIN)
-    looks = list(product(corners, corners, ("rectangle", "ellipse"), COLOURS, ("white", "ivory", "lightgray")))
-    rows = []
-    for left, top, label, colour, background in random.Random(0).sample(looks, count):
-        box = [left, top, left + SIDE // 2 - 2 * MARGIN, top + SIDE // 2 - 2 * MARGIN]
-        image = Image.new("RGB", (SIDE, SIDE), background)
-        getattr(ImageDraw.Draw(image), label)(box, fill=colour)
-        rows.append({"image": image, "boxes": [box], "labels": [label]})
-    return rows
 
 
 def task_of(name: str, folder: Path) -> tuple[Any, Any, dict[str, Any]]:

@@ -19,7 +19,8 @@ MISUSES = {
     "TrainConfig(epochs=None)": "epochs must be a whole number",
     "Trainer(folder)": "missing a required argument: 'data'",
     "Trainer(rows, folder)": "model must be text or a path",
-    "Trainer(model, rows)": "model must be text or a path",
+    "Trainer(model, rows)": "save_adapter",
+    "Trainer(model.network, rows)": "model must be text or a path",
     "Trainer(folder, None)": "list of dicts",
     "Trainer(folder, rows, 'run.yaml')": "a TrainConfig, or a dict",
     "Trainer(folder, rows, TrainConfig)": "a TrainConfig, or a dict",
@@ -90,7 +91,8 @@ def test_a_dict_is_a_config_and_one_callback_is_a_list(tiny):
 
     trainer = Trainer(tiny("qwen2_vl"), ROWS, {"iters": 2, "lora-rank": 2}, callbacks=Counting())
     trainer.train()
-    assert steps == [1, 2] and trainer.config == TrainConfig(iters=2, lora_rank=2)
+    assert steps == [1, 2]
+    assert trainer.config == Trainer(tiny("qwen2_vl"), ROWS, TrainConfig(iters=2, lora_rank=2)).config
 
 
 def test_messages_are_a_prompt(model):

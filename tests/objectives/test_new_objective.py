@@ -12,38 +12,25 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx.utils import tree_flatten
-from support.rows import picture, ragged_rows
+from support.manual import examples
+from support.ours import losses, metrics
+from support.rows import picture, ragged_rows, row
 
 import mlx_vlmtrain
-from mlx_vlmtrain import Collator, load
+from mlx_vlmtrain import Collator, InputError, Trainer, load, objectives
 from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.config import ALGORITHMS
 from mlx_vlmtrain.kernels import cross_entropy
+from mlx_vlmtrain.objectives.sft import SFTLoss
 
-SMOOTHED = """
-import mlx.core as mx
-
-from .base import Objective
-
-
-class SmoothedLoss(Objective):
-    learning_rates = (0.003, 0.0003)
-    settings = ("beta",)
-    metric_names = ("loss", "nll")
-
-    def sums(self, datums, output):
-        uniform = output.map_logits(lambda logits: mx.logsumexp(logits, axis=-1) - logits.mean(axis=-1))
-        return [((1 - self.beta) * output.losses + self.beta * uniform).sum(), output.losses.sum()]
-
-
-OBJECTIVE = SmoothedLoss
-"""
+(SMOOTHED,) = examples("objectives.md", "py")
 PACKAGE = Path(mlx_vlmtrain.__file__).parent
 
 
 def test_one_new_file_is_an_algorithm_of_the_command(tiny):
     shutil.copytree(PACKAGE, "mlx_vlmtrain")
     Path("mlx_vlmtrain/objectives/smoothed.py").write_text(SMOOTHED)
+    Path("mlx_vlmtrain/objectives/_helpers.py").touch()
     picture(56, 56).save("a.png")
     Path("rows.csv").write_text("image,question,answer\na.png,Colour?,red\n")
     flags = ["--model", tiny("qwen2_vl"), "--data", "rows.csv", "--iters", 2, "--output-path", "run"]
@@ -80,6 +67,43 @@ def test_logits_in_chunks_give_the_value_and_gradient_of_whole_logits(tiny, monk
         found, tree_flatten(nn.value_and_grad(model.network, whole)()), strict=True
     ):
         np.testing.assert_allclose(value, expected, rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+def test_declared_columns_are_kept_whole_and_tell_runs_apart(tiny, monkeypatch, capsys):
+    class Weighted(SFTLoss):
+        fields = ("teacher",)
+
+        def sums(self, datums, output):
+            (datum,) = datums
+            return [output.losses.sum() * sum(datum.example.conversation.fields["teacher"])]
+
+    def trainer(last):
+        rows = [row("How many?", "three") | {"teacher": np.append(np.zeros(2000), last)}]
+        return Trainer(tiny("qwen2_vl"), rows, {"iters": 1, "output_path": "run"})
+
+    monkeypatch.setitem(objectives.OBJECTIVES, "sft", Weighted)
+    trainer(3).train()
+    plain = losses(load(tiny("qwen2_vl")), [row("How many?", "three")]).mean()
+    assert metrics("run")[0]["loss"] == pytest.approx(3 * plain, rel=1e-5)
+    assert "Not used" not in capsys.readouterr().err
+    with pytest.raises(InputError, match="training data"):
+        trainer(2).train()
+
+
+def test_rows_that_are_not_pairs_get_their_own_reference(tiny, monkeypatch):
+    seen = []
+
+    class Anchored(SFTLoss):
+        needs_reference = True
+
+        def sums(self, datums, output):
+            seen.extend(datum.ref_logprobs.tolist() for datum in datums)
+            return super().sums(datums, output)
+
+    monkeypatch.setitem(objectives.OBJECTIVES, "sft", Anchored)
+    rows, model = ragged_rows()[:3], load(tiny("qwen2_vl"))
+    Trainer(tiny("qwen2_vl"), rows, {"iters": 1}).train()
+    np.testing.assert_allclose(sorted(seen), sorted([-losses(model, [own]).sum()] for own in rows), rtol=1e-5)
 
 
 def test_no_other_code_tests_an_algorithms_name():

@@ -1,6 +1,7 @@
 """Formats turn files into records, and FORMATS is the only place that names them.
 
 To add a format, write a module whose FORMAT is one of the three kinds in data_file.py, and give it a line in FORMATS.
+A FileFormat goes before CSV, which takes any file. If `_REFUSED` knows its first bytes, take them out of there.
 """
 
 from collections.abc import Mapping, Sequence

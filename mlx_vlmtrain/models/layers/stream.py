@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...data.collate import KVCache
+from ...data.collate import PrefixKVCache
 from ...kernels import device
 from ...kernels.attention import Span, StackedAttention, attend
 from ...kernels.banded_attention import CAUSAL, AttentionWindow, Band, BandedAttention, is_plain
@@ -20,10 +20,10 @@ from ...kernels.split import split
 
 # (state or None, *inputs of one sequence) -> (outputs, state)
 Recurrence = Callable[..., tuple[mx.array, Any]]
-JOINED = -1  # in a KVCache, stands for every attention layer: each array is then (layers, tokens, key heads, dim)
+JOINED = -1  # in a PrefixKVCache, stands for every attention layer: each array is then (layers, tokens, key heads, dim)
 
 
-def joined(kv_cache: KVCache, attention_layers: Sequence[int]) -> KVCache:
+def joined(kv_cache: PrefixKVCache, attention_layers: Sequence[int]) -> PrefixKVCache:
     """Returns the KV cache with all layers' keys in one array and all values in another, which a GPU copies at once."""
     if not attention_layers:
         return kv_cache
@@ -32,7 +32,7 @@ def joined(kv_cache: KVCache, attention_layers: Sequence[int]) -> KVCache:
     return {JOINED: (keys, values)} | recurrent
 
 
-def _cached(kv_cache: KVCache, layer: int) -> tuple[mx.array, mx.array]:
+def _cached(kv_cache: PrefixKVCache, layer: int) -> tuple[mx.array, mx.array]:
     """Returns one attention layer's keys and values from a KV cache, whether or not that is joined."""
     if JOINED not in kv_cache:
         return kv_cache[layer]
@@ -54,7 +54,7 @@ class Stream:
         offsets: Sequence[int],
         parents: Sequence[int | None],
         output_slots: np.ndarray,
-        kv_caches: Sequence[KVCache | None] = (),
+        kv_caches: Sequence[PrefixKVCache | None] = (),
         image_slots: Sequence[int] | np.ndarray = (),
     ) -> None:
         self.offsets, self.output_slots = offsets, output_slots
@@ -171,7 +171,7 @@ class Stream:
         return spans
 
     @cached_property
-    def _cache_pieces(self) -> list[KVCache]:
+    def _cache_pieces(self) -> list[PrefixKVCache]:
         """Returns the distinct KV caches, as one if all are joined, so that a layer copies only one piece."""
         kv_caches = list(self._distinct_caches.values())
         if not kv_caches or any(JOINED not in kv_cache for kv_cache in kv_caches):

@@ -60,7 +60,8 @@ class RolloutSource(BatchSource):
         tokens = completion_tokens(stats)
         prompt_tokens = plan.config.group_size * sum(plan.prompts[index].prompt.length for index in indices)
         metrics = reward_metrics(stats) | {"tokens": tokens, "input_tokens": prompt_tokens + tokens}
-        return GlobalBatch([plan.examples[index] for index in indices], datums, metrics, count=tokens)
+        count = objective.count_rollouts([length for own in stats for length in own["lengths"]])
+        return GlobalBatch([plan.examples[index] for index in indices], datums, metrics, count)
 
     def begin(self) -> dict[str, Any] | None:
         """Validates the untuned model, so that the reward's curve starts from it."""

@@ -186,7 +186,7 @@ def test_the_report_has_the_curves_and_the_answers(tiny):
         ({"temperature": 0}, "above 0"),
         ({"gamma": 1.5}, "at most 1"),
         ({"algorithm": "dpo", "beta": 0}, "beta must be above 0"),
-        ({"algorithm": "sft", "reward_model": "runs/judge"}, "reward_model.* grpo or ppo"),
+        ({"algorithm": "sft", "reward_model": "runs/judge"}, "reward_model.*grpo.*ppo"),
         ({"reward_weights": "heavy"}, "a list of numbers"),
     ],
 )
