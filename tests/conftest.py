@@ -26,7 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The usual run has to end within a quarter of an hour on two cores."""
+    """Leaves the slow tests and the repeated cases to --all, so that the usual run takes a few minutes on two cores."""
     if config.getoption("--all"):
         return
     seen, left_out = set(), []

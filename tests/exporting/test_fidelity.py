@@ -110,6 +110,7 @@ def test_a_run_on_an_export_keeps_its_settings_and_holds_out_none_of_its_picture
     assert not re.search("png|/", Path("fused/trained_on.json").read_text())
 
 
+@pytest.mark.slow
 def test_transformers_holds_a_video_to_the_runs_rate_and_budget(tiny):
     file, jobs, ours = write_clip("clip.mp4", moving(320, 256, 40)), [], []
     rows = [{"video": file, "question": "What?", "answer": "red"}]

@@ -129,6 +129,7 @@ def test_killing_one_rank_ends_the_rest(runs, size, victim):
     assert_same_losses("rank0/run", runs.unbroken)
 
 
+@pytest.mark.slow
 def test_a_stalled_rank_ends_the_rest(runs):
     # The first job lets both ranks start at their own pace.
     short = {"flags": runs.flags(), "flags_of": {0: ["--rank-timeout", "4"]}, "signal": [1, 3, "SIGSTOP"]}

@@ -87,6 +87,7 @@ def test_a_term_sees_what_transformers_computes(tiny):
         assert states.target_rows[0] == first - 1 and len(states.image_offsets) == len(rows[number]["images"]) + 1
 
 
+@pytest.mark.slow
 def test_two_ranks_end_with_the_weights_of_one(tiny):
     model, data, settings = str(tiny("qwen2_vl")), write_rows(box_rows()), {"iters": 3, **SETTINGS}
     train_with_boxes(model, data, output_path="one", **settings)

@@ -63,6 +63,7 @@ def test_a_reward_that_never_varies_is_named_while_another_does(tiny, capsys):
     assert "The reward flat has not varied" in Path("run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_reward_on_the_command_line_may_import_torch(tiny):
     Path("checks.py").write_text(
         "import torch\ndef size(completions):\n    return torch.ones(len(completions)).tolist()"
