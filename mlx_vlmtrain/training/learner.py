@@ -46,23 +46,23 @@ class Loss:
         count = sum(self.objective.count(example) for example in examples)
         return [count] * len(self.objective.metric_names) + self.terms.counts(examples)
 
-    def sums(self, datums: Sequence[Datum], output: Output, counts: Sequence[int]) -> mx.array:
-        """Sums each metric over one micro-batch. `counts` are those of the whole update."""
-        loss, *logged = self.objective.sums(datums, output)
+    def sums(self, datums: Sequence[Datum], output: Output) -> list[mx.array]:
+        """Sums each metric over one micro-batch. The first is the objective's loss, without the terms."""
         term_sums = self.terms.sums([datum.example for datum in datums], output.batch, output.hidden, output.features)
-        term_counts = counts[len(self.objective.metric_names) :]
-        for term, total, count in zip(self.terms.values(), term_sums, term_counts):
-            loss += total * (term.loss_weight * counts[0] / max(count, 1))  # the learner divides by counts[0]
-        return mx.stack([loss, *logged, *term_sums])
+        return [*self.objective.sums(datums, output), *term_sums]
 
-    def mean_of_part(self, totals: Sequence[float], counts: Sequence[int], part: Sequence[Datum]) -> float:
-        """Returns the loss of some datums alone, from their `sums`, which weighed the terms by a larger `counts`."""
-        own, first_term = self.counts(part), len(self.objective.metric_names)
-        loss = totals[0] / own[0]
-        for index, term in enumerate(self.terms.values(), first_term):
-            scale_in_sums = counts[0] / max(counts[index], 1) / own[0]
-            loss += term.loss_weight * totals[index] * (1 / max(own[index], 1) - scale_in_sums)
+    def minimized(self, sums: Sequence[mx.array], counts: Sequence[int]) -> mx.array:
+        """Returns what a micro-batch's gradient is taken of. `counts` are those of the whole update."""
+        loss = sums[0]
+        for index, term in enumerate(self.terms.values(), len(self.objective.metric_names)):
+            loss = loss + sums[index] * (term.loss_weight * counts[0] / max(counts[index], 1))  # `apply` divides
         return loss
+
+    def means(self, totals: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
+        """Divides each total by its count, and adds the weighted means of the terms to the loss."""
+        means = {name: total / max(count, 1) for name, total, count in zip(self.metric_names, totals, counts)}
+        means["loss"] += sum(term.loss_weight * means[f"{name}_loss"] for name, term in self.terms.items())
+        return means
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ class Learner:
         micro_batches = self._memory.split(examples, range(len(examples)) if count else group.share_of(examples))
 
         def loss_of(own: list[Datum], batch: Batch) -> tuple[mx.array, mx.array]:
-            own_sums = self._loss.sums(own, self.engine.forward(batch), counts)
-            return own_sums[0] * scale, own_sums
+            own_sums = self._loss.sums(own, self.engine.forward(batch))
+            return self._loss.minimized(own_sums, counts) * scale, mx.stack(own_sums)
 
         gradients: Tensors = {}
         sums = mx.zeros(len(counts))
@@ -149,7 +149,7 @@ class Learner:
         gradients = gradients or {name: mx.zeros_like(x) for name, x in self.parameters().items()}  # with no share
         gradients = group.sum_tensors(gradients)
         norm = gradient_norm(gradients) / counts[0]
-        return Gradients(gradients, counts[0], norm, self._means(totals, counts), int(tokens_of_all))
+        return Gradients(gradients, counts[0], norm, self._loss.means(totals, counts), int(tokens_of_all))
 
     def apply(self, gradients: Gradients, rates: Mapping[str, float]) -> None:
         """Takes one clipped AdamW step, unless the gradients are not finite. It empties them, to free their memory."""
@@ -177,13 +177,14 @@ class Learner:
             for number, subset in enumerate(subsets):
                 micro_batches = memory.split_for_inference(examples, subset, VALIDATED_AT_ONCE)
                 for micro_batch, output in self.engine.infer_each(micro_batches):
-                    sums[number] += self._loss.sums([datums[index] for index in micro_batch.indices], output, counts)
+                    sums[number] += mx.stack(self._loss.sums([datums[index] for index in micro_batch.indices], output))
                     mx.eval(sums)
         self._group.stop_if_requested()
         by_subset = np.reshape(self._group.sum_values([*map(float, mx.concatenate(sums))]), (len(subsets), -1))
-        means = self._means(by_subset.sum(axis=0).tolist(), counts)
+        means = self._loss.means(by_subset.sum(axis=0).tolist(), counts)
         for (name, source), totals in zip(sources.items(), by_subset.tolist()):
-            means[f"loss/{name}"] = self._loss.mean_of_part(totals, counts, datums[source.start : source.stop])
+            own_counts = self._loss.counts(datums[source.start : source.stop])
+            means[f"loss/{name}"] = self._loss.means(totals, own_counts)["loss"]
         return means
 
     def parameters(self) -> Tensors:
@@ -198,6 +199,3 @@ class Learner:
 
     def _set_parameters(self, tensors: Tensors) -> None:
         self._trained.update(tree_unflatten(list(tensors.items())))
-
-    def _means(self, totals: Sequence[float], counts: Sequence[int]) -> dict[str, float]:
-        return {name: total / max(count, 1) for name, total, count in zip(self._loss.metric_names, totals, counts)}
