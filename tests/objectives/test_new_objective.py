@@ -14,6 +14,7 @@ import pytest
 from mlx.utils import tree_flatten
 from support.manual import examples
 from support.ours import losses, metrics
+from support.rewards import asked, spread, train_on_rewards
 from support.rows import picture, ragged_rows, row
 
 import mlx_vlmtrain
@@ -21,6 +22,7 @@ from mlx_vlmtrain import Collator, InputError, Trainer, load, objectives
 from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.config import ALGORITHMS
 from mlx_vlmtrain.kernels import cross_entropy
+from mlx_vlmtrain.objectives.grpo import GRPOLoss
 from mlx_vlmtrain.objectives.sft import SFTLoss
 
 (SMOOTHED,) = examples("objectives.md", "py")
@@ -104,6 +106,18 @@ def test_rows_that_are_not_pairs_get_their_own_reference(tiny, monkeypatch):
     rows, model = ragged_rows()[:3], load(tiny("qwen2_vl"))
     Trainer(tiny("qwen2_vl"), rows, {"iters": 1}).train()
     np.testing.assert_allclose(sorted(seen), sorted([-losses(model, [own]).sum()] for own in rows), rtol=1e-5)
+
+
+def test_an_objective_chooses_what_rollouts_are_divided_by(tiny, monkeypatch):
+    class Halved(GRPOLoss):
+        def count_rollouts(self, lengths):
+            return 2 * sum(lengths)
+
+    for name, objective in {"plain": GRPOLoss, "halved": Halved}.items():
+        monkeypatch.setitem(objectives.OBJECTIVES, "grpo", objective)
+        train_on_rewards(tiny("qwen2_vl"), asked(2), reward_functions=[spread], iters=1, output_path=name)
+    (plain,), (halved,) = metrics("plain"), metrics("halved")
+    assert halved["grad_norm"] == pytest.approx(plain["grad_norm"] / 2) and plain["grad_norm"] > 0
 
 
 def test_no_other_code_tests_an_algorithms_name():
