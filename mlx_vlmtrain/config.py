@@ -18,7 +18,7 @@ DEFAULT_MAX_IMAGE_TOKENS = 1280
 DEFAULT_MAX_VIDEO_TOKENS = 2560  # with the text between its frames, a video then fits in a row
 DEFAULT_CACHE_SIZE_GB = 20.0
 DEFAULT_BETA = 0.1
-ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5
+ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5  # training/defaults.py scales the first to the model, for sft
 # Each public file of objectives/ is an algorithm. They are listed and not imported, so --help does not wait for MLX.
 ALGORITHMS = tuple(
     module.name
@@ -90,6 +90,7 @@ class TrainConfig:
     unchecked: str | None = data(
         None, "what to do with answers of predict that no person has checked; they never validate (stop)",
         choices=("skip", "train"), shapes_result=False)
+    augment: bool | None = data(None, "also train on a few fixed views of each training picture", usual=False)
     skip_bad_rows: bool = data(False, "go on with the rest instead of stopping", shapes_result=False)
 
     train_type: str | None = tuning(
@@ -100,7 +101,10 @@ class TrainConfig:
     target_modules: Sequence[str] = tuning((),
         "names or patterns of layers, or experts (all-linear: the decoder's, without its head or experts)")
     num_layers: int | None = tuning(None, "tune only this many of the decoder's top layers (all, as with -1)", least=-1)
-    fast: bool = tuning(False, "run each picture once through the frozen decoder, and train on the text after it")
+    fast: bool | None = tuning(
+        None, "run each picture once through the frozen decoder, and train on the text after it", usual=False)
+    probe: bool | None = tuning(
+        None, "for classes: fit a linear probe, and write it into the projector before tuning", usual=False)
     train_projector: bool = tuning(False, "also train the projector, whole")
     train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
     quantization_bits: int | None = tuning(None, "quantize the decoder as it loads: QLoRA", choices=(4, 8))
@@ -138,11 +142,13 @@ class TrainConfig:
     gamma: float = rewards(1.0, "PPO's discount", least=0, most=1)
     gae_lambda: float = rewards(1.0, "PPO's trust in later rewards over its value head", least=0, most=1)
 
-    epochs: int = schedule(3, "passes over the data", least=1)
+    auto: bool = schedule(False, "choose the picture size, rate, length and --fast by short trials on the data")
+    epochs: int | None = schedule(None, "passes over the data (3; for sft, up to 10 with few rows)", least=1)
     iters: int | None = schedule(None, "updates, instead of --epochs", least=1)
-    batch_size: int = schedule(4, "rows or prompts an update, over all ranks", least=1)
+    batch_size: int | None = schedule(
+        None, "rows or prompts an update, over all ranks (4; for sft, up to 32 with many rows)", least=1)
     learning_rate: float | None = schedule(
-        None, f"peak rate ({ADAPTER_RATE:g}; {FULL_RATE:g} for full; less for dpo, reward, grpo, ppo)", least=0)
+        None, f"peak rate (for sft, by the model's width; {FULL_RATE:g} for full; each other algorithm's own)", least=0)
     projector_learning_rate: float | None = schedule(
         None, "peak rate of the projector (a tenth of --learning-rate; all of it for full)", least=0)
     vision_learning_rate: float | None = schedule(
@@ -153,6 +159,9 @@ class TrainConfig:
     weight_decay: float = schedule(0.0, "AdamW's decay", least=0)
     grad_clip: float = schedule(1.0, "largest gradient norm; 0 for no limit", least=0)
     group_by_image: bool = schedule(True, "put rows about one image in one update, so its tokens are computed once")
+    metric_for_best_model: str | None = schedule(
+        None, "what picks sft's best checkpoint and stops it early (score, except for long text)",
+        choices=("score", "loss"))
     seed: int = schedule(0, "for the order of rows, the held-out share, adapters and dropout", least=0, below=2**32)
 
     output_path: StrPath | None = run(None, "the run's folder (under runs/, named from the model, data and settings)")

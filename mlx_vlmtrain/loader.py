@@ -229,6 +229,8 @@ class LoadedModel:
         network = self.engine.network
         scales = [getattr(part, "scale", None) for part in network.modules()]
         weights = digest_arrays(array for _, array in sorted(tree_flatten(network.parameters())))
+        if network.probe:
+            weights += digest_arrays(network.probe)
         if self.engine.score_head:
             weights += digest_arrays(self.engine.score_head.values())
         return f"{weights} {sum(scale for scale in scales if isinstance(scale, float)):g}"
@@ -250,19 +252,25 @@ class LoadedModel:
             save_part(folder / HEAD_FILE, self.engine.score_head)
 
     @contextmanager
-    def untuned(self) -> Iterator[Engine]:
-        """Yields the base model. It shares this one's weights, unless more than the projector trained whole."""
+    def untuned(self, vision_only: bool = False) -> Iterator[Engine]:
+        """Yields the base model. It shares this one's weights, unless more than the projector trained whole.
+
+        With `vision_only`, the decoder may stay as it is.
+        """
         network, tuning = self.engine.network, self.spec.tuning
         whole = {path.split(".")[0] for path in tuning.whole} if tuning else set()
+        whole &= {"tower", "projector"} if vision_only else whole
         if whole - {"projector"}:
             yield load_model(self.spec.base).engine
             return
-        projector = network.projector
+        projector, probe = network.projector, network.probe
         with without_adapters(network):
             try:
+                network.set_probe(None)
                 if whole:
                     network.projector = attach_weights(self.spec.pretrained).projector
                     network.projector.set_dtype(network.dtype)
                 yield self.engine
             finally:
                 network.projector = projector
+                network.set_probe(probe)

@@ -1,6 +1,7 @@
 """Reads older forms of the files that this product stores, so that all other code knows only the current ones.
 
 - `run.json` may have no `data` or `paths`: `data_of_old_record`.
+- Version 1 of `run.json` had fixed defaults, and did not say which settings were left to them: `with_first_defaults`.
 - An adapter's metadata may lack fields that its run has: `missing_base_digest`, `missing_reading_settings`.
 - A run may have no `trained_on.json`, and then held out rows by position: `held_out_by_position`, `old_held_out`.
 - Such a run gave the real date to a chat template that writes one: `restore_template_day`.
@@ -32,6 +33,14 @@ from .system.journal import Journal, digest_of
 
 _READING_SETTINGS = ("prompt", "algorithm", "columns", "subset", "box_format", "box_frame")
 _MOST_HELD_OUT = 200
+_FIRST_RATES = {  # of adapters, and of full tuning
+    "dpo": (5e-5, 2e-6),
+    "grpo": (1e-5, 1e-6),
+    "orpo": (5e-4, 2e-5),
+    "ppo": (3e-5, 1e-6),
+    "reward": (1e-4, 1e-5),
+    "sft": (5e-4, 2e-5),
+}
 
 
 def data_of_old_record(record: Mapping[str, Any], folder: Path) -> tuple[str | None, Path]:
@@ -42,6 +51,20 @@ def data_of_old_record(record: Mapping[str, Any], folder: Path) -> tuple[str | N
     found = folder.resolve().parts
     depth = len(found) - len(given)
     return data, Path(*found[:depth]) if found[depth:] == given else Path()
+
+
+def with_first_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a version 1 record's `identity`, `config` and `defaulted`, with the defaults of its time."""
+    identity, tuning = record["identity"], record["summary"].get("tuning", "")
+    values: dict[str, Any] = {
+        name: value for name, value in (("epochs", 3), ("batch_size", 4)) if identity[name] == value
+    }
+    if identity["learning_rate"] is None:
+        is_full = not tuning.startswith(("lora", "dora"))  # which a starting adapter may have decided
+        values["learning_rate"] = _FIRST_RATES[identity["algorithm"]][is_full]
+    if identity["algorithm"] == "sft":
+        values["metric_for_best_model"] = "loss"
+    return {"identity": identity | values, "config": record["config"] | values, "defaulted": list(values)}
 
 
 def missing_base_digest(metadata: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 SWITCHES = (
     *("include_trained", "skip_bad_rows", "fast", "train_projector", "train_vision", "thinking", "group_by_image"),
     *("overwrite", "cache", "for_metal", "wire_memory", "relax_gpu_watchdog", "per_page", "public"),
+    *("auto", "augment", "probe"),
 )
 _ARGUMENT_NAMES = {"hf_dataset_config": "subset", "image": "images", "video": "videos", "predictions": "path"}
 _LIST_ARGUMENTS = ("ignore", "target_modules", "reward_functions", "choices")
@@ -20,11 +21,12 @@ _CHOICES = (
     *("lora", "dora", "full"),
     *("peft", "hf", "mlx", "gguf", r"b?float\d\d"),
     *("skip", "train", "stored", "upright", "above", "none", "lines", "commas", "alternatives"),
+    *("score", "loss"),
     r"(?:xyxy|xywh|cxcywh)(?:-\w+)?",
 )
 
 _CHOICE = f"(?:{'|'.join(_CHOICES)})"
-_NUMBER = r"\d+(?:\.\d+)?"
+_NUMBER = r"\d+(?:\.\d+)?(?:e-\d+)?"
 _QUOTATION = r"""(?<!\w)(?:'[^'\n]*'|"[^"\n]*"|`[^`\n]*`)(?!\w)"""
 _WORD = rf"(?:{_QUOTATION}|[^\s,;]*[^\s,;.:)])"  # without the punctuation that follows it
 _DASHES = r"(?<![^\s(])--"  # at the start of a word

@@ -14,8 +14,10 @@ from safetensors import safe_open
 from ..config import TrainConfig, usual_settings
 from ..errors import InputError
 from ..models.family import Family
+from ..models.feature_store import digest_arrays
 from ..models.network import Network
 from ..models.pretrained.weights import float_tensors, linears
+from ..models.probe import WrittenProbe
 from ..models.tensors import Tensors, from_ours, read_tensors
 from ..objectives import objective_named
 from ..objectives.base import Objective
@@ -24,12 +26,14 @@ from ..system.files import (
     EXPORT_FILE,
     HEAD_FILE,
     PEFT_WEIGHTS_FILE,
+    PROBE_FILE,
     WEIGHTS_FILE,
     read_json,
     replacing,
     require_version,
     write_json,
 )
+from .probe_merging import merged_tensors
 from .tuning import Tuning, trained_tensors
 
 FORMAT_VERSION, PART_VERSION, EXPORT_VERSION = 1, 1, 1
@@ -119,6 +123,8 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
     tensors = float_tensors(network) if tuning.kind == "full" else trained_tensors(network)
     if tuning.kind == "dora":
         tensors |= _lengths_beside_adapters(network, family, tuning)
+    if network.probe:
+        tensors |= merged_tensors(network, family, network.probe)
     tensors = family.to_files(tensors, "mlx")
     named = {family.their_name(name, "mlx"): from_ours(family, name, value, False) for name, value in tensors.items()}
     config: dict[str, Any] = {
@@ -139,6 +145,11 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
             if linear.quantization
         }
     folder.mkdir(parents=True, exist_ok=True)
+    if network.probe:
+        config[RECORD_KEY]["probe"] = digest_arrays(network.probe)
+        save_part(folder / PROBE_FILE, network.probe._asdict())
+    else:
+        (folder / PROBE_FILE).unlink(missing_ok=True)  # that of an adapter which this one replaces
     with replacing(folder / WEIGHTS_FILE) as scratch:
         save_tensors(scratch, named)
     write_json(folder / CONFIG_FILE, config)
@@ -157,9 +168,9 @@ def _lengths_beside_adapters(network: Network, family: Family, tuning: Tuning) -
     }
 
 
-def save_part(file: Path, part: nn.Module) -> None:
-    """Saves a module that trains beside the network: users' loss terms, or a reward model's head."""
-    tensors = dict(tree_flatten(part.parameters()))
+def save_part(file: Path, part: nn.Module | Tensors) -> None:
+    """Saves what is kept beside the network, such as users' loss terms or a reward model's head."""
+    tensors = dict(tree_flatten(part.parameters())) if isinstance(part, nn.Module) else part
     if tensors:
         with replacing(file) as scratch:
             save_tensors(scratch, tensors, {"format_version": str(PART_VERSION)})
@@ -214,6 +225,18 @@ class AdapterFiles:
     @property
     def is_peft(self) -> bool:
         return "peft_type" in self.config
+
+    def probe(self) -> WrittenProbe | None:
+        """Returns the probe that its weights have merged in. Without its file, those weights compute the same."""
+        digest = self.config.get(RECORD_KEY, {}).get("probe")
+        tensors = read_part(self.folder / PROBE_FILE) if digest else {}
+        probe = WrittenProbe(**tensors) if tensors.keys() == set(WrittenProbe._fields) else None
+        return probe if probe and digest_arrays(probe) == digest else None
+
+    def as_merged(self) -> "AdapterFiles":
+        """Returns the adapter as other programs see it, to which a probe is a layer that was trained whole."""
+        ours = {RECORD_KEY: self.config[RECORD_KEY] | {"probe": None}} if RECORD_KEY in self.config else {}
+        return replace(self, config=self.config | ours)
 
 
 def find_adapter(path: str | os.PathLike[str], flag: str = "--adapter-path") -> AdapterFiles:

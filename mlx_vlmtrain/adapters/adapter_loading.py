@@ -1,5 +1,6 @@
 """This module puts a saved adapter on a network. Any mismatch is an error, never an adapter that does nothing."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -11,10 +12,12 @@ from ..models.layers.basic import Embedding
 from ..models.network import Network
 from ..models.pretrained.pretrained import Pretrained
 from ..models.pretrained.weights import linears
+from ..models.probe import WrittenProbe
 from ..models.tensors import EARLY_ADAPTER_NAMES, Tensors, read_tensors, some, to_ours
 from ..system.console import warn
 from . import peft_format
 from .adapter_file import RECORD_KEY, AdapterFiles
+from .probe_merging import output_tensors
 from .tuning import Tuning, apply_tuning, set_tensors, trained_tensors
 
 ADAPTER_TENSORS = ("lora_a", "lora_b", "m")
@@ -26,6 +29,7 @@ class SavedAdapter:
     files: AdapterFiles
     tuning: Tuning
     tensors: Tensors  # under our names; they are lazy, so not yet read
+    probe: WrittenProbe | None = None  # `tensors` have it merged in, and `tuning` does not count that layer
 
 
 def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) -> SavedAdapter:
@@ -52,12 +56,15 @@ def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) 
     if tuning.kind == "full":
         _check_lacking(files, pretrained, parameters - tensors.keys())
 
-    whole = _trained_whole(files, tensors, parameters, is_tied="lm_head" not in network)
+    probe = files.probe()
+    merged = output_tensors(network, pretrained.family).keys() if probe else set[str]()
+    whole = _trained_whole(files, tensors, parameters, merged, is_tied="lm_head" not in network)
     recorded = files.config.get(RECORD_KEY, {}).get("trained_whole")
     if tuning.kind == "full" and recorded is not None:  # the file holds the frozen parts too
         head = ["lm_head"] if "decoder" in recorded else []
         whole = {path for path in (*recorded, *head) if path.split(".")[0] in whole}
-    return SavedAdapter(files, replace(tuning, adapted=tuple(sorted(adapted)), whole=tuple(sorted(whole))), tensors)
+    tuning = replace(tuning, adapted=tuple(sorted(adapted)), whole=tuple(sorted(whole)))
+    return SavedAdapter(files, tuning, tensors, probe)
 
 
 def _check_base(files: AdapterFiles, pretrained: Pretrained, layers: int) -> None:
@@ -106,13 +113,15 @@ def _check_lacking(files: AdapterFiles, pretrained: Pretrained, lacking: set[str
         raise _mismatch(files, pretrained, f"it lacks {some(names)}")
 
 
-def _trained_whole(files: AdapterFiles, tensors: Tensors, parameters: set[str], is_tied: bool) -> set[str]:
-    """Returns the fewest paths that cover the model's own tensors in the file, and no others.
+def _trained_whole(
+    files: AdapterFiles, tensors: Tensors, parameters: set[str], merged: Set[str], is_tied: bool
+) -> set[str]:
+    """Returns the fewest paths that cover the model's own tensors in the file, apart from `merged`.
 
     So one saved norm does not train the whole decoder. A head that only repeats a tied embedding is removed from
     `tensors`.
     """
-    held = tensors.keys() & {*parameters, HEAD}
+    held = (tensors.keys() & {*parameters, HEAD}) - merged
     if is_tied and EMBEDDING in held:
         if HEAD in held and mx.array_equal(tensors[HEAD], tensors[EMBEDDING]):
             held.remove(HEAD)
@@ -133,6 +142,11 @@ def apply_adapter(
 ) -> None:
     """Adds the adapter's layers to `network`, and loads its tensors. `tuning` may train more than it holds."""
     files, saved = adapter.files, adapter.tuning
+    if adapter.probe and "projector" not in (tuning or saved).whole:
+        # The base's projector stays, so that its cached features serve and --fast can go on from this adapter.
+        merged = output_tensors(network, pretrained.family)
+        adapter = replace(adapter, tensors={name: x for name, x in adapter.tensors.items() if name not in merged})
+        network.set_probe(adapter.probe)
     for path, linear in linears(network).items():
         if linear.quantization and f"{path}.weight" in adapter.tensors:
             linear.dequantize()

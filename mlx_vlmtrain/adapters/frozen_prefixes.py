@@ -49,6 +49,7 @@ class FrozenPrefixes:
         if self._store:
             with without_adapters(network):  # so that runs with other adapters find the same entries
                 self._weights = digest_arrays(array for _, array in sorted(tree_flatten(network.decoder.parameters())))
+            self._weights += digest_arrays(network.probe) if network.probe else ""
 
     def __contains__(self, prefix: TokenSequence) -> bool:
         return self._store is not None and self._key(prefix) in self._store

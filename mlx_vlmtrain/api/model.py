@@ -26,7 +26,8 @@ from ..predicting.predict import predict
 from ..reporting.audit import Audit, output_files
 from ..reporting.charts import History
 from ..reporting.comparison import Comparison
-from ..reporting.evaluation import Evaluation, verdict_on
+from ..reporting.evaluation import Evaluation
+from ..reporting.verdict import verdict_on
 from ..runs.adapters import open_adapter, run_of, with_run_settings
 from ..spelling import respelled
 from ..system.files import check_output
@@ -231,6 +232,8 @@ class Model:
         config, spec = as_config(config), self._loaded.spec
         if spec.tuning or config.lora_dropout:
             raise InputError("add_adapters needs a model without an adapter, and lora_dropout=0.")
+        if config.probe:
+            raise InputError("add_adapters has no rows to fit a probe on. Drop --probe, or use a Trainer.")
         spec = spec.with_settings(**{name: getattr(config, name) for name in ASKING_SETTINGS})
         tuning = choose_tuning(config, spec.pretrained.family, self.network)
         self._loaded.tune(replace(spec, tuning=tuning, seed=config.seed))
@@ -277,7 +280,7 @@ def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: EvalOptions) -> Ev
     return Evaluation(
         **vars(scores),
         caveats=list(map(respelled, rows.caveats)),
-        _verdict=verdict_on(scores, unscored, losses),
+        _verdict=verdict_on(scores, unscored, losses, is_probed=bool(run and run[1].config.get("probe"))),
         _image_processor=model.engine.image_processor,
         _inputs=rows.inputs(model.spec),
     )

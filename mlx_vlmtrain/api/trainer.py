@@ -2,6 +2,8 @@
 
 import os
 import sys
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,16 +12,23 @@ from typing import Any
 
 from ..adapters.adapter_file import find_adapter
 from ..arguments import checked_call, instances, wrong_type
-from ..config import StrPath, TrainConfig, as_config, changed_settings
+from ..auto.candidates import Candidates
+from ..auto.lifecycle import announcement, chosen_run
+from ..config import StrPath, TrainConfig, as_config, cache_folder, changed_settings
 from ..errors import InputError
-from ..evaluation.held_out import HeldOut, held_out, untrained
+from ..evaluation.held_out import HeldOut, chosen_caveat, held_out, untrained
+from ..evaluation.linear_probe import obstacle_to_probe
 from ..evaluation.scoring import EvalOptions
 from ..inference.constraints import OutputConstraint
 from ..kernels import device
 from ..loader import LoadedModel, ModelSpec, load_model, load_sharing
 from ..metrics.answers import Metric
+from ..models.feature_store import open_store
 from ..preprocessing.loading import RunData
 from ..preprocessing.splits import selection_caveat
+from ..reporting.auto import AutoReport, choice_lines
+from ..reporting.charts import History
+from ..reporting.divergence import DivergenceMonitor
 from ..reporting.evaluation import Evaluation
 from ..reporting.rendered_row import RenderedRow
 from ..reporting.report import ReportWriter, TrainResult
@@ -28,16 +37,18 @@ from ..reporting.summary import Summary, summarize
 from ..reporting.trackers import REPORTERS, ProgressBar, TimeEstimate, notebook_callbacks
 from ..runs.folder import RunFolder
 from ..runs.record import FINAL, RunRecord
+from ..spelling import respelled
 from ..system import macos
 from ..system.console import say
-from ..system.files import CONFIG_FILE
+from ..system.files import BASELINES_FILE, CONFIG_FILE
 from ..training import lifecycle
 from ..training.callbacks import Callback
 from ..training.checks import require_trained_tokens
 from ..training.distributed import ProcessGroup
 from ..training.loop import LoopState
 from ..training.loss_terms import LossTerm
-from ..training.setup import build_run
+from ..training.probe import fit_baseline
+from ..training.setup import Run, build_run
 from .model import Model, evaluation_of, loaded_of, spec_of
 
 
@@ -76,13 +87,13 @@ class Trainer:
         with lifecycle.failure_noted(named_folder, group):
             group.join()
             reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if group.is_leader]
+            start = spec_of(model) if isinstance(model, Model) else model
+            build = partial(build_run, start, self.data, terms=terms, group=group)
             with device.assuming_gpu(_is_for_another_machine(config)):
-                run = build_run(spec_of(model) if isinstance(model, Model) else model, self.data, config, terms, group)
-        self._run, self.config, self.output_path = run, run.config, run.folder.path
-        self._report = ReportWriter(self.output_path, run.spec.pretrained.image_processor, run.rollouts)
-        displays = [*notebook_callbacks(), ProgressBar(), TimeEstimate(run.timing)]
-        self._callbacks = [self._report, *callbacks, *reporters, *displays]
-        self._callbacks += [RewardMonitor(config.algorithm)] if run.rollouts else []
+                run = build(config)
+        self._use(run)
+        self._candidates = Candidates(build, config, run) if config.auto else None  # until it has chosen
+        self._callbacks = [*callbacks, *reporters]
         self._model: Model | None = None
         self._state: LoopState | None = None  # of the model in hand, once it has begun to train
         self._is_stored = False  # the run's result is in its folder, and is not what the last update left in memory
@@ -101,7 +112,7 @@ class Trainer:
     def check(self) -> Summary:
         """Says what `train` would do. It fetches no weights, and writes nothing to the run's folder."""
         lifecycle.earlier_record(self._run)
-        return self._summary
+        return self._summary.with_views_drawn(cache_folder(self.config) or Path(tempfile.gettempdir()))
 
     @checked_call
     def row(self, index: int) -> RenderedRow:
@@ -113,19 +124,34 @@ class Trainer:
 
     def train(self) -> TrainResult:
         """Trains, or continues the run in the output folder. An interrupt saves, and is then raised."""
-        run, folder = self._run, self.output_path
+        folder, began = self.output_path, time.monotonic()
         self._require_own_device()
-        with lifecycle.claimed(run) as (earlier, finished), macos.awake(), macos.gpu_failures_explained(training=True):
-            status, progress = finished or self._train(earlier)
+        with (
+            lifecycle.claimed(self._run) as (earlier, finished),
+            macos.awake(),
+            macos.gpu_failures_explained(training=True),
+        ):
+            run = self._run
+            if self._candidates:
+                earlier = self._choose(self._candidates, earlier)
+                run = _with_time_left(self._run, began)
+            status, progress = finished or self._train(run, earlier)
             keeps_best = progress.keeps_best(self.config.early_stopping, status)
             self._adopt_result(is_in_memory=not keeps_best and bool(self._state and self._state.progress == progress))
-            scores = self._complete_report(is_new=not finished) if self.is_leader and status in FINAL else None
+            scores = None
+            if self.is_leader and status in FINAL:
+                self._store_baseline()
+                scores = self._complete_report(is_new=not finished)
         report = self._report.file if self.is_leader and self._report.file.exists() else None
         val_loss = progress.best_val_loss if keeps_best else progress.val_loss
         has_rewards = run.rollouts or run.loss.objective.trains_reward_model
-        rewards = last_rewards(folder) if self.is_leader and has_rewards else {}
+        rewards: dict[str, Any] = last_rewards(folder) if self.is_leader and has_rewards else {}
+        record = run.folder.record or earlier
         return TrainResult(
-            folder, status, progress.step, progress.loss, val_loss, report, scores, progress.skipped, **rewards
+            *(folder, status, progress.step, progress.loss, val_loss, report, scores, progress.skipped),
+            **rewards,
+            val_score=progress.best_val_score if keeps_best else progress.val_score,
+            auto=AutoReport(record, History(folder)) if record and record.auto else None,
         )
 
     def stop(self) -> None:
@@ -153,13 +179,39 @@ class Trainer:
         if data is None:
             config = replace(config, include_trained=include_trained or config.include_trained)
             caveats = selection_caveat(splits.data.examples, splits.validation)
+            caveats += chosen_caveat(model.spec)
             rows = HeldOut(splits.validation, splits.files, config, caveats)
         else:
             config = replace(config, split=None, include_trained=include_trained)  # that split is the one to train on
             rows = held_out(model.spec, data, changed_settings(config))
         return evaluation_of(model, untrained(rows, model.spec), options)
 
-    def _train(self, earlier: RunRecord | None) -> lifecycle.Outcome:
+    def _use(self, run: Run) -> None:
+        self._run, self.config, self.output_path = run, run.config, run.folder.path
+        self._report = ReportWriter(self.output_path, run.spec.pretrained.image_processor, run.rollouts)
+        vars(self).pop("_summary", None)
+
+    def _choose(self, candidates: Candidates, earlier: RunRecord | None) -> RunRecord | None:
+        """Makes this the plain run that --auto chooses, or has chosen, and returns that run's record."""
+
+        def base() -> LoadedModel | None:
+            tuning, self._model = self._run.spec.tuning, None
+            if self.is_leader:
+                say(self._summary.text(color=sys.stderr.isatty()))
+            if not self._run.spec.pretrained.has_weights:
+                require_trained_tokens(self._run.spec, self._run.splits.train, self.config.ignore)
+            if not self._shared and tuning and tuning.kind != "full":  # a full tuning would hold the weights twice
+                self._shared = Model(load_model(self._run.spec.base))
+            return loaded_of(self._shared) if self._shared else None
+
+        run, earlier = chosen_run(candidates, earlier, base, self._summary.to_dict())
+        self._use(run)
+        self._candidates, self._model = None, None
+        for setting, reason in choice_lines(earlier.auto) if earlier else ():
+            say(respelled(f"Auto     {setting}: {reason}"))
+        return earlier
+
+    def _train(self, run: Run, earlier: RunRecord | None) -> lifecycle.Outcome:
         if self.is_leader:
             say(self._summary.text(color=sys.stderr.isatty()))
         if self._state or self._is_stored:  # the model in hand has moved from the run's starting point
@@ -167,7 +219,10 @@ class Trainer:
         spare = self._run.memory.budget - int(self._summary.peak_memory_gb * device.GB)
         with device.memory_limits(spare, self.config.wire_memory):
             model, self._state = loaded_of(self.model), LoopState()
-            return lifecycle.train(self._run, model, self._state, earlier, self._summary.to_dict(), self._callbacks)
+            monitor = RewardMonitor(self.config.algorithm) if run.rollouts else DivergenceMonitor()
+            displays = [*notebook_callbacks(), ProgressBar(), TimeEstimate(run.timing), monitor]
+            callbacks = [self._report, *self._callbacks, *displays]
+            return lifecycle.train(run, model, self._state, earlier, self._summary.to_dict(), callbacks)
 
     def _adopt_result(self, is_in_memory: bool) -> None:
         """Makes `model` the adapter in the run's folder, and no longer the one that the run started from."""
@@ -178,6 +233,15 @@ class Trainer:
         elif self.is_leader and (self.output_path / CONFIG_FILE).exists():
             loaded = loaded_of(self.model)
             loaded.spec = replace(loaded.spec, adapter=find_adapter(self.output_path))
+
+    def _store_baseline(self) -> None:
+        """Fits the linear probe that this run's scores are shown beside, if its answers are classes."""
+        run, rows = self._run, self._run.data.rows_used()
+        is_wanted = run.loss.objective.is_supervised and not obstacle_to_probe(rows, run.spec.metadata.classes)
+        if is_wanted and not (self.output_path / BASELINES_FILE).exists():
+            probe = fit_baseline(loaded_of(self.model), rows, open_store(self.config))
+            with run.folder.writing():
+                probe.save(self.output_path)
 
     def _complete_report(self, is_new: bool) -> Evaluation | None:
         rows = (example.conversation for example in self._run.splits.validation)
@@ -215,10 +279,19 @@ class Trainer:
 
     @cached_property
     def _summary(self) -> Summary:
-        if not _is_for_another_machine(self.config):
-            return summarize(self._run)
-        with device.assuming_gpu():
-            return replace(summarize(self._run), minutes=None)  # this machine's speed says nothing of that one's
+        if _is_for_another_machine(self.config):
+            with device.assuming_gpu():
+                return replace(summarize(self._run), minutes=None)  # this machine's speed says nothing of that one's
+        auto = announcement(self._candidates) if self._candidates else []
+        return replace(summarize(self._run), auto=list(map(respelled, auto)))
+
+
+def _with_time_left(run: Run, began: float) -> Run:
+    """Takes the time that the trials took off --max-minutes."""
+    if run.config.max_minutes is None:
+        return run
+    left = max(run.config.max_minutes - (time.monotonic() - began) / 60, 1e-9)
+    return replace(run, config=replace(run.config, max_minutes=left))
 
 
 def _is_for_another_machine(config: TrainConfig) -> bool:

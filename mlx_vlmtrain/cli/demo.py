@@ -13,7 +13,7 @@ from ..api.trainer import TrainResult
 from ..config import TrainConfig
 from ..system.console import say
 
-TRAINING_TAGS, HELD_OUT_TAGS, IMAGE_TOKENS = 40, 12, 64
+TRAINING_TAGS, HELD_OUT_TAGS, IMAGE_TOKENS, EPOCHS = 40, 12, 64, 3
 PROMPT = "Read this shelf tag."
 ITEMS = (
     *("apples", "bread", "butter", "carrots", "cheese", "coffee", "cream", "eggs", "flour", "garlic", "grapes"),
@@ -40,6 +40,8 @@ def trainer(model: str | None, config: TrainConfig) -> Trainer:
     if config.max_image_tokens is None:
         image_processor = spec_of(load(model, config.adapter_path or None, lazy=True)).pretrained.image_processor
         config = replace(config, max_image_tokens=max(IMAGE_TOKENS, image_processor.fewest_image_tokens))
+    if not (config.epochs or config.iters or config.auto):  # the tags are easy, and the demo should be short
+        config = replace(config, epochs=EPOCHS)
     tags = [shelf_tag(number) for number in range(TRAINING_TAGS + HELD_OUT_TAGS)]
     own_validation = config.val_data or config.val_fraction is not None
     return Trainer(model, tags[:TRAINING_TAGS], config, val_data=None if own_validation else tags[TRAINING_TAGS:])

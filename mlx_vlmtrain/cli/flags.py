@@ -22,7 +22,7 @@ from . import foreign_flags
 FORMAT_VERSION = 1
 # For training, --help lists these first, and then the groups in this order.
 COMMON = (
-    *("output_path", "prompt", "epochs", "batch_size", "learning_rate", "lora_rank", "quantization_bits"),
+    *("output_path", "prompt", "auto", "epochs", "batch_size", "learning_rate", "lora_rank", "quantization_bits"),
     *("max_image_tokens", "fast"),
 )
 GROUPS = (
@@ -123,7 +123,7 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
         text = rules.help + (f" ({'on' if default is True else default})" if shown else "")
         settings: dict[str, Any] = {"help": text.replace("%", "%%"), "default": argparse.SUPPRESS, "dest": spec.name}
         if kind is bool:
-            settings["action"] = argparse.BooleanOptionalAction if spec.default else "store_true"
+            settings["action"] = "store_true" if spec.default is False else argparse.BooleanOptionalAction
         else:
             is_path = "PathLike" in str(spec.type)
             plain = "PATH" if is_path else _METAVARS[float if item_type(spec) is float else kind]

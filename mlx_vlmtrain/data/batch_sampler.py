@@ -46,6 +46,9 @@ class BatchSampler:
     Each example is in exactly one update of an epoch, unless its source has a weight other than 1. Only an epoch's last
     update may be short. With `group_by_image`, examples about one image go into the same update where they can, so that
     the image is computed once for all of them.
+
+    With several `views`, index `view * len(examples) + i` is example `i` in that view. An example goes through its
+    views epoch by epoch, and those about one image keep in step.
     """
 
     def __init__(
@@ -55,25 +58,30 @@ class BatchSampler:
         seed: int,
         group_by_image: bool,
         shares: Sequence[Share] = (),
+        views: int = 1,
     ) -> None:
         self._groups = image_groups(examples) if group_by_image else [[index] for index in range(len(examples))]
-        self._batch_size, self._seed, self._example_count = batch_size, seed, len(examples)
+        self.batch_size, self._seed, self._example_count = batch_size, seed, len(examples)
+        self.views, self._first_views = views, np.zeros(len(examples), int)
+        for number, group in enumerate(image_groups(examples) if views > 1 else ()):
+            self._first_views[group] = number % views
         self._shares = [share for share in shares if share.weight != 1]
-        per_epoch = len(examples) + sum(share.rows_per_epoch - len(share.rows) for share in self._shares)
-        self.updates_per_epoch = math.ceil(per_epoch / batch_size)
+        self.rows_per_epoch = len(examples) + sum(share.rows_per_epoch - len(share.rows) for share in self._shares)
+        self.updates_per_epoch = math.ceil(self.rows_per_epoch / batch_size)
         self.epoch = lru_cache(maxsize=2)(self._epoch)
 
     def update(self, step: int) -> list[int]:
         """Returns the indices of the examples that a step trains on. Steps count from 1."""
         epoch, position = divmod(step - 1, self.updates_per_epoch)
-        return self.epoch(epoch)[position]
+        indices = self.epoch(epoch)[position]
+        return ((self._first_views[indices] + epoch) % self.views * self._example_count + indices).tolist()
 
     def rows_within(self, steps: int) -> list[int]:
         """Returns the index of each example that the first `steps` updates use, in the order of first use."""
         seen: dict[int, None] = {}
         for step in range(1, steps + 1):
             seen.update(dict.fromkeys(self.update(step)))
-            if len(seen) == self._example_count:
+            if len(seen) == self._example_count * self.views:
                 break
         return list(seen)
 
@@ -104,7 +112,7 @@ class BatchSampler:
         groups, and cut into further updates. Then the updates are shuffled, and a short one stays last.
         """
         random = np.random.default_rng([self._seed, epoch])
-        size, groups = self._batch_size, self._weighted_groups(epoch)
+        size, groups = self.batch_size, self._weighted_groups(epoch)
         updates: list[list[int]] = []
         remainders: list[int] = []
         for position in random.permutation(len(groups)):

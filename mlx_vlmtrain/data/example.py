@@ -20,6 +20,7 @@ from ..media.opening import open_frames, open_image
 from .conversation import Conversation, Resize
 from .image_processor import Crop, Geometry, ImageProcessor
 from .video_processor import VideoGeometry
+from .views import View
 
 
 class PlacedImage(NamedTuple):
@@ -29,11 +30,12 @@ class PlacedImage(NamedTuple):
     info: ImageInfo
     geometry: Geometry
     size: Resize | None = None  # the size that its row asks for
+    view: View | None = None  # how --augment changes it
 
     @property
     def key(self) -> tuple[str, Geometry]:
         """Returns a key that is equal for images that give the same features."""
-        return self.info.digest, self.geometry
+        return f"{self.info.digest} {self.view}" if self.view else self.info.digest, self.geometry
 
     @property
     def is_video(self) -> bool:
@@ -156,6 +158,14 @@ class Example:
             return self.sequences[0].images
         return max((sequence.images for sequence in self.sequences), key=len)
 
+    def with_views(self, views: Sequence[View | None]) -> "Example":
+        """Returns the example with each image shown in its view. The tokens stay as they are."""
+
+        def shown(sequence: TokenSequence) -> TokenSequence:
+            return replace(sequence, images=tuple(own._replace(view=view) for own, view in zip(sequence.images, views)))
+
+        return replace(self, sequences=tuple(map(shown, self.sequences)))
+
 
 def examples_digest(examples: Sequence[Example]) -> str:
     """Returns a digest of what the model would see, so that moving or re-saving the data does not change it."""
@@ -179,7 +189,9 @@ def pixels_of(image: PlacedImage, image_processor: ImageProcessor) -> list[np.nd
 
 def picture_of(image: PlacedImage, image_processor: ImageProcessor) -> Image.Image:
     """Decodes a still image. A PDF's page is drawn at just the size that its geometry needs."""
-    return open_image(image.source, image_processor.seen_size(image.info.width, image.info.height, image.geometry))
+    seen_size = image_processor.seen_size(image.info.width, image.info.height, image.geometry)
+    picture = open_image(image.source, seen_size)
+    return image.view.of(picture, seen_size) if image.view else picture
 
 
 def frames_of(video: PlacedImage, numbers: tuple[int, ...]) -> Iterator[Image.Image]:

@@ -92,6 +92,12 @@ def box_notes(example: Example, image_processor: ImageProcessor) -> list[str]:
     return [note for note, applies in (("crowds", annotation.crowds), ("cropped_boxes", cropped)) if applies]
 
 
+def may_write_places(conversation: Conversation) -> bool:
+    """Tells whether a row's text holds numbers that may be places in its picture, which could not move with it."""
+    text = "\n".join(turn.text for turn in conversation.turns)
+    return bool(conversation.annotation or _WRITTEN_BOXES.search(text) or _MAYBE_POINTS.search(text))
+
+
 def _is_resized(image: PlacedImage) -> bool:
     sides = zip(image.geometry.crops[0][:2], (image.info.width, image.info.height))
     return any(abs(seen - own) > OVERHANG * own for seen, own in sides)

@@ -5,18 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..config import TrainConfig
 from ..data.example import Example
 from ..errors import InputError
 from ..loader import ModelSpec
+from ..metrics.intervals import optimism_of_best
 from ..objectives import objective_named
 from ..preprocessing.loading import load_held_out, read_as_trained
 from ..preprocessing.splits import Splits, assembled, selection_caveat
 from ..runs.adapters import run_of
+from ..runs.folder import MetricsFile
 from ..runs.record import RunRecord
 from ..runs.rows import data_of, trained_on
 from ..system.console import counted, warn
-from ..system.files import METRICS_FILE, RECORD_FILE, TERMS_FILE
+from ..system.files import BEST_FOLDER, METRICS_FILE, RECORD_FILE, TERMS_FILE
 
 _REWARD_SETTINGS = ("reward_functions", "reward_functions_file", "reward_model", "reward_schema")
 
@@ -65,6 +69,7 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
     splits, config = _split_again(record, spec, settings)
     rows = [example for example in splits.validation if not example.conversation.is_unchecked] or splits.validation
     had, caveats = record.summary["validation_rows"], selection_caveat(splits.data.examples, rows)
+    caveats += chosen_caveat(spec)
     if had and not rows:
         raise InputError(
             f"{record.data} does not give the rows that the run in {folder} held out: the data has changed, or the "
@@ -73,6 +78,27 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
     if len(rows) < had:
         caveats.append(f"The run held out {counted(had, 'row')}, of which {len(rows):,} can be scored now.")
     return HeldOut(rows, [*splits.files, *_image_files(splits.train)], config, caveats)
+
+
+def chosen_caveat(spec: ModelSpec) -> list[str]:
+    """Says by how much a run's validation rows flatter the adapter, if it is the checkpoint that they chose."""
+    run = run_of(spec.adapter.folder) if spec.adapter else None
+    optimism = optimism_of(*run, is_best=spec.adapter.folder.name == BEST_FOLDER) if run and spec.adapter else 0
+    if not optimism:
+        return []
+    return [
+        f"This checkpoint was picked for its score on these rows, which flatters it by about {optimism:.0%}. "
+        "Expect that much less on new pictures."
+    ]
+
+
+def optimism_of(folder: Path, record: RunRecord, is_best: bool = False) -> float:
+    """Returns by how much the validation rows flatter a run's adapter, which they do only if they chose it."""
+    progress, patience = record.progress, record.config["early_stopping"]
+    if not (is_best or patience or (progress and progress.keeps_best(patience, record.status))):
+        return 0.0
+    scores = [line["val_group_scores"] for line in MetricsFile(folder) if "val_group_scores" in line]
+    return round(optimism_of_best(np.array(scores)), 2) if scores else 0.0
 
 
 def audited_rows(spec: ModelSpec, data: Any, settings: Mapping[str, Any]) -> HeldOut:

@@ -15,14 +15,14 @@ from ..data.grounding import read_boxes
 from ..data.image_processor import ImageProcessor
 from ..errors import InputError
 from ..inference.generator import Answer
-from ..metrics.answers import FIELD, Metric, Ratio, composed, score_answer, summed
+from ..metrics.answers import FIELD, Metric, Ratio, composed, main_metric, score_answer, summed
 from ..metrics.boxes import score_boxes
 from ..metrics.intervals import difference_interval, ratio
 from ..preprocessing.digests import files_in
 from ..preprocessing.findings import look_like_classes
 from ..system.files import finite
 
-VARIANTS = ("base", "tuned", "swapped")
+VARIANTS, BASELINES = ("base", "tuned", "swapped"), ("probe", "commonest")
 # A swap hurts if it costs this much exact match, or adds this much loss, absolutely and as a share.
 HURTFUL_MATCH, HURTFUL_LOSS, HURTFUL_SHARE = 0.1, 0.02, 0.1
 OTHER = "(other)"  # the column of answers that are no class
@@ -78,6 +78,8 @@ class Scores:
     tuned: dict[str, Any]
     swapped: dict[str, Any] | None
     predictions: list[Prediction]
+    # For classes, the exact match of a linear `probe` on the base's image features, and of the `commonest` class.
+    baselines: dict[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)
 
     @property
     def uses_images(self) -> bool | None:
@@ -103,13 +105,17 @@ class Scores:
         return sorted(self.predictions, key=badness, reverse=True)
 
     def to_dict(self) -> dict[str, Any]:
-        return finite({variant: getattr(self, variant) for variant in VARIANTS})
+        return finite({variant: getattr(self, variant) for variant in VARIANTS} | self.baselines)
 
 
 class Difference(NamedTuple):
     first: float
     second: float
     interval: tuple[float, float]  # of the first less the second, at 95%
+
+
+def main_metric_of(rows: Sequence[Prediction]) -> str:
+    return main_metric([row.references[0] for row in rows], any(row.boxes.get("reference") for row in rows))
 
 
 def score_prediction(

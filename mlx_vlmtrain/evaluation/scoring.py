@@ -28,12 +28,24 @@ from ..inference.generator import Answer, Generator, Question
 from ..inference.planning import ROWS_AT_ONCE, InferencePlan
 from ..inference.resumable import resumable
 from ..loader import LoadedModel
-from ..metrics.answers import Metric, check_names, total
+from ..metrics.answers import Metric, check_names, score_answer, total
 from ..models.feature_store import open_store
+from ..runs.adapters import run_of
 from ..system.console import counted, progress, say, warn
 from ..system.journal import opened_journal
 from .held_out import HeldOut
-from .scores import VARIANTS, Prediction, Scores, by_class, by_confidence, class_names, groups_of, score_prediction
+from .linear_probe import LinearProbe, projected
+from .scores import (
+    BASELINES,
+    VARIANTS,
+    Prediction,
+    Scores,
+    by_class,
+    by_confidence,
+    class_names,
+    groups_of,
+    score_prediction,
+)
 
 MOST_CHUNK_ROWS = 64
 
@@ -59,14 +71,32 @@ class EvalOptions:
 
 def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, options: EvalOptions) -> Scores:
     predictions = predictions_of(model, examples, config, options, VARIANTS)
+    _add_baselines(predictions, model, config)
     names = class_names(predictions, options.constraint.choices or model.spec.metadata.classes)
     groups = groups_of(predictions)
     totals = {variant: total([row.scores[variant] for row in predictions], groups) for variant in predictions[0].scores}
     for variant, own in totals.items():
-        extras = by_class(predictions, variant, names) if names else {}
+        extras = by_class(predictions, variant, names) if names and variant in VARIANTS else {}
         extras |= {"by_confidence": by_confidence(predictions)} if variant == "tuned" else {}
         own |= {name: value for name, value in extras.items() if name not in own}  # a user's metric keeps its name
-    return Scores(totals["base"], totals["tuned"], totals.get("swapped"), predictions)
+    baselines = {name: totals[name] for name in BASELINES if name in totals}
+    return Scores(totals["base"], totals["tuned"], totals.get("swapped"), predictions, baselines=baselines)
+
+
+def _add_baselines(predictions: Sequence[Prediction], model: LoadedModel, config: TrainConfig) -> None:
+    """Has the linear probe of the model's run answer the rows too, if they are what it was fitted for."""
+    spec = model.spec
+    run = run_of(spec.adapter.folder) if spec.adapter and spec.has_trained_budgets else None
+    probe = LinearProbe.load(run[0]) if run else None
+    if probe is None or not all(row.images and row.question.strip() == spec.metadata.question for row in predictions):
+        return
+    with model.untuned(vision_only=True) as base:
+        engine = base.for_inference(open_store(config))
+        for row in predictions:
+            mean = np.array(projected(engine, row.images).astype(mx.float32).mean(axis=0))
+            for name, answer in zip(BASELINES, (*probe.answers(mean[None]), probe.classes[0])):
+                row.answers[name] = answer
+                row.scores[name] = {"exact_match": score_answer(answer, row.references, {})["exact_match"]}
 
 
 def suspects(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> list[tuple[Prediction, Conversation]]:
@@ -100,7 +130,7 @@ def predictions_of(
     swapper = _ImageSwapper(examples)
     variants = [variant for variant in variants if variant != "swapped" or len(swapper.images) > 1]
     own = [_with_images(example, example.images, generator.example_builder) for example in examples]
-    questions = [_question(example, generator) for example in own]
+    questions = [question_of(example, generator) for example in own]
     InferencePlan.now(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
 
     predictions = [_empty_prediction(example) for example in own]
@@ -187,7 +217,7 @@ def _measure(
         with model.untuned() if variant == "base" else nullcontext() as base:
             engine = base.for_inference(tuned.store) if base else tuned
             losses = [-np.concatenate(sequences) for sequences in generator.log_probabilities(engine, examples)]
-            for index, answer in generator.answers(engine, [_question(example, generator) for example in examples]):
+            for index, answer in generator.answers(engine, [question_of(example, generator) for example in examples]):
                 own = losses[index]
                 yield indices[index], [(float(own.sum()), len(own)), float(own.max()), answer]
         del base, engine  # they may hold a second copy of the weights
@@ -202,7 +232,7 @@ def _with_images(example: Example, images: Sequence[PlacedImage], example_builde
     return Example(row, tuple(example_builder.renderer.tokenize(item, images) for item in transcripts))
 
 
-def _question(example: Example, generator: Generator) -> Question:
+def question_of(example: Example, generator: Generator) -> Question:
     *history, answer = example.conversation.turns
     return generator.question(example.conversation.where, history, example.images, answer.thinks)
 

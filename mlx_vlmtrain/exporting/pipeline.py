@@ -60,7 +60,7 @@ def export_adapter(
     repository = None if push_to_hub is None else Repository(push_to_hub, public)
     if repository:
         repository.check()
-    files, path = with_run_settings(open_adapter(adapter_path)), Path(output_path).expanduser().resolve()
+    files, path = with_run_settings(open_adapter(adapter_path)).as_merged(), Path(output_path).expanduser().resolve()
     with new_folder(path) as folder:
         spec = describe(model, files, ignore)
         spec.require_answers()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..adapters.frozen_prefixes import FrozenPrefixes
-from ..data.collate import Batch, Packing, pack, picture_prefix
+from ..data.collate import Batch, Cut, Packing, pack, picture_prefix
 from ..data.example import Example, PlacedImage, TokenSequence
 from ..data.image_processor import ImageProcessor
 from ..kernels import device
@@ -143,6 +143,11 @@ class Engine:
             if finish_reason:
                 yield Completion(prompt, tokens.pop(prompt), totals.pop(prompt), finish_reason != "stop")
 
+    def features_of(self, images: Sequence[PlacedImage]) -> list[mx.array]:
+        """Returns each crop of these images as the frozen part of the vision side leaves it."""
+        found = self._current_features().of(images)
+        return [crop for image in images for crop in found[image.key]]
+
     def prefetch(self, examples: Iterable[Example]) -> None:
         """Starts to decode the images of examples that will be needed soon."""
         self._current_features().decode_ahead(image for example in examples for image in self._needed_images(example))
@@ -160,8 +165,12 @@ class Engine:
         prefix = picture_prefix(example.sequences[0], self.image_processor.closing_tokens) if self._prefixes else None
         return example.images[len(prefix.images) :] if prefix and self._has(prefix) else example.images
 
+    @property
+    def cut(self) -> Cut:
+        return self.network.frozen_cut() if self.trains else "projector"
+
     def _current_features(self) -> Features:
-        cut = self.network.frozen_cut() if self.trains else "projector"
+        cut = self.cut
         if self._features is None or self._features.cut != cut:  # a user may have unfrozen more since the last batch
             self._features = Features(self.network, self.image_processor, cut, self.store, self.vision_settings)
         return self._features

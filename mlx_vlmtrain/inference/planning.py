@@ -69,9 +69,13 @@ class InferencePlan:
         return passes
 
     def sampling_params(
-        self, questions: Sequence[Request], max_tokens: int, max_num_seqs: int = 0, flag: str = "--max-tokens"
+        self,
+        questions: Sequence[Request],
+        max_tokens: int,
+        max_num_seqs: int = 0,
+        other_fix: str = "a lower --max-tokens",
     ) -> SamplingParams:
-        """Returns the largest batch sizes that fit. `flag` is the one that set `max_tokens`, for a refusal."""
+        """Returns the largest batch sizes that fit. A refusal suggests `other_fix`, beside more memory."""
         prompts = [question.prompt for question in questions]
         costliest = max(questions, key=lambda question: question.prompt.length)
         longest = costliest.prompt.length
@@ -83,7 +87,7 @@ class InferencePlan:
             return cache, self._footprint.sampling_bytes(longest, encoding, prefilled, num_seqs, tokens)
 
         work = f"Answering {costliest.where} ({tokens:,} tokens with the longest answer)"
-        self._require(sum(needs(1, 1)), work, f", or a lower {flag}")
+        self._require(sum(needs(1, 1)), work, f", or {other_fix}")
         distinct = len(set(prompts))  # the repeats of a prompt are computed with it
         # Decoding comes first: a step of few sequences leaves the device idle, and a prefill of one seldom does.
         num_seqs, prefilled = next(

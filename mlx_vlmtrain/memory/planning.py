@@ -63,7 +63,7 @@ class MemoryPlan:
     ) -> None:
         """`other_work` is the bytes that some pass between updates needs."""
         self.footprint, self._image_processor, self._all_slots = footprint, image_processor, all_slots
-        self.freeze_prefixes, self._is_gradient_free = config.fast, False
+        self.freeze_prefixes, self._is_gradient_free = bool(config.fast), False
         # Rows would share the dropout mask of a prefix that they shared.
         self.share_prefixes = not config.lora_dropout
         self.budget = device.memory_budget(config.max_memory_gb)

@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ Metric = Callable[[str, Sequence[str]], float]  # (answer, references) -> score
 
 FIELD = "field:"
 ANLS_THRESHOLD = 0.5
+LONG_ANSWER = 60  # characters; a longer answer seldom matches exactly, however good it is
 RESERVED = (
     *("exact_match", "json_valid", "empty_accuracy", "loss", "anls", "cer", "field_accuracy"),
     *("fields", "intervals", "rows"),
@@ -49,6 +51,15 @@ def score_answer(
         scores["field_accuracy"] = (sum(best.values()), len(best))
         scores |= {FIELD + name: (right, 1) for name, right in best.items()}
     return scores | {name: (_number(name, metric(answer, references)), 1) for name, metric in custom.items()}
+
+
+def main_metric(references: Sequence[str], has_boxes: bool) -> str:
+    """Names the metric that says most about answers like these."""
+    if has_boxes:
+        return "f1"
+    if 2 * sum(json_fields(text) is not None for text in references) >= len(references):
+        return "field_accuracy"
+    return "cer" if median(map(len, references)) > LONG_ANSWER else "exact_match"
 
 
 def check_names(custom: Mapping[str, Metric]) -> None:

@@ -5,6 +5,8 @@ rows. A few groups cannot show how much a score varies. So each interval adds ps
 score's range, and none has a width of zero.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 Z = 1.96  # standard errors on each side
@@ -58,6 +60,29 @@ def difference_interval(first: np.ndarray, second: np.ndarray, is_bounded: bool 
     square = (count * (_variance(gaps, weights) + difference**2) + 2 * most**2) / (count + 2)
     spread = Z * ((square - mean**2) / (count + 2)) ** 0.5
     return max(mean - spread, -most), min(mean + spread, most)
+
+
+def paired_t(first: Sequence[float], second: Sequence[float]) -> float:
+    """Returns the mean of the first less the second in standard errors, over as many groups as both have."""
+    gaps = np.array([one - other for one, other in zip(first, second)])
+    if len(gaps) < 2 or not gaps.any():
+        return 0.0
+    # A group with no difference is added, since a few equal gaps would otherwise seem to have no error at all.
+    return float(gaps.mean() / (np.append(gaps, 0).std(ddof=1) / len(gaps) ** 0.5))
+
+
+def optimism_of_best(scores: np.ndarray, draws: int = 1000) -> float:
+    """Estimates by how much the best of several candidates owes its score to the very rows that chose it.
+
+    `scores` is (candidates, groups, 2). The choice is made again on each bootstrap sample of the groups, and scored on
+    the groups that the sample leaves out (BBC-CV: Tsamardinos et al., 2018, arXiv:1708.07180).
+    """
+    groups = scores.shape[1]
+    counts = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), draws)  # (draws, groups)
+    inside, outside = (np.einsum("dg,cgk->dck", weights, scores) for weights in (counts, counts == 0))
+    chosen = (inside[..., 0] / inside[..., 1].clip(1e-9)).argmax(axis=1)
+    unseen = outside[np.arange(draws), chosen]
+    return max(max(ratio(*own.T) for own in scores) - ratio(*unseen.T), 0.0) if unseen[:, 1].any() else 0.0
 
 
 def _values(parts: np.ndarray, wholes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -75,6 +75,8 @@ class Family:
     decoders: tuple[str, ...] = ("llama", "mistral", "qwen2")  # text model types that it computes, besides its own
     has_windows: bool = False  # its decoder computes the sliding window that its config gives
     overflows_float16: bool = False  # its published models' activations pass 65504
+    # The path, within the projector, of the layer that makes its output. -1 is the last of a list. --probe needs it.
+    projector_output: str | None = None
     list_order: int = 1000  # messages list the built-in families by this number, and then by model type
 
     # How files hold its weights. The two functions are for tensors that files split or join in another way than we

@@ -49,6 +49,8 @@ class Features:
             )
             scales = [getattr(part, "scale", None) for module in frozen for part in module.modules()]  # of adapters
             settings = (*settings, PIL.__version__)
+            if network.probe and network.is_probed_inside and cut == "projector":
+                weights += digest_arrays(network.probe)
             self._identity = repr((weights, scales, settings, cut, network.dtype, device.on_gpu()))
 
     def batch(self, packing: Packing) -> Batch:

@@ -1,6 +1,7 @@
 """This module defines `Network`, which takes a batch through the vision tower, the projector and the decoder."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,6 +12,7 @@ from .layers.basic import Linear
 from .layers.decoder import Decoder
 from .layers.stream import Stream
 from .layers.vision import Tower
+from .probe import WrittenProbe
 
 Tensors = dict[str, mx.array]
 PATCHES_PER_CALL = 4096  # attention's scratch space grows with the number of crops that are stacked
@@ -30,6 +32,15 @@ class Network(nn.Module):
         self.logit_cap = logit_cap
         self.dtype = mx.float32
         self.gradient_checkpointing = False
+        self.set_probe(None)
+
+    def set_probe(self, probe: WrittenProbe | None) -> None:
+        self.__dict__["probe"] = probe  # nn.Module would take a tuple for a container of parameters
+
+    @property
+    def is_probed_inside(self) -> bool:
+        """Tells whether the projector applies a probe itself, as it must if its last step is not a linear layer."""
+        return getattr(self.projector, "takes_probe", False)
 
     @property
     def head(self) -> nn.Module:
@@ -63,14 +74,16 @@ class Network(nn.Module):
         if start == "pixels" and end != "pixels":
             crops = _stacked(self.tower, crops, lambda shape: shape[0] * shape[1] // self.tower.patch_size**2)
         if end == "projector" and start != "projector":
-            crops = _stacked(self.projector, crops, lambda shape: shape[0])
+            projector = partial(self.projector, probe=self.probe) if self.is_probed_inside else self.projector
+            crops = _stacked(projector, crops, lambda shape: shape[0])
         return crops
 
     def image_features(self, batch: Batch) -> mx.array:
-        if batch.image_features is not None:
-            return batch.image_features
-        crops = self.encode(batch.unfinished_crops, batch.cut, "projector")
-        return mx.concatenate(crops) if crops else mx.zeros((0, 0))
+        features = batch.image_features
+        if features is None:
+            crops = self.encode(batch.unfinished_crops, batch.cut, "projector")
+            features = mx.concatenate(crops) if crops else mx.zeros((0, 0))
+        return self.probe(features) if self.probe and features.size and not self.is_probed_inside else features
 
     def __call__(self, batch: Batch, stream: Stream | None = None, features: mx.array | None = None) -> mx.array:
         """Returns the final hidden states of the batch's output slots, as (output slots, width)."""
@@ -110,7 +123,9 @@ def trains(module: nn.Module) -> bool:
     return bool(tree_flatten(module.trainable_parameters()))
 
 
-def _stacked(module: nn.Module, crops: list[mx.array], patches: Callable[[tuple[int, ...]], int]) -> list[mx.array]:
+def _stacked(
+    module: Callable[..., mx.array], crops: list[mx.array], patches: Callable[[tuple[int, ...]], int]
+) -> list[mx.array]:
     """Applies the module to each crop, with crops of one shape in one call."""
     by_shape: dict[tuple[int, ...], list[int]] = {}
     for index, crop in enumerate(crops):

@@ -52,6 +52,7 @@ class Datum(NamedTuple):
 class Objective(ABC):
     """Computes a loss. The rest of the package reads these declarations, and never tests an algorithm's name."""
 
+    is_supervised: ClassVar = False  # it learns to write the rows' own answers, so the defaults that sft has suit it
     needs_pairs: ClassVar = False  # its rows have a chosen and a rejected answer
     needs_rollouts: ClassVar = False  # its rows are prompts to sample from. Only PolicyGradientObjective sets this
     needs_reference: ClassVar = False  # each `Datum` is to have `ref_logprobs`

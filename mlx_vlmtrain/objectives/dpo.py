@@ -12,14 +12,13 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from ..config import ADAPTER_RATE, FULL_RATE
 from ..models.head import Output
 from .base import Datum, PairwiseObjective, pair_logprobs, sigmoid_loss
 
 
 class DPOLoss(PairwiseObjective):
     needs_reference = True
-    learning_rates = (ADAPTER_RATE * 0.1, FULL_RATE * 0.1)  # no term holds the chosen answer up, so steps are small
+    learning_rates = (5e-5, 2e-6)  # no term holds the chosen answer up, so steps are small
     settings = ("beta", "reference_model")
 
     def sums(self, datums: Sequence[Datum], output: Output) -> list[mx.array]:

@@ -16,6 +16,9 @@ from .base import Datum, Objective
 
 
 class SFTLoss(Objective):
+    is_supervised = True
+    settings = ("metric_for_best_model",)
+
     def sums(self, datums: Sequence[Datum], output: Output) -> list[mx.array]:
         return [output.losses.sum()]
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..runs.folder import MetricsFile
+from ..training.learner import has_fast_gap
 
 MOST_POINTS, MOST_DOTS = 240, 30  # of a line
 _SYSTEM_CHARTS = {
@@ -23,6 +24,7 @@ _SYSTEM_CHARTS = {
     "Memory, GB": {"peak_memory_gb": "MLX peak", "process_memory_gb": "process"},
 }
 _TITLES = {
+    "score": "Validation score",
     "kl": "KL from the start, a token",
     "completion_length": "Tokens in an answer",
     "truncated_share": "Share of answers cut at the limit",
@@ -30,8 +32,6 @@ _TITLES = {
     "identical_groups": "Share of groups with identical answers",
 }
 _COUNTS = ("step", "epoch", "rows", "tokens", "seconds", "frozen_seconds")
-# --fast gets a warning if serving adds this much loss, both absolutely and as a share.
-FAST_GAP_LOSS, FAST_GAP_SHARE = 0.05, 0.2
 
 
 class Line(NamedTuple):
@@ -139,7 +139,7 @@ class History:
 def fast_gap_warning(validation: Mapping[str, Any]) -> str | None:
     """Returns a warning if an adapter does much worse as it is served than on the frozen prefix of --fast."""
     served, frozen = validation.get("val_loss"), validation.get("val_frozen_prefix_loss")
-    if served is None or frozen is None or served - frozen <= max(FAST_GAP_LOSS, FAST_GAP_SHARE * frozen):
+    if served is None or frozen is None or not has_fast_gap(served, frozen):
         return None
     return (
         f"At update {validation['step']} the adapter has a validation loss of {served:.4f} as it is served, but "

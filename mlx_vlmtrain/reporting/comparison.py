@@ -5,11 +5,11 @@ from typing import Any
 from ..arguments import checked_call
 from ..config import StrPath
 from ..evaluation.compare import RunPair
-from ..evaluation.scores import Prediction, paired_differences
+from ..evaluation.scores import Prediction, main_metric_of, paired_differences
 from ..system.console import counted
 from ..system.files import finite
-from .evaluation import gain, main_metric
 from .rendering import aligned, fragment, one_line, save_lines
+from .verdict import gain
 
 ROWS_SHOWN = 10
 
@@ -30,7 +30,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        name = main_metric([row for row, _ in self._rows])
+        name = main_metric_of([row for row, _ in self._rows])
         low, high = gain(name, self.differences[name].interval)
         if low <= 0 <= high:
             return f"On {counted(len(self._rows), 'row')}, the difference in {name} could be chance."

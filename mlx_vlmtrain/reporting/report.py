@@ -8,6 +8,8 @@ from typing import Any
 from ..config import usual_settings
 from ..data.example import Example
 from ..data.image_processor import ImageProcessor
+from ..evaluation.held_out import optimism_of
+from ..evaluation.scores import main_metric_of
 from ..objectives import objective_named
 from ..runs.record import CONTINUE, FINAL, RunRecord, read_record
 from ..system.console import counted, duration, say, warn
@@ -15,11 +17,14 @@ from ..system.files import PREDICTIONS_FILE, RECORD_FILE, REPORT_FILE, replacing
 from ..system.macos import gpu_failures_explained
 from ..training.callbacks import Callback
 from ..training.rl.plan import RolloutPlan
+from .auto import AutoReport
 from .charts import History
-from .evaluation import METRIC_LABELS, Evaluation, main_metric
+from .divergence import diverged_at, divergence_warning
+from .evaluation import Evaluation
 from .rendering import fragment
 from .rewards import reward_headline, reward_warning, samples_of
 from .summary import Summary
+from .verdict import BASELINE_LABELS, METRIC_LABELS
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class TrainResult:
     reward: float | None = None  # of GRPO and PPO, in the last update
     val_reward: float | None = None
     val_reward_accuracy: float | None = None  # of a reward model
+    val_score: float | None = None  # the task's score, if validation takes one
+    auto: AutoReport | None = field(default=None, repr=False, compare=False)
 
     @property
     def finished(self) -> bool:
@@ -44,6 +51,7 @@ class TrainResult:
 
     def _metrics(self) -> list[tuple[str, str]]:
         metrics = {"loss": self.loss, "validation loss": self.val_loss, "held-out accuracy": self.val_reward_accuracy}
+        metrics["validation score"] = self.val_score
         if self.reward is not None:
             metrics = {"reward": self.reward, "validation reward": self.val_reward}
         return [(name, f"{value:.4f}") for name, value in metrics.items() if value is not None]
@@ -55,6 +63,7 @@ class TrainResult:
         ending += "" if self.finished else f" {CONTINUE}"
         if self.evaluation:
             ending = "\n".join([ending, self.evaluation.verdict, *self.evaluation.caveats])
+        ending += f"\n{self.auto.closing()}" if self.auto and self.finished else ""
         return (
             f"{self.status.capitalize()} at update {self.step}{metrics}. The adapter is in {self.output_path}.{ending}"
         )
@@ -120,12 +129,15 @@ def write_report(
     record, history = read_record(folder / RECORD_FILE), History(folder)
     assert record
     summary = Summary(**record.summary)
+    diverged = None if history.is_sampled else diverged_at(history.values("loss"))
     page = {
         "name": folder.resolve().name,
         "record": record,
         "summary": summary,
         "history": history,
-        "headline": _headline(record, history, evaluation),
+        "headline": _headline(folder, record, history, evaluation),
+        "divergence": divergence_warning(diverged, record.config["learning_rate"]) if diverged else None,
+        "auto": AutoReport(record, history) if record.auto else None,
         "samples": samples_of(history, examples),
         "reward_warning": reward_warning(history.groups, record.config["algorithm"]),
         "is_reward_model": objective_named(record.config["algorithm"]).trains_reward_model,
@@ -139,19 +151,27 @@ def write_report(
     return folder / REPORT_FILE
 
 
-def _headline(record: RunRecord, history: History, evaluation: Evaluation | None) -> list[tuple[str, str, str]]:
+def _headline(
+    folder: Path, record: RunRecord, history: History, evaluation: Evaluation | None
+) -> list[tuple[str, str, str]]:
     """Returns the metrics at the top of the report, each as a label, a value and a remark."""
     progress, metrics = record.progress, []
     if evaluation:
-        name = main_metric(evaluation.predictions)
+        name = main_metric_of(evaluation.predictions)
         before, after, label = evaluation.base[name], evaluation.tuned[name], METRIC_LABELS[name]
-        metrics.append((label[0].upper() + label[1:], f"{after:.0%}", f"from {before:.0%}"))
+        remark, optimism = f"from {before:.0%}", optimism_of(folder, record)
+        if optimism:
+            remark += f"; {after:.0%} on the rows that chose it"
+            after = after + optimism if name == "cer" else max(after - optimism, 0)
+        metrics.append((label[0].upper() + label[1:], f"{after:.0%}", remark))
+        for baseline, own in evaluation.baselines.items():
+            metrics.append((BASELINE_LABELS[baseline].capitalize(), f"{own['exact_match']:.0%}", "on the same rows"))
     losses, seconds, peaks = (history.values(name) for name in ("loss", "seconds", "peak_memory_gb"))
     metrics += reward_headline(history, record.config["algorithm"])
     if losses and not history.is_sampled:
         metrics.append(("Training loss", f"{losses[-1]:.3f}", f"from {losses[0]:.3f}"))
     if progress and progress.val_loss is not None and not history.is_sampled:
-        loss, remark = progress.val_loss, f"best {progress.best_val_loss:.3f} at {progress.best_step:,}"
+        loss, remark = progress.val_loss, f"{progress.best_val_loss:.3f} at the best, {progress.best_step:,}"
         if progress.best_val_loss is not None and progress.keeps_best(record.config["early_stopping"], record.status):
             loss, remark = progress.best_val_loss, f"of update {progress.best_step:,}, which is kept"
         metrics.append(("Validation loss", f"{loss:.3f}", remark))

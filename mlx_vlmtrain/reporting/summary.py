@@ -5,16 +5,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..data.example import PlacedImage
+from ..data.example import Example, PlacedImage
 from ..data.example_builder import ExampleBuilder
 from ..data.grounding import box_warnings
 from ..data.image_processor import ImageProcessor
 from ..data.video_processor import VideoGeometry
+from ..evaluation.task_score import metric_of
 from ..kernels import device
 from ..media.image_sources import Video
 from ..preprocessing.findings import count_classes, measure_shrinking, repeat_warnings, small_text_warnings
@@ -26,7 +28,9 @@ from ..training.rl.plan import RolloutPlan
 from ..training.setup import Run
 from .rendered_row import marked_text
 from .rendering import fragment, printable
-from .thumbnails import describe_frames, terminal_strip
+from .thumbnails import describe_frames, terminal_picture, terminal_strip
+from .verdict import METRIC_LABELS
+from .views import describe_views, rows_with_views, save_sheet, views_sheet
 
 SHOWN_CLASSES = 20
 CHANGES = {
@@ -77,10 +81,18 @@ class Summary:
     sampling: dict[str, Any] = field(default_factory=dict)  # of GRPO and PPO: the groups, and the rewards' weights
     videos: dict[str, Any] = field(default_factory=dict)  # their number, lengths, frames and tokens
     documents: dict[str, int] = field(default_factory=dict)  # that are PDFs or have several pages, and their pages
+    probe: bool = False
+    learning_rate: float | None = None
+    epochs: int | None = None
+    score: str | None = None  # the metric that picks the best checkpoint, if the loss does not
+    views: list[str] = field(default_factory=list)  # how --augment changes the first picture
+    views_file: str | None = None  # where `check` has drawn some of them
+    auto: list[str] = field(default_factory=list)  # what --auto will do, which the other facts are the start of
+    _views: Sequence[Sequence[Example]] = field(default=(), repr=False, compare=False)  # of a few rows
     _preview: tuple[Sequence[PlacedImage], ImageProcessor | None] = field(default=((), None), repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_preview"}
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def facts(self) -> list[tuple[str, str]]:
         """Returns the summary's lines, each as a label and a text."""
@@ -93,6 +105,13 @@ class Summary:
         lengths = ", ".join(f"{name} {value:,}" for name, value in self.length.items())
         fitting = "up to " + counted(self.micro_batches, "part") + " an update"
         tokens = ", on the text after the pictures" if self.fast else ""
+        tokens += ", after a linear probe is written into the projector" if self.probe else ""
+        updates = f"{self.updates:,} of up to {counted(self.batch_size, 'prompt' if self.sampling else 'row')}"
+        updates += f", in {counted(self.epochs, 'epoch')}" if self.epochs else ""
+        updates += f", at a peak rate of {self.learning_rate:g}" if self.learning_rate is not None else ""
+        updates += f"; the best is picked by {METRIC_LABELS[self.score]}" if self.score else ""
+        drawn = f". See {self.views_file}" if self.views_file else ""
+        views = f"{len(self.views) + 1} of each training picture. The first's others: {'; '.join(self.views)}{drawn}"
         return [
             ("Model", f"{self.model} on {self.device}"),
             ("Data", self.data if self.sources[1:] else f"{self.data}: {self.layout}"),
@@ -100,6 +119,7 @@ class Summary:
             ("Rows", rows + (f", {self.skipped_rows:,} left out as bad" if self.skipped_rows else "")),
             *([("Classes", _classes_line(self.classes))] if self.classes else []),
             *([("Images", images)] if self.images or not self.videos else []),
+            *([("Views", views)] if self.views else []),
             *([("Pages", _documents_line(self.documents))] if self.documents else []),
             *([("Videos", _videos_line(self.videos))] if self.videos else []),
             *([("Pixels", _shrinking_line(self.shrinking))] if self.shrinking else []),
@@ -114,7 +134,7 @@ class Summary:
             ),
             ("Training", f"{self.tuning}, {self.trainable_parameters:,} parameters{tokens}"),
             *(_sampling_lines(self.sampling) if self.sampling else []),
-            ("Updates", f"{self.updates:,} of up to {counted(self.batch_size, 'prompt' if self.sampling else 'row')}"),
+            ("Updates", updates),
             (
                 "Memory",
                 f"{'up to' if self.sampling else 'about'} {self.peak_memory_gb:.3g} GB at the peak "
@@ -122,7 +142,8 @@ class Summary:
                 f"{self.memory_limit_gb:.3g} GB; {fitting}{', layers recomputed' if self.recompute_layers else ''}",
             ),
             ("Disk", f"{_size(self.feature_cache_gb)} of cached image features{' and prefixes' if self.fast else ''}"),
-            *([("Time", self._time(self.minutes))] if self.minutes is not None else []),
+            *([("Time", self._time(self.minutes))] if self.minutes is not None and not self.auto else []),
+            *(("Auto", line) for line in self.auto),
             *(("Warning", warning) for warning in self.warnings),
         ]
 
@@ -141,6 +162,7 @@ class Summary:
             [
                 *lines,
                 *self._video_preview(color),
+                *self._views_preview(color),
                 f"The first row, with its {start}targets{end} marked:",
                 *(f"  {line}" for line in sample.split("\n")),
             ]
@@ -153,6 +175,20 @@ class Summary:
         name, frames = printable(video.source.name), describe_frames(video.geometry)
         title = f"The first video, {name}, gives {frames}{':' if color else '.'}"
         return [title, *(f"  {line}" for line in (terminal_strip(video) if color else ()))]
+
+    def _views_preview(self, color: bool) -> list[str]:
+        image_processor = self._preview[1]
+        if not (color and self._views and image_processor):
+            return []
+        lines = terminal_picture(views_sheet(self._views[:1], image_processor))
+        return ["The first picture and its views:", *(f"  {line}" for line in lines)]
+
+    def with_views_drawn(self, folder: Path) -> "Summary":
+        """Draws a few pictures and their views into a file in `folder`, and returns the summary that names it."""
+        image_processor = self._preview[1]
+        if not (self._views and image_processor):
+            return self
+        return replace(self, views_file=str(save_sheet(views_sheet(self._views, image_processor), folder)))
 
     def __str__(self) -> str:
         return self.text()
@@ -247,6 +283,8 @@ def summarize(run: Run) -> Summary:
     first = run.rollouts.prompts[0].prompt if run.rollouts else splits.train[0].sequences[0]
     sample = marked_text(first, example_builder.renderer.vocabulary) + ([("(sampled)", True)] if run.rollouts else [])
     reward_model = run.rollouts.reward.model if run.rollouts else None
+    views = rows_with_views(run.data)
+    previews = [*videos[:2], *list(images.values())[:: len(images) // 6 + 1]]
     return Summary(
         model=run.spec.pretrained.name,
         device=device.name(),
@@ -265,7 +303,7 @@ def summarize(run: Run) -> Summary:
         tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
         trainable_parameters=footprint.trained // 4,
         updates=run.data.steps,
-        batch_size=config.batch_size,
+        batch_size=run.data.sampler.batch_size,
         micro_batches=micro_batches,
         recompute_layers=memory.gradient_checkpointing,
         weights_gb=(footprint.weights + (reward_model.own_bytes if reward_model else 0)) / device.GB,
@@ -274,7 +312,13 @@ def summarize(run: Run) -> Summary:
         feature_cache_gb=min(cache_gb, config.cache_size_gb),
         warnings=list(map(respelled, warnings)),
         sample=sample,
-        fast=config.fast,
+        fast=bool(config.fast),
+        probe=bool(config.probe),
+        learning_rate=config.learning_rate,
+        epochs=config.epochs,
+        score=metric_of(run.data.scorer.examples) if run.data.scorer else None,
+        views=describe_views(views),
+        _views=views,
         minutes=run.timing.remaining() / 60,
         other_minutes=run.other_timing.remaining() / 60 if run.other_timing else None,
         sources=[_source_facts(part) for part in splits.parts],
@@ -283,7 +327,7 @@ def summarize(run: Run) -> Summary:
         sampling=_sampling_facts(run.rollouts) if run.rollouts else {},
         videos=_video_facts(videos, example_builder) if videos else {},
         documents=_document_facts(list(images.values())),
-        _preview=([*videos[:2], *list(images.values())[:: len(images) // 6 + 1]], example_builder.image_processor),
+        _preview=([view.images[0] for row in views[:2] for view in row] or previews, example_builder.image_processor),
     )
 
 

@@ -38,13 +38,13 @@ def thumbnail(
         if isinstance(video := image.geometry, VideoGeometry):
             size = f"{video.crops[0].width} × {video.crops[0].height} px, {video.tokens:,} tokens"
             return Thumbnail(_uri(_strip(image, 2 * LONGEST_SIDE)), f"{describe_frames(video)}; {size}", True)
-        seen = _as_seen(image, image_processor)
+        seen = as_seen(image, image_processor)
     except (InputError, OSError) as error:
         return Thumbnail(None, f"{image.source.name} can no longer be read: {error}")
     caption = f"{seen.width} × {seen.height} px, {image.geometry.tokens:,} tokens"
     seen.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Image.Resampling.LANCZOS)
     if boxes:
-        seen = _with_boxes(seen, boxes, image_processor.window(image.info.width, image.info.height))
+        seen = with_boxes_drawn(seen, boxes, image_processor.window(image.info.width, image.info.height))
         caption += f"; {_LEGEND}"
     return Thumbnail(_uri(seen), caption)
 
@@ -55,7 +55,7 @@ def _uri(picture: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _as_seen(image: PlacedImage, image_processor: ImageProcessor) -> Image.Image:
+def as_seen(image: PlacedImage, image_processor: ImageProcessor) -> Image.Image:
     """Returns the image after preprocessing, with its tiles put back together. With no grid, it is the last crop."""
     crops = image_processor.crop(picture_of(image, image_processor), image.geometry)
     rows, columns = image.geometry.grid
@@ -68,7 +68,7 @@ def _as_seen(image: PlacedImage, image_processor: ImageProcessor) -> Image.Image
     return whole
 
 
-def _with_boxes(picture: Image.Image, boxes: Mapping[str, Sequence[Box]], window: Corners) -> Image.Image:
+def with_boxes_drawn(picture: Image.Image, boxes: Mapping[str, Sequence[Box]], window: Corners) -> Image.Image:
     """Draws the true and the predicted boxes on `picture`, which shows the part `window` of the image.
 
     The picture is first scaled to one size, so that lines look the same on every thumbnail.
@@ -78,7 +78,7 @@ def _with_boxes(picture: Image.Image, boxes: Mapping[str, Sequence[Box]], window
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(_LABEL_SIZE)
     for kind, color in _BOX_COLORS.items():
         is_true = kind == "reference"
-        for box in boxes[kind]:
+        for box in boxes.get(kind, ()):
             corners = clipped(into(window, box.corners))
             if corners is None:
                 continue
@@ -120,8 +120,13 @@ def _strip(video: PlacedImage, most_width: int) -> Image.Image:
 
 
 def terminal_strip(video: PlacedImage) -> list[str]:
-    """Draws a video's strip as lines of text, two pixels to a character, in the 256 colours of Terminal.app."""
-    pixels = np.asarray(_strip(video, TERMINAL_WIDTH), int)
+    return terminal_picture(_strip(video, TERMINAL_WIDTH))
+
+
+def terminal_picture(picture: Image.Image) -> list[str]:
+    """Draws a picture as lines of text, two pixels to a character, in the 256 colours of Terminal.app."""
+    picture.thumbnail((TERMINAL_WIDTH, TERMINAL_WIDTH))
+    pixels = np.asarray(picture, int)
     colours = 16 + np.abs(pixels[..., None] - _CUBE_LEVELS).argmin(axis=-1) @ [36, 6, 1]
     return [
         "".join(f"\033[38;5;{top};48;5;{bottom}m▀" for top, bottom in zip(*colours[row : row + 2][[0, -1]])) + "\033[0m"

@@ -78,8 +78,10 @@ def command_line(model: str, data: Sequence[str], config: TrainConfig) -> str:
 def result_settings(config: TrainConfig) -> dict[str, Any]:
     """Returns the settings that decide what is learned, as JSON holds them."""
     shaping = {spec.name for spec in fields(config) if spec.metadata["option"].shapes_result}
-    used = sorted(shaping.intersection(changed_settings(config)))
-    settings = usual_settings(config)
+    settings, usual = usual_settings(config), usual_settings()
+    # --no-fast and its like say only that --auto may not choose them.
+    left_off = {name for name in shaping if settings[name] is False and usual[name] is False}
+    used = sorted(shaping.intersection(changed_settings(config)) - left_off)
     if config.beta is None:
         settings["beta"] = objective_named(config.algorithm).default_beta
     values = {name: settings[name] for name in (*_ALWAYS_LISTED, *used)}

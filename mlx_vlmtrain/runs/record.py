@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..migrations import data_of_old_record
+from ..migrations import data_of_old_record, with_first_defaults
 from ..sources import DataSource
 from ..system.files import read_json, require_version, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PATH_SETTINGS = ("data", "val_data", "image_root", "cache_dir")
 FINAL = ("finished", "stopped early")  # the statuses of a run that has nothing left to do
 CONTINUE = "The same command, without --overwrite, continues the run."
@@ -28,7 +28,10 @@ class Progress:
     validated_step: int = 0
     loss: float | None = None
     val_loss: float | None = None
-    best_val_loss: float | None = None
+    val_score: float | None = None  # the task's score, if that is what picks the best checkpoint
+    best_val_loss: float | None = None  # these three are of the best checkpoint
+    best_val_score: float | None = None
+    best_score_at_least: float | None = None  # the low end of its 95% interval
     best_step: int | None = None
     validations_since_best: int = 0
     skipped_in_a_row: int = 0
@@ -41,19 +44,27 @@ class Progress:
         else:
             self.loss, self.skipped_in_a_row = loss, 0
 
-    def note_validation(self, loss: float) -> None:
+    def note_validation(self, loss: float, score: float | None = None, score_at_least: float | None = None) -> None:
+        """Notes a validation. The best has the highest score, and of equal scores or of none, the lowest loss."""
         self.validated_step = self.step
-        self.val_loss = loss if math.isfinite(loss) else None
+        self.val_loss, self.val_score = loss if math.isfinite(loss) else None, score
         self.validations_since_best += 1
-        if loss < (math.inf if self.best_val_loss is None else self.best_val_loss):
-            self.best_val_loss, self.best_step, self.validations_since_best = loss, self.step, 0
+        is_better = self.best_val_loss is None or (score or 0, -loss) > (self.best_val_score or 0, -self.best_val_loss)
+        if is_better and math.isfinite(loss):
+            self.best_val_loss, self.best_val_score, self.best_score_at_least = loss, score, score_at_least
+            self.best_step, self.validations_since_best = self.step, 0
 
     def is_out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.validations_since_best >= patience
 
     def keeps_best(self, patience: int | None, status: str) -> bool:
-        """Tells whether the run's adapter is an earlier one than its last, as early stopping asks."""
-        return bool(patience) and status in FINAL and self.best_step not in (None, self.step)
+        """Tells whether the run's adapter is an earlier one than its last.
+
+        It is with early stopping, or if the last scored clearly worse. Among few rows the highest score is mostly luck,
+        and the last checkpoint has had the whole schedule.
+        """
+        is_last_worse = self.best_score_at_least is not None and (self.val_score or 0) < self.best_score_at_least
+        return bool(patience or is_last_worse) and status in FINAL and self.best_step not in (None, self.step)
 
 
 @dataclass(frozen=True)
@@ -67,9 +78,12 @@ class RunRecord:
     data: str | None = None  # as it was given; None for rows from Python
     sources: list[dict[str, Any]] = field(default_factory=list)  # if `data` is more than one path
     config: dict[str, Any] = field(default_factory=dict)
-    paths: dict[str, str] = field(default_factory=dict)  # the resolved form of the local paths in the three above
+    defaulted: list[str] = field(default_factory=list)  # settings that the run chose, and keeps when it is continued
+    auto: dict[str, Any] = field(default_factory=dict)  # the trials and choices of --auto
+    paths: dict[str, str] = field(default_factory=dict)  # the local paths of `data`, `sources` and `config`, resolved
     summary: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0.0  # of training and validating, over all its commands but any that was killed
     progress: Progress | None = None  # written as the run ends
 
     def settings(self) -> dict[str, Any]:
@@ -106,6 +120,8 @@ def read_record(file: Path) -> RunRecord | None:
     if "paths" not in values and values["identity"]:
         data, start = data_of_old_record(values, file.parent)
         values |= {"data": data, "paths": resolved_paths({**values["config"], "data": data}, start)}
+    if values["format_version"] == 1 and values["identity"]:
+        values |= with_first_defaults(values)
     if "progress" in values:
         values["progress"] = Progress(**values["progress"])
     return RunRecord(**{name: value for name, value in values.items() if name in RunRecord.__dataclass_fields__})

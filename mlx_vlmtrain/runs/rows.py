@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import TrainConfig
 from ..errors import DoubtError, InputError
@@ -21,6 +21,11 @@ from .identity import DEFAULT_PARENT, data_identity, differences, start_identity
 from .record import RunRecord, read_record
 
 _UNKNOWN = TrainedOn(is_complete=False)
+
+
+class BegunRun(NamedTuple):
+    folder: Path
+    record: RunRecord
 
 
 def trained_on(spec: ModelSpec, at_hand: LoadedData | None = None) -> TrainedOn:
@@ -45,8 +50,13 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
     ), config
 
 
-def split_for_run(spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData]) -> Splits:
-    """Splits the rows for a run that starts from `spec`. A run that has begun keeps its split."""
+def split_for_run(
+    spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData]
+) -> tuple[Splits, list[BegunRun]]:
+    """Splits the rows for a run that starts from `spec`. A run that has begun keeps its split.
+
+    It also returns the stored runs that have this start and this split, one of which may be the run itself.
+    """
     begun = list(_begun(spec, config))
     restore_template_day([record.summary for _, record in begun], spec.example_builder.renderer)
     try:
@@ -55,16 +65,17 @@ def split_for_run(spec: ModelSpec, config: TrainConfig, load: Callable[..., Load
         if not begun:
             raise
         data, doubt = load(is_trusted=True), error
-    for folder, record in begun:
+    for folder, _ in begun:
         for splits in _splits_of(folder, spec, config, data):
-            if data_identity(splits, config).items() <= (record.identity or {}).items():
-                return splits
+            digests = data_identity(splits, config).items()
+            if alike := [run for run in begun if digests <= (run.record.identity or {}).items()]:
+                return splits, alike
     if doubt:
         raise doubt
-    return divide(data, config, trained_on(spec, data))
+    return divide(data, config, trained_on(spec, data)), []
 
 
-def _begun(spec: ModelSpec, config: TrainConfig) -> Iterator[tuple[Path, RunRecord]]:
+def _begun(spec: ModelSpec, config: TrainConfig) -> Iterator[BegunRun]:
     """Yields the runs that this one may be continuing. The default folder's name follows from the split."""
     if config.overwrite:
         return
@@ -76,13 +87,18 @@ def _begun(spec: ModelSpec, config: TrainConfig) -> Iterator[tuple[Path, RunReco
             record = read_record(folder / RECORD_FILE)
         if record is None or record.identity is None:
             continue
-        if named or not (record.config["output_path"] or _starts_otherwise(record.identity, start(), config)):
-            yield folder, record
+        if named or not (record.config["output_path"] or _starts_otherwise(record, start(), config)):
+            yield BegunRun(folder, record)
 
 
-def _starts_otherwise(identity: Mapping[str, Any], own: Mapping[str, Any], config: TrainConfig) -> bool:
-    theirs = {name: value for name, value in identity.items() if name in own or name in vars(config)}
-    return bool(differences(theirs, own))
+def _starts_otherwise(record: RunRecord, own: Mapping[str, Any], config: TrainConfig) -> bool:
+    theirs = {name: value for name, value in (record.identity or {}).items() if name in own or name in vars(config)}
+    return bool(differences(theirs, {**own, **kept_defaults(record, config)}))
+
+
+def kept_defaults(record: RunRecord, config: TrainConfig) -> dict[str, Any]:
+    """Returns what a run chose for the settings that were left to it, and that `config` leaves too."""
+    return {name: record.config[name] for name in record.defaulted if getattr(config, name) is None}
 
 
 def _splits_of(folder: Path, spec: ModelSpec, config: TrainConfig, data: LoadedData) -> Iterator[Splits]:

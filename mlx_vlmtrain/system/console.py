@@ -2,7 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TextIO
 
 from tqdm.auto import tqdm
@@ -25,6 +27,7 @@ class _Stderr:
 
 
 _STDERR: Any = _Stderr()
+_is_muted = ContextVar("is_muted", default=False)
 
 
 def discard(stream: TextIO) -> None:
@@ -37,7 +40,18 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    say(f"Warning: {respelled(message)}")
+    if not _is_muted.get():
+        say(f"Warning: {respelled(message)}")
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Mutes warnings, for work that repeats what has already given them."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> Any:

@@ -16,13 +16,15 @@ from ..errors import InputError
 WEIGHTS_FILE, CONFIG_FILE = "adapters.safetensors", "adapter_config.json"
 TERMS_FILE = "terms.safetensors"  # the parameters of users' loss terms, if there are any
 HEAD_FILE = "reward_head.safetensors"  # a reward model's head
+PROBE_FILE = "probe.safetensors"  # a probe that is written into the projector
 TRAINED_ON_FILE = "trained_on.json"
-ADAPTER_FILES = (WEIGHTS_FILE, CONFIG_FILE, TERMS_FILE, HEAD_FILE, TRAINED_ON_FILE)
+ADAPTER_FILES = (WEIGHTS_FILE, CONFIG_FILE, TERMS_FILE, HEAD_FILE, PROBE_FILE, TRAINED_ON_FILE)
 
 RECORD_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
 REPORT_FILE, PREDICTIONS_FILE = "report.html", "predictions.jsonl"
+BASELINES_FILE = "baselines.safetensors"  # the linear probe that scores of classes are shown beside
 BEST_FOLDER, CHECKPOINTS_FOLDER = "best", "checkpoints"
-RESULT_FILES = (*ADAPTER_FILES, METRICS_FILE, REPORT_FILE, PREDICTIONS_FILE)
+RESULT_FILES = (*ADAPTER_FILES, METRICS_FILE, REPORT_FILE, PREDICTIONS_FILE, BASELINES_FILE)
 
 EVALUATION_FILE = "evaluate-predictions.jsonl"  # beside the adapter; PREDICTIONS_FILE belongs to the run's report
 COMPARISON_FILE = "evaluate-against.jsonl"

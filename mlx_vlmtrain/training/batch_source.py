@@ -1,7 +1,7 @@
 """Gives the loop each update's batch. `DatasetSource` takes it from the data, and rl/rollouts.py samples it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,15 @@ from ..config import TrainConfig
 from ..data.batch_sampler import BatchSampler
 from ..data.example import Example
 from ..errors import TrainingError
+from ..evaluation.task_score import TaskScorer
+from ..inference.engine import Engine
+from ..metrics.intervals import interval, ratio
 from ..models.tensors import Tensors
 from ..objectives.base import Datum
 from ..system.signals import stoppable
 from .distributed import ProcessGroup
 from .learner import Learner
+from .probe import ProbeWriter
 from .reference import Reference, empty_table
 
 
@@ -24,12 +28,18 @@ from .reference import Reference, empty_table
 class TrainingData:
     """Holds a run's examples, and says when each is used. Indices are into `train + validation`."""
 
-    train: list[Example]
+    train: list[Example]  # with --augment, followed by its views
     validation: list[Example]
     sampler: BatchSampler
     steps: int
     steps_per_eval: int
     sources: Mapping[str, range]  # the part of `validation` that each source gave, if there are several
+    scorer: TaskScorer | None = None  # of the validation rows, if the task's score picks the best checkpoint
+
+    def rows_used(self) -> list[Example]:
+        """Returns the rows that the run's updates reach, without their views, in the order of first use."""
+        count = len(self.train) // self.sampler.views
+        return [self.train[row] for row in dict.fromkeys(row % count for row in self.sampler.rows_within(self.steps))]
 
     @property
     def validation_indices(self) -> range:
@@ -60,7 +70,7 @@ class BatchSource(ABC):
 
     @abstractmethod
     def validate(self, step: int) -> dict[str, Any]:
-        """Returns means over the validation rows. The lowest `loss` is the best."""
+        """Returns means over the validation rows. The highest `score` is the best, and then the lowest `loss`."""
 
     @abstractmethod
     def begin(self) -> dict[str, Any] | None:
@@ -77,6 +87,19 @@ class BatchSource(ABC):
         """Frees what it loaded."""
 
 
+def on_all_ranks(
+    measure: Callable[[Engine, Sequence[int]], np.ndarray],
+    engine: Engine,
+    examples: Sequence[Example],
+    group: ProcessGroup,
+) -> np.ndarray:
+    """Has each rank measure its share of the examples, and returns the whole table."""
+    with stoppable():
+        own = measure(engine, group.share_of(examples))
+    group.stop_if_requested()
+    return np.reshape(group.sum_values(own.ravel().tolist()), own.shape)
+
+
 class DatasetSource(BatchSource):
     """Makes batches of the answers, or the pairs of answers, that the data has."""
 
@@ -84,12 +107,13 @@ class DatasetSource(BatchSource):
         self,
         data: TrainingData,
         reference: Reference | None,
+        probe_writer: ProbeWriter | None,
         learner: Learner,
         group: ProcessGroup,
         config: TrainConfig,
     ) -> None:
         self._data, self._reference, self._learner, self._group, self._config = data, reference, learner, group, config
-        self._examples = [*data.train, *data.validation]
+        self._examples, self._probe_writer = [*data.train, *data.validation], probe_writer
         self._ref_logprobs = empty_table(self._examples)
 
     def batch(self, step: int) -> GlobalBatch:
@@ -108,10 +132,16 @@ class DatasetSource(BatchSource):
         means = self._learner.evaluate(datums, sources=self._data.sources)
         if self._config.fast:
             means["frozen_prefix_loss"] = self._learner.evaluate(datums, as_served=False)["loss"]
+        if scorer := self._data.scorer:
+            scores = scorer.by_group(on_all_ranks(scorer.scores, self._learner.engine, scorer.examples, self._group))
+            means |= {"score": ratio(*scores.T), "score_at_least": interval(*scores.T)[0]}
+            means["group_scores"] = scores.tolist()
         return means
 
     def begin(self) -> None:
-        """Computes the reference's log-probabilities once, while the model in training still is the reference."""
+        """Writes any probe, and computes a reference's log-probabilities while the model still is that reference."""
+        if self._probe_writer:
+            self._probe_writer.write()
         if self._reference is None:
             return
         data, group = self._data, self._group
@@ -122,11 +152,14 @@ class DatasetSource(BatchSource):
         self._ref_logprobs = np.array(group.sum_tensors({"reference": table})["reference"])
 
     def state(self) -> Tensors:
-        return {"reference": mx.array(self._ref_logprobs)} if self._reference else {}
+        reference = {"reference": mx.array(self._ref_logprobs)} if self._reference else {}
+        return reference | (self._probe_writer.state() if self._probe_writer else {})
 
     def restore(self, tensors: Tensors) -> None:
         if self._reference:
             self._ref_logprobs = np.array(tensors["reference"])
+        if self._probe_writer:
+            self._probe_writer.restore(tensors)
 
     def _datums(self, indices: Sequence[int], step: int) -> list[Datum]:
         datums = []

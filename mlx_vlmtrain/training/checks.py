@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..adapters.tuning import Tuning
-from ..config import TrainConfig, changed_settings
+from ..config import TrainConfig, changed_settings, usual_settings
 from ..data.example import Example
 from ..ingest import Used
 from ..loader import ModelSpec
@@ -37,7 +37,8 @@ def idle_settings(
         (["epsilon", "epsilon_high"], objective.passes == 1, "while --ppo-epochs is 1"),
         (["epochs"], config.iters is not None, "beside --iters"),
         (["cache_dir", "cache_size_gb"], not config.cache, "with --no-cache"),
-        (["steps_per_eval"], not splits.validation, "with no validation rows"),
+        (["steps_per_eval", "metric_for_best_model"], not splits.validation, "with no validation rows"),
+        (["augment"], all(image.is_video for row in splits.train for image in row.images), "with no still pictures"),
         (["fast"], not any(example.images for example in splits.train), "since no row has an image"),
         (["video_fps", "max_video_tokens"], not has_videos, "since no row has a video"),
         (["unchecked"], not has_guesses, "since no row is an unchecked answer of predict"),
@@ -54,7 +55,7 @@ def idle_settings(
         reasons = [reason for names, is_idle, reason in rules if name in names and is_idle]
         if value == "" and name != "system":  # an empty system message turns an adapter's off
             yield f"{flag(name)} is empty, so it is ignored. If it came from a shell variable, check that it is set."
-        elif reasons:
+        elif reasons and (value is not False or usual_settings()[name] is not False):
             yield f"{flag(name)} has no effect {reasons[0]}."
     if (config.warmup_steps or 0) > steps:
         yield (

@@ -26,6 +26,12 @@ from .optimizer import Optimizer, gradient_norm
 
 VALIDATED_AT_ONCE = 16  # examples
 FLOAT16_LOSS_SCALE = 2**-8  # for a second try. Always on, it would flush small gradients to zero
+FAST_GAP_LOSS, FAST_GAP_SHARE = 0.05, 0.2
+
+
+def has_fast_gap(served: float, frozen: float) -> bool:
+    """Tells whether an adapter's loss is much higher as it is served than on the frozen prefixes of --fast."""
+    return served - frozen > max(FAST_GAP_LOSS, FAST_GAP_SHARE * frozen)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Surrounds the loop: locks the run's folder, resumes from its checkpoint, and records how the run ended."""
 
+import time
 import traceback
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ from .checkpointer import Checkpointer
 from .distributed import START_PATIENCE, ProcessGroup, RankLost
 from .learner import Learner
 from .loop import LoopState, train_loop
+from .probe import ProbeWriter
 from .rl.rollouts import RolloutSource
 from .setup import Run
 
@@ -53,7 +55,8 @@ def earlier_record(run: Run) -> RunRecord | None:
     record = folder.read()
     if (run.config.overwrite and not folder.is_cleared) or record is None or record.identity is None:
         return None
-    if changed := differences(record.identity, run.record.identity or {}):
+    stored = record.auto["identity"] if run.config.auto and record.auto else record.identity
+    if changed := differences(stored, run.record.identity or {}):
         raise InputError(
             f"{path} holds a run that differs from this one in {', '.join(changed)}. "
             "Choose another --output-path, or replace that run with --overwrite."
@@ -94,13 +97,13 @@ def train(
 ) -> Outcome:
     """Runs the loop in a claimed folder, on a model that is at the run's start. An interrupt saves, and is raised."""
     folder, group = run.folder, run.group
-    source, learner = _source_and_learner(run, model)
+    source, learner = source_and_learner(run, model)
     callbacks = [_MetricsWriter(folder), *callbacks] if group.is_leader else []
     group.wait(START_PATIENCE)  # the folder is touched only when every rank has its weights
     # Signals wait until the outcome is recorded: a launcher sends SIGTERM as soon as any one rank has ended.
     with signals.deferred() as received, ExitStack() as endings:
         endings.callback(source.close)
-        status = "failed"
+        status, began = "failed", time.monotonic() - (earlier.seconds if earlier else 0)
         try:
             _resume(run, state, source, learner, earlier, summary)
             for callback in callbacks:
@@ -114,9 +117,9 @@ def train(
                 status = "interrupted"
             if group.is_leader and state.progress.keeps_best(run.config.early_stopping, status):
                 folder.restore_best()
-            folder.note(status=status, progress=state.progress)
+            folder.note(status=status, progress=state.progress, seconds=round(time.monotonic() - began, 1))
         except BaseException as error:
-            status, message = _outcome(error)
+            status, message = outcome_of(error)
             with suppress(TrainingError):  # a full disk must not hide the first error
                 folder.note(status=status, error=message, progress=state.progress)
             raise
@@ -129,7 +132,7 @@ def train(
     return Outcome(status, state.progress)
 
 
-def _source_and_learner(run: Run, model: LoadedModel) -> tuple[BatchSource, Learner]:
+def source_and_learner(run: Run, model: LoadedModel) -> tuple[BatchSource, Learner]:
     config = run.config
     prefix_allowance = int(config.cache_size_gb * GB) - run.cache_needs()[0] if config.fast else 0
     engine = model.engine.for_training(open_store(config), prefix_allowance)
@@ -137,7 +140,9 @@ def _source_and_learner(run: Run, model: LoadedModel) -> tuple[BatchSource, Lear
     learner = Learner(engine, run.loss, run.memory, run.group, config)
     if run.rollouts:
         return RolloutSource(run.data, run.rollouts, engine, run.group), learner
-    return DatasetSource(run.data, run.reference, learner, run.group, config), learner
+    family = run.spec.pretrained.family
+    probe_writer = ProbeWriter(engine, family, run.data.rows_used(), run.group) if config.probe else None
+    return DatasetSource(run.data, run.reference, probe_writer, learner, run.group, config), learner
 
 
 def _loop_and_save(
@@ -188,12 +193,21 @@ def _resume(
             elif latest := folder.checkpoints.latest():
                 restore(*latest)
                 say(f"Continuing the run in {folder.path} after update {state.progress.step}.")
-            folder.write(replace(run.record, id=earlier.id if earlier else uuid.uuid4().hex[:12], summary=summary))
+            folder.write(continued(run.record, earlier, summary))
             run.splits.trained_on.save(folder.path)
             folder.metrics.rewind(state.progress)
             (folder.path / REPORT_FILE).unlink(missing_ok=True)  # that of a pause is now out of date
     leaders_progress = Progress(**group.gather(asdict(state.progress), START_PATIENCE)[0])
     restore(leaders_progress, group.leaders_tensors(learner.state() | source.state()))
+
+
+def continued(record: RunRecord, earlier: RunRecord | None, summary: dict[str, Any]) -> RunRecord:
+    """Returns the record of a run that starts now, with what has to last from the `earlier` one of the same run."""
+    if earlier is None:
+        return replace(record, id=uuid.uuid4().hex[:12], summary=summary)
+    command = earlier.command if earlier.auto else record.command
+    kept = {name: getattr(earlier, name) for name in ("id", "defaulted", "auto", "seconds")}
+    return replace(record, **kept, command=command, summary=summary)
 
 
 def _finished(run: Run, record: RunRecord | None) -> Outcome | None:
@@ -257,11 +271,11 @@ def failure_noted(folder: RunFolder | None, group: ProcessGroup) -> Iterator[Non
         yield
     except BaseException as error:
         with signals.deferred():
-            folder.note_failure(*_outcome(error))
+            folder.note_failure(*outcome_of(error))
         raise
 
 
-def _outcome(error: BaseException) -> tuple[str, str]:
+def outcome_of(error: BaseException) -> tuple[str, str]:
     """Returns the `status` and `error` that run.json gets."""
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "A signal ended the run at once, with nothing more saved."

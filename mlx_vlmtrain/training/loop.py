@@ -45,7 +45,7 @@ def train_loop(
         is_validation_step = progress.step % data.steps_per_eval == 0 or progress.step == data.steps
         if data.validation and is_validation_step and progress.validated_step < progress.step:
             means = source.validate(progress.step)
-            progress.note_validation(means["loss"])
+            progress.note_validation(means["loss"], means.get("score"), means.pop("score_at_least", None))
             _log_validation(run, progress, means, learner, callback)
             checkpointer.save_if_best()
 

@@ -11,7 +11,6 @@ from ..errors import InputError
 from ..kernels import device
 from ..kernels.device import UPDATE_BYTES
 from ..models.tensors import Tensors
-from ..objectives.base import Objective
 
 
 def gradient_norm(gradients: Tensors) -> float:
@@ -88,9 +87,9 @@ class Optimizer:
 class Schedule:
     """Gives the learning rates of each update: a linear warm-up to the peak, and then a decay."""
 
-    def __init__(self, config: TrainConfig, objective: Objective, kind: str, total: int) -> None:
-        full, (adapter_rate, full_rate) = kind == "full", objective.learning_rates
-        peak = _given_or(config.learning_rate, full_rate if full else adapter_rate)
+    def __init__(self, config: TrainConfig, kind: str, total: int) -> None:
+        full, peak = kind == "full", config.learning_rate
+        assert peak is not None
         self._peaks = {
             "main": peak,
             "projector": _given_or(config.projector_learning_rate, peak if full else peak / 10),

@@ -65,9 +65,10 @@ def other_reference(config: TrainConfig, policy: ModelSpec, examples: Sequence[E
     for example in examples:
         where, infos = example.conversation.where, {image.source: image.info for image in example.images}
         try:
-            theirs.append(spec.example_builder.encode(example.conversation, infos).example)
+            built = spec.example_builder.encode(example.conversation, infos).example
         except RowError as error:
             raise InputError(f"{where}, as --reference-model {pretrained.name} sees it: {error}") from None
+        theirs.append(built.with_views([image.view for image in example.images]))
         own, other = _target_tokens(policy, example), _target_tokens(spec, theirs[-1])
         if own != other:
             raise InputError(

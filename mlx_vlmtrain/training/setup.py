@@ -1,6 +1,7 @@
 """Builds a run, which is all that is decided before the first update. It needs no weights, and is all of `check`."""
 
 import copy
+import math
 import os
 from collections.abc import Sequence, Sized
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +18,8 @@ from ..data.batch_sampler import BatchSampler, chunks
 from ..data.collate import picture_prefix
 from ..data.example import Example
 from ..errors import InputError
+from ..evaluation.linear_probe import obstacle_to_probe
+from ..evaluation.task_score import TaskScorer, can_score
 from ..inference.constraints import read_schema
 from ..ingest import Used
 from ..loader import ModelSpec, build_lazy, describe
@@ -27,20 +30,22 @@ from ..models.tensors import sample_digest
 from ..objectives import algorithms_that_read, build_objective
 from ..objectives.base import Objective, PolicyGradientObjective
 from ..options import flag
+from ..preprocessing.augment import VIEWS, augmented
 from ..preprocessing.findings import count_classes
 from ..preprocessing.loading import RunData, load_data
-from ..preprocessing.splits import Splits
+from ..preprocessing.splits import MOST_VALIDATED, Splits
 from ..runs.adapters import open_adapter
 from ..runs.folder import RunFolder
-from ..runs.identity import command_line, data_identity, default_folder, digest_values, result_settings
+from ..runs.identity import command_line, data_identity, default_folder, differences, digest_values, result_settings
 from ..runs.record import RunRecord, resolved_paths
-from ..runs.rows import split_for_run
+from ..runs.rows import kept_defaults, split_for_run
 from ..sources import as_sources, as_word, written_sources
 from ..system.console import warn
 from ..system.files import HEAD_FILE
 from ..system.garbage import uncollected
 from .batch_source import TrainingData
 from .checks import idle_settings, require_trained_tokens
+from .defaults import SMALLEST_SIZE, default_settings, left_to_auto
 from .distributed import ProcessGroup
 from .learner import VALIDATED_AT_ONCE, Loss
 from .loss_terms import LossTerm, LossTerms
@@ -56,6 +61,7 @@ _PRECISION, _BUDGETS = (
     ("quantization_bits", "dtype"),
     ("max_image_tokens", "max_seq_length", "video_fps", "max_video_tokens"),
 )
+OPEN_SETTINGS = "settings left to --auto"  # a key of the identity
 _LIBRARIES = ("mlx-vlmtrain", "mlx", "transformers", "pillow")
 
 
@@ -72,6 +78,7 @@ class Run:
     reference: Reference | None  # if the objective needs one
     rollouts: RolloutPlan | None  # if the objective samples its answers
     memory: MemoryPlan
+    scoring_peak: int  # the bytes in use while validation generates answers
     timing: Timing
     other_timing: Timing | None  # with --fast if it is off, and the reverse; None if it cannot be used
     group: ProcessGroup
@@ -86,7 +93,8 @@ class Run:
             return self.rollouts.peak(data.sampler, surveyed)
         peak, micro_batches = memory.peak(data.train, data.sampler, surveyed)
         validated_together = chunks(range(len(data.validation)), VALIDATED_AT_ONCE)
-        return max(peak, memory.as_served().inference_peak(data.validation, validated_together)), micro_batches
+        validation_peak = memory.as_served().inference_peak(data.validation, validated_together)
+        return max(peak, validation_peak, self.scoring_peak), micro_batches
 
     def cache_needs(self) -> tuple[int, int]:
         """Returns the bytes of all image features, and of all frozen prefixes."""
@@ -112,6 +120,10 @@ def build_run(
     objective = build_objective(given)
     start, requested = _starting_point(model, given)
     _require_fit(objective, start, terms, given.algorithm)
+    typed, open_settings = requested, left_to_auto(requested, objective)
+    if "max_image_tokens" in open_settings:  # auto/ goes on from this run to the one that it chooses
+        smallest = max(SMALLEST_SIZE, start.pretrained.image_processor.fewest_image_tokens)
+        requested = replace(requested, max_image_tokens=smallest)
     config, reward_model = _resolved(requested, objective), _reward_model(requested)
     start = start.with_settings(**recorded_settings(config))
     tuning = _tuning_of(start, requested)
@@ -124,24 +136,35 @@ def build_run(
     # The rows, and their order.
     fields = [name for term in terms for name in term.fields]
     load = partial(load_data, rows, spec.pretrained.folder, spec.example_builder, config, start.saved.prompt, fields)
-    splits = split_for_run(start, requested, load)
+    splits, begun = split_for_run(start, requested, load)
     if spec.pretrained.has_weights:  # a check fetches none, so the Trainer asks when it loads them
         require_trained_tokens(spec, splits.train, config.ignore)
-    data = _training_data(splits, config, objective)
     spec = _with_metadata_of(splits, spec, config, objective)
-    terms_description = _try_terms(terms, splits, spec) if terms else None
-    schedule = Schedule(config, objective, tuning.kind, data.steps)
+    if config.probe and (reason := obstacle_to_writing(spec, splits, objective)):
+        raise InputError(f"--probe writes a linear classifier of the pictures into the model, but {reason}. Drop it.")
+    inputs = _inputs_identity(spec, splits, _try_terms(terms, splits, spec) if terms else None, requested)
+    begun = [run for run in begun if config.output_path or _has_inputs(run.record, inputs)]
+
+    # The settings that are left to the run. One that has begun keeps those that it began with.
+    rows_per_epoch = sum(part.train.rows_per_epoch for part in splits.parts)
+    is_scored = objective.is_supervised and can_score(splits.validation)
+    defaults = default_settings(config, objective, tuning, rows_per_epoch, spec.pretrained.width, is_scored)
+    defaults |= kept_defaults(begun[0].record, config) if begun else {}
+    requested, config = replace(requested, **defaults), replace(config, **defaults)
+    data = _training_data(splits, spec, config, objective, may_move=objective.is_supervised and not terms)
+    schedule = Schedule(config, tuning.kind, data.steps)
 
     # What the objective needs, and how all of it fits in memory.
     examples, image_processor = [*data.train, *data.validation], spec.pretrained.image_processor
     rollouts = reference = None
     if objective.needs_rollouts:
         assert isinstance(objective, PolicyGradientObjective), "Subclass PolicyGradientObjective to get rollouts."
-        rollouts = RolloutPlan(config, objective, spec, network, examples, reward_model, data.steps)
+        rollouts = RolloutPlan(config, objective, spec, network, examples, reward_model, data.sampler, data.steps)
         memory = rollouts.memory
     else:
         footprint = Footprint(network, dropout=bool(config.lora_dropout))
         memory = MemoryPlan(footprint, image_processor, examples, config, all_slots=bool(terms))
+    scoring_peak = data.scorer.peak(network, memory.footprint.resident) if data.scorer else 0
     if config.reference_model:
         reference = other_reference(config, spec, examples, memory.footprint.resident)
     elif objective.needs_reference:
@@ -153,9 +176,11 @@ def build_run(
 
     # What tells it from other runs, and where it is kept.
     reward = rollouts.reward if rollouts else None
-    identity = _identity(spec, splits, reference, reward, terms_description, requested)
-    record = _record(_name(model) or spec.pretrained.name, rows, requested, config, reward, identity, group.size)
-    folder = Path(config.output_path or default_folder(spec.pretrained.name, record.data, identity)).expanduser()
+    identity = inputs | _scoring_identity(reference, reward, requested) | result_settings(requested)
+    identity |= {OPEN_SETTINGS: open_settings} if given.auto else {}
+    record = _record(_name(model) or spec.pretrained.name, rows, typed, config, reward, identity, group.size)
+    own = next((run.folder for run in begun if not differences(run.record.identity or {}, identity)), None)
+    folder = Path(config.output_path or own or default_folder(spec.pretrained.name, record.data, identity)).expanduser()
     return Run(
         config=config,
         spec=spec,
@@ -166,10 +191,11 @@ def build_run(
         reference=reference,
         rollouts=rollouts,
         memory=memory,
-        timing=timing(config.fast),
+        scoring_peak=scoring_peak,
+        timing=timing(bool(config.fast)),
         other_timing=timing(not config.fast) if can_be_fast else None,
         group=group,
-        record=record,
+        record=replace(record, defaulted=list(defaults)),
         folder=RunFolder(folder),
     )
 
@@ -253,19 +279,39 @@ def obstacle_to_fast(tuning: Tuning, terms: Sized) -> str | None:
     return "a loss term is given the hidden states of the picture's tokens too" if terms else None
 
 
-def _training_data(splits: Splits, config: TrainConfig, objective: Objective) -> TrainingData:
+def obstacle_to_writing(spec: ModelSpec, splits: Splits, objective: Objective) -> str | None:
+    """Returns why this run cannot write a probe into the projector, if it cannot."""
+    if not objective.is_supervised:
+        return "only --algorithm sft teaches the model to read it"
+    if spec.adapter:
+        return "the adapter of --adapter-path has learned from the features as they are"
+    if not spec.pretrained.family.projector_output:
+        return "this model's family does not declare its `projector_output`"
+    return obstacle_to_probe(splits.train, spec.metadata.classes)
+
+
+def _training_data(
+    splits: Splits, spec: ModelSpec, config: TrainConfig, objective: Objective, may_move: bool
+) -> TrainingData:
+    assert config.batch_size
     if config.early_stopping and not splits.validation:
         notes = " ".join(splits.notes) or "Give --val-data or --val-fraction."
         raise InputError(f"--early-stopping needs validation rows. {notes}")
     train, (validation, ranges) = splits.train, splits.validated()
     if objective.trains_reward_model:
         train, validation = list(map(_for_scoring, train)), list(map(_for_scoring, validation))
-    shares = [part.train for part in splits.parts]
-    sampler = BatchSampler(train, config.batch_size, config.seed, config.group_by_image, shares)
-    steps = config.iters or config.epochs * sampler.updates_per_epoch
+    shares, views = [part.train for part in splits.parts], VIEWS if config.augment else 1
+    sampler = BatchSampler(train, config.batch_size, config.seed, config.group_by_image, shares, views)
+    if config.augment:
+        train = augmented(train, spec.example_builder, config.seed, bool(spec.metadata.classes), may_move)
+    steps = config.iters or (config.epochs or 0) * sampler.updates_per_epoch
     steps_per_eval = config.steps_per_eval or min(sampler.updates_per_epoch, MOST_STEPS_PER_EVAL)
     sources = {name: indices for name, indices in ranges.items() if indices and len(ranges) > 1}
-    return TrainingData(train, validation, sampler, steps, steps_per_eval, sources)
+    scorer = None
+    if validation and objective.is_supervised and config.metric_for_best_model == "score":
+        scored = validation[:: math.ceil(len(validation) / MOST_VALIDATED)]
+        scorer = TaskScorer(scored, spec.example_builder, config.max_memory_gb)
+    return TrainingData(train, validation, sampler, steps, steps_per_eval, sources, scorer)
 
 
 def _for_scoring(pair: Example) -> Example:
@@ -307,24 +353,34 @@ def _reward_model(config: TrainConfig) -> AdapterFiles | None:
     return open_adapter(path, "--reward-model") if path else None
 
 
-def _identity(
-    spec: ModelSpec,
-    splits: Splits,
-    reference: Reference | None,
-    reward: CompositeReward | None,
-    terms_description: list[Any] | None,
-    requested: TrainConfig,
+def _inputs_identity(
+    spec: ModelSpec, splits: Splits, terms_description: list[Any] | None, requested: TrainConfig
 ) -> dict[str, Any]:
-    """Returns all that decides what is learned. A rerun has to match it, and its digest names the default folder."""
+    """Returns the part of a run's identity that its model and its rows make.
+
+    The identity is all that decides what is learned. A rerun has to match it, and its digest names the default folder.
+    """
     pretrained, weights = spec.pretrained, [[len(part.train.rows), part.train.weight] for part in splits.parts]
-    identity: dict[str, Any] = {
+    return {
         "model": pretrained.weights_digest,
-        "reference model": reference.spec.pretrained.weights_digest if reference and reference.spec else None,
         "loss terms": terms_description and digest_values(terms_description),
         "model settings": digest_values(pretrained.raw_config, pretrained.image_settings.values),
         "starting adapter": spec.adapter and sample_digest([spec.adapter.weights_file]),
         **data_identity(splits, requested),
-        **({"source weights": weights} if any(weight != 1 for _, weight in weights) else {}),
+        "source weights": weights if any(weight != 1 for _, weight in weights) else None,
+    }
+
+
+def _has_inputs(record: RunRecord, inputs: dict[str, Any]) -> bool:
+    return all((record.identity or {}).get(name) == value for name, value in inputs.items())
+
+
+def _scoring_identity(
+    reference: Reference | None, reward: CompositeReward | None, requested: TrainConfig
+) -> dict[str, Any]:
+    """Returns the part of a run's identity that a reference model and the rewards make."""
+    identity: dict[str, Any] = {
+        "reference model": reference.spec.pretrained.weights_digest if reference and reference.spec else None
     }
     if reward:  # users' functions count by name alone, so that a run can go on once one is corrected
         identity["rewards"] = reward.description()
@@ -333,7 +389,7 @@ def _identity(
             identity["reward model"] = digest_values(reward.model.spec.pretrained.weights_digest, files)
         if requested.reward_schema:
             identity["reward schema"] = digest_values(read_schema(requested.reward_schema))
-    return identity | result_settings(requested)
+    return identity
 
 
 def _record(

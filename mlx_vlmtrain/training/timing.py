@@ -10,6 +10,7 @@ import numpy as np
 from ..data.collate import Packing, pack
 from ..data.example import Example, PlacedImage
 from ..data.image_processor import ImageProcessor
+from ..inference.planning import ROWS_AT_ONCE
 from ..kernels import device
 from ..models.network import Network, trains
 from ..models.pretrained.weights import linears
@@ -36,9 +37,10 @@ class Timing:
         data = self.data
         updates = data.steps - step
         validations = math.ceil(data.steps / data.steps_per_eval) - step // data.steps_per_eval
-        looking_updates = min(data.steps, data.sampler.updates_per_epoch) - step if self.is_cached else updates
+        unseen_until = min(data.steps, data.sampler.updates_per_epoch * data.sampler.views)
+        looking_updates = unseen_until - step if self.is_cached else updates
         looking_validations = int(step < data.steps_per_eval) if self.is_cached else validations
-        looks = max(looking_updates, 0) * len(data.train) / data.sampler.updates_per_epoch
+        looks = max(looking_updates, 0) * len(data.train) / data.sampler.views / data.sampler.updates_per_epoch
         looks += looking_validations * len(data.validation)
         return updates * self.update + validations * self.validation + looks * self.first_look
 
@@ -73,6 +75,10 @@ def estimate(
     held_out = data.validation[:SAMPLED_UPDATES]
     passes = [packed(held_out, frozen) for frozen in {False, fast}] if held_out else []
     validation = sum(map(operations.forward, passes)) * len(data.validation) / max(len(held_out), 1)
+    if data.scorer:  # a second pass over each prompt, and a step of decoding for each token of a batch's answers
+        scored = len(data.scorer.examples)
+        validation += operations.forward(packed(held_out, False)) * scored / len(held_out)
+        validation += operations.reading * max(row.targets for row in held_out) * math.ceil(scored / ROWS_AT_ONCE)
     if rollouts:
         costs = [_rollout_costs(operations, image_processor, rollouts, data.sampler.update(step)) for step in steps]
         update, checking = np.mean(costs, axis=0).tolist()

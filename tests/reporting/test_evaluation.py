@@ -2,7 +2,8 @@ import pytest
 
 from mlx_vlmtrain.evaluation.scores import Prediction, Scores
 from mlx_vlmtrain.metrics.answers import score_answer, total
-from mlx_vlmtrain.reporting.evaluation import Evaluation, verdict_on
+from mlx_vlmtrain.reporting.evaluation import Evaluation
+from mlx_vlmtrain.reporting.verdict import verdict_on
 
 
 def test_the_table_copes_with_variants_whose_fields_differ():

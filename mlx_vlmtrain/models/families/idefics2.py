@@ -7,6 +7,7 @@ import mlx.nn as nn
 from PIL import Image
 
 from ...data.image_processor import Crop, Geometry, ImageProcessor
+from ...kernels.activations import Activation
 from ...kernels.attention import attend
 from ..family import DebugSize, Family, ImageSettings
 from ..layers.basic import GatedMLP, Linear, Parts, RMSNorm
@@ -90,17 +91,20 @@ class PerceiverLayer(nn.Module):
         self.input_context_norm = RMSNorm(width, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps)
 
-    def __call__(self, latents: mx.array, patches: mx.array) -> mx.array:
+    def __call__(self, latents: mx.array, patches: mx.array, probe: Activation | None = None) -> mx.array:
         asking = self.input_latents_norm(latents)
         seen = mx.concatenate([self.input_context_norm(patches), asking], axis=1)
         q = self.self_attn.q_proj(asking).reshape(*asking.shape[:2], -1, self.dim)  # (crops, latents, heads, dim)
         k = self.self_attn.k_proj(seen).reshape(*seen.shape[:2], -1, self.dim)
         v = self.self_attn.v_proj(seen).reshape(k.shape)
         latents = latents + self.self_attn.o_proj(attend(q, k, v).flatten(2))
-        return latents + self.mlp(self.post_attention_layernorm(latents))
+        added = self.mlp(self.post_attention_layernorm(latents))
+        return latents + (probe(added) if probe else added)
 
 
 class Connector(nn.Module):
+    takes_probe = True  # it ends in a norm, so a probe is merged into the last MLP before that
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         text, perceiver = config.text_config, config.perceiver_config
@@ -113,11 +117,11 @@ class Connector(nn.Module):
             norm=RMSNorm(perceiver.hidden_size, perceiver.rms_norm_eps),
         )
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, probe: Activation | None = None) -> mx.array:
         resampler, patches = self.perceiver_resampler, self.modality_projection(x)
         latents = mx.broadcast_to(resampler.latents.astype(x.dtype), (len(x), *resampler.latents.shape))
         for layer in resampler.layers:
-            latents = layer(latents, patches)
+            latents = layer(latents, patches, probe if layer is resampler.layers[-1] else None)
         return resampler.norm(latents)
 
 
@@ -133,6 +137,7 @@ FAMILY = Family(
     prefixes=IDEFICS3.prefixes,
     mlx_ties_head=False,
     mlx_vision_types={"idefics2_vision": "idefics2"},
+    projector_output="perceiver_resampler.layers.-1.mlp.down_proj",
     list_order=120,
     debug_size=DebugSize(
         vision=IDEFICS3.debug_size.vision,

@@ -115,6 +115,7 @@ FAMILY = Family(
     mlx_vision_types={"qwen2_5_vl_vision": "qwen2_5_vl"},
     gguf_recipe=Qwen25VLRecipe,
     ollama_format="hf",
+    projector_output="mlp.2",
     list_order=20,
     debug_size=DebugSize(
         vision={**DEBUG_TOWER, "hidden_size": 80, "window_size": 56, "fullatt_block_indexes": [1]},

@@ -195,6 +195,7 @@ FAMILY = Family(
     mlx_vision_types={"qwen3_vl_vision": "qwen3_vl"},
     gguf_recipe=Qwen3VLRecipe,
     ollama_format="hf",
+    projector_output="merger.linear_fc2",
     list_order=30,
     debug_size=DebugSize(
         vision={**DEBUG_TOWER, "hidden_size": 64, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},

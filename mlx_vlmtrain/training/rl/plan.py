@@ -42,6 +42,7 @@ class RolloutPlan:
         network: Network,
         examples: Sequence[Example],
         reward_model: AdapterFiles | None,
+        sampler: BatchSampler,
         steps: int,
     ) -> None:
         """Tries the rewards, and refuses rows that cannot fit. `network` is tuned, and need not be evaluated."""
@@ -74,7 +75,7 @@ class RolloutPlan:
         heaviest = largest_rows(self._asked)
         footprint = Footprint(network, is_sampled=True)
         crops = (self.prompts[row].prompt.crops for row in heaviest)
-        footprint.resident += config.batch_size * max(sum(map(footprint.held_bytes, own)) for own in crops)
+        footprint.resident += sampler.batch_size * max(sum(map(footprint.held_bytes, own)) for own in crops)
         footprint.resident += footprint.trained * self.has_reference + (model.own_bytes if model else 0)
         # One answer has to fit. A group that does not is trained in parts, each with the prompt.
         alone = [self.dummy_group(row, 1, most) for row in heaviest]
@@ -98,7 +99,7 @@ class RolloutPlan:
         config = self.config
         asked = [self.prompts[row] for row in rows for _ in range(config.group_size)]
         params = self._inference.sampling_params(
-            asked, config.max_completion_length, len(asked), "--max-completion-length"
+            asked, config.max_completion_length, len(asked), "a lower --max-completion-length"
         )
         return params._replace(temperature=config.temperature, allowed=self.distribution.allowed), self._inference
 

@@ -73,7 +73,7 @@ class RolloutSource(BatchSource):
         share, is_quiet = self._share(indices), not self._ranks.is_leader
         bar = progress(total=len(share), desc="Validating", unit="prompt", leave=False, delay=1, disable=is_quiet)
         with self._gathered() as stats, bar:
-            for positions in chunks(share, self._plan.config.batch_size):
+            for positions in chunks(share, self._data.sampler.batch_size):
                 for group, own in self._scored_groups(indices, positions, VALIDATION, steps_done=step):
                     if self._plan.has_reference and step:
                         own["kl"] = self._summed_kl(self._datums({own["position"]: group}, indices))

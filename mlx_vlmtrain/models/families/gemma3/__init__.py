@@ -68,6 +68,7 @@ FAMILY = Family(
     mlx_ties_head=False,
     for_export=_for_export,
     gguf_recipe=Gemma3Recipe,
+    projector_output="mm_input_projection_weight",
     list_order=70,
     debug_size=DebugSize(
         vision={**LLAVA.debug_size.vision, "vision_use_head": False},

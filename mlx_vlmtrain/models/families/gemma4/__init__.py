@@ -58,6 +58,7 @@ FAMILY = Family(
     to_files=write_experts,
     for_export=_for_export,
     gguf_recipe=Gemma4Recipe,
+    projector_output="embedding_projection",
     list_order=80,
     debug_size=DebugSize(
         vision={

@@ -72,6 +72,7 @@ FAMILY = Family(
     for_export=_for_export,
     mlx_ties_head=False,
     gguf_recipe=GlmOcrRecipe,
+    projector_output="merger.down_proj",
     list_order=100,
     debug_size=DebugSize(
         vision={"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 1, "out_hidden_size": 128},

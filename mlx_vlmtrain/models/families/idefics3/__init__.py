@@ -61,6 +61,7 @@ FAMILY = Family(
     mlx_vision_types={"idefics3_vision": "idefics3"},
     gguf_recipe=Idefics3Recipe,
     ollama_format="gguf",
+    projector_output="modality_projection.proj",
     list_order=110,
     debug_size=DebugSize(
         vision=LLAVA.debug_size.vision,

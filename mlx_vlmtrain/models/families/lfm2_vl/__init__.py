@@ -70,6 +70,7 @@ FAMILY = Family(
     from_files=_from_files,
     for_export=_for_export,
     gguf_recipe=Lfm2Recipe,
+    projector_output="linear_2",
     list_order=140,
     debug_size=DebugSize(
         vision={

@@ -73,6 +73,7 @@ FAMILY = Family(
         WeightPrefix("tower", _TOWER, "model.vision_tower", _TOWER, also=("vision_tower", f"model.{_TOWER}")),
         WeightPrefix("projector", "multi_modal_projector", "model.multi_modal_projector", "multi_modal_projector"),
     ),
+    projector_output="linear_2",
     list_order=130,
     debug_size=DebugSize(
         vision={

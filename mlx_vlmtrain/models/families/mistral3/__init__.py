@@ -84,6 +84,7 @@ FAMILY = Family(
     renames=(PathRename("mlp", "feed_forward", under="tower"),),
     for_export=_for_export,
     gguf_recipe=Mistral3Recipe,
+    projector_output="linear_2",
     list_order=150,
     debug_size=DebugSize(
         vision=LLAVA.debug_size.vision,

@@ -102,6 +102,7 @@ FAMILY = Family(
     mlx_ties_head=False,
     mlx_vision_types={"paddleocr_vl_vision": "paddleocr_vl"},
     gguf_recipe=PaddleRecipe,
+    projector_output="linear_2",
     list_order=90,
     debug_size=DebugSize(
         vision={

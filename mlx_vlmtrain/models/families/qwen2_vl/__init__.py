@@ -24,6 +24,7 @@ FAMILY = Family(
     mlx_config_is_flat=True,
     mlx_vision_types={"qwen2_vl_vision": "qwen2_vl"},
     gguf_recipe=Qwen2VLRecipe,
+    projector_output="mlp.2",
     list_order=10,
     debug_size=DebugSize(
         vision={"depth": 2, "embed_dim": 80, "num_heads": 1, "mlp_ratio": 1, "hidden_size": 128},

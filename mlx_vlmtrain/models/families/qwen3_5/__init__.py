@@ -28,6 +28,7 @@ FAMILY = Family(
     mlx_vision_types={"qwen3_5_vision": "qwen3_5"},
     gguf_recipe=Qwen35Recipe,
     ollama_format="hf",
+    projector_output=QWEN3_VL.projector_output,
     list_order=50,
     debug_size=DebugSize(
         vision={**QWEN3_VL.debug_size.vision, "deepstack_visual_indexes": []},
