@@ -5,8 +5,8 @@
     other answers   the same by up to 2 degrees, since they may be read from the picture
     written places  not moved at all, since numbers in a text cannot move with the picture
 
-Every view also has its own brightness and contrast. A view depends only on the picture, the seed and its number, so
-its features are cached like any picture's.
+Every view also has its own brightness and contrast. A view depends only on the picture and its number, so its
+features are cached like any picture's, and serve every seed.
 """
 
 import math
@@ -29,9 +29,7 @@ CLASS_DEGREES, CLASS_SHRINK = 8, 0.1
 TEXT_DEGREES, TEXT_SHRINK = 2, 0.03
 
 
-def augmented(
-    examples: Sequence[Example], builder: ExampleBuilder, seed: int, are_classes: bool, may_move: bool
-) -> list[Example]:
+def augmented(examples: Sequence[Example], builder: ExampleBuilder, are_classes: bool, may_move: bool) -> list[Example]:
     """Returns the examples, then all of them in their first view, and so on. A video is left as it is.
 
     Without `may_move` only the light changes. That is for runs in which the user's own code reads other columns.
@@ -41,7 +39,7 @@ def augmented(
         row, views = example.conversation, list[View | None]()
         annotation = row.annotation if may_move and row.answer_is_boxes else None
         for image in example.images:
-            random = np.random.default_rng([seed, number, xxhash.xxh3_64_intdigest(image.info.digest.encode())])
+            random = np.random.default_rng([number, xxhash.xxh3_64_intdigest(image.info.digest.encode())])
             light = (1 + random.uniform(-MOST_LIGHT, MOST_LIGHT, 2)).tolist()
             if annotation:
                 move = _keeping_boxes(annotation, random)

@@ -303,7 +303,7 @@ def _training_data(
     shares, views = [part.train for part in splits.parts], VIEWS if config.augment else 1
     sampler = BatchSampler(train, config.batch_size, config.seed, config.group_by_image, shares, views)
     if config.augment:
-        train = augmented(train, spec.example_builder, config.seed, bool(spec.metadata.classes), may_move)
+        train = augmented(train, spec.example_builder, bool(spec.metadata.classes), may_move)
     steps = config.iters or (config.epochs or 0) * sampler.updates_per_epoch
     steps_per_eval = config.steps_per_eval or min(sampler.updates_per_epoch, MOST_STEPS_PER_EVAL)
     sources = {name: indices for name, indices in ranges.items() if indices and len(ranges) > 1}
