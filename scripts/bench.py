@@ -1,4 +1,4 @@
-"""Time and memory of whole training runs, beside mlx-vlm and transformers + PEFT, and of `check`, as Markdown.
+"""Quality, time and memory of whole training runs, beside mlx-vlm and transformers + PEFT, as Markdown.
 
 Needs the `dev` extra. Finished measurements stay in --work-dir, so running the command again continues it.
 """
@@ -39,9 +39,9 @@ class Section(Protocol):
 
 
 SECTIONS: tuple[Section, ...] = (
+    quality,
     comparison,
     large_pictures,
-    quality,
     sampling,
     predicting,
     auditing,
@@ -62,7 +62,16 @@ def parse_args() -> argparse.Namespace:
         default=Path(tempfile.gettempdir()) / "mlx-vlmtrain-bench",
         help="holds models (10 GB without Metal), logs and measurements (default: %(default)s)",
     )
-    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="WORKLOAD", help=", ".join(names))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=["quality", *names],
+        default=names,
+        metavar="WORKLOAD",
+        help=", ".join(names) + "; quality is all of quality-*",
+    )
+    parser.add_argument("--tasks", type=lambda path: Path(path).resolve(), help="holds fruit/ and cells/, for quality")
+    parser.add_argument("--thorough", action="store_true", help="for quality, more seeds and more settings")
     parser.add_argument("--sides", nargs="+", choices=list(SIDES), default=list(SIDES), help="the trainers to run")
     parser.add_argument("--baseline", help="another checkout of this project, such as a release, to time beside it")
     parser.add_argument("--again", action="store_true", help="repeat measurements that are already saved")
@@ -80,6 +89,7 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_args()
+    args.only += quality.NAMES * ("quality" in args.only)
     sources = {"qwen": args.qwen, "smolvlm": args.smolvlm}
     sources = {model: str(Path(name).resolve()) if Path(name).is_dir() else name for model, name in sources.items()}
     workspace = Workspace(args.work_dir.resolve(), sources, args.baseline)

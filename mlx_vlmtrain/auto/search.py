@@ -62,7 +62,7 @@ class Search:
         """Returns the trial of a run, by default of the settings so far. `length` multiplies its updates."""
         if not self._trials.set_aside:
             return None
-        run, steps = run or self.run, length * self._trial_steps()
+        run, steps = run or self.run, length * self._trial_steps(self.run)
         timing, size = self._trials.timing(run, steps), run.spec.max_image_tokens
         is_new = trial_name(run, steps) not in self.budget.spent
         if is_new and not self.budget.allows(self.run, (size, Cost.of(timing, steps))):
@@ -76,18 +76,18 @@ class Search:
         self.budget.spent[trial.name] = size, cost
         return trial
 
-    def rescored(self, larger: Run) -> Trial | None:
-        """Returns how the model of `trial()` does when it is shown the pictures of `larger`."""
-        set_aside, steps, size = self._trials.set_aside, self._trial_steps(), larger.spec.max_image_tokens
+    def rescored(self, run: Run, larger: Run, rival: Trial) -> Trial | None:
+        """Returns how the model of `trial(run)` does when it is shown the pictures of `larger`."""
+        set_aside, steps, size = self._trials.set_aside, self._trial_steps(run), larger.spec.max_image_tokens
 
         def cost(pictures: int) -> Cost:
             timing = self._trials.timing(larger, steps, pictures)
             return Cost(timing.validation, timing.first_look * len(timing.data.validation)).unless_uncached(timing)
 
-        pictures = self._most_affordable(size, cost, FEWEST_SCORED, len(set_aside))
+        pictures = self._most_affordable(size, cost, FEWEST_SCORED, min(len(set_aside), len(rival.losses)))
         if pictures is None:
             return None
-        trial = self._trials.rescore(self.run, steps, larger, pictures)
+        trial = self._trials.rescore(run, steps, larger, pictures, rival)
         self.budget.spent[trial.name] = size, cost(len(trial.losses))
         return trial
 
@@ -106,9 +106,9 @@ class Search:
         self.budget.spent[trial.name] = size, cost(rows)
         return trial
 
-    def _trial_steps(self) -> int:
+    def _trial_steps(self, run: Run) -> int:
         first = self.candidates.first
-        steps = min(first.data.steps, Budget(first.config.max_minutes).steps_in_time(self.run))
+        steps = min(first.data.steps, Budget(first.config.max_minutes).steps_in_time(run))
         return min(max(round(steps * TRIAL_SHARE), FEWEST_UPDATES), MOST_UPDATES)
 
     def _most_affordable(self, size: int, cost: Callable[[int], Cost], fewest: int, most: int) -> int | None:

@@ -141,8 +141,8 @@ class Trials:
 
         return self._once(trial_name(run, steps), run, make)
 
-    def rescore(self, run: Run, steps: int, larger: Run, pictures: int) -> Trial:
-        """Shows a trial's model larger pictures, a few at a time, until it is plain whether they help.
+    def rescore(self, run: Run, steps: int, larger: Run, pictures: int, rival: Trial) -> Trial:
+        """Shows a trial's model larger pictures, a few at a time, for as long as its loss is below that of `rival`.
 
         That costs far less than training on them, and a model that has learned the task at one size reads another.
         """
@@ -154,7 +154,7 @@ class Trials:
             assert self._trained
             for chunk in chunks(range(pictures), FEWEST_SCORED):
                 self._score(trial, larger, self._trained[1], [self.set_aside[index] for index in chunk])
-                if not 0 < trial.loss_gain(smaller) < 2 * CLEAR:
+                if trial.loss_gain(rival) <= 0:
                     break
 
         return self._once(f"{smaller.name}, shown {larger.spec.max_image_tokens} tokens", larger, make)

@@ -24,8 +24,8 @@ class Usage:
     others_cpu_seconds: float | None = None
 
 
-def environment(blas: bool) -> dict[str, str]:
-    env = os.environ | {"PYTHONUNBUFFERED": "1"}
+def environment(blas: bool, threads: int | None = None) -> dict[str, str]:
+    env = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"OPENBLAS_NUM_THREADS": str(threads)} if threads else {})
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SCRIPTS), env.get("PYTHONPATH")]))
     if blas and (library := machine.preloaded_blas()):
         env["LD_PRELOAD"] = library
@@ -33,7 +33,13 @@ def environment(blas: bool) -> dict[str, str]:
 
 
 def run_module(
-    arguments: list[str], log: Path, *, blas: bool = True, expected_exit: int = 0, checkout: str | None = None
+    arguments: list[str],
+    log: Path,
+    *,
+    blas: bool = True,
+    expected_exit: int = 0,
+    checkout: str | None = None,
+    threads: int | None = None,
 ) -> Usage:
     """Run `python -m *arguments` with its output in `log`, on this code or that of another `checkout`."""
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +49,7 @@ def run_module(
             [sys.executable, "-m", *arguments],
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=environment(blas),
+            env=environment(blas, threads),
             cwd=checkout or SCRIPTS.parent,
         )
         # Unlike getrusage, wait4 counts this child alone.

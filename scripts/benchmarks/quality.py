@@ -1,77 +1,107 @@
-"""The report's section on what --fast costs in quality, beside exact training."""
+"""The report's section on how good a model each way of training gives, on pictures that no run has seen."""
 
 import argparse
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from statistics import mean
-from typing import NamedTuple
+from typing import Any
 
-from .markdown import table
+from . import machine
+from .markdown import MISSING, table
 from .own_runs import Result, run_missing
 from .process import run_module
 from .workspace import Workspace
 
-METHODS = ("exact", "fast")
-
-
-class Trial(NamedTuple):
-    task: str  # of quality_run.py
-    score: str
-    epochs: int = 3
-    seeds: tuple[int, ...] = (0, 1, 2)
-
-
-TRIALS = {
-    "quality-tags": Trial("tags", "exact_match"),
-    "quality-digits": Trial("digits", "exact_match"),
-    "quality-shapes": Trial("shapes", "f1", epochs=8),
-    "quality-long": Trial("tags", "exact_match", epochs=30, seeds=(0,)),
+ONE_TILE = {"max_image_tokens": 64, "fast": True}
+FIXED = {"epochs": 3, "batch_size": 4, "learning_rate": 5e-4, "metric_for_best_model": "loss"}
+RECIPES: dict[str, dict[str, Any] | None] = {
+    "base": None,
+    "old defaults": ONE_TILE | FIXED,
+    "new defaults": ONE_TILE,
+    "--auto": {"auto": True},
+    "--probe": ONE_TILE | {"probe": True},
+    "320 tokens": ONE_TILE | {"max_image_tokens": 320},
+    "1280 tokens": ONE_TILE | {"max_image_tokens": 1280},
+    "exact": ONE_TILE | {"fast": False},
 }
-NAMES = tuple(TRIALS)
+# The seeds of each recipe. Those beyond the first four recipes are only run with --thorough.
+CHEAP = {"base": 1, "old defaults": 3, "new defaults": 3, "--auto": 1}
+COSTLY = dict.fromkeys(CHEAP, 1)
+SEEDS = {"fruit": CHEAP, "digits": CHEAP, "print": COSTLY, "cells": COSTLY}
+THOROUGH = {
+    "fruit": {"--auto": 3, "--probe": 3},
+    "digits": {"--auto": 3, "--probe": 3},
+    "print": {"320 tokens": 1, "1280 tokens": 1},
+    "cells": {"new defaults": 3, "exact": 3},
+}
+NAMES = tuple(f"quality-{task}" for task in SEEDS)
+DRAWN = ("digits", "print")
 
 METHOD = """\
-The published SmolVLM-256M, one 64-token tile an image, and the default settings. Losses and scores are on held-out
-rows, with the adapter on every token, as it is served. The last column is the same adapter's loss as `--fast` sees it.
-
-- **tags**: the demo's 40 drawn shelf tags, read into JSON, with 20 held out. The score is exact match.
-- **digits**: [the guide](guides/classify-a-folder.md)'s 80, with 50 held out. Exact match.
-- **shapes**: 48 pictures of a shape in one of four corners, to be named and boxed, with 24 held out. The score is F1
-  at IoU 0.5. Both methods use `--learning-rate 1e-3 --lr-schedule constant --grad-clip 0.05`, which was found with
-  `--fast`: at the defaults, neither gets past chance in so few updates."""
+The published SmolVLM-256M, on each task's test pictures: exact match, or for cells the F1 of boxes at IoU 0.5. A cell
+has the mean, each seed's score, and the minutes of `train()` outside the vision tower, which is the time with warm
+features. All but `--auto` have `--fast --max-image-tokens 64`, unless their name says otherwise. The old defaults are
+3 epochs at 5e-4. The probe is the one that the runs with the new defaults report."""
 
 
-def measure(name: str, workspace: Workspace) -> Result:
-    trial, results = TRIALS[name], {method: [] for method in METHODS}
-    for method in METHODS:
-        for seed in trial.seeds:
-            folder = workspace.fresh_folder(f"{name}.{method}.{seed}")
-            config = {"fast": method == "fast", "seed": seed, "epochs": trial.epochs}
-            config |= {"output_path": str(folder / "output"), "cache_dir": str(workspace.root / "cache")}
-            arguments = [trial.task, str(workspace.model("smolvlm")), json.dumps(config), str(folder)]
-            run_module(["benchmarks.quality_run", *arguments], folder / "log.txt")
-            results[method].append(json.loads((folder / "scores.json").read_text()))
-    return results
+def measure(task: str, recipe: str, seed: int, tasks: Path | None, workspace: Workspace) -> Result:
+    folder = workspace.fresh_folder(_name(task, recipe, seed))
+    settings = RECIPES[recipe]
+    config = (settings or ONE_TILE) | {"seed": seed, "cache_dir": str(workspace.root / "cache")}
+    source = workspace.root / "data" if task in DRAWN else tasks
+    arguments = [task, str(source), workspace.sources["smolvlm"], json.dumps(config), str(folder)]
+    run_module(["benchmarks.quality_run", *arguments, *["--base"] * (not settings)], folder / "log.txt", threads=1)
+    return json.loads((folder / "result.json").read_text())
 
 
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:
-    return run_missing(workspace, args, {name: partial(measure, name) for name in TRIALS})
+    def run_task(task: str) -> bool:
+        if task not in DRAWN and not args.tasks:
+            raise SystemExit(f"quality-{task} needs --tasks, the folder that holds {task}/. See docs/quality.md.")
+        seeds = SEEDS[task] | (THOROUGH[task] if args.thorough else {})
+        parts = {
+            _name(task, recipe, seed): partial(measure, task, recipe, seed, args.tasks)
+            for seed in range(3)
+            for recipe, count in seeds.items()
+            if seed < count
+        }
+        return run_missing(workspace, argparse.Namespace(only=parts, again=args.again), parts)
+
+    # A CPU does more with a task on each core than with all its cores on one.
+    with ThreadPoolExecutor(1 if machine.ON_MAC else os.cpu_count()) as pool:
+        return all(list(pool.map(run_task, [task for task in reversed(SEEDS) if f"quality-{task}" in args.only])))
 
 
 def report(workspace: Workspace) -> str:
-    rows = []
-    for name, trial in TRIALS.items():
-        saved = workspace.load(name)
-        for method, runs in saved["runs"].items() if saved else ():
-            cells = [_spread(runs, "val_loss", ".3f"), _spread(runs, trial.score, ".2f")]
-            frozen = f"{mean(run['val_frozen_prefix_loss'] for run in runs):.3f}" if method == "fast" else ""
-            rows.append([trial.task, runs[0]["step"], "`--fast`" if method == "fast" else method, *cells, frozen])
-    if not rows:
+    def results(task: str, recipe: str) -> list[Result]:
+        return [saved["runs"] for seed in range(3) if (saved := workspace.load(_name(task, recipe, seed)))]
+
+    tasks = [task for task in SEEDS if any(results(task, recipe) for recipe in RECIPES)]
+    if not tasks:
         return ""
-    header = ["task", "updates", "method", "loss (by seed)", "score (by seed)", "loss on the frozen prefix"]
-    return "\n\n".join(["## What `--fast` costs in quality", METHOD, table(header, [list(map(str, r)) for r in rows])])
+    rows = [[recipe, *(_cell(results(task, recipe)) for task in tasks)] for recipe in RECIPES]
+    rows.insert(1, ["linear probe", *(_cell(results(task, "new defaults"), "probe") for task in tasks)])
+    choices = [
+        [task, str(seed), f"`{result['chosen']}`", f"{result['ratio']:.2f}", f"{result['tower_seconds'] / 60:.1f}"]
+        for task in tasks
+        for seed, result in enumerate(results(task, "--auto"))
+    ]
+    header = ["task", "seed", "`--auto` chose", "times a plain run", "minutes in the tower"]
+    shown = [row for row in rows if set(row[1:]) != {MISSING}]
+    return "\n\n".join(["## Quality", METHOD, table(["", *tasks], shown), *[table(header, choices)] * bool(choices)])
 
 
-def _spread(runs: list[Result], key: str, form: str) -> str:
-    values = [run[key] for run in runs]
-    each = ", ".join(format(value, form) for value in values)
-    return f"{mean(values):{form}} ({each})" if len(values) > 1 else each
+def _name(task: str, recipe: str, seed: int) -> str:
+    return f"quality-{task}.{recipe.strip('-').replace(' ', '-')}.{seed}"
+
+
+def _cell(results: list[Result], key: str = "score") -> str:
+    scores = [result[key] for result in results if key in result]
+    if not scores:
+        return MISSING
+    cell = f"{mean(scores):.2f}" + f" ({', '.join(f'{score:.2f}' for score in scores)})" * (len(scores) > 1)
+    seconds = [result["seconds"] for result in results if key == "score" and "seconds" in result]
+    return f"{cell}, {mean(seconds) / 60:.1f} min" if seconds else cell

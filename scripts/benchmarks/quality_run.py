@@ -1,62 +1,84 @@
-"""Train on one small task, answer its held-out rows, and write the scores as JSON."""
+"""Train on one small task, answer its test rows, and write the score and the time as JSON."""
 
 import mlx_vlmtrain  # noqa: F401  # isort: skip  (first, so that a tuned BLAS loads before MLX)
 
 import argparse
 import json
+import time
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+import numpy as np
 from digits import write_digits
-from guide_data import shapes
+from small_print import write_small_print
 
-from mlx_vlmtrain import TrainConfig, Trainer
+from mlx_vlmtrain import Trainer, load
 from mlx_vlmtrain.api.model import loaded_of
-from mlx_vlmtrain.cli.demo import IMAGE_TOKENS, TRAINING_TAGS, shelf_tag
-from mlx_vlmtrain.evaluation.scores import Prediction, score_prediction
-from mlx_vlmtrain.inference.sampler import SamplingParams
-from mlx_vlmtrain.metrics.answers import total
+from mlx_vlmtrain.evaluation.held_out import held_out, untrained
+from mlx_vlmtrain.evaluation.linear_probe import LinearProbe, label_of, projected
+from mlx_vlmtrain.evaluation.task_score import TaskScorer
+from mlx_vlmtrain.loader import LoadedModel
 from mlx_vlmtrain.models.feature_store import open_store
+from mlx_vlmtrain.models.features import Features
 
-from .sides import read_lines
-
-
-def task_of(name: str, folder: Path) -> tuple[Any, Any, dict[str, Any]]:
-    """The data, the held-out data, and the task's own settings."""
-    if name == "digits":
-        write_digits(folder / "digits")
-        return folder / "digits", None, {"prompt": "Which digit is this?"}
-    if name == "tags":
-        rows = [shelf_tag(number) for number in range(TRAINING_TAGS + 20)]
-        return rows[:TRAINING_TAGS], rows[TRAINING_TAGS:], {}
-    rows = shapes(48 + 24)
-    # At the default settings, neither method gets past chance in a run that a CPU can make.
-    eager = {"learning_rate": 1e-3, "lr_schedule": "constant", "grad_clip": 0.05}
-    return rows[:48], rows[48:], {"box_format": "xyxy", "prompt": "Find the shape.", **eager}
+# Each task's training data and test data, within its folder, and the settings that read them.
+TASKS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "fruit": ("train", "test", {"prompt": "Which kind is this?"}),
+    "digits": ("train", "val", {"prompt": "Which digit is this?"}),
+    "print": ("train.csv", "test.csv", {}),
+    "cells": ("train.csv", "test.csv", {}),
+}
+WRITERS = {"digits": write_digits, "print": write_small_print}
 
 
-def tuned_scores(trainer: Trainer) -> dict[str, Any]:
-    """`Trainer.evaluate` would also run the base model and swapped pictures, in three times as long."""
-    model, examples = loaded_of(trainer.model), trainer._run.data.validation
-    example_builder, engine = model.spec.example_builder, model.engine.for_inference(open_store(trainer.config))
-    prompts = [example_builder.prompt(example.conversation.turns[:-1], example.images) for example in examples]
-    sampling, scores = SamplingParams(max_tokens=2 * max(example.targets for example in examples)), []
-    for example, completion in zip(examples, sorted(engine.complete(prompts, sampling))):
-        answers = {"tuned": example_builder.renderer.vocabulary.decode(completion.text_tokens).strip()}
-        prediction = Prediction("", "", (example.conversation.turns[-1].text,), example.images, answers, {})
-        scores.append(score_prediction(prediction, "tuned", example, example_builder.image_processor, {}))
-    return total(scores)
+def timed_training(trainer: Trainer) -> dict[str, Any]:
+    """Keeps the tower's time apart, so that a run's time does not depend on which ran first."""
+    encode, tower = Features._encode, []
+
+    def timed(self: Features, images: Any) -> list[mx.array]:
+        started = time.monotonic()
+        encoded = encode(self, images)
+        tower.append(time.monotonic() - started)
+        return encoded
+
+    Features._encode, started = timed, time.monotonic()  # type: ignore[method-assign]
+    auto = trainer.train().auto
+    result = {"seconds": time.monotonic() - started - sum(tower), "tower_seconds": sum(tower)}
+    return result | ({"ratio": auto.ratio(), "chosen": " ".join(flag for flag, _ in auto.choices())} if auto else {})
+
+
+def test_scores(model: LoadedModel, test: Path, settings: dict[str, Any], run: Path) -> dict[str, float]:
+    """`evaluate` would also run the base model and swapped pictures, and take their losses, in six times as long."""
+    rows = untrained(held_out(model.spec, test, settings), model.spec)
+    engine, examples = model.engine.for_inference(open_store(rows.config)), rows.examples
+    scorer = TaskScorer(examples, model.spec.example_builder, None)
+    part, whole = scorer.scores(engine, range(len(examples))).sum(axis=0)
+    scores = {"score": part / whole, "rows": len(examples)}
+    if probe := LinearProbe.load(run):
+        with model.untuned(vision_only=True) as base:
+            engine = base.for_inference(engine.store)
+            means = np.array([projected(engine, row.images).astype(mx.float32).mean(axis=0) for row in examples])
+        scores["probe"] = np.mean([answer == label_of(row) for answer, row in zip(probe.answers(means), examples)])
+    return scores
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("task", choices=["tags", "digits", "shapes"])
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("tasks", type=Path)
     parser.add_argument("model")
     parser.add_argument("config", type=json.loads)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--base", action="store_true")
     args = parser.parse_args()
-    data, held_out, reading = task_of(args.task, args.folder)
-    config = TrainConfig(max_image_tokens=IMAGE_TOKENS, steps_per_eval=10**6, report_rows=0, **reading, **args.config)
-    trainer = Trainer(args.model, data, config, val_data=held_out)
-    validation = read_lines(trainer.train().output_path / "metrics.jsonl")[-1]
-    (args.folder / "scores.json").write_text(json.dumps(validation | tuned_scores(trainer)))
+    root, (train, test, reading), output = args.tasks / args.task, TASKS[args.task], args.folder / "output"
+    if args.task in WRITERS:
+        WRITERS[args.task](root)
+    if args.base:
+        result, model = {}, load(args.model, max_image_tokens=args.config["max_image_tokens"])
+    else:
+        trainer = Trainer(args.model, root / train, args.config | reading | {"output_path": output, "report_rows": 0})
+        result, model = timed_training(trainer), trainer.model
+    result |= test_scores(loaded_of(model), root / test, reading | {"cache_dir": args.config["cache_dir"]}, output)
+    (args.folder / "result.json").write_text(json.dumps(result))

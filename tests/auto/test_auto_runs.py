@@ -16,6 +16,7 @@ from mlx_vlmtrain.auto.trials import Trials
 from mlx_vlmtrain.cli import run_command
 
 AUTO = {"auto": True, "output_path": "run", "report_rows": 0}
+SLOW_TO_LEARN = {"lora_alpha": 0.1}  # so that the probe wins
 
 
 def auto_of(folder="run"):
@@ -28,13 +29,13 @@ def choices_of(folder="run"):
 
 @pytest.fixture
 def classes():
-    return write_rows(shade_rows(range(30)))
+    return write_rows(shade_rows(range(24)))
 
 
 def test_the_plain_command_repeats_the_result_and_the_report_has_the_evidence(tiny, classes, monkeypatch, capsys):
     loads, load_network = [], loader.load_network
     monkeypatch.setattr(loader, "load_network", lambda *given: loads.append(given[-1]) or load_network(*given))
-    trainer = Trainer(tiny("qwen2_vl"), classes, AUTO | {"report_rows": 2})
+    trainer = Trainer(tiny("qwen2_vl"), classes, AUTO | SLOW_TO_LEARN | {"report_rows": 2})
     assert any("About" in line for line in trainer.check().auto) and not Path("run").exists()
     result, auto = trainer.train(), auto_of()
     assert loads.count(None) == 1  # every other network is made over the weights of that one
@@ -52,6 +53,7 @@ def test_the_plain_command_repeats_the_result_and_the_report_has_the_evidence(ti
     assert load(adapter_path="run").evaluate(max_tokens=2).tuned["rows"] == trainer.check().validation_rows
 
 
+@pytest.mark.slow
 def test_validation_rows_have_no_part_in_a_choice(tiny, classes):
     rows = shade_rows(range(40, 46))
     wrong = [row([item["images"][0], "Colour?"], "red") for item in rows]
@@ -62,8 +64,8 @@ def test_validation_rows_have_no_part_in_a_choice(tiny, classes):
 
 
 def test_a_search_continues_after_a_kill_and_then_so_does_its_run(tiny, classes, monkeypatch):
-    base, settings = tiny("qwen2_vl"), AUTO | {"output_path": None}
-    whole = Trainer(base, classes, AUTO | {"output_path": "whole"}).train()
+    base, settings = tiny("qwen2_vl"), AUTO | SLOW_TO_LEARN | {"output_path": None}
+    whole = Trainer(base, classes, settings | {"output_path": "whole"}).train()
     made, once = [], Trials._once
 
     def counted(self, name, run, make):
@@ -87,7 +89,7 @@ def test_a_search_continues_after_a_kill_and_then_so_does_its_run(tiny, classes,
     assert finished.train().finished and finished.model.network.probe and len(made) == len(set(made))
     assert "--auto" in json.loads((first.output_path / "run.json").read_text())["command"]
     with pytest.raises(InputError, match="differs"):
-        Trainer(base, classes, AUTO | {"output_path": "whole", "fast": False}).train()
+        Trainer(base, classes, settings | {"output_path": "whole", "fast": False}).train()
 
 
 class Stopping(Callback):

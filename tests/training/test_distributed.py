@@ -13,6 +13,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from support.colours import shade_rows
 from support.ours import adapter, assert_close, metrics, write_rows
 from support.rows import ragged_rows, row
 from support.survival import (  # noqa: F401
@@ -86,6 +87,22 @@ def test_several_ranks_give_one_ranks_losses(runs, size):
         assert record(f"rank0/{name}")["ranks"] == size
     assert [line["step"] for line in metrics("rank0/poisoned", "skipped_rows")] == [2]
     assert not any(list(Path(f"rank{rank}").iterdir()) for rank in range(1, size))
+
+
+@pytest.mark.slow
+def test_several_ranks_make_one_ranks_choices_and_write_its_probe(runs):
+    shades = {"data": str(Path(write_rows(shade_rows(range(24)))).resolve()), "batch_size": 4}
+    jobs = [
+        {"flags": runs.flags(output_path="probed", iters=3, probe=True, augment=True, fast=True, **shades)},
+        {"flags": runs.flags(output_path="auto", iters=40, auto=True, learning_rate=1e-5, **shades)},
+    ]
+    assert exit_codes(jobs) == [[0, 0]]
+    os.rename("rank0", "alone")
+    assert exit_codes(jobs, 2) == [[0, 0]] * 2
+    assert record("rank0/auto")["auto"]["trials"]
+    assert record("rank0/auto")["auto"]["settings"] == record("alone/auto")["auto"]["settings"]
+    for name in ("probed", "auto"):
+        assert_same_losses(f"rank0/{name}", f"alone/{name}")
 
 
 def test_ranks_start_stop_and_refuse_together(runs):
