@@ -59,7 +59,7 @@ def with_first_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {
         name: value for name, value in (("epochs", 3), ("batch_size", 4)) if identity[name] == value
     }
-    if identity["learning_rate"] is None:
+    if identity["learning_rate"] is None and identity["algorithm"] in _FIRST_RATES:
         is_full = not tuning.startswith(("lora", "dora"))  # which a starting adapter may have decided
         values["learning_rate"] = _FIRST_RATES[identity["algorithm"]][is_full]
     if identity["algorithm"] == "sft":

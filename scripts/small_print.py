@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 EACH = {"train": 40, "test": 40}
-SIZE, SMALL = (1024, 512), 13  # pixels
+SIZE, SMALL = (1024, 512), 10  # pixels
 GOODS = ("bolts", "brackets", "cable", "clamps", "filters", "gaskets", "hinges", "hose", "rivets", "valves", "washers")
 
 

@@ -7,12 +7,10 @@ from typing import Any
 from ..config import DEFAULT_MAX_IMAGE_TOKENS
 from ..errors import InputError
 from ..loader import LoadedModel, ModelSpec, load_model, load_sharing
-from ..options import flag
 from ..runs.record import CONTINUE, RunRecord
 from ..system.console import duration, say
 from ..system.files import RECORD_FILE
 from ..training import lifecycle
-from ..training.defaults import CHOSEN_BY_AUTO
 from ..training.distributed import START_PATIENCE
 from ..training.setup import Run
 from .budget import TRIAL_SHARE
@@ -21,16 +19,25 @@ from .choices import choose_settings, start_method
 from .search import Search
 from .trials import Trial, Trials
 
+NAMES = {
+    "max_image_tokens": "picture size",
+    "probe": "a written probe",
+    "augment": "views",
+    "fast": "fast or exact training",
+    "learning_rate": "rate",
+    "epochs": "length",
+}
+
 
 def announcement(candidates: Candidates) -> list[str]:
     """Says what --auto will choose, and how long all of it will take."""
-    first, names = candidates.first, ", ".join(map(flag, candidates.open))
+    first, names = candidates.first, ", ".join(NAMES[setting] for setting in candidates.open)
     if not candidates.open:
         reason = (
             "they were given" if first.loss.objective.is_supervised else f"trials cannot judge {first.config.algorithm}"
         )
         whole = f"The run takes about {duration(first.timing.remaining())}."
-        return [f"Chooses none of {', '.join(map(flag, CHOSEN_BY_AUTO))}, since {reason}. {whole}"]
+        return [f"Chooses none of these, since {reason}: {', '.join(NAMES.values())}. {whole}"]
     search = Search(candidates, Trials(first, load_model))
     start_method(search)
     sizes = candidates.larger_sizes() if "max_image_tokens" in candidates.open else []
@@ -44,7 +51,7 @@ def announcement(candidates: Candidates) -> list[str]:
 
     time = f"About {seconds(search.run)} with the trials"
     time += f", or {seconds(largest)} if the pictures need {largest.spec.max_image_tokens:,} tokens" * bool(sizes)
-    return [f"Chooses {names} by short trials. The lines above are where it starts from.", f"{time}."]
+    return [f"Chooses these by short trials: {names}. The lines above are where it starts from.", f"{time}."]
 
 
 def chosen_run(

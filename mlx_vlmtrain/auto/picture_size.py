@@ -75,6 +75,6 @@ def _judge(search: Search, larger: Run, taught: Run, reference: Trial | None) ->
         return Finding(evidence, looks_further=may_be_illegible and shrinks_pictures(larger))
 
     # With no trial, pictures are not shrunk far, nor at all below the default if the task may need their detail.
-    if is_shrunk and size <= (DEFAULT_MAX_IMAGE_TOKENS if may_be_illegible else MIDDLE_SIZE):
+    if is_shrunk and size <= (MIDDLE_SIZE if search.has_classes and not may_be_illegible else DEFAULT_MAX_IMAGE_TOKENS):
         return Finding(f"No trial that is worth its time could show that {own} are enough.", takes_larger=True)
     return Finding(f"A trial of {size:,} tokens would cost more than the run.")

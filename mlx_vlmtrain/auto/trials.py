@@ -259,7 +259,10 @@ def _set_aside(run: Run) -> list[list[int]]:
     train = run.splits.train
     sources = [[train[row] for row in part.train.rows] for part in run.splits.parts]
     share, seed = min(SET_ASIDE_SHARE, MOST_SET_ASIDE / len(train)), run.config.seed + 1
-    held = hold_out(sources, share, seed, TrainedOn(), any(part.is_classes for part in run.splits.parts))
+    for drawn in np.linspace(share, 2 * share, 6):  # a draw meets its share only on average, and may fall far short
+        held = hold_out(sources, drawn, seed, TrainedOn(), any(part.is_classes for part in run.splits.parts))
+        if len(held) >= 0.9 * share * len(train):
+            break
     rows = [row for row in np.random.default_rng(seed).permutation(len(train)).tolist() if train[row] in held]
     groups = [[rows[index] for index in group] for group in linked([files_of(train[row]) for row in rows])]
     return groups if len(groups) >= FEWEST_SCORED else []

@@ -27,6 +27,7 @@ def idle_settings(
     of_others = {name for kind in OBJECTIVES.values() for name in kind.settings}.difference(objective.settings)
     has_videos = any(image.is_video for row in (*splits.train, *splits.validation) for image in row.images)
     has_guesses = any(example.conversation.is_unchecked for example in splits.data.examples)
+    is_scored = config.metric_for_best_model == "score"
     # The settings, whether they are idle, and why.
     rules = [
         (["vision_learning_rate"], "tower" not in trained, "without --train-vision"),
@@ -37,7 +38,8 @@ def idle_settings(
         (["epsilon", "epsilon_high"], objective.passes == 1, "while --ppo-epochs is 1"),
         (["epochs"], config.iters is not None, "beside --iters"),
         (["cache_dir", "cache_size_gb"], not config.cache, "with --no-cache"),
-        (["steps_per_eval", "metric_for_best_model"], not splits.validation, "with no validation rows"),
+        (["steps_per_eval"], not splits.validation, "with no validation rows"),
+        (["metric_for_best_model"], is_scored and not splits.validation, "with no validation rows"),
         (["augment"], all(image.is_video for row in splits.train for image in row.images), "with no still pictures"),
         (["fast"], not any(example.images for example in splits.train), "since no row has an image"),
         (["video_fps", "max_video_tokens"], not has_videos, "since no row has a video"),

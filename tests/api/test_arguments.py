@@ -16,7 +16,7 @@ PAIR = {"image": ROWS[0]["images"][0], "question": "Colour?", "chosen": "red", "
 MISUSES = {
     "TrainConfig(epoch=2)": "Did you mean epochs?",
     "TrainConfig(2)": "positional",
-    "TrainConfig(epochs=None)": "epochs must be a whole number",
+    "TrainConfig(seed=None)": "seed must be a whole number",
     "Trainer(folder)": "missing a required argument: 'data'",
     "Trainer(rows, folder)": "model must be text or a path",
     "Trainer(model, rows)": "save_adapter",

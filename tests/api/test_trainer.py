@@ -20,7 +20,6 @@ from mlx_vlmtrain import Collator, InputError, TrainConfig, Trainer, load
 from mlx_vlmtrain.adapters.tuning import trained_tensors
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.memory.planning import MemoryPlan
-from mlx_vlmtrain.objectives.sft import SFTLoss
 from mlx_vlmtrain.training import optimizer
 from mlx_vlmtrain.training.optimizer import Schedule
 
@@ -119,7 +118,7 @@ def test_every_row_trains_once_an_epoch_and_validation_ends_the_run(tiny):
     ],
 )
 def test_the_schedule_counts_updates_and_reaches_its_floor(shape, expected):
-    schedule = Schedule(TrainConfig(learning_rate=1, warmup_steps=2, lr_schedule=shape), SFTLoss, "lora", 6)
+    schedule = Schedule(TrainConfig(learning_rate=1, warmup_steps=2, lr_schedule=shape), "lora", 6)
     assert [schedule.rates(step)["main"] for step in range(1, 7)] == pytest.approx(expected)
 
 

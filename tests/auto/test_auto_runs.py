@@ -131,6 +131,6 @@ def test_what_is_given_is_not_searched(tiny, classes):
 def test_another_algorithm_is_told_what_is_not_chosen(tiny):
     pairs = [{"image": picture(56, 56, n), "prompt": "Colour?", "chosen": "red", "rejected": "blue"} for n in range(2)]
     trainer = Trainer(tiny("qwen2_vl"), pairs, AUTO | {"algorithm": "dpo"})
-    assert "Chooses none of max_image_tokens" in trainer.check().auto[0]
+    assert "none of these, since trials cannot judge dpo: picture size" in trainer.check().auto[0]
     assert trainer.train().step == 3 and trainer.config.max_image_tokens == 1280
     assert all("dpo" in choice["reason"] for choice in choices_of().values())

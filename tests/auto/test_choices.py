@@ -12,13 +12,16 @@ from mlx_vlmtrain.auto.search import Search
 from mlx_vlmtrain.auto.trials import Trial, Trials
 from mlx_vlmtrain.kernels import device
 from mlx_vlmtrain.loader import load_model
+from mlx_vlmtrain.training import timing
 
 
 @pytest.fixture
 def search(tiny, monkeypatch):
     """Searches among 48 large pictures to read. `score` gives the share that a run's settings get right."""
-    rows = [row([Image.new("RGB", (1008, 1008), (n, 0, 0)), "Date?"], f"{n}") for n in range(48)]
+    rows = [row([Image.new("RGB", (1008, 1008), (n, 0, 0)), "Date?"], f"{n}") for n in range(56)]
     monkeypatch.setattr(device, "product_speed", lambda dtype: 1e8)
+    # A tiny tower's time is all attention. A real one's grows about as its tokens do.
+    monkeypatch.setattr(timing._Operations, "tower", lambda self, image: 2e6 * image.geometry.tokens)
 
     def search(score, training_loss=lambda config, step: 1 / step, as_frozen=1.0, **given):
         def loss(config):
@@ -38,8 +41,8 @@ def search(tiny, monkeypatch):
 
         monkeypatch.setattr(Trials, "_train", train)
         monkeypatch.setattr(Trials, "_score", scored)
-        settings = {"auto": True, "val_fraction": 0, "metric_for_best_model": "score", **given}
-        candidates = Trainer(tiny("qwen2_vl"), rows, settings)._candidates
+        settings = {"auto": True, **given}
+        candidates = Trainer(tiny("qwen2_vl"), rows[:48], settings, val_data=rows[48:])._candidates
         choose_settings(search := Search(candidates, Trials(candidates.first, None)))
         return search
 
@@ -57,7 +60,7 @@ def search(tiny, monkeypatch):
     ],
 )
 def test_it_takes_the_smallest_picture_that_is_no_worse_at_under_twice_the_cost(search, scores, chosen):
-    found = search(lambda config: scores[config.max_image_tokens])
+    found = search(lambda config: scores[min(config.max_image_tokens, 1280)])
     assert found.settings["max_image_tokens"] == chosen, found.choices["max_image_tokens"].reason
     plain = Cost.of(found.run.timing, found.run.data.steps)
     assert 0 < sum(cost.computing for _, cost in found.budget.spent.values()) < plain.computing

@@ -125,7 +125,7 @@ def test_the_summary(model, capsys):
     arguments = (model, write_rows(rows), "--max-image-tokens", 100, "--batch-size", 2)
     found = summary(capsys, *arguments)
     counts = ("rows", "validation_rows", "skipped_rows", "images", "images_over_budget", "updates")
-    assert [found[key] for key in counts] == [3, 0, 0, 2, 1, 6]
+    assert [found[key] for key in counts] == [3, 0, 0, 2, 1, 20]
     assert (found["image_tokens"]["min"], found["image_tokens"]["max"]) == (6, 100)
     assert found["length"]["max"] - found["length"]["min"] == 102
     assert found["target_share"] == pytest.approx(8 / sum(found["length"][key] for key in ("min", "median", "max")))

@@ -66,6 +66,7 @@ def test_a_run_is_scored_and_compared_after_its_labels_are_corrected(tiny, first
 
 def test_early_stopping_leaves_the_best_adapter_in_the_runs_folder(tiny):
     settings = {"val_data": write_table(range(8, 12), "val.csv", wrong=range(12)), "steps_per_eval": 1}
+    settings["metric_for_best_model"] = "loss"
     result = train(tiny("qwen2_vl"), write_table(range(8)), iters=40, learning_rate=0.05, early_stopping=2, **settings)
     losses = [line["val_loss"] for line in metrics("run", "val_loss")]
     assert json.loads(Path("run/run.json").read_text())["status"] == "stopped early" and losses[-1] > min(losses)

@@ -67,8 +67,10 @@ def test_every_documented_name_signature_flag_and_key_remains():
     # A default of None leaves a setting to the run, so what has to stay is the value that a run then uses.
     trainer = Trainer("model", release_runs.rows(), val_data=release_runs.rows()[:1])
     used = usual_settings(trainer.config) | {"beta": trainer._run.loss.objective.beta}
+    used["epochs"] = Trainer("model", release_runs.rows(), {"algorithm": "grpo"}).config.epochs  # sft's has a rule
+    had_values = {name for name, value in usual_settings().items() if value is not None} | {"epochs", "batch_size"}
     for parameter in now["calls"]["TrainConfig"]:
-        if getattr(TrainConfig(), parameter[0]) is None and usual_settings()[parameter[0]] is not None:
+        if getattr(TrainConfig(), parameter[0]) is None and parameter[0] in had_values:
             parameter[2] = repr(used[parameter[0]])
     for release in RELEASES:
         assert_still_there(json.loads((release / "surface.json").read_text()), now)

@@ -61,7 +61,14 @@ def test_a_finished_run_has_scores_and_a_gallery(tiny):
     result = trainer.train()
     page, scores = Page(), result.evaluation
     assert result.report == Path("run/report.html") and "run/report.html" in str(result)
-    assert page.charts == ["Loss", "Learning rate", "Gradient norm", "Tokens a second", "Memory, GB"]
+    assert page.charts == [
+        "Loss",
+        "Validation score",
+        "Learning rate",
+        "Gradient norm",
+        "Tokens a second",
+        "Memory, GB",
+    ]
     assert all(text in page.text for text in (MARKUP, scores.verdict, "--lora-rank 4", "4 to train on", "weight_decay"))
     assert f"{scores.tuned['loss']:.3f}" in page.text and len(page.images) == 2
     worst = sorted(scores.predictions, key=lambda item: (-item.score("tuned", "cer"), -item.score("tuned", "loss")))

@@ -159,9 +159,9 @@ def test_a_file_that_is_not_ours_is_not_overwritten(runs, name, text):
 def test_a_later_format_is_refused_and_left_alone(runs, name):
     pause(runs, 2)
     file = Path("run", name)
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
     before = files("run")
-    with pytest.raises(InputError, match="format version 2"):
+    with pytest.raises(InputError, match="format version 3"):
         runs.trainer().train()
     assert files("run") == before
 
