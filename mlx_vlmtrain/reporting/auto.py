@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..auto.lifecycle import NAMES
 from ..auto.trials import Trial
 from ..options import flag
 from ..runs.record import RunRecord
@@ -12,14 +13,14 @@ from .charts import History
 
 
 def choice_lines(auto: dict[str, Any]) -> list[tuple[str, str]]:
-    """Returns each choice as its flag and its reason."""
+    """Returns each choice as its flag, or its name if it was not chosen, and its reason."""
     return [(_as_flag(choice["setting"], choice["value"]), choice["reason"]) for choice in auto.get("choices", ())]
 
 
 def _as_flag(setting: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag(setting if value else f"no_{setting}")
-    return flag(setting) if value is None else f"{flag(setting)} {value:g}"
+    return NAMES[setting] if value is None else f"{flag(setting)} {value:g}"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from .workspace import Workspace
 
 ONE_TILE = {"max_image_tokens": 64, "fast": True}
 FIXED = {"epochs": 3, "batch_size": 4, "learning_rate": 5e-4, "metric_for_best_model": "loss"}
+SMOLVLM_500M, DOCLING = {"model": "HuggingFaceTB/SmolVLM-500M-Instruct"}, {"model": "ibm-granite/granite-docling-258M"}
 RECIPES: dict[str, dict[str, Any] | None] = {
     "base": None,
     "old defaults": ONE_TILE | FIXED,
@@ -26,16 +27,22 @@ RECIPES: dict[str, dict[str, Any] | None] = {
     "320 tokens": ONE_TILE | {"max_image_tokens": 320},
     "1280 tokens": ONE_TILE | {"max_image_tokens": 1280},
     "exact": ONE_TILE | {"fast": False},
+    "500M, old defaults": ONE_TILE | FIXED | SMOLVLM_500M,
+    "500M": ONE_TILE | SMOLVLM_500M,
+    "docling, old defaults": ONE_TILE | FIXED | DOCLING,
+    "docling": ONE_TILE | DOCLING,
+    "docling, exact": ONE_TILE | DOCLING | {"fast": False},
 }
-# The seeds of each recipe. Those beyond the first four recipes are only run with --thorough.
+# How many seeds each recipe gets on each task, and what --thorough adds.
 CHEAP = {"base": 1, "old defaults": 3, "new defaults": 3, "--auto": 1}
 COSTLY = dict.fromkeys(CHEAP, 1)
-SEEDS = {"fruit": CHEAP, "digits": CHEAP, "print": COSTLY, "cells": COSTLY}
+SEEDS = {"fruit": CHEAP, "digits": CHEAP, "print": COSTLY, "cells": COSTLY, "boxes": {}}
 THOROUGH = {
     "fruit": {"--auto": 3, "--probe": 3},
-    "digits": {"--auto": 3, "--probe": 3},
+    "digits": {"--auto": 3, "--probe": 3, "500M, old defaults": 1, "500M": 1},
     "print": {"320 tokens": 1, "1280 tokens": 1},
-    "cells": {"new defaults": 3, "exact": 3},
+    "cells": {},
+    "boxes": {"docling": 3, "docling, exact": 3, "docling, old defaults": 1},
 }
 NAMES = tuple(f"quality-{task}" for task in SEEDS)
 DRAWN = ("digits", "print")
@@ -44,15 +51,17 @@ METHOD = """\
 The published SmolVLM-256M, on each task's test pictures: exact match, or for cells the F1 of boxes at IoU 0.5. A cell
 has the mean, each seed's score, and the minutes of `train()` outside the vision tower, which is the time with warm
 features. All but `--auto` have `--fast --max-image-tokens 64`, unless their name says otherwise. The old defaults are
-3 epochs at 5e-4. The probe is the one that the runs with the new defaults report."""
+3 epochs at 5e-4. The probe is the one that the runs with the new defaults report. "Boxes" is cells with a quarter of
+its training pictures held out, so that what is chosen on it does not touch the test pictures."""
 
 
 def measure(task: str, recipe: str, seed: int, tasks: Path | None, workspace: Workspace) -> Result:
     folder = workspace.fresh_folder(_name(task, recipe, seed))
     settings = RECIPES[recipe]
     config = (settings or ONE_TILE) | {"seed": seed, "cache_dir": str(workspace.root / "cache")}
+    model = config.pop("model", workspace.sources["smolvlm"])
     source = workspace.root / "data" if task in DRAWN else tasks
-    arguments = [task, str(source), workspace.sources["smolvlm"], json.dumps(config), str(folder)]
+    arguments = [task, str(source), model, json.dumps(config), str(folder)]
     run_module(["benchmarks.quality_run", *arguments, *["--base"] * (not settings)], folder / "log.txt", threads=1)
     return json.loads((folder / "result.json").read_text())
 
@@ -60,7 +69,7 @@ def measure(task: str, recipe: str, seed: int, tasks: Path | None, workspace: Wo
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:
     def run_task(task: str) -> bool:
         if task not in DRAWN and not args.tasks:
-            raise SystemExit(f"quality-{task} needs --tasks, the folder that holds {task}/. See docs/quality.md.")
+            raise SystemExit(f"quality-{task} needs --tasks, the folder that holds its pictures. See docs/quality.md.")
         seeds = SEEDS[task] | (THOROUGH[task] if args.thorough else {})
         parts = {
             _name(task, recipe, seed): partial(measure, task, recipe, seed, args.tasks)
@@ -95,7 +104,7 @@ def report(workspace: Workspace) -> str:
 
 
 def _name(task: str, recipe: str, seed: int) -> str:
-    return f"quality-{task}.{recipe.strip('-').replace(' ', '-')}.{seed}"
+    return f"quality-{task}.{recipe.strip('-').replace(',', '').replace(' ', '-')}.{seed}"
 
 
 def _cell(results: list[Result], key: str = "score") -> str:

@@ -23,11 +23,12 @@ from mlx_vlmtrain.models.feature_store import open_store
 from mlx_vlmtrain.models.features import Features
 
 # Each task's training data and test data, within its folder, and the settings that read them.
-TASKS: dict[str, tuple[str, str, dict[str, Any]]] = {
+TASKS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "fruit": ("train", "test", {"prompt": "Which kind is this?"}),
     "digits": ("train", "val", {"prompt": "Which digit is this?"}),
     "print": ("train.csv", "test.csv", {}),
     "cells": ("train.csv", "test.csv", {}),
+    "boxes": ("train.csv", None, {"val_fraction": 0.25}),
 }
 WRITERS = {"digits": write_digits, "print": write_small_print}
 
@@ -43,9 +44,14 @@ def timed_training(trainer: Trainer) -> dict[str, Any]:
         return encoded
 
     Features._encode, started = timed, time.monotonic()  # type: ignore[method-assign]
-    auto = trainer.train().auto
+    run = trainer.train()
     result = {"seconds": time.monotonic() - started - sum(tower), "tower_seconds": sum(tower)}
-    return result | ({"ratio": auto.ratio(), "chosen": " ".join(flag for flag, _ in auto.choices())} if auto else {})
+    if run.auto:
+        result |= {
+            "ratio": run.auto.ratio(),
+            "chosen": " ".join(flag for flag, _ in run.auto.choices() if flag.startswith("--")),
+        }
+    return result | {"score": run.val_score, "val_loss": run.val_loss}
 
 
 def test_scores(model: LoadedModel, test: Path, settings: dict[str, Any], run: Path) -> dict[str, float]:
@@ -72,7 +78,11 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--base", action="store_true")
     args = parser.parse_args()
-    root, (train, test, reading), output = args.tasks / args.task, TASKS[args.task], args.folder / "output"
+    root, (train, test, reading), output = (
+        args.tasks / args.task.replace("boxes", "cells"),
+        TASKS[args.task],
+        args.folder / "output",
+    )
     if args.task in WRITERS:
         WRITERS[args.task](root)
     if args.base:
@@ -80,5 +90,6 @@ if __name__ == "__main__":
     else:
         trainer = Trainer(args.model, root / train, args.config | reading | {"output_path": output, "report_rows": 0})
         result, model = timed_training(trainer), trainer.model
-    result |= test_scores(loaded_of(model), root / test, reading | {"cache_dir": args.config["cache_dir"]}, output)
+    if test:
+        result |= test_scores(loaded_of(model), root / test, reading | {"cache_dir": args.config["cache_dir"]}, output)
     (args.folder / "result.json").write_text(json.dumps(result))
