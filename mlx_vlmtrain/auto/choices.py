@@ -12,7 +12,7 @@ from .trials import LIKELY
 FITTED = 0.05  # a training loss
 RATE_FACTORS = (1 / 3, 2)
 LEAST_SAVING = 0.2  # of time, for which --fast is worth being another method
-MOST_AUGMENTED_ROWS = 300
+FEW_ROWS = 300
 LONGEST_DOUBLED = 1000  # updates
 NO_TRIAL = "The default. There are too few rows, or too little time, for a trial of it."
 
@@ -42,44 +42,53 @@ def start_method(search: Search) -> None:
     if not search.is_open("fast"):
         return
     if not (search.run.other_timing and search.run_with(fast=True)):
-        search.choose("fast", False, "--fast cannot be used with these settings and rows.")
+        search.choose("fast", False, "Fast training cannot be used with these settings and rows.")
     elif search.has_boxes:
-        search.choose("fast", False, "--fast is not known to learn where things are as well as exact training.")
+        search.choose("fast", False, "Fast training is not known to learn where things are as well as exact training.")
     else:
         search.settings["fast"] = True
 
 
 def _choose_probe(search: Search) -> None:
+    """With few rows, a written probe and views have each been measured to beat plain tuning, but not to add up."""
     run = search.run
     if obstacle := obstacle_to_writing(run.spec, run.splits, run.loss.objective):
         return search.leave("probe", f"Not used, since {obstacle}.")
-    # A probe needs no updates, so it would beat any short trial. It has to beat the longest that can be afforded.
+    # A probe needs no updates, so it would beat any short trial. It meets the longest that can be afforded.
     probe, reference = search.probe(run), search.trial(length=3) or search.trial(length=2) or search.trial()
     if not (reference and probe and reference.scores):
         return search.choose("probe", False, NO_TRIAL)
     updates = counted(len(reference.training_losses), "update")
     evidence = f"Beside a trial of {updates} without it, a linear probe has {probe.compared(reference)}."
-    search.choose("probe", probe.beats(reference, LIKELY), evidence)
+    if probe.beats(reference, LIKELY) or reference.beats(probe, LIKELY) or len(run.splits.train) > FEW_ROWS:
+        return search.choose("probe", probe.beats(reference, LIKELY), evidence)
+    has_views, reason = _case_for_views(search) if search.is_open("augment") else (run.config.augment, "")
+    tie = "views are used in its place." if has_views else f"with few rows and no views, it usually wins. {reason}"
+    search.choose("probe", not has_views, f"{evidence} That is too close to call, and {tie}".strip())
 
 
 def _choose_augmenting(search: Search) -> None:
+    search.choose("augment", *_case_for_views(search))
+
+
+def _case_for_views(search: Search) -> tuple[bool, str]:
     """Uses views where they have been measured to pay. Their gain comes too late in a run for a trial to show it."""
     run = search.run
-    if not search.has_classes or run.config.probe or len(run.splits.train) > MOST_AUGMENTED_ROWS:
-        return search.choose("augment", False, "Views have only paid for classes with few rows, and no written probe.")
+    if not search.has_classes or run.config.probe or len(run.splits.train) > FEW_ROWS:
+        return False, "Views have only paid for classes with few rows, and no written probe."
     augmented = search.run_with(augment=True)
     if not (augmented and run.config.cache and search.fits_in_time(augmented)):
-        return search.choose("augment", False, "Views need the cache, and the time to encode each.")
+        return False, "Views need the cache, and the time to encode each."
     if sum(augmented.cache_needs()) > run.config.cache_size_gb * GB:
-        return search.choose("augment", False, "The views would not fit in --cache-size-gb.")
+        return False, "The views would not fit in --cache-size-gb."
     plain = search.probe(run)
     viewed = plain and search.probe(augmented, plain.rows, on_views=True)
     if not (plain and viewed):
-        return search.choose("augment", False, NO_TRIAL)
+        return False, NO_TRIAL
     evidence = f"Shown views in place of the pictures, a linear probe has {viewed.compared(plain)}"
-    if plain.beats(viewed):
-        return search.choose("augment", False, f"{evidence}, so views may change the answer.")
-    search.choose("augment", True, f"Views pay for classes with few rows. {evidence}, so they keep the answer.")
+    if plain.beats(viewed, LIKELY):
+        return False, f"{evidence}, so views may change the answer."
+    return True, f"Views pay for classes with few rows. {evidence}, so they keep the answer."
 
 
 def _choose_method(search: Search) -> None:
@@ -91,17 +100,19 @@ def _choose_method(search: Search) -> None:
     )
     may_be_exact = search.fits_in_time(exact) or not search.fits_in_time(run)
     if may_be_exact and _seconds_of_fast(run) > (1 - LEAST_SAVING) * exact.timing.remaining():
-        return search.choose("fast", False, "--fast would save little time here.")
+        return search.choose("fast", False, "Fast training would save little time here.")
     reference = search.trial()
     if reference is None or reference.loss is None or reference.frozen_prefix_loss is None:
         is_late = not search.fits_in_time(exact)
         return search.choose("fast", is_late, times if is_late else NO_TRIAL)
-    gap = f"A trial's loss is {reference.loss:.2f} as served, and {reference.frozen_prefix_loss:.2f} as --fast sees it."
+    gap = f"A fast trial's loss is {reference.loss:.2f} as served, and {reference.frozen_prefix_loss:.2f} as trained."
     if has_fast_gap(reference.loss, reference.frozen_prefix_loss):
         return search.choose("fast", False, gap)
     if rival := search.trial(exact):
         evidence = "diverged" if rival.is_dropped else f"has {rival.compared(reference)}"
-        return search.choose("fast", not rival.beats(reference), f"Beside --fast, an exact trial {evidence}. {times}")
+        return search.choose(
+            "fast", not rival.beats(reference), f"Beside a fast one, an exact trial {evidence}. {times}"
+        )
     search.choose("fast", True, f"{gap} {times}")
 
 
@@ -161,4 +172,4 @@ def _length_by_trials(search: Search) -> tuple[int, str]:
                 f"Twice the default, since the task is slow to learn: at twice a trial's {updates}, the training loss "
                 f"only goes from {loss:.2f} to {longer.final_training_loss:.2f}, and the score is {longer.score:.2f}."
             )
-    return epochs, f"The default. In {updates}, a trial reaches a training loss of {loss:.2f}, and {reference.outcome}."
+    return epochs, f"The default. After {updates}, a trial has a training loss of {loss:.2f} ({reference.outcome})."

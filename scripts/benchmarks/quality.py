@@ -42,7 +42,7 @@ THOROUGH = {
     "digits": {"--auto": 3, "--probe": 3, "500M, old defaults": 1, "500M": 1},
     "print": {"320 tokens": 1, "1280 tokens": 1},
     "cells": {},
-    "boxes": {"docling": 3, "docling, exact": 3, "docling, old defaults": 1},
+    "boxes": {"new defaults": 3, "exact": 3, "docling": 1},
 }
 NAMES = tuple(f"quality-{task}" for task in SEEDS)
 DRAWN = ("digits", "print")
