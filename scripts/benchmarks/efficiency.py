@@ -58,7 +58,7 @@ def growth(workspace: Workspace) -> Result:
 def grouping(workspace: Workspace) -> Result:
     data = write(workspace, "questions", tag_rows(workspace, range(12), 4))
     held_out = write(workspace, "held-out", tag_rows(workspace, range(12, 20), 4))
-    common = f"--epochs 2 --steps-per-eval 100 --val-data {held_out}"
+    common = f"--epochs 2 --learning-rate 5e-4 --metric-for-best-model loss --steps-per-eval 100 --val-data {held_out}"
     return {
         flag: [
             train(workspace, "grouping", workspace.model("smolvlm"), data, f"{common} {flag} --seed {s}") for s in SEEDS

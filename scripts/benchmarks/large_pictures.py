@@ -39,7 +39,11 @@ def measure(workspace: Workspace) -> Result:
         return read_run(folder / name) | {"usage": asdict(usage)}
 
     forward = run_module(["benchmarks.forward_pass", str(model), str(data)], folder / "forward.txt")
-    return {"forward": asdict(forward), "fast": train("fast", "--fast"), "exact": train("exact", "--epochs", "1")}
+    return {
+        "forward": asdict(forward),
+        "fast": train("fast", "--fast", "--epochs", "3"),
+        "exact": train("exact", "--epochs", "1"),
+    }
 
 
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:
