@@ -31,7 +31,6 @@ RECIPES: dict[str, dict[str, Any] | None] = {
     "500M": ONE_TILE | SMOLVLM_500M,
     "docling, old defaults": ONE_TILE | FIXED | DOCLING,
     "docling": ONE_TILE | DOCLING,
-    "docling, exact": ONE_TILE | DOCLING | {"fast": False},
 }
 # How many seeds each recipe gets on each task, and what --thorough adds.
 CHEAP = {"base": 1, "old defaults": 3, "new defaults": 3, "--auto": 1}
@@ -39,10 +38,10 @@ COSTLY = dict.fromkeys(CHEAP, 1)
 SEEDS = {"fruit": CHEAP, "digits": CHEAP, "print": COSTLY, "cells": COSTLY, "boxes": {}}
 THOROUGH = {
     "fruit": {"--auto": 3, "--probe": 3},
-    "digits": {"--auto": 3, "--probe": 3, "500M, old defaults": 1, "500M": 1},
+    "digits": {"--auto": 3, "--probe": 3, "500M, old defaults": 1, "500M": 1, "docling, old defaults": 1, "docling": 1},
     "print": {"320 tokens": 1, "1280 tokens": 1},
     "cells": {},
-    "boxes": {"new defaults": 3, "exact": 3, "docling": 1},
+    "boxes": {"new defaults": 3, "exact": 3},
 }
 NAMES = tuple(f"quality-{task}" for task in SEEDS)
 DRAWN = ("digits", "print")
@@ -52,7 +51,8 @@ The published SmolVLM-256M, on each task's test pictures: exact match, or for ce
 has the mean, each seed's score, and the minutes of `train()` outside the vision tower, which is the time with warm
 features. All but `--auto` have `--fast --max-image-tokens 64`, unless their name says otherwise. The old defaults are
 3 epochs at 5e-4. The probe is the one that the runs with the new defaults report. "Boxes" is cells with a quarter of
-its training pictures held out, so that what is chosen on it does not touch the test pictures."""
+its training pictures held out, so that what is chosen on it does not touch the test pictures. "Other
+questions" are 20 about a word on a coloured ground, which have nothing to do with the task."""
 
 
 def measure(task: str, recipe: str, seed: int, tasks: Path | None, workspace: Workspace) -> Result:
@@ -98,9 +98,15 @@ def report(workspace: Workspace) -> str:
         for task in tasks
         for seed, result in enumerate(results(task, "--auto"))
     ]
+    kept = [[recipe, *(_cell(results(task, recipe), "other_answers") for task in tasks)] for recipe in RECIPES]
     header = ["task", "seed", "`--auto` chose", "times a plain run", "minutes in the tower"]
+    parts = [_measured(["", *tasks], rows), _measured(header, choices), _measured(["other questions", *tasks], kept)]
+    return "\n\n".join(filter(None, ["## Quality", METHOD, *parts]))
+
+
+def _measured(header: list[str], rows: list[list[str]]) -> str:
     shown = [row for row in rows if set(row[1:]) != {MISSING}]
-    return "\n\n".join(["## Quality", METHOD, table(["", *tasks], shown), *[table(header, choices)] * bool(choices)])
+    return table(header, shown) if shown else ""
 
 
 def _name(task: str, recipe: str, seed: int) -> str:

@@ -11,12 +11,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from digits import write_digits
-from small_print import write_small_print
+from PIL import Image, ImageDraw, ImageFont
+from small_print import GOODS, write_small_print
 
 from mlx_vlmtrain import Trainer, load
 from mlx_vlmtrain.api.model import loaded_of
 from mlx_vlmtrain.evaluation.held_out import held_out, untrained
 from mlx_vlmtrain.evaluation.linear_probe import LinearProbe, label_of, projected
+from mlx_vlmtrain.evaluation.scoring import EvalOptions, predictions_of
 from mlx_vlmtrain.evaluation.task_score import TaskScorer
 from mlx_vlmtrain.loader import LoadedModel
 from mlx_vlmtrain.models.feature_store import open_store
@@ -31,6 +33,7 @@ TASKS: dict[str, tuple[str, str | None, dict[str, Any]]] = {
     "boxes": ("train.csv", None, {"val_fraction": 0.25}),
 }
 WRITERS = {"digits": write_digits, "print": write_small_print}
+COLOURS = ("red", "green", "blue", "yellow", "pink")
 
 
 def timed_training(trainer: Trainer) -> dict[str, Any]:
@@ -69,6 +72,19 @@ def test_scores(model: LoadedModel, test: Path, settings: dict[str, Any], run: P
     return scores
 
 
+def other_answers(model: LoadedModel, cache_dir: str) -> float:
+    """Returns the share of 20 easy questions, none of them about the task, whose answer names the right word."""
+    rows = []
+    for word, colour in zip(GOODS, COLOURS * 2):
+        image = Image.new("RGB", (512, 512), colour)
+        ImageDraw.Draw(image).text((256, 256), word, "black", ImageFont.load_default(90), anchor="mm")
+        for question, answer in (("What word is written?", word), ("What color is the background?", colour)):
+            rows.append({"image": image, "question": question, "answer": answer})
+    asked = held_out(model.spec, rows, {"cache_dir": cache_dir})
+    found = predictions_of(model, asked.examples, asked.config, EvalOptions(max_tokens=12), ["tuned"])
+    return float(np.mean([row.references[0] in row.answers["tuned"].lower() for row in found]))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("task", choices=TASKS)
@@ -92,4 +108,6 @@ if __name__ == "__main__":
         result, model = timed_training(trainer), trainer.model
     if test:
         result |= test_scores(loaded_of(model), root / test, reading | {"cache_dir": args.config["cache_dir"]}, output)
+    if args.task in ("digits", "fruit"):
+        result["other_answers"] = other_answers(loaded_of(model), args.config["cache_dir"])
     (args.folder / "result.json").write_text(json.dumps(result))
