@@ -118,6 +118,9 @@ class TrainConfig:
         "sft",
         "sft learns from answers; dpo, orpo and reward (for a reward model) from pairs; grpo and ppo from rewards",
         choices=ALGORITHMS)
+    label_smoothing: float | None = objective(
+        None, "share of each answer's probability that sft leaves to other tokens (0.05 for classes, else 0)",
+        least=0, below=1, usual=0.0)
     beta: float | None = objective(
         None, "DPO's temperature, or the weight of ORPO's odds or of the KL term; 0 for grpo",
         least=0, usual=DEFAULT_BETA)

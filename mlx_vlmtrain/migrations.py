@@ -63,7 +63,7 @@ def with_first_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
         is_full = not tuning.startswith(("lora", "dora"))  # which a starting adapter may have decided
         values["learning_rate"] = _FIRST_RATES[identity["algorithm"]][is_full]
     if identity["algorithm"] == "sft":
-        values["metric_for_best_model"] = "loss"
+        values |= {"metric_for_best_model": "loss", "label_smoothing": 0.0}
     return {"identity": identity | values, "config": record["config"] | values, "defaulted": list(values)}
 
 

@@ -28,10 +28,15 @@ RIDGE = 0.1  # of the features' mean variance
 FeaturesOf = Callable[[Engine, Sequence[PlacedImage]], mx.array]
 
 
+def are_classes(examples: Sequence[Example], classes: Sequence[str]) -> bool:
+    """Tells whether every row's answer is one of these classes, of which there are several."""
+    return len(classes) > 1 and set(classes).issuperset(label for row in examples for label in row.conversation.labels)
+
+
 def obstacle_to_probe(examples: Sequence[Example], classes: Sequence[str]) -> str | None:
     """Returns why a picture alone cannot give these rows' answers, if it cannot."""
     rows = [example.conversation for example in examples]
-    if len(classes) < 2 or not set(classes).issuperset(label for row in rows for label in row.labels):
+    if not are_classes(examples, classes):
         return "the answers are not a few labels that recur"
     if not all(example.images for example in examples):
         return "some rows have no picture"

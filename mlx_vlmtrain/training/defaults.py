@@ -19,12 +19,13 @@ FEWEST_EPOCHS, MOST_EPOCHS = 3, 10
 SMALLEST_BATCH = 4
 MOST_RATE = 2e-3  # the highest that has been tried on a published model
 LONG_RUN = 1000  # updates, from which on a run gets the rule's own rate
+CLASS_SMOOTHING = 0.05  # half the usual 0.1, since it is also how often a sampled answer goes astray
 CHOSEN_BY_AUTO = ("max_image_tokens", "probe", "augment", "fast", "learning_rate", "epochs")
 SMALLEST_SIZE = 64  # tokens of a picture, from which --auto starts
 
 
 def default_settings(
-    config: TrainConfig, objective: Objective, tuning: Tuning, rows: int, width: int, can_score: bool
+    config: TrainConfig, objective: Objective, tuning: Tuning, rows: int, width: int, can_score: bool, are_classes: bool
 ) -> dict[str, Any]:
     """Returns a value for each of these settings that `config` leaves to the run. `rows` are those of one epoch."""
     adapter_rate, full_rate = objective.learning_rates
@@ -37,6 +38,8 @@ def default_settings(
             updates_per_epoch = math.ceil(rows / (config.batch_size or values["batch_size"]))
             steps = config.iters or (config.epochs or values["epochs"]) * updates_per_epoch
             values["learning_rate"] = rate_for(rate, width, steps, alpha=tuning.scale * tuning.rank)
+    if "label_smoothing" in objective.settings:
+        values["label_smoothing"] = CLASS_SMOOTHING if are_classes else 0.0
     if config.iters:
         del values["epochs"]
     return {name: value for name, value in values.items() if getattr(config, name) is None}

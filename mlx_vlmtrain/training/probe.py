@@ -10,6 +10,7 @@ from ..adapters.probe_merging import merged_tensors
 from ..adapters.tuning import set_tensors
 from ..data.example import Example, PlacedImage
 from ..evaluation.linear_probe import (
+    RIDGE,
     FeaturesOf,
     LinearProbe,
     label_of,
@@ -64,7 +65,9 @@ class ProbeWriter:
         network, rows, group = self._engine.network, rows_to_fit(self._examples), self._group
         features_of = _Inside(self._engine) if network.is_probed_inside else projected
         samples = features_on_all_ranks(self._engine, rows, group, features_of)
-        probe = LinearProbe.fit(samples, list(map(label_of, rows)), Counter(map(label_of, self._examples)))
+        labels = list(map(label_of, rows))
+        probe = LinearProbe.fit(samples, labels, Counter(map(label_of, self._examples)))
+        probe = one_hot(probe, samples[:, 0], labels)
         self._probe = as_written(probe, samples, name_directions(network, rows, probe.classes))
         self._probe = WrittenProbe(**group.leaders_tensors(self._probe._asdict()))
         if self._is_merged:
@@ -82,7 +85,7 @@ class ProbeWriter:
 
 
 def name_directions(network: Network, examples: Sequence[Example], classes: Sequence[str]) -> np.ndarray:
-    """Returns (classes, width): the embedding of each class's name, less their mean, at unit length."""
+    """Returns (classes, width): unit directions, equally far apart, that are nearest to the names' embeddings."""
     answers = {label_of(example): example.sequences[-1] for example in examples}
     targets = [answers[name].ids[answers[name].is_target].tolist() for name in classes]
     common = set.intersection(*map(set, targets))  # such as the end of the turn
@@ -92,7 +95,25 @@ def name_directions(network: Network, examples: Sequence[Example], classes: Sequ
         # Earlier tokens count for more, which also tells "12" from "21".
         embeddings.append(np.average(network.embed(mx.array(own)).astype(mx.float32), 0, np.arange(len(own), 0, -1)))
     centred = embeddings - np.mean(embeddings, axis=0)
-    return centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-12)
+    # Names such as "4" and "5" have much the same embedding. Equal singular values part them as far as any others.
+    left, _, right = np.linalg.svd(centred, full_matrices=False)
+    rank = len(classes) - 1
+    directions = left[:, :rank] @ right[:rank]
+    return directions / np.linalg.norm(directions, axis=1, keepdims=True).clip(1e-12)
+
+
+def one_hot(probe: LinearProbe, means: np.ndarray, labels: Sequence[str]) -> LinearProbe:
+    """Mixes a probe's scores so that each class's typical picture scores for that class alone.
+
+    Two classes that look alike get nearly equal scores. That is enough to take the highest, but not for a decoder.
+    """
+    scores, names = means @ probe.weight + probe.bias, np.array(labels)
+    typical = np.array([scores[names == name].mean(axis=0) for name in probe.classes])  # (classes, classes)
+    centre, identity = typical.mean(axis=0), np.eye(len(typical))
+    centring = identity - 1 / len(typical)
+    typical = (typical - centre) @ centring
+    mixing = centring @ np.linalg.inv(typical + RIDGE * (typical.diagonal().mean() or 1.0) * identity)
+    return LinearProbe(probe.classes, probe.weight @ mixing, (probe.bias - centre) @ mixing)
 
 
 def as_written(probe: LinearProbe, samples: np.ndarray, directions: np.ndarray) -> WrittenProbe:

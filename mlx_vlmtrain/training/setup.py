@@ -18,7 +18,7 @@ from ..data.batch_sampler import BatchSampler, chunks
 from ..data.collate import picture_prefix
 from ..data.example import Example
 from ..errors import InputError
-from ..evaluation.linear_probe import obstacle_to_probe
+from ..evaluation.linear_probe import are_classes, obstacle_to_probe
 from ..evaluation.task_score import TaskScorer, can_score
 from ..inference.constraints import read_schema
 from ..ingest import Used
@@ -148,9 +148,11 @@ def build_run(
     # The settings that are left to the run. One that has begun keeps those that it began with.
     rows_per_epoch = sum(part.train.rows_per_epoch for part in splits.parts)
     is_scored = objective.is_supervised and can_score(splits.validation)
-    defaults = default_settings(config, objective, tuning, rows_per_epoch, spec.pretrained.width, is_scored)
+    width, has_classes = spec.pretrained.width, are_classes(splits.train, spec.metadata.classes)
+    defaults = default_settings(config, objective, tuning, rows_per_epoch, width, is_scored, has_classes)
     defaults |= kept_defaults(begun[0].record, config) if begun else {}
     requested, config = replace(requested, **defaults), replace(config, **defaults)
+    objective = build_objective(config)
     data = _training_data(splits, spec, config, objective, may_move=objective.is_supervised and not terms)
     schedule = Schedule(config, tuning.kind, data.steps)
 

@@ -16,7 +16,7 @@ from .process import run_module
 from .workspace import Workspace
 
 ONE_TILE = {"max_image_tokens": 64, "fast": True}
-FIXED = {"epochs": 3, "batch_size": 4, "learning_rate": 5e-4, "metric_for_best_model": "loss"}
+FIXED = {"epochs": 3, "batch_size": 4, "learning_rate": 5e-4, "label_smoothing": 0, "metric_for_best_model": "loss"}
 SMOLVLM_500M, DOCLING = {"model": "HuggingFaceTB/SmolVLM-500M-Instruct"}, {"model": "ibm-granite/granite-docling-258M"}
 RECIPES: dict[str, dict[str, Any] | None] = {
     "base": None,

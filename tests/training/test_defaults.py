@@ -52,10 +52,12 @@ def test_the_settings_that_a_run_chose_name_the_same_run(tiny):
 @pytest.mark.parametrize("folder", [None, "run"])
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_paused_run_keeps_its_defaults_when_they_change(tiny, monkeypatch, folder, version):
-    base, rows, where = tiny("qwen2_vl"), colour_rows(range(4)), {"output_path": folder, "report_rows": 0}
+    base, rows = tiny("qwen2_vl"), colour_rows(range(8))
+    where = {"output_path": folder, "report_rows": 0}
     with monkeypatch.context() as earlier:
         earlier.setattr(defaults, "MOST_EPOCHS", 3)
         earlier.setattr(defaults, "MOST_RATE", 5e-4)
+        earlier.setattr(defaults, "CLASS_SMOOTHING", 0.0)
         paused = Trainer(base, rows, where | {"max_minutes": 1e-9}).train()
     if version == 1:
         file = paused.output_path / "run.json"
@@ -63,12 +65,14 @@ def test_a_paused_run_keeps_its_defaults_when_they_change(tiny, monkeypatch, fol
         for settings in (record["identity"], record["config"]):
             settings["learning_rate"] = None
             del settings["metric_for_best_model"]
+            settings.pop("label_smoothing", None)
         del record["defaulted"]
         file.write_text(json.dumps(record | {"format_version": 1}))
     trainer = Trainer(base, rows, where)
-    assert (trainer.output_path, trainer.train().step, paused.step) == (paused.output_path, 3, 1)
+    assert (trainer.output_path, trainer.train().step, paused.step) == (paused.output_path, 6, 1)
     assert max(line["learning_rate"] for line in metrics(paused.output_path)) == 5e-4
-    assert Trainer(base, rows, where | {"overwrite": True}).config.epochs == 10
+    anew = Trainer(base, rows, where | {"overwrite": True}).config
+    assert (trainer.config.label_smoothing, anew.label_smoothing, anew.epochs) == (0, 0.05, 10)
 
 
 def test_a_setting_that_was_given_is_not_taken_for_a_default(tiny):

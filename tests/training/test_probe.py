@@ -20,7 +20,7 @@ from support.tiny import quick_for
 from mlx_vlmtrain import InputError, Trainer, load
 from mlx_vlmtrain.evaluation.linear_probe import LinearProbe
 from mlx_vlmtrain.models.features import Features
-from mlx_vlmtrain.training.probe import as_written
+from mlx_vlmtrain.training.probe import as_written, name_directions, one_hot
 
 PROBED = {"probe": True, "batch_size": 9, "iters": 2}
 
@@ -38,6 +38,23 @@ def test_the_written_map_gives_a_picture_the_probes_own_class():
     assert np.mean(np.array(probe.classes)[scores.argmax(axis=1)] == probe.answers(samples[40:, 0])) > 0.95
     added = np.linalg.norm(tokens @ np.array(written.read @ written.write), axis=-1).mean()
     assert added == pytest.approx(np.linalg.norm(tokens, axis=-1).mean(), rel=0.1)
+
+
+def test_classes_that_look_alike_or_are_named_alike_are_written_far_apart(tiny):
+    centres, labels = np.array([[9.0, 0, 0], [9, 5, 0], [0, 0, 9]]), ["a", "b", "c"] * 30
+    means = np.tile(centres, (30, 1)) + np.random.default_rng(0).normal(size=(90, 3))
+    probe = LinearProbe.fit(np.stack([means, means], axis=1), labels, Counter(labels))
+
+    def likeness(own):
+        return np.corrcoef(centres @ own.weight + own.bias)[0, 1]
+
+    mixed = one_hot(probe, means, labels)
+    assert likeness(probe) > 0.5 and likeness(mixed) < 0
+    assert np.mean(np.array(mixed.answers(means)) == labels) > 0.95
+    names = ["red dog", "red dog dog", "blue"]
+    trainer = Trainer(tiny("qwen2_vl"), [row([picture(56, 56, n), "?"], name) for n, name in enumerate(names)])
+    directions = name_directions(trainer.model.network, trainer._run.splits.data.examples, names)
+    np.testing.assert_allclose(directions @ directions.T, 1.5 * np.eye(3) - 0.5, atol=1e-5)
 
 
 @pytest.mark.parametrize("family", quick_for("qwen3_vl", "idefics2", "gemma3"))
