@@ -181,6 +181,19 @@ def without_adapters(network: Network) -> Iterator[None]:
             network.update_modules(tree_unflatten(list(wrapped.items())))
 
 
+@contextmanager
+def scaled_adapters(network: Network, factor: float) -> Iterator[None]:
+    """Multiplies each adapter's scale, so that the block runs a model between the base and the tuned one."""
+    scales = [(adapter, adapter.scale) for adapter in adapters(network).values()]
+    for adapter, scale in scales:
+        adapter.scale = scale * factor
+    try:
+        yield
+    finally:
+        for adapter, scale in scales:
+            adapter.scale = scale
+
+
 def attach_dropout(network: Network, rate: float) -> TokenDropout:
     """Gives the decoder's adapters one dropout, and returns it so that the caller can prepare it for each batch."""
     dropout = TokenDropout(rate)

@@ -16,7 +16,8 @@ from ..data.collate import Batch, Cut
 from ..errors import InputError
 from ..evaluation.compare import pair_up, score_both
 from ..evaluation.held_out import HeldOut, audited_rows, held_out, untrained
-from ..evaluation.scoring import EvalOptions, score, suspects
+from ..evaluation.scoring import EvalOptions, score
+from ..evaluation.suspects import suspects
 from ..inference.constraints import OutputConstraint
 from ..loader import LoadedModel, ModelSpec, describe, load_model
 from ..metrics.answers import Metric

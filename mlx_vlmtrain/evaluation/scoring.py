@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections import abc
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ import numpy as np
 import xxhash
 
 from ..config import TrainConfig, cache_folder
-from ..data.conversation import Conversation
 from ..data.example import Example, PlacedImage, examples_digest
 from ..data.example_builder import ExampleBuilder
 from ..data.tokens import references_of
@@ -33,7 +32,6 @@ from ..models.feature_store import open_store
 from ..runs.adapters import run_of
 from ..system.console import counted, progress, say, warn
 from ..system.journal import opened_journal
-from .held_out import HeldOut
 from .linear_probe import LinearProbe, projected
 from .scores import (
     BASELINES,
@@ -97,20 +95,6 @@ def _add_baselines(predictions: Sequence[Prediction], model: LoadedModel, config
             for name, answer in zip(BASELINES, (*probe.answers(mean[None]), probe.classes[0])):
                 row.answers[name] = answer
                 row.scores[name] = {"exact_match": score_answer(answer, row.references, {})["exact_match"]}
-
-
-def suspects(model: LoadedModel, rows: HeldOut, max_tokens: int | None) -> list[tuple[Prediction, Conversation]]:
-    """Returns a prediction for each answer of the rows, the most likely to be mislabelled first.
-
-    An adapter learns what most rows agree on long before it learns a row that contradicts them. So a wrong answer holds
-    a token that the tuned model still finds very unlikely.
-    """
-    # Only their conversations differ. Scoring renders them again.
-    examples = [replace(whole, conversation=row) for whole in rows.examples for row in whole.conversation.each_answer()]
-    examples = answered(examples)
-    found = predictions_of(model, examples, rows.config, EvalOptions(max_tokens=max_tokens), ["tuned"])
-    pairs = zip(found, (example.conversation for example in examples), strict=True)
-    return sorted(pairs, key=lambda pair: pair[0].max_nll["tuned"], reverse=True)
 
 
 def predictions_of(

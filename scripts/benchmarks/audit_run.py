@@ -17,8 +17,6 @@ from mlx_vlmtrain.cli.demo import IMAGE_TOKENS, ITEMS, TRAINING_TAGS, shelf_tag
 from mlx_vlmtrain.data.example import Example
 from mlx_vlmtrain.models.feature_store import open_store
 
-FOLDS = 3
-
 
 def spoiled_rows(task: str, seed: int, folder: Path) -> tuple[list[dict[str, Any]], set[int]]:
     chance = random.Random(seed)
@@ -53,27 +51,15 @@ def token_losses(trainer: Trainer, examples: list[Example]) -> list[np.ndarray]:
 
 
 def rankings(model: str, rows: list[dict[str, Any]], config: dict[str, Any], folder: Path) -> dict[str, list[float]]:
-    def trained(name: str, own: list[dict[str, Any]]) -> Trainer:
-        settings = {"max_image_tokens": IMAGE_TOKENS, "val_fraction": 0, "report_rows": 0, "fast": True, **config}
-        trainer = Trainer(model, own, TrainConfig(output_path=folder / name, **settings))
-        trainer.train()
-        return trainer
-
-    whole = trained("whole", rows)
-    examples = list(whole._run.data.train)
-    suspicion = {line["where"]: -line["rank"] for line in whole.model.audit(rows, whole.config).rows}
-    losses = token_losses(whole, examples)
-    found = {
+    settings = {"max_image_tokens": IMAGE_TOKENS, "val_fraction": 0, "report_rows": 0, "fast": True, **config}
+    trainer = Trainer(model, rows, TrainConfig(output_path=folder / "output", **settings))
+    trainer.train()
+    examples = list(trainer._run.data.train)
+    suspicion = {line["where"]: -line["rank"] for line in trainer.model.audit(rows, trainer.config).rows}
+    return {
         "audit": [suspicion[str(example.conversation.where)] for example in examples],
-        "mean": [float(own.mean()) for own in losses],
+        "whole": [float(own.max()) for own in token_losses(trainer, examples)],
     }
-    if config["seed"] == 0:
-        held_out = [0.0] * len(rows)
-        for fold in range(FOLDS):
-            trainer = trained(f"fold-{fold}", [row for index, row in enumerate(rows) if index % FOLDS != fold])
-            held_out[fold::FOLDS] = [float(own.max()) for own in token_losses(trainer, examples[fold::FOLDS])]
-        found["folds"] = held_out
-    return found
 
 
 if __name__ == "__main__":

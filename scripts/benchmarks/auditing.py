@@ -11,16 +11,11 @@ from .workspace import Workspace
 
 NAMES = ("audit-tags", "audit-digits")
 SEEDS = (0, 1, 2)
-RANKINGS = {
-    "audit": "`audit`: the least likely token",
-    "mean": "the mean loss",
-    "folds": "the least likely token, held out in 3 folds",
-}
+RANKINGS = {"audit": "`audit`", "whole": "the adapter at its full strength"}
 METHOD = """\
 The published SmolVLM-256M trains with `--fast` and the defaults on the 40 tags or the 80 digits, of which a tenth were
 made wrong: a digit gets another digit, and a tag another item or one other digit in its price. Each seed picks other
-rows. The table counts the wrong rows that are in the top fifth of each ranking. Folds train three more times, and ran
-for the first seed alone."""
+rows. The table counts the wrong rows that are in the top fifth of each ranking."""
 
 
 def measure(task: str, workspace: Workspace) -> Result:
@@ -42,7 +37,7 @@ def run(workspace: Workspace, args: argparse.Namespace) -> bool:
 def report(workspace: Workspace) -> str:
     tasks = {name.removeprefix("audit-"): saved["runs"]["seeds"] for name in NAMES if (saved := workspace.load(name))}
     rows = [
-        [title, *(", ".join(f"{run[key]} of {run['wrong']}" for run in runs if key in run) for runs in tasks.values())]
+        [title, *(", ".join(f"{run[key]} of {run['wrong']}" for run in runs) for runs in tasks.values())]
         for key, title in RANKINGS.items()
     ]
     return "\n\n".join(["## Finding wrong labels", METHOD, table(["ranked by", *tasks], rows)]) if tasks else ""

@@ -56,7 +56,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     data, held_out, reading = task_of(args.task, args.folder)
-    common = {"max_image_tokens": IMAGE_TOKENS, "learning_rate": 5e-4, "metric_for_best_model": "loss"}
+    common = {"max_image_tokens": IMAGE_TOKENS, "learning_rate": 5e-4, "label_smoothing": 0}
+    common |= {"metric_for_best_model": "loss"}
     config = TrainConfig(steps_per_eval=10**6, report_rows=0, **common | reading | args.config)
     trainer = Trainer(args.model, data, config, val_data=held_out)
     validation = read_lines(trainer.train().output_path / "metrics.jsonl")[-1]

@@ -4,12 +4,14 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.colours import colour_rows
-from support.ours import train, write_rows
+from support.ours import losses, train, write_rows
 from support.rows import picture
 
 from mlx_vlmtrain import InputError, audit, evaluate, load
+from mlx_vlmtrain.adapters.tuning import adapters
 from mlx_vlmtrain.api.model import spec_of
 from mlx_vlmtrain.cli import run_command
 from mlx_vlmtrain.evaluation.compare import pair_up
@@ -66,6 +68,18 @@ def test_classes_are_in_the_evaluation(runs):
     assert evaluation.tuned["per_class"]["red"]["recall"] == 1
     assert evaluation.tuned["per_class"]["<b>"] == {"precision": None, "recall": None, "rows": 0}
     assert "precision" in str(evaluation) and "&lt;b&gt;" in evaluation._repr_html_()
+
+
+@pytest.mark.parametrize(("iters", "strength"), [(1, 1), (60, 0.5)])
+def test_the_audit_weakens_only_an_adapter_that_has_fitted_its_rows(tiny, iters, strength):
+    rows = colour_rows(range(4))
+    model = train(tiny("qwen2_vl"), write_rows(rows), iters=iters, learning_rate=5e-3).model
+    before, found = losses(model, rows), {line["where"]: line["suspicion"] for line in model.audit(max_tokens=1).rows}
+    np.testing.assert_array_equal(losses(model, rows), before)
+    for adapter in adapters(model.network).values():
+        adapter.lora_b *= strength
+    expected = [1 - np.exp(-losses(model, [own]).max()) for own in rows]
+    assert [found[f"rows.jsonl:{number}"] for number in (1, 2, 3, 4)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_audit_puts_the_wrong_labels_first(runs):
