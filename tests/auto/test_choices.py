@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
+from support.colours import shade_rows
 from support.rows import row
 
 from mlx_vlmtrain import Trainer
@@ -23,7 +24,7 @@ def search(tiny, monkeypatch):
     # A tiny tower's time is all attention. A real one's grows about as its tokens do.
     monkeypatch.setattr(timing._Operations, "tower", lambda self, image: 2e6 * image.geometry.tokens)
 
-    def search(score, training_loss=lambda config, step: 1 / step, as_frozen=1.0, **given):
+    def search(score, training_loss=lambda config, step: 1 / step, as_frozen=1.0, rows=rows, **given):
         def loss(config):
             return 2.1 - 2 * score(config)
 
@@ -90,6 +91,27 @@ def test_fast_is_dropped_if_its_adapter_does_worse_as_served(search, as_frozen, 
 def test_the_length_follows_how_fast_the_task_is_learned(search, score, loss, epochs):
     given = {"max_image_tokens": 64, "fast": False, "learning_rate": 1e-3}
     assert search(lambda config: score, lambda config, step: loss, **given).settings["epochs"] == epochs
+
+
+@pytest.mark.parametrize(
+    ("tuned", "probed", "on_views", "chosen"),
+    [
+        (0.4, 1, 1, (True, False)),
+        (0.7, 0.7, 0.7, (False, True)),
+        (0.7, 0.7, 0, (True, False)),
+        (1, 0.4, 0, (False, False)),
+    ],
+)
+def test_the_probe_is_written_if_it_wins_or_if_it_ties_and_views_would_change_the_answer(
+    search, monkeypatch, tuned, probed, on_views, chosen
+):
+    def probe(self, run, rows, is_of_views=False):
+        share = on_views if is_of_views else probed
+        return Trial(f"probe {share}", 64, scores=[[float((n * 5 % 12 + 0.5) / 12 < share), 1] for n in range(12)])
+
+    monkeypatch.setattr(Trials, "probe", probe)
+    found = search(lambda config: tuned, rows=shade_rows(range(56)), max_image_tokens=64)
+    assert (found.settings["probe"], found.settings["augment"]) == chosen, found.choices
 
 
 def test_a_time_limit_shortens_the_run_and_rules_out_large_pictures(search):
