@@ -80,7 +80,7 @@ def result_settings(config: TrainConfig) -> dict[str, Any]:
     shaping = {spec.name for spec in fields(config) if spec.metadata["option"].shapes_result}
     settings, usual = usual_settings(config), usual_settings()
     # To turn off what is usually off, as --no-fast does, says only that the run may not choose it.
-    left_off = {name for name in shaping if settings[name] == usual[name] == 0}
+    left_off = {name for name in shaping if settings[name] == usual.get(name) == 0}
     used = sorted(shaping.intersection(changed_settings(config)) - left_off)
     if config.beta is None:
         settings["beta"] = objective_named(config.algorithm).default_beta

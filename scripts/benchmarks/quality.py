@@ -47,12 +47,12 @@ NAMES = tuple(f"quality-{task}" for task in SEEDS)
 DRAWN = ("digits", "print")
 
 METHOD = """\
-The published SmolVLM-256M, on each task's test pictures: exact match, or for cells the F1 of boxes at IoU 0.5. A cell
-has the mean, each seed's score, and the minutes of `train()` outside the vision tower, which is the time with warm
-features. All but `--auto` have `--fast --max-image-tokens 64`, unless their name says otherwise. The old defaults are
-3 epochs at 5e-4. The probe is the one that the runs with the new defaults report. "Boxes" is cells with a quarter of
-its training pictures held out, so that what is chosen on it does not touch the test pictures. "Other
-questions" are 20 about a word on a coloured ground, which have nothing to do with the task."""
+The published SmolVLM-256M, on each task's test pictures: exact match, or for cells the F1 of boxes at IoU 0.5. A
+cell has the mean, each seed's score, and the minutes of `train()` outside the vision tower, which is the time with
+warm features. All but `--auto` have `--fast --max-image-tokens 64`, unless their name says otherwise. The old
+defaults are 3 epochs at 5e-4, unsmoothed. The probe is the one that the runs with the new defaults report. "Boxes"
+is cells with a quarter of its training pictures held out, so that what is chosen on it does not touch the test
+pictures. "Other questions" are 20 about a word on a coloured ground, which have nothing to do with the task."""
 
 
 def measure(task: str, recipe: str, seed: int, tasks: Path | None, workspace: Workspace) -> Result:
@@ -60,28 +60,29 @@ def measure(task: str, recipe: str, seed: int, tasks: Path | None, workspace: Wo
     settings = RECIPES[recipe]
     config = (settings or ONE_TILE) | {"seed": seed, "cache_dir": str(workspace.root / "cache")}
     model = config.pop("model", workspace.sources["smolvlm"])
-    source = workspace.root / "data" if task in DRAWN else tasks
+    source = folder if task in DRAWN else tasks
     arguments = [task, str(source), model, json.dumps(config), str(folder)]
     run_module(["benchmarks.quality_run", *arguments, *["--base"] * (not settings)], folder / "log.txt", threads=1)
     return json.loads((folder / "result.json").read_text())
 
 
 def run(workspace: Workspace, args: argparse.Namespace) -> bool:
-    def run_task(task: str) -> bool:
-        if task not in DRAWN and not args.tasks:
-            raise SystemExit(f"quality-{task} needs --tasks, the folder that holds its pictures. See docs/quality.md.")
+    def run_seed(task: str, seed: int) -> bool:
         seeds = SEEDS[task] | (THOROUGH[task] if args.thorough else {})
         parts = {
             _name(task, recipe, seed): partial(measure, task, recipe, seed, args.tasks)
-            for seed in range(3)
             for recipe, count in seeds.items()
             if seed < count
         }
         return run_missing(workspace, argparse.Namespace(only=parts, again=args.again), parts)
 
-    # A CPU does more with a task on each core than with all its cores on one.
+    tasks = [task for task in reversed(SEEDS) if f"quality-{task}" in args.only]  # the longest first
+    if not args.tasks and set(tasks).difference(DRAWN):
+        raise SystemExit("Fruit and cells need --tasks, the folder that holds their pictures. See docs/quality.md.")
+    # A CPU does more with a run on each core than with all its cores on one.
     with ThreadPoolExecutor(1 if machine.ON_MAC else os.cpu_count()) as pool:
-        return all(list(pool.map(run_task, [task for task in reversed(SEEDS) if f"quality-{task}" in args.only])))
+        jobs = [pool.submit(run_seed, task, seed) for seed in range(3) for task in tasks]
+    return all(job.result() for job in jobs)
 
 
 def report(workspace: Workspace) -> str:

@@ -164,7 +164,7 @@ def test_a_new_run_has_the_same_losses_and_computes_no_feature_or_prefix_again(m
     expected = restore(SECOND)
     monkeypatch.setattr(PIL, "__version__", expected["pillow"])  # part of each key
     before = cached("cache")
-    lora(name, "--val-fraction", 0, "--output-path", "new")
+    lora(name, "--val-fraction", 0, "--output-path", "new", "--label-smoothing", 0)  # as the changelog says
     assert_losses("new", expected["losses without validation"][name])
     assert before and cached("cache") == before
 

@@ -79,7 +79,7 @@ def test_every_export_has_it(tiny, family):
     model = train(base, shade_rows(range(9)), **PROBED, output_path="adapter").model
     for result in map(exported, ("hf", "mlx", "peft")):
         assert result.logit_difference < 1e-3 and result.tuning_survived == pytest.approx(1, abs=1e-3)
-    assert transformers_loss("hf") == transformers_loss(base, "peft") == our_loss(model)
+    assert transformers_loss("hf") == our_loss(model) == transformers_loss(base, "peft")
     assert mlx_vlm_loss("mlx", base, item) == our_loss(model, item)
     if item is IMAGE_ROW:
         ((inputs, first),) = Oracle(base).turns(item)
