@@ -6,6 +6,7 @@ from typing import Any
 
 from ..system.console import warn
 from ..training.callbacks import Callback
+from ..training.defaults import MOST_RATE
 
 WINDOW = 5  # updates. Most of them have to be high, since one hard batch is not divergence
 ABOVE_START, ABOVE_BEST = 3.0, 5.0  # in nats a token
@@ -48,5 +49,5 @@ def diverged_at(losses: Sequence[float]) -> int | None:
 def divergence_warning(step: int, rate: float) -> str:
     return (
         f"The run diverged at update {step:,}: its loss shot up. Even if that falls again, the model has lost much of "
-        f"what it knew. Start again with --learning-rate {rate / 4:.2g} or less."
+        f"what it knew. Start again with --learning-rate {min(rate / 4, MOST_RATE):.2g} or less."
     )
