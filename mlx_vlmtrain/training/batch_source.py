@@ -133,7 +133,10 @@ class DatasetSource(BatchSource):
         if self._config.fast:
             means["frozen_prefix_loss"] = self._learner.evaluate(datums, as_served=False)["loss"]
         if scorer := self._data.scorer:
-            scores = scorer.by_group(on_all_ranks(scorer.scores, self._learner.engine, scorer.examples, self._group))
+            table = np.tile([0.0, 1.0], (len(scorer.examples), 1))  # a model that overflows cannot answer
+            if np.isfinite(means["loss"]):
+                table = on_all_ranks(scorer.scores, self._learner.engine, scorer.examples, self._group)
+            scores = scorer.by_group(table)
             means |= {"score": ratio(*scores.T), "score_at_least": interval(*scores.T)[0]}
             means["group_scores"] = scores.tolist()
         return means
