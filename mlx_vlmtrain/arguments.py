@@ -47,7 +47,9 @@ def checked_call(function: Function, title: str = "", check_types: bool = True) 
     signature = inspect.signature(function)
     title = title or function.__qualname__.removesuffix(".__init__")
     names = [
-        name for name, item in signature.parameters.items() if name != "self" and item.kind != item.POSITIONAL_ONLY
+        name
+        for name, item in signature.parameters.items()
+        if name not in ("self", "cls") and item.kind != item.POSITIONAL_ONLY
     ]
 
     @functools.wraps(function)

@@ -18,6 +18,10 @@ class DoubtError(InputError):
     """The data can be read, though likely not as it was meant. A run that has begun on it is not stopped."""
 
 
+class NoAnswersError(InputError):
+    """The data has pictures or questions, but nothing that could be their answers."""
+
+
 class RowError(InputError):
     """One row cannot be used. `kind` is a few fixed words that group like faults in a report."""
 

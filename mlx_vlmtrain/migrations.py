@@ -26,8 +26,8 @@ from .data.conversation import Turn
 from .data.example import Example
 from .data.render import Renderer
 from .results.cells import FIRST, csv_line, field_cells, fields_in
+from .results.corrections import ResultRow
 from .results.respelling import is_respelling
-from .results.review import ResultRow
 from .system.files import PREDICTIONS_FILE
 from .system.journal import Journal, digest_of
 
@@ -184,7 +184,7 @@ def _find_originals(rows: Sequence[ResultRow], journal: Journal) -> None:
     answers: dict[str, set[tuple[str, bool]]] = {}  # by confidence
     for text, confidence, truncated in (item for item in journal.values() if isinstance(item, list) and len(item) == 3):
         answers.setdefault(json.dumps(float(f"{confidence:.6g}")), set()).add((text, truncated))
-    fields = {column for own in answers.values() for text, _ in own for column in field_cells(text, False)}
+    fields = {column for own in answers.values() for text, _ in own for column in field_cells(text)}
     spelled = {float(confidence): confidence for confidence in answers}
     for row in wanting:
         shown = row.text("confidence")
@@ -202,7 +202,7 @@ def _line(row: ResultRow, written: dict[str, object], fields: set[str]) -> str:
     if isinstance(row.cells.get("images"), list):
         own = {name: cell for name, cell in row.cells.items() if name in (*FIRST[:5], "id", "truncated", "boxes")}
         return json.dumps(own | written, ensure_ascii=False, default=str) + "\n"
-    cells = {**row.cells, **dict.fromkeys(fields), **written, **field_cells(str(written["answer"]), False)}
+    cells = {**row.cells, **dict.fromkeys(fields), **written, **field_cells(str(written["answer"]))}
     added = [name for name in row.cells if name in fields or name in ("id", "boxes")]
     return csv_line([cells.get(name) for name in (*FIRST[:5], *added, "truncated", "error")])
 

@@ -67,6 +67,9 @@ class AdapterMetadata:
     answers_are_boxes: bool = False  # true if that held for every training row
     answers_think: bool = False  # true if some training answer had reasoning
     classes: Sequence[str] = ()  # the labels, if the answers were a few of them
+    # Answers to `question` are kept to these, where every training answer showed them.
+    choices: Sequence[str] = ()
+    schema: dict[str, Any] | None = None
     # These say how its data was read.
     algorithm: str | None = None
     columns: dict[str, str] = field(default_factory=dict)

@@ -4,9 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
-
 from ..arguments import checked_call, wrong_type
 from ..data.conversation import Conversation, Place, Turn
 from ..errors import InputError
@@ -78,21 +75,6 @@ def _turns(prompt: Any, images: list[Any], videos: list[Any], system: str | None
     if answer.text != "?" or turns[-1].role != "user":
         raise InputError("The prompt's last message is not the user's, so there is nothing to answer. Remove it.")
     return turns
-
-
-def pieces(tokens: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
-    """Yields an answer's text piece by piece, as its tokens come."""
-    decoder, unread = DecodeStream(), []
-    for token in tokens:
-        unread.append(token)
-        try:
-            piece = decoder.step(tokenizer, token)
-        except Exception:  # its only error type, for bytes that spoil a character which it has given out already
-            piece, decoder = tokenizer.decode(unread, skip_special_tokens=False), DecodeStream([token])
-        if piece:
-            unread.clear()
-            yield piece
-    yield tokenizer.decode(unread, skip_special_tokens=False)  # a character that was cut short
 
 
 def stripped(text: Iterable[str]) -> Iterator[str]:

@@ -28,11 +28,11 @@ from ..reporting.audit import Audit, output_files
 from ..reporting.charts import History
 from ..reporting.comparison import Comparison
 from ..reporting.evaluation import Evaluation
-from ..reporting.verdict import verdict_on
+from ..reporting.verdict import verdict_on, verdict_without_adapter
 from ..runs.adapters import open_adapter, run_of, with_run_settings
 from ..spelling import respelled
 from ..system.files import check_output
-from .answering import answer_tokens, pieces, stripped
+from .answering import answer_tokens, stripped
 
 Prompt = str | Sequence[Mapping[str, Any]] | None
 
@@ -91,7 +91,7 @@ class Model:
     def stream(self, prompt: Prompt = None, images: Any = (), **options: Any) -> Iterator[str]:
         """Yields the answer of `generate` piece by piece."""
         tokens = answer_tokens(self._loaded, prompt, images, **options)
-        return stripped(pieces(tokens, self._loaded.spec.pretrained.tokenizer.backend_tokenizer))
+        return stripped(self._loaded.spec.example_builder.renderer.vocabulary.pieces(tokens))
 
     @checked_call
     def predict(
@@ -106,19 +106,21 @@ class Model:
         thinking: bool | None = None,
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
+        unconstrained: bool = False,
         overwrite: bool = False,
         per_page: bool = False,
     ) -> list[dict[str, Any]]:
         """Returns a dict for each row: `images`, `answer` and `confidence`, or else `error`.
 
         `data` is a folder, a pattern, a list of files, or rows in any form that trains, with or without answers.
-        `output_path` ends with .csv or .jsonl, and the same call continues it. `config` says how to read the rows.
-        The model thinks first if its training answers did, unless `thinking` says otherwise. With `per_page`, each
-        page of a document is answered by itself.
+        `output_path` ends with .csv, .jsonl or, for Label Studio, .json, and the same call continues it. `config` says
+        how to read the rows. The model thinks first if its training answers did, unless `thinking` says otherwise.
+        Answers keep to the schema or the classes of its run, unless others are given or they are `unconstrained`.
+        With `per_page`, each page of a document is answered by itself.
         """
         asking: dict[str, Any] = {"prompt": prompt, "system": system, "max_tokens": max_tokens, "thinking": thinking}
         asking |= {"json_schema": json_schema, "choices": choices, "overwrite": overwrite, "per_page": per_page}
-        return list(self.iter_predict(data, output_path, config, **asking))
+        return list(self.iter_predict(data, output_path, config, unconstrained=unconstrained, **asking))
 
     @checked_call
     def iter_predict(
@@ -133,13 +135,14 @@ class Model:
         thinking: bool | None = None,
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
+        unconstrained: bool = False,
         overwrite: bool = False,
         per_page: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """Yields the results of `predict` one by one, as they come."""
         given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
-        constraint = OutputConstraint.of(json_schema, choices, bool(thinking))
+        constraint = OutputConstraint.asked_for(json_schema, choices, unconstrained, bool(thinking))
         asking: dict[str, Any] = {"max_tokens": max_tokens, "thinking": thinking, "per_page": per_page}
         return predict(self._spec, lambda: self._loaded, data, output_path, config, constraint=constraint, **asking)
 
@@ -154,17 +157,19 @@ class Model:
         metrics: Mapping[str, Metric] | None = None,
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
+        unconstrained: bool = False,
         include_trained: bool = False,
         predictions: StrPath | None = None,
     ) -> Evaluation:
-        """Scores the base model, this one, and this one with swapped images.
+        """Scores the base model, this one, and this one with swapped images. With no adapter, the first two are one.
 
         `data` is in any form that trains; by default, the rows that the adapter's run held out. It is read as that
         run read its own, except where `config` differs. A metric of your own maps (answer, references) to a number.
         Rows whose pictures were trained on are left out, unless `include_trained`. Every answer is written to the
         file `predictions`, if one is given.
         """
-        options = EvalOptions(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
+        constraint = OutputConstraint.asked_for(json_schema, choices, unconstrained)
+        options = EvalOptions(max_rows, max_tokens, metrics or {}, constraint)
         rows = untrained(held_out(self._spec, data, _overrides(config, include_trained)), self._spec)
         if predictions is not None:
             check_output(Path(predictions).expanduser(), rows.inputs(self._spec), "--predictions")
@@ -185,6 +190,7 @@ class Model:
         metrics: Mapping[str, Metric] | None = None,
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
+        unconstrained: bool = False,
         include_trained: bool = False,
         predictions: StrPath | None = None,
     ) -> Comparison:
@@ -195,7 +201,8 @@ class Model:
         """
         if not isinstance(against, str | os.PathLike | Model):
             raise wrong_type("Model.compare(): against", against, "text or a path, or what load() returns")
-        options = EvalOptions(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
+        constraint = OutputConstraint.asked_for(json_schema, choices, unconstrained)
+        options = EvalOptions(max_rows, max_tokens, metrics or {}, constraint)
         other = against if isinstance(against, Model) else load(adapter_path=against, lazy=True)
         pair = pair_up(self._spec, other._spec, data, _overrides(config, include_trained))
         if predictions is not None:
@@ -272,16 +279,21 @@ def _overrides(config: TrainConfig | Mapping[str, Any] | None, include_trained: 
 
 
 def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: EvalOptions) -> Evaluation:
-    scores = score(model, rows.examples, rows.config, scoring)
+    asked = (example.conversation for example in rows.examples)
+    remembered = None if scoring.constraint else OutputConstraint.remembered(model.spec.metadata, asked)
+    scores = score(model, rows.examples, rows.config, replace(scoring, constraint=scoring.constraint or remembered))
     run = run_of(model.spec.adapter.folder) if model.spec.adapter else None
     objective = objective_named(run[1].config["algorithm"] if run else None)
     has_token_losses = not (objective.needs_pairs or objective.needs_rollouts)
     losses = History(run[0]).values("loss") if run and has_token_losses else []
     unscored = sum(example.conversation.is_answered for example in rows.examples) - len(scores.predictions)
+    verdict = verdict_on(scores, unscored, losses, is_probed=bool(run and run[1].config.get("probe")))
     return Evaluation(
         **vars(scores),
         caveats=list(map(respelled, rows.caveats)),
-        _verdict=verdict_on(scores, unscored, losses, is_probed=bool(run and run[1].config.get("probe"))),
+        _verdict=verdict if model.spec.tuning else verdict_without_adapter(scores),
+        _has_adapter=bool(model.spec.tuning),
+        _kept_to=str(remembered or ""),
         _image_processor=model.engine.image_processor,
         _inputs=rows.inputs(model.spec),
     )

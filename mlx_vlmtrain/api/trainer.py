@@ -37,6 +37,7 @@ from ..reporting.summary import Summary, summarize
 from ..reporting.trackers import REPORTERS, ProgressBar, TimeEstimate, notebook_callbacks
 from ..runs.folder import RunFolder
 from ..runs.record import FINAL, RunRecord
+from ..runs.rounds import Round
 from ..spelling import respelled
 from ..system import macos
 from ..system.console import say
@@ -50,6 +51,7 @@ from ..training.loss_terms import LossTerm
 from ..training.probe import fit_baseline
 from ..training.setup import Run, build_run
 from .model import Model, evaluation_of, loaded_of, spec_of
+from .updating import compared_with_previous, next_round
 
 
 class Trainer:
@@ -72,6 +74,46 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         loss_terms: Sequence[LossTerm] = (),
     ) -> None:
+        self._set_up(model, data, config, val_data, callbacks, loss_terms)
+
+    @classmethod
+    @checked_call
+    def update(
+        cls,
+        run: StrPath,
+        data: Any = None,
+        config: TrainConfig | Mapping[str, Any] | None = None,
+        *,
+        model: StrPath | None = None,
+        val_data: Any = None,
+        callbacks: Sequence[Callback] = (),
+        loss_terms: Sequence[LossTerm] = (),
+    ) -> "Trainer":
+        """Returns the trainer of a finished run's next round, which `train` then compares with the last.
+
+        It has that run's settings, except where `config` differs, and holds out the same pictures. It reads that run's
+        data as it is now, or else `data` in its place. Its folder is a new one beside the last round's.
+        """
+
+        def build(base: StrPath, rows: RunData, settings: TrainConfig, previous: Round | None) -> "Trainer":
+            if previous and (previous.record.identity or {}).get("loss terms") and not loss_terms:
+                raise InputError(f"The run in {previous.folder} had loss terms. Give them to Trainer.update too.")
+            trainer = cls.__new__(cls)
+            trainer._set_up(base, rows, settings, None, callbacks, loss_terms, previous)
+            return trainer
+
+        return next_round(build, run, model, RunData(data, val_data), config)
+
+    def _set_up(
+        self,
+        model: StrPath | Model | None,
+        data: Any,
+        config: TrainConfig | Mapping[str, Any] | None,
+        val_data: Any,
+        callbacks: Sequence[Callback],
+        loss_terms: Sequence[LossTerm],
+        previous: Round | None = None,
+    ) -> None:
         if not isinstance(model, str | os.PathLike | Model | None):
             raise wrong_type("Trainer(): model", model, "text or a path, or what load() returns")
         config = as_config(config)
@@ -88,7 +130,7 @@ class Trainer:
             group.join()
             reporters = [REPORTERS[name]() for name in dict.fromkeys(config.report_to) if group.is_leader]
             start = spec_of(model) if isinstance(model, Model) else model
-            build = partial(build_run, start, self.data, terms=terms, group=group)
+            build = partial(build_run, start, self.data, terms=terms, group=group, previous=previous)
             with device.assuming_gpu(_is_for_another_machine(config)):
                 run = build(config)
         self._use(run)
@@ -138,10 +180,15 @@ class Trainer:
             status, progress = finished or self._train(run, earlier)
             keeps_best = progress.keeps_best(self.config.early_stopping, status)
             self._adopt_result(is_in_memory=not keeps_best and bool(self._state and self._state.progress == progress))
-            scores = None
+            scores = comparison = None
             if self.is_leader and status in FINAL:
                 self._store_baseline()
                 scores = self._complete_report(is_new=not finished)
+                self._note_scores(scores.headline() if scores else {})
+                if (own := Round.at(folder)) and own.previous:
+                    self._adopt_result(is_in_memory=False)  # so that only one model is in memory at a time
+                    comparison = compared_with_previous(own, own.previous, self.data, self.config)
+                self._note_scores({"against_previous": comparison.verdict_on_update} if comparison else {})
         report = self._report.file if self.is_leader and self._report.file.exists() else None
         val_loss = progress.best_val_loss if keeps_best else progress.val_loss
         has_rewards = run.rollouts or run.loss.objective.trains_reward_model
@@ -152,6 +199,7 @@ class Trainer:
             **rewards,
             val_score=progress.best_val_score if keeps_best else progress.val_score,
             auto=AutoReport(record, History(folder)) if record and record.auto else None,
+            comparison=comparison,
         )
 
     def stop(self) -> None:
@@ -169,12 +217,14 @@ class Trainer:
         metrics: Mapping[str, Metric] | None = None,
         json_schema: Any = None,
         choices: Sequence[str] | None = None,
+        unconstrained: bool = False,
         include_trained: bool = False,
     ) -> Evaluation:
         """Does what `Model.evaluate` does, on the run's validation rows unless `data` is given."""
         if not (self._state or self._is_stored):
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
-        options = EvalOptions(max_rows, max_tokens, metrics or {}, OutputConstraint.of(json_schema, choices))
+        constraint = OutputConstraint.asked_for(json_schema, choices, unconstrained)
+        options = EvalOptions(max_rows, max_tokens, metrics or {}, constraint)
         model, config, splits = loaded_of(self.model), self.config, self._run.splits
         if data is None:
             config = replace(config, include_trained=include_trained or config.include_trained)
@@ -250,6 +300,11 @@ class Trainer:
         return self._report.complete(
             partial(self.evaluate, max_rows=self.config.report_rows) if can_score else None, is_new
         )
+
+    def _note_scores(self, scores: dict[str, Any]) -> None:
+        record = self._run.folder.read()
+        if scores and record:
+            self._run.folder.write(replace(record, scores=record.scores | scores))
 
     def _load_start(self) -> LoadedModel:
         spec, terms = self._run.spec, self._run.loss.terms

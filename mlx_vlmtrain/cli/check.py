@@ -4,10 +4,10 @@ import json
 import os
 import sys
 
-from ..config import TrainConfig
 from ..errors import TrainingError
 from . import Arguments
 from .flags import parse_training, parser_for
+from .lora import trainer_for
 
 
 def command(argv: Arguments) -> None:
@@ -17,13 +17,8 @@ def command(argv: Arguments) -> None:
     given = parse_training(parser, argv)
     if given.pop("self_test"):
         return _self_test(given["json"])
-    as_json, model, data = given.pop("json"), given.pop("model", None), given.pop("data", None)
-
-    from .. import Trainer
-    from . import demo
-
-    config = TrainConfig(**given)
-    summary = (demo.trainer(model, config) if data is None else Trainer(model, data, config)).check()
+    as_json = given.pop("json")
+    summary = trainer_for(given).check()
     print(json.dumps(summary.to_dict(), indent=2) if as_json else summary.text(sys.stdout.isatty()))
 
 

@@ -106,6 +106,10 @@ def add_constraint_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--choices", action="extend", nargs="+", metavar="ANSWER", help="every answer is one of these")
 
 
+def add_unconstrained_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--unconstrained", action="store_true", help="do not keep to the run's own schema or classes")
+
+
 def add_ignore_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ignore", action="extend", nargs="+", default=[], help="files beside the adapter to do without"
@@ -145,6 +149,9 @@ def parse_training(parser: argparse.ArgumentParser, argv: Sequence[str] | None) 
         action="append",
         help="file, folder or hub dataset; repeat it to mix (a demo)",
         **optional,
+    )
+    parser.add_argument(
+        "--update", metavar="RUN", help="train this run again on its data as it is now, and compare the two", **optional
     )
     add_config_flags(parser)
     parser.add_argument("-c", "--config", metavar="FILE.yaml", help="any of these flags as keys; flags win")
@@ -189,7 +196,7 @@ def read_yaml(file: Path) -> dict[str, Any]:
     if not isinstance(loaded, dict):
         raise InputError(f"{file} should hold `key: value` lines, such as `epochs: 2`.")
     require_version(loaded.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, file)
-    names = {"model": "model", "model_path": "model", "data": "data", "dataset": "data"}
+    names = {"model": "model", "model_path": "model", "data": "data", "dataset": "data", "update": "update"}
     for spec in fields(TrainConfig):
         names |= {key.lstrip("-").replace("-", "_"): spec.name for key in (spec.name, *spec.metadata["option"].aliases)}
     if foreign_flags.is_mlx_lm(str(key).replace("-", "_") for key in loaded):

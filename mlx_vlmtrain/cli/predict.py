@@ -6,7 +6,15 @@ from ..config import TrainConfig
 from ..errors import InputError
 from ..system.console import counted, say
 from . import Arguments
-from .flags import LOADING, add_answer_flags, add_config_flags, add_loading_flags, add_model_flags, parser_for
+from .flags import (
+    LOADING,
+    add_answer_flags,
+    add_config_flags,
+    add_loading_flags,
+    add_model_flags,
+    add_unconstrained_flag,
+    parser_for,
+)
 
 _SETTINGS = (
     *("columns", "prompt", "system", "subset", "split", "image_root", "encoding", "ignore", "blank_images"),
@@ -20,12 +28,15 @@ def command(argv: Arguments) -> None:
     parser.add_argument(
         "--data", "--dataset", action="extend", nargs="+", required=True, help="a folder, files, a pattern, or rows"
     )
-    parser.add_argument("--output-path", metavar="FILE", help="ends with .csv or .jsonl (JSONL on standard output)")
+    parser.add_argument(
+        "--output-path", metavar="FILE", help=".csv, .jsonl, or .json for Label Studio (JSONL on standard output)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the file, instead of continuing it")
     parser.add_argument("--per-page", action="store_true", help="answer each page of a document, and not the whole")
     add_answer_flags(parser)
     parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="even if the adapter learned to")
     parser.set_defaults(thinking=None)
+    add_unconstrained_flag(parser)
     add_loading_flags(parser)
     add_config_flags(parser, only=_SETTINGS)
     given = vars(parser.parse_args(argv))
@@ -34,7 +45,8 @@ def command(argv: Arguments) -> None:
 
     config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
     model, path = load(**{name: given[name] for name in LOADING}, ignore=config.ignore, lazy=True), given["output_path"]
-    options = {name: given[name] for name in ("max_tokens", "thinking", "json_schema", "choices", "per_page")}
+    asking = ("max_tokens", "thinking", "json_schema", "choices", "unconstrained", "per_page")
+    options = {name: given[name] for name in asking}
     answered, are_scores, first_error = 0, False, None
     for result in model.iter_predict(given["data"], path, config, **options):
         answered, are_scores = answered + ("answer" in result), are_scores or "score" in result

@@ -1,10 +1,11 @@
 """This module wraps the model's tokenizer, so that text in a user's data never becomes a control token."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+from tokenizers.decoders import DecodeStream
 
 from ..errors import RowError
 from .conversation import END_THINK, THINK, Conversation
@@ -103,11 +104,30 @@ class Vocabulary:
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
+    def pieces(self, ids: Iterable[int]) -> Iterator[str]:
+        return pieces(ids, self._tokenizer)
+
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 
     def token(self, token_id: int) -> str | None:
         return self._tokenizer.id_to_token(token_id)
+
+
+def pieces(ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
+    """Yields the text that each token adds, as it comes, and then any character that was cut short."""
+    decoder, unread = DecodeStream(), []
+    for token in ids:
+        unread.append(token)
+        try:
+            piece = decoder.step(tokenizer, token) or ""
+        except Exception:  # its only error type, for bytes that spoil a character which it has given out already
+            piece, decoder = tokenizer.decode(unread, skip_special_tokens=False), DecodeStream([token])
+        if piece:
+            unread.clear()
+        yield piece
+    if unread:
+        yield tokenizer.decode(unread, skip_special_tokens=False)
 
 
 def references_of(row: Conversation) -> tuple[str, ...]:

@@ -158,7 +158,7 @@ def recorded_run(spec: ModelSpec) -> tuple[Path, RunRecord]:
     """Returns the folder and the record of the adapter's run. It refuses a run that does not name its data."""
     run = run_of(spec.adapter.folder) if spec.adapter else None
     if run is None or run[1].data is None:
-        adapter = spec.adapter.folder if spec.adapter else "This model"
+        adapter = spec.adapter.folder if spec.adapter else "A model with no adapter"
         raise InputError(f"{adapter} does not record a data file to take its rows from. Give --data.")
     return run
 

@@ -42,11 +42,12 @@ class Prediction:
     # Of a detection row, under "reference" and each variant, as fractions of the upright image.
     boxes: dict[str, list[Box]] = field(default_factory=dict)
     confidences: dict[str, float] = field(default_factory=dict)
-    max_nll: dict[str, float] = field(default_factory=dict)  # the loss of the least likely target
     truncated: list[str] = field(default_factory=list)  # the variants whose answers stopped at the limit
+    field_confidence: dict[str, float] = field(default_factory=dict)  # of the tuned model's JSON answer, by path
 
-    def add(self, variant: str, answer: Answer, max_nll: float) -> None:
-        self.max_nll[variant] = max_nll
+    def add(self, variant: str, answer: Answer) -> None:
+        if variant == "tuned" and answer.field_confidence:
+            self.field_confidence.update(answer.field_confidence)
         self.answers[variant], self.confidences[variant] = answer.text, answer.confidence
         self.truncated.extend([variant] * answer.truncated)
 
@@ -67,6 +68,7 @@ class Prediction:
         boxes = {kind: [box._asdict() for box in own] for kind, own in self.boxes.items()}
         row |= {"boxes": boxes} if boxes else {}
         row |= {"references": list(self.references), **self.answers, "scores": scores}
+        row |= {"field_confidence": self.field_confidence} if self.field_confidence else {}
         return finite(row | {"confidences": self.confidences, "truncated": self.truncated})
 
 
@@ -151,7 +153,7 @@ def paired_differences(
 ) -> dict[str, Difference]:
     """Compares two models' answers to the same rows, in each score that both have."""
     pairs = [(one.scores[variants[0]], other.scores[variants[1]]) for one, other in zip(first, second)]
-    names = [name for name in dict.fromkeys(name for one, _ in pairs for name in one) if not name.startswith(FIELD)]
+    names = dict.fromkeys(name for one, _ in pairs for name in one)
     groups, found = groups_of(first), {}
     for name in names:
         shared = {
@@ -196,11 +198,29 @@ def by_class(rows: Sequence[Prediction], variant: str, names: Sequence[str]) -> 
 
 def by_confidence(rows: Sequence[Prediction]) -> list[dict[str, float]]:
     """Returns, for several confidence thresholds, the accuracy of the tuned answers that reach it."""
-    ranked = sorted(rows, key=lambda row: row.confidences["tuned"], reverse=True)
+    return _by_threshold([(row.confidences["tuned"], row.rightness) for row in rows], "rows")
+
+
+def field_outcomes(rows: Sequence[Prediction]) -> list[tuple[float, float]]:
+    """Returns each field's confidence, and 1 if it is right. One that the tuned answer lacks has no confidence."""
+    return [
+        (row.field_confidence.get(name.removeprefix(FIELD), 0.0), row.score("tuned", name))
+        for row in rows
+        for name in row.scores["tuned"]
+        if name.startswith(FIELD)
+    ]
+
+
+def by_field_confidence(rows: Sequence[Prediction]) -> list[dict[str, float]]:
+    """Does what `by_confidence` does, for single fields."""
+    return _by_threshold(field_outcomes(rows), "fields")
+
+
+def _by_threshold(outcomes: Sequence[tuple[float, float]], unit: str) -> list[dict[str, float]]:
+    ranked = sorted(outcomes, reverse=True)
     lines: dict[int, dict[str, float]] = {}
     for share in KEPT_SHARES:
-        least = ranked[max(round(share * len(ranked)), 1) - 1].confidences["tuned"]
-        kept = [row for row in ranked if row.confidences["tuned"] >= least]  # a threshold keeps all ties
-        accuracy = sum(row.rightness for row in kept) / len(kept)
-        lines[len(kept)] = {"least_confidence": least, "rows": len(kept), "accuracy": accuracy}
+        least, _ = ranked[max(round(share * len(ranked)), 1) - 1]
+        kept = [rightness for confidence, rightness in ranked if confidence >= least]  # a threshold keeps all ties
+        lines[len(kept)] = {"least_confidence": least, unit: len(kept), "accuracy": sum(kept) / len(kept)}
     return list(lines.values())

@@ -40,6 +40,7 @@ from .scores import (
     Scores,
     by_class,
     by_confidence,
+    by_field_confidence,
     class_names,
     groups_of,
     score_prediction,
@@ -55,7 +56,7 @@ class EvalOptions:
     max_rows: int | None = None
     max_tokens: int | None = None
     metrics: Mapping[str, Metric] = field(default_factory=dict)
-    constraint: OutputConstraint = field(default_factory=OutputConstraint)
+    constraint: OutputConstraint | None = None  # None keeps to the schema or the classes of the adapter's run
 
     def __post_init__(self) -> None:
         if any(limit is not None and limit < 1 for limit in (self.max_rows, self.max_tokens)):
@@ -68,14 +69,21 @@ class EvalOptions:
 
 
 def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, options: EvalOptions) -> Scores:
-    predictions = predictions_of(model, examples, config, options, VARIANTS)
+    """Scores every variant. A model with no adapter is its own base, and is run only once."""
+    variants = VARIANTS if model.spec.tuning else VARIANTS[1:]
+    predictions = predictions_of(model, examples, config, options, variants)
+    for row in () if model.spec.tuning else predictions:
+        row.add("base", Answer(row.answers["tuned"], row.confidences["tuned"], "tuned" in row.truncated))
+        row.scores["base"] = row.scores["tuned"]
     _add_baselines(predictions, model, config)
-    names = class_names(predictions, options.constraint.choices or model.spec.metadata.classes)
+    names = class_names(predictions, (options.constraint or OutputConstraint()).choices or model.spec.metadata.classes)
     groups = groups_of(predictions)
     totals = {variant: total([row.scores[variant] for row in predictions], groups) for variant in predictions[0].scores}
     for variant, own in totals.items():
         extras = by_class(predictions, variant, names) if names and variant in VARIANTS else {}
         extras |= {"by_confidence": by_confidence(predictions)} if variant == "tuned" else {}
+        if variant == "tuned" and "fields" in own:
+            extras["by_field_confidence"] = by_field_confidence(predictions)
         own |= {name: value for name, value in extras.items() if name not in own}  # a user's metric keeps its name
     baselines = {name: totals[name] for name in BASELINES if name in totals}
     return Scores(totals["base"], totals["tuned"], totals.get("swapped"), predictions, baselines=baselines)
@@ -110,10 +118,12 @@ def predictions_of(
     examples = answered(examples)
     examples = [examples[row] for row in options.sample(len(examples))]
     limit = options.max_tokens or room_for_answers(examples)
-    generator = Generator(model.spec.example_builder, options.constraint, limit, config.max_memory_gb)
+    rows = (example.conversation for example in examples)
+    constraint = options.constraint or OutputConstraint.remembered(model.spec.metadata, rows)
+    generator = Generator(model.spec.example_builder, constraint, limit, config.max_memory_gb)
     swapper = _ImageSwapper(examples)
     variants = [variant for variant in variants if variant != "swapped" or len(swapper.images) > 1]
-    own = [_with_images(example, example.images, generator.example_builder) for example in examples]
+    own = [with_images(example, example.images, generator.example_builder) for example in examples]
     questions = [question_of(example, generator) for example in own]
     InferencePlan.now(model.engine, config.max_memory_gb).require_room_for(own, questions, limit)
 
@@ -122,7 +132,7 @@ def predictions_of(
     def requests(row: int) -> tuple[tuple[int, dict[str, Example]], dict[str, tuple[str, Example]]]:
         shown = dict.fromkeys(variants, own[row])
         if "swapped" in shown:
-            shown["swapped"] = _with_images(own[row], swapper.replacements(own[row]), generator.example_builder)
+            shown["swapped"] = with_images(own[row], swapper.replacements(own[row]), generator.example_builder)
         return (row, shown), {f"{variant} {row}": (variant, example) for variant, example in shown.items()}
 
     store = open_store(config)
@@ -140,8 +150,8 @@ def predictions_of(
         ) as bar:
             for (row, shown), results in resumable(map(requests, order), measure, journal, chunk_size):
                 prediction, image_processor = predictions[row], generator.example_builder.image_processor
-                for variant, (loss, max_nll, answer) in zip(variants, results):
-                    prediction.add(variant, Answer(*answer), max_nll)
+                for variant, (loss, answer) in zip(variants, results):
+                    prediction.add(variant, Answer(*answer))
                     scores = score_prediction(prediction, variant, shown[variant], image_processor, options.metrics)
                     prediction.scores[variant] = {"loss": tuple(loss), **scores}
                 bar.update(row not in done)
@@ -192,7 +202,7 @@ def _journal_file(
 def _measure(
     model: LoadedModel, tuned: Engine, generator: Generator, requests: list[tuple[str, Example]]
 ) -> abc.Generator[tuple[int, Any], None, None]:
-    """Yields, for each variant and example, its summed loss and its targets, its largest loss, and its answer."""
+    """Yields, for each variant and example, its summed loss and its targets, and its answer."""
     for variant in VARIANTS:
         indices = [index for index, (own, _) in enumerate(requests) if own == variant]
         examples = [requests[index][1] for index in indices]
@@ -203,12 +213,12 @@ def _measure(
             losses = [-np.concatenate(sequences) for sequences in generator.log_probabilities(engine, examples)]
             for index, answer in generator.answers(engine, [question_of(example, generator) for example in examples]):
                 own = losses[index]
-                yield indices[index], [(float(own.sum()), len(own)), float(own.max()), answer]
+                yield indices[index], [(float(own.sum()), len(own)), answer]
         del base, engine  # they may hold a second copy of the weights
         mx.clear_cache()
 
 
-def _with_images(example: Example, images: Sequence[PlacedImage], example_builder: ExampleBuilder) -> Example:
+def with_images(example: Example, images: Sequence[PlacedImage], example_builder: ExampleBuilder) -> Example:
     """Returns the example with these images in place of its own. Of a preference pair, it keeps the chosen side."""
     row = example.conversation.with_images([image.source] for image in images)  # a video may replace a picture
     transcripts = example_builder.renderer.transcripts(row.turns)

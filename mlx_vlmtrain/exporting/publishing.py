@@ -27,7 +27,8 @@ _EARLIER_EXPORT = [
     "Modelfile",
     EXPORT_FILE,
 ]
-_OF_THE_ROWS = ("question", "classes", "columns", "subset", "ignore")  # keys of the export's record that stay private
+# These keys of the export's record stay private.
+_OF_THE_ROWS = ("question", "classes", "choices", "schema", "columns", "subset", "ignore")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,16 @@
 
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..adapters.adapter_file import AdapterMetadata
 from ..arguments import wrong_type
+from ..data.conversation import Conversation
 from ..data.tokens import Vocabulary
 from ..errors import InputError, TrainingError
 
@@ -108,3 +110,22 @@ class OutputConstraint:
         if thinking:
             raise InputError("--choices leaves no room to think. Drop --thinking, or use a --json-schema with an enum.")
         return cls(choices=distinct)
+
+    @classmethod
+    def asked_for(
+        cls, json_schema: Any, choices: Any, unconstrained: bool, thinking: bool = False
+    ) -> "OutputConstraint | None":
+        """Does what `of` does, but returns None if the user leaves the constraint to the adapter."""
+        is_given = json_schema is not None or choices is not None
+        if is_given and unconstrained:
+            raise InputError("--unconstrained contradicts --json-schema and --choices. Give one of them.")
+        return cls.of(json_schema, choices, thinking) if is_given or unconstrained else None
+
+    @classmethod
+    def remembered(cls, metadata: AdapterMetadata, rows: Iterable[Conversation]) -> "OutputConstraint":
+        """Returns the schema or the classes of an adapter's run, if all these rows ask its question."""
+        is_asked = all(row.turns[-2].text.strip() == metadata.question for row in rows)
+        return cls(metadata.schema, tuple(metadata.choices)) if is_asked else cls()
+
+    def __str__(self) -> str:
+        return f"{len(self.choices):,} classes" if self.choices else "JSON schema" if self.schema else ""

@@ -28,7 +28,7 @@ class Completion(NamedTuple):
 
     prompt: int  # its index
     tokens: list[int]  # with the stop token, unless it is truncated
-    log_probability: float
+    log_probabilities: list[float]  # of each token
     is_truncated: bool
 
     @property
@@ -134,14 +134,14 @@ class Engine:
     ) -> Iterator[Completion]:
         """Yields each whole answer as it ends, which need not be in the prompts' order."""
         tokens: defaultdict[int, list[int]] = defaultdict(list)
-        totals: defaultdict[int, float] = defaultdict(float)
+        log_probabilities: defaultdict[int, list[float]] = defaultdict(list)
         for prompt, token, finish_reason, log_probability in self.sample(prompts, params):
             stop_point()
             on_token(prompt not in tokens)
             tokens[prompt].append(token)
-            totals[prompt] += log_probability
+            log_probabilities[prompt].append(log_probability)
             if finish_reason:
-                yield Completion(prompt, tokens.pop(prompt), totals.pop(prompt), finish_reason != "stop")
+                yield Completion(prompt, tokens.pop(prompt), log_probabilities.pop(prompt), finish_reason != "stop")
 
     def features_of(self, images: Sequence[PlacedImage]) -> list[mx.array]:
         """Returns each crop of these images as the frozen part of the vision side leaves it."""

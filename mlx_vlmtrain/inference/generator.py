@@ -18,10 +18,12 @@ from ..data.tokens import REASONING_MARKS, final_answer, without_reasoning
 from ..errors import InputError
 from ..memory.footprint import Footprint
 from ..memory.planning import split_to_fit
+from ..metrics.answers import json_fields
+from ..metrics.fields import by_field
 from ..system.console import warn
 from .constraints import Grammar, OutputConstraint
 from .engine import Engine
-from .planning import InferencePlan
+from .planning import ROWS_AT_ONCE, InferencePlan
 from .sampler import SamplingParams, require_finite
 
 
@@ -41,6 +43,7 @@ class Answer(NamedTuple):
     text: str  # without any reasoning
     confidence: float  # the probability of the whole answer, among those that were allowed
     truncated: bool = False
+    field_confidence: dict[str, float] | None = None  # of a JSON answer, the probability of each value, by its path
 
 
 @dataclass
@@ -96,19 +99,30 @@ class Generator:
         if not questions:
             return
         if self.constraint.choices:
-            for index, probabilities in enumerate(self.choice_probabilities(engine, questions)):
-                on_token(True)
-                yield index, Answer(self.constraint.choices[probabilities.argmax()], float(probabilities.max()))
+            for start in range(0, len(questions), ROWS_AT_ONCE):
+                found = list(self.choice_probabilities(engine, questions[start : start + ROWS_AT_ONCE]))
+                for _ in found:  # all of them first, or a pass's whole time would count for its first row
+                    on_token(True)
+                for index, probabilities in enumerate(found, start):
+                    yield index, Answer(self.constraint.choices[probabilities.argmax()], float(probabilities.max()))
             return
         prompts = [question.prompt for question in questions]
         plan = InferencePlan.now(engine, self.max_memory_gb)
         params = plan.sampling_params(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
         with plan.enforced():
             for completion in engine.complete(prompts, params, on_token):
-                index, _, log_probability, is_truncated = completion
+                index, _, log_probabilities, is_truncated = completion
                 text = self.example_builder.renderer.vocabulary.decode(completion.text_tokens)
                 text = self._answer_in(text, prompts[index], is_cut=is_truncated)
-                yield index, Answer(text, min(math.exp(log_probability), 1.0), is_truncated)
+                fields = self.by_field(text, completion.text_tokens, log_probabilities)
+                field_confidence = {name: _probability(own.tolist()) for name, own in fields.items()}
+                yield index, Answer(text, _probability(log_probabilities), is_truncated, field_confidence or None)
+
+    def by_field(self, answer: str, tokens: list[int], log_probabilities: Sequence[float]) -> dict[str, np.ndarray]:
+        """Divides the log-probabilities of tokens that end with a JSON answer among its fields."""
+        if not json_fields(answer):
+            return {}
+        return by_field(answer, list(self.example_builder.renderer.vocabulary.pieces(tokens)), log_probabilities)
 
     def tokens(self, engine: Engine, question: Question, temperature: float, seed: int) -> Iterator[int]:
         """Yields the tokens of one answer as they come."""
@@ -180,6 +194,10 @@ class Generator:
         ]
         sequences = tuple(renderer.tokenize(transcript, question.images) for transcript in transcripts)
         return Example(Conversation(question.where, history), sequences)
+
+
+def _probability(log_probabilities: Sequence[float]) -> float:
+    return min(math.exp(sum(log_probabilities)), 1.0)
 
 
 def reward_scores(engine: Engine, footprint: Footprint, room: int, sequences: Sequence[TokenSequence]) -> list[float]:

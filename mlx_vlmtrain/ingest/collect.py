@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..data.conversation import BadRow, Conversation, Place
-from ..errors import InputError, RowError
+from ..errors import InputError, NoAnswersError, RowError
 from ..media.image_sources import FileImage, Video
 from ..system.console import counted, progress
 from ..unused_inputs import UnusedInputs, is_bookkeeping
@@ -239,7 +239,8 @@ class _Collector:
             raise InputError(f"{self.name} has no column {missing[0]!r}. Fix: give --columns one of {listed(names)}.")
         if schemas and all(isinstance(schema.layout, RowError) for schema in schemas):
             commonest = max(schemas, key=lambda schema: len(schema.positions))
-            raise InputError(f"{self.name}: {commonest.layout}")
+            lacks_answers = isinstance(commonest.layout, RowError) and commonest.layout.kind == "no answer"
+            raise (NoAnswersError if lacks_answers else InputError)(f"{self.name}: {commonest.layout}")
 
     def _refuse_stand_ins(self) -> None:
         """Marks as bad the rows that lack the file's answer column, and would train on their `label` or `text`."""

@@ -138,7 +138,7 @@ def check_answer_column(rows: Sequence[Mapping[str, Any]], columns: Columns, dat
     (answer,) = found
     if plain(answer) in _ANSWER_NAMES and plain(answer) not in _RIVALS_NEEDED:
         return
-    word = answer if re.fullmatch(r"[\w.-]+", answer) else repr(answer)
+    word = _as_word(answer)
     with suppress(RowError):
         if look_like_boxes([as_text(row.get(answer), answer) for row in rows]):
             reading.doubt(
@@ -153,10 +153,15 @@ def check_answer_column(rows: Sequence[Mapping[str, Any]], columns: Columns, dat
     weight = sum(2 if plain(name) in _ANSWER_NAMES else 1 for name in rivals)
     is_plain = columns.candidates("question") or answer in columns.chosen.values()  # or is the only other column
     if not is_plain and weight >= _RIVALS_NEEDED.get(plain(answer), 1):
+        joined = _as_word("+".join(name for name in columns.names if name in (*rivals, answer)))
         reading.doubt(
             f"{data}: the columns {listed([*rivals, answer])} could each be the answer. Fix: choose one, as in "
-            f"--columns answer={word}; or to train them all, write them into one column as a JSON object."
+            f"--columns answer={word}; or train them all as one JSON object, with --columns answer={joined}."
         )
+
+
+def _as_word(text: str) -> str:
+    return text if re.fullmatch(r"[\w.+-]+", text) else repr(text)
 
 
 def _could_be_answer(name: str) -> bool:

@@ -114,5 +114,5 @@ class Columns:
 
     def _spelled(self, role: str, text: str) -> list[str]:
         spelled = {plain(name): name for name in self.names}
-        wanted = text.split("+") if role in ("image", "video") and plain(text) not in spelled else [text]
+        wanted = text.split("+") if role in ("image", "video", "answer") and plain(text) not in spelled else [text]
         return [name if name in self.names else spelled.get(plain(name), name) for name in wanted]

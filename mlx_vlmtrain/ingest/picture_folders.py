@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ..data.conversation import Place
-from ..errors import InputError, RowError
+from ..errors import InputError, NoAnswersError, RowError
 from ..unused_inputs import first_few, is_bookkeeping
 from . import sidecars
 from .columns import listed, plain
@@ -196,10 +196,10 @@ def _class_table(
     level = _chosen_level(reading)
     classes = {parts[(level or 1) - 1] for parts in names.values() if len(parts) >= (level or 1)}
     if len(classes) < 2:
-        raise InputError(
+        raise NoAnswersError(
             f"{home} has images but no answers.{_other_files(folders, files, base)} Fix: add a metadata.csv with the "
             "columns file_name, question and answer; or put a .txt file beside each image; or sort the images into a "
-            "folder for each class."
+            "folder for each class; or label them with `mlx-vlmtrain review`."
         )
     if level is None:
         _refuse_doubt(set(names.values()), home, _other_files(folders, files, base))
@@ -236,7 +236,7 @@ def _refuse_doubt(paths: set[tuple[str, ...]], home: Path, other_files: str) -> 
             "Fix: give --columns answer=folder_1 for the outer ones, or answer=folder_2 for the inner."
         )
     if any(_NO_CLASS.fullmatch(plain(name)) for name in outer):
-        raise InputError(
+        raise NoAnswersError(
             f"{home} has images but no answers: its folders ({listed(outer)}) do not look like classes.{other_files} "
             "Fix: add a table or a .txt file for each image, or give --columns answer=folder_1 if they are."
         )

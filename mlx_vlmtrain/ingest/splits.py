@@ -129,6 +129,11 @@ def row_splits(
     return None
 
 
+def split_named(text: str) -> str | None:
+    """Returns the split that a cell of a `split` column names."""
+    return _split("split", _text(text))
+
+
 def _text(cell: Any) -> str:
     return "" if is_blank(cell) else unicodedata.normalize("NFKC", str(cell)).strip()
 

@@ -21,7 +21,7 @@ ANLS_THRESHOLD = 0.5
 LONG_ANSWER = 60  # characters; a longer answer seldom matches exactly, however good it is
 RESERVED = (
     *("exact_match", "json_valid", "empty_accuracy", "loss", "anls", "cer", "field_accuracy"),
-    *("fields", "intervals", "rows"),
+    *("fields", "field_intervals", "intervals", "rows"),
 )
 FENCED = re.compile(r"\A```\w*(.*)```\Z", re.DOTALL)
 
@@ -83,14 +83,16 @@ def total(rows: Sequence[Mapping[str, Ratio]], groups: Sequence[Sequence[int]] =
     `groups` lists the indices of rows that share a picture. By default, none do.
     """
     result: dict[str, Any] = {}
-    fields, intervals, groups = {}, {}, groups or [[index] for index in range(len(rows))]
+    fields, field_intervals, intervals, groups = {}, {}, {}, groups or [[index] for index in range(len(rows))]
     for name in dict.fromkeys(name for row in rows for name in row):
         parts, wholes = summed({index: row[name] for index, row in enumerate(rows) if name in row}, groups).T
         if name.startswith(FIELD):
-            fields[name.removeprefix(FIELD)] = ratio(parts, wholes)
+            path = name.removeprefix(FIELD)
+            fields[path], field_intervals[path] = ratio(parts, wholes), interval(parts, wholes)
         else:
             result[name], intervals[name] = ratio(parts, wholes), interval(parts, wholes, is_bounded=name != "loss")
-    return result | ({"fields": fields} if fields else {}) | {"intervals": intervals, "rows": len(rows)}
+    result |= {"fields": fields, "field_intervals": field_intervals} if fields else {}
+    return result | {"intervals": intervals, "rows": len(rows)}
 
 
 def summed(ratios: Mapping[int, Ratio], groups: Sequence[Sequence[int]]) -> np.ndarray:

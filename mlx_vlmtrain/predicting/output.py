@@ -15,15 +15,14 @@ from ..ingest import Purpose
 from ..ingest.formats import csv_files
 from ..ingest.formats.data_file import DataFile
 from ..ingest.source import Reading, ReadOptions
-from ..results.cells import FIRST, LAST, csv_line, field_cells, paths_cell
+from ..results.cells import FIRST, LAST, SCORES, csv_line, field_cells, paths_cell, per_field_cells
 from ..results.originals import decoded, journal_key
 from ..system.console import warn
-from ..system.files import replacing
+from ..system.files import SAVING_SECONDS, replacing, stat_of
 from ..system.journal import Journal, digest_of, is_as_written
 from ..unused_inputs import UnusedInputs
 
 SUFFIXES = (".jsonl", ".csv")
-_SAVING_SECONDS = 0.2  # a file must be unchanged this long before it is read, since a save takes several writes
 MOST_COLUMNS = 200  # what has no column is still in `answer`
 Row = dict[str, Any]
 
@@ -43,7 +42,7 @@ class ResultsFile:
 
     def continue_from_file(self) -> None:
         """Merges the edits of an unfinished file. It refuses any other file that differs from what was written."""
-        self._stat = _stat_of(self.path) or None  # it may be saved while the model loads
+        self._stat = stat_of(self.path) or None  # it may be saved while the model loads
         if not self.path.exists() or is_as_written(self.path, self._journal):
             return
         if self._journal.get("written"):
@@ -79,7 +78,7 @@ class ResultsFile:
             self._journal.put("finished", digest_of(self._format.whole(self._rows)))
 
     def _is_changed(self) -> bool:
-        return self._stat is not None and _stat_of(self.path) != self._stat
+        return self._stat is not None and stat_of(self.path) != self._stat
 
     def _merge_edits(self) -> None:
         """Reads the file as a person saved it.
@@ -88,8 +87,8 @@ class ResultsFile:
         before it were deleted.
         """
         stat = None
-        while stat != (stat := _stat_of(self.path)):
-            time.sleep(_SAVING_SECONDS)
+        while stat != (stat := stat_of(self.path)):
+            time.sleep(SAVING_SECONDS)
         saved = self._format.read(self.path) if self.path.exists() else []
         keys = [(decoded(row.get("original"), self.path.name) or {}).get("key") for row in saved]
         if saved and not any(keys) and self._results:
@@ -121,15 +120,7 @@ class ResultsFile:
         else:
             with self.path.open("ab") as file:
                 file.write(text)
-        self._stat, self._is_started = _stat_of(self.path), True
-
-
-def _stat_of(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+        self._stat, self._is_started = stat_of(self.path), True
 
 
 class JsonLinesFormat:
@@ -163,10 +154,13 @@ class CsvFormat:
 
     def row_of(self, result: Mapping[str, Any]) -> Row:
         cells = {**result, "images": paths_cell(result["images"]), "checked": ""}
-        fields = field_cells(result.get("answer", ""), self._are_scores).items()
+        answer, confidences = result.get("answer", ""), cells.pop("field_confidence", {})
+        fields = field_cells(answer, SCORES * self._are_scores) | per_field_cells(
+            "confidence.", answer, confidences, min
+        )
         room = len(FIRST) + len(LAST) + MOST_COLUMNS - len(self._columns)
-        left_out = [name for name, _ in fields if name not in self._columns][max(room, 0) :]
-        return cells | {name: cell for name, cell in fields if name not in left_out}
+        left_out = [name for name in fields if name not in self._columns][max(room, 0) :]
+        return cells | {name: cell for name, cell in fields.items() if name not in left_out}
 
     def appended(self, row: Row) -> bytes | None:
         """Returns the bytes to append, or None if the row changes the file's first line too."""

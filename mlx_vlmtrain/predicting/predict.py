@@ -19,11 +19,13 @@ from ..media.image_sources import FileImage, RemoteImage, Video
 from ..preprocessing.loading import read_as_trained
 from ..preprocessing.prepare import inspected, page_by_page
 from ..results import originals
+from ..spelling import respelled
 from ..system import macos
-from ..system.console import counted, warn
+from ..system.console import counted, say, warn
 from ..system.files import check_output, journal_of
 from ..system.journal import Journal, digest_of, opened_journal
 from ..unused_inputs import UnusedInputs
+from .label_studio import TasksFile, require_pictures
 from .output import SUFFIXES, ResultsFile
 from .predictors import Predictor, Result, RewardPredictor
 
@@ -35,19 +37,25 @@ def predict(
     output_path: StrPath | None,
     config: TrainConfig,
     *,
-    constraint: OutputConstraint,
+    constraint: OutputConstraint | None,
     max_tokens: int,
     thinking: bool | None,
     per_page: bool,
 ) -> Iterator[Result]:
     """Yields each row's result, and writes it to `output_path` if there is one.
 
-    With `thinking` None, the model thinks if its training answers did. `config.overwrite` starts the file afresh.
+    With `thinking` None, the model thinks if its training answers did. With `constraint` None, answers keep to
+    the schema or the classes of its run. `config.overwrite` starts the file afresh.
     """
     thinking = spec.metadata.answers_think if thinking is None else thinking
     path = None if output_path is None else Path(output_path).expanduser()
-    if path and path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"--output-path {path} names no format. End it with .csv or .jsonl.")
+    as_tasks = path is not None and path.suffix.lower() == ".json"
+    has_other_answers = spec.metadata.algorithm and not spec.metadata.answers_are_boxes
+    if path and path.suffix.lower() not in SUFFIXES and (has_other_answers or not as_tasks):
+        raise InputError(
+            f"--output-path {path} names no format for these answers. End it with .csv or .jsonl; .json is for boxes, "
+            "as Label Studio's pre-annotations."
+        )
     options = read_as_trained(spec.metadata, config)
     options = replace(options, prompt=options.prompt or spec.metadata.question)
     if path and journal_of(path).exists():  # in the data's folder, an edited file would be taken for its table
@@ -59,16 +67,22 @@ def predict(
     if per_page:
         rows = list(page_by_page(rows, cache_folder(config)))
     images = [image for row in rows if isinstance(row, Conversation) for image in row.images]
+    if as_tasks:
+        require_pictures(row for row in rows if isinstance(row, Conversation))
     if path:
         pictures = (Path(file.name) for image in images for file in image.files)
         check_output(path, [*files, *pictures, *spec.files()], "--output-path")
+    if constraint is None:
+        constraint = OutputConstraint.remembered(spec.metadata, (row for row in rows if isinstance(row, Conversation)))
+        if str(constraint):
+            say(respelled(f"Answers keep to the run's {constraint}. To free them, give --unconstrained."))
     predictor: Predictor | RewardPredictor
     inspect = partial(inspected, cache_dir=cache_folder(config), later_pages=later_pages)
     if not spec.metadata.is_reward_model:
         generator = Generator(
             spec.example_builder, constraint, max_tokens, config.max_memory_gb, spec.has_trained_budgets
         )
-        predictor = Predictor(generator, thinking, spec.metadata.answers_are_boxes, inspect)
+        predictor = Predictor(generator, thinking, spec.metadata.answers_are_boxes or as_tasks, inspect, as_tasks)
     elif constraint == OutputConstraint():
         predictor = RewardPredictor(spec.example_builder, config.max_memory_gb, inspect)
     else:
@@ -92,7 +106,12 @@ def predict(
 
     with _journal(path) as journal, macos.awake():
         keys = originals.keys_of(rows)
-        output = ResultsFile(path, journal, keys, spec.metadata.is_reward_model) if path else None
+        output: ResultsFile | TasksFile | None = None
+        if path and as_tasks:
+            name = spec.adapter.folder.resolve().name if spec.adapter else Path(spec.pretrained.name).name
+            output = TasksFile(path, journal, name, spec.metadata.classes)
+        elif path:
+            output = ResultsFile(path, journal, keys, spec.metadata.is_reward_model)
         if output and not config.overwrite:
             output.continue_from_file()
             _require_every_row(journal, rows, output.path)

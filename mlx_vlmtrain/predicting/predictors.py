@@ -32,8 +32,11 @@ CHUNK_ROWS = 256  # prompts held at once. It is large, since a chunk's last answ
 class Predictor:
     """Generates an answer for each row, with its confidence, and with its boxes if the adapter finds objects."""
 
-    def __init__(self, generator: Generator, thinking: bool, reads_boxes: bool, inspect: Inspect) -> None:
+    def __init__(
+        self, generator: Generator, thinking: bool, reads_boxes: bool, inspect: Inspect, gives_size: bool = False
+    ) -> None:
         self._generator, self._thinking, self._reads_boxes, self._inspect = generator, thinking, reads_boxes, inspect
+        self._gives_size = gives_size  # that of the picture, in which its boxes are measured
 
     def results(self, engine: Engine, rows: Sequence[Row], journal: Journal) -> Iterator[Result]:
         kept = min(journal.get("answers") or 0, len(rows))
@@ -75,7 +78,9 @@ class Predictor:
         return question
 
     def _fields(self, question: Question, answer: Answer) -> Result:
-        fields = {"answer": answer.text, "confidence": float(f"{answer.confidence:.6g}"), "truncated": answer.truncated}
+        fields = {"answer": answer.text, "confidence": _rounded(answer.confidence), "truncated": answer.truncated}
+        if answer.field_confidence and not self._reads_boxes:
+            fields["field_confidence"] = {name: _rounded(own) for name, own in answer.field_confidence.items()}
         if not self._reads_boxes or len(question.images) != 1:
             return fields
         (image,) = question.images
@@ -84,7 +89,7 @@ class Predictor:
             {"label": box.label, "bbox": [round(value * side, 1) for value, side in zip(box.corners, sides)]}
             for box in read_boxes(answer.text, image, self._generator.example_builder.image_processor)
         ]
-        return fields | {"boxes": boxes}
+        return fields | {"boxes": boxes} | ({"size": list(sides[:2])} if self._gives_size else {})
 
 
 class RewardPredictor:
@@ -115,7 +120,11 @@ class RewardPredictor:
         with plan.enforced():
             sequences = [example.sequences[0] for example in examples]
             scores = reward_scores(engine, Footprint(engine.network), plan.room, sequences)
-        yield from enumerate([float(f"{score:.6g}")] for score in scores)
+        yield from enumerate([_rounded(score)] for score in scores)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.6g}")
 
 
 def _row_fields(row: Row) -> Result:

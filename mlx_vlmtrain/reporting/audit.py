@@ -1,7 +1,7 @@
 """Shows the rows that are most likely to be mislabelled, as an HTML page, a CSV file and text."""
 
 import codecs
-import math
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from ..data.conversation import Conversation
 from ..data.image_processor import ImageProcessor
 from ..errors import InputError
 from ..evaluation.scores import Prediction
-from ..predicting.output import CsvFormat
+from ..evaluation.suspects import Suspect, Suspicion
+from ..metrics.answers import json_fields
+from ..predicting.output import MOST_COLUMNS, CsvFormat
 from ..results import originals
-from ..results.cells import csv_line, paths_cell, unguarded
+from ..results.cells import AUDITS, OURS, csv_line, field_cells, paths_cell, per_field_cells, unguarded
 from ..system.console import counted
 from ..system.files import SUSPECTS_PAGE, SUSPECTS_TABLE, check_output, journal_of, replacing
 from ..system.journal import digest_of, is_predicted, opened_journal
@@ -28,13 +30,13 @@ class Audit:
 
     def __init__(
         self,
-        suspects: Sequence[tuple[Prediction, Conversation]],
+        suspects: Sequence[Suspect],
         image_processor: ImageProcessor,
         inputs: Sequence[Path],
     ) -> None:
-        self._suspects, self._conversations = [row for row, _ in suspects], [row for _, row in suspects]
+        self._suspects, self._conversations = [own.prediction for own in suspects], [own.row for own in suspects]
         self._image_processor, self._inputs = image_processor, inputs
-        self.rows = [_suspect_row(rank, row) for rank, row in enumerate(self._suspects, 1)]
+        self.rows = [_suspect_row(rank, own.prediction, own.suspicion) for rank, own in enumerate(suspects, 1)]
 
     @property
     def verdict(self) -> str:
@@ -52,8 +54,11 @@ class Audit:
         page, table = output_files(output_path, self._inputs)
         _require_same_answers(table, self.rows)
         cells = list(map(_csv_cells, self.rows, self._conversations, originals.keys_of(self._conversations)))
-        columns = [name for name in cells[0] if name != "system" or any(row[name] for row in cells)]
-        text = "".join(map(csv_line, [columns, *([row[name] for name in columns] for row in cells)]))
+        of_fields = list(dict.fromkeys(name for row in cells for name in row if name not in (*OURS, *AUDITS)))
+        columns = [name for name in dict.fromkeys(name for row in cells for name in row) if name not in of_fields]
+        columns[columns.index("checked") : columns.index("checked")] = of_fields[:MOST_COLUMNS]
+        columns = [name for name in columns if name != "system" or any(row[name] for row in cells)]
+        text = csv_line(columns) + "".join(csv_line([row.get(name) for name in columns]) for row in cells)
         encoded = codecs.BOM_UTF8 * (not text.isascii()) + text.encode(errors="backslashreplace")
         html = fragment("checks.jinja", "audit_page", self, self._shown(ROWS_ON_THE_PAGE), self._image_processor)
         for path, content in ((page, html.encode()), (table, encoded)):
@@ -66,14 +71,20 @@ class Audit:
         return list(zip(self._suspects[:most], self.rows))
 
     def __repr__(self) -> str:
-        top = [
-            (row["where"][-40:], one_line(row["given"], 50), one_line(row["answer"], 50), f"{row['suspicion']:.3f}")
-            for row in self.rows[:10]
-        ]
+        top = [(row["where"][-40:], *_in_doubt(row), f"{row['suspicion']:.3f}") for row in self.rows[:10]]
         return f"{aligned([('row', 'given', 'the model', 'suspicion'), *top])}\n{self.verdict}"
 
     def _repr_html_(self) -> str:
         return fragment("checks.jinja", "audit_cell", self, self._shown(6), self._image_processor)
+
+
+def _in_doubt(row: dict[str, Any]) -> list[str]:
+    """Returns the given answer and the model's, or of JSON just the most suspect field of each."""
+    texts = [row["given"], row["answer"]]
+    if "field" in row:
+        values = ((json_fields(text) or {}).get(row["field"]) for text in texts)
+        texts = [f"{row['field']}: {json.dumps(json.loads(value or 'null'), ensure_ascii=False)}" for value in values]
+    return [one_line(text, 50) for text in texts]
 
 
 def output_files(output_path: StrPath, inputs: Sequence[Path]) -> tuple[Path, Path]:
@@ -95,8 +106,11 @@ def _require_same_answers(table: Path, rows: Sequence[dict[str, Any]]) -> None:
     if not table.exists() or journal_of(table).exists():
         return
     given, known = {(row["where"], row["given"]) for row in rows}, {*rows[0], "system", "original"}
+    known |= {name for row in rows for name in _field_cells(row)}
     for row in CsvFormat(are_scores=False).read(table):
         is_marked = any(cell for name, cell in row.items() if name not in known)
+        fields = field_cells(unguarded(row.get("given", "")), AUDITS)
+        is_marked = is_marked or any(unguarded(row.get(name, text)) != text for name, text in fields.items())
         if is_marked or (row.get("where"), unguarded(row.get("given", ""))) not in given:
             raise _edited_error(table)
 
@@ -108,7 +122,8 @@ def _edited_error(table: Path) -> InputError:
     )
 
 
-def _suspect_row(rank: int, row: Prediction) -> dict[str, Any]:
+def _suspect_row(rank: int, row: Prediction, suspicion: Suspicion) -> dict[str, Any]:
+    fields = {} if row.boxes else {name: round(own, 6) for name, own in suspicion.fields.items()}
     return {
         "rank": rank,
         "where": row.where,
@@ -117,12 +132,19 @@ def _suspect_row(rank: int, row: Prediction) -> dict[str, Any]:
         "given": row.references[0],
         "answer": row.answers["tuned"],
         "confidence": round(row.confidences["tuned"], 6),
-        "suspicion": round(-math.expm1(-row.max_nll["tuned"]), 6),
+        "suspicion": round(suspicion.whole, 6),
+        **({"field": next(iter(fields)), "field_suspicion": fields} if fields else {}),
     }
+
+
+def _field_cells(line: dict[str, Any]) -> dict[str, Any]:
+    suspicions = per_field_cells("suspicion.", line["given"], line.get("field_suspicion", {}), max)
+    return field_cells(line["given"], AUDITS) | suspicions
 
 
 def _csv_cells(line: dict[str, Any], row: Conversation, key: str) -> dict[str, Any]:
     """Adds the columns that let a corrected file be read back as training data."""
     original = originals.original_of(key, row, line) | {"is_guess": row.is_unchecked}
     review = {"checked": "", "system": originals.system_of(row), "original": originals.encoded(original)}
-    return line | {"images": paths_cell(line["images"])} | review
+    cells = {name: cell for name, cell in line.items() if name != "field_suspicion"}
+    return cells | {"images": paths_cell(line["images"])} | _field_cells(line) | review

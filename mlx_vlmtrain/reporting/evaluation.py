@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..arguments import checked_call
 from ..config import StrPath
 from ..data.image_processor import ImageProcessor
-from ..evaluation.scores import VARIANTS, Scores
+from ..evaluation.scores import VARIANTS, Scores, main_metric_of
+from ..spelling import respelled
 from ..system.console import counted
+from ..system.files import finite
 from .rendering import aligned, fragment, save_lines
 from .verdict import BASELINE_LABELS, Verdict
 
@@ -25,6 +28,19 @@ class Evaluation(Scores):
     _verdict: Verdict
     _image_processor: ImageProcessor  # to show the images as the model saw them
     _inputs: Sequence[Path]
+    _has_adapter: bool = True
+    _kept_to: str = ""  # names the run's own constraint, if the answers were kept to it
+
+    @property
+    def variants(self) -> dict[str, str]:
+        """Maps each variant that is shown to its title."""
+        return dict(zip(VARIANTS, VARIANTS)) if self._has_adapter else {"tuned": "model", "swapped": "swapped"}
+
+    def headline(self) -> dict[str, Any]:
+        """Returns the main score with its interval, as a run's record keeps it."""
+        name, tuned = main_metric_of(self.predictions), self.tuned
+        found = {"metric": name, "score": tuned[name], "interval": tuned["intervals"][name], "base": self.base[name]}
+        return finite(found | {"rows": tuned["rows"], "fields": tuned.get("fields", {}), "caveats": self.caveats})
 
     @property
     def verdict(self) -> str:
@@ -41,7 +57,7 @@ class Evaluation(Scores):
 
     def table(self) -> list[tuple[str, list[tuple[str, str]]]]:
         """Returns each variant's value and interval as text, for each metric and then for the worst JSON fields."""
-        variants = [getattr(self, variant) or {} for variant in VARIANTS]
+        variants = [getattr(self, variant) or {} for variant in self.variants]
 
         def cell(value: float | None, interval: list[float] | None = None) -> tuple[str, str]:
             return "-" if value is None else f"{value:.3f}", "{:.3f} to {:.3f}".format(*interval) if interval else ""
@@ -53,7 +69,8 @@ class Evaluation(Scores):
         # Each variant is scored against the reference that suits it, so their fields can differ.
         fields = self.tuned.get("fields", {})
         for name in sorted(fields, key=fields.get)[:FIELDS_SHOWN]:
-            lines.append((f"field {name}", [cell(scores.get("fields", {}).get(name)) for scores in variants]))
+            cells = [cell(*(own.get(key, {}).get(name) for key in ("fields", "field_intervals"))) for own in variants]
+            lines.append((f"field {name}", cells))
         return lines
 
     def baseline_table(self) -> list[tuple[str, str]]:
@@ -78,15 +95,16 @@ class Evaluation(Scores):
             lines.append((name, *shares, f"{own['rows']:,}", taken_for))
         return lines
 
-    def confidence_table(self) -> list[tuple[str, ...]]:
-        """Returns, for each confidence threshold, the rows below it and the accuracy of the others."""
-        lines, rows = self.tuned.get("by_confidence"), len(self.predictions)
+    def confidence_table(self, unit: str = "rows") -> list[tuple[str, ...]]:
+        """Returns, for each confidence threshold, the rows or the fields below it and the accuracy of the others."""
+        lines = self.tuned.get("by_confidence" if unit == "rows" else "by_field_confidence")
         if not isinstance(lines, list) or len(lines) < 2:
             return []
+        count = lines[0][unit]
         return [
             (
                 _rounded_down(line["least_confidence"]),
-                f"{rows - line['rows']:,} ({1 - line['rows'] / rows:.0%})",
+                f"{count - line[unit]:,} ({1 - line[unit] / count:.0%})",
                 f"{line['accuracy']:.3f}",
             )
             for line in lines
@@ -97,24 +115,32 @@ class Evaluation(Scores):
         count = sum("tuned" in row.truncated for row in self.predictions)
         return f"{counted(count, 'tuned answer')} stopped at the limit. Raise --max-tokens." if count else ""
 
+    @property
+    def constraint_note(self) -> str:
+        note = f"Every variant's answers were kept to the run's {self._kept_to}. To free them, give --unconstrained."
+        return respelled(note) if self._kept_to else ""
+
     @checked_call
     def save_predictions(self, path: StrPath) -> None:
         """Writes every row's answers and scores, as JSONL."""
         save_lines(path, self._inputs, (prediction.to_dict() for prediction in self.predictions))
 
     def __repr__(self) -> str:
-        scores: list[tuple[str, ...]] = [(f"{counted(len(self.predictions), 'row')}, 95% intervals", *VARIANTS)]
+        scores: list[tuple[str, ...]] = [
+            (f"{counted(len(self.predictions), 'row')}, 95% intervals", *self.variants.values())
+        ]
         for name, cells in self.table():
             scores.append((name, *(f"{value} ({interval})" if interval else value for value, interval in cells)))
-        classes, kept = self.class_table(), self.confidence_table()
+        classes = self.class_table()
         parts = [aligned(scores)]
         if self.baselines:
             parts.append(aligned([("beside baselines", "exact_match"), *self.baseline_table()]))
         if classes:
             parts.append(aligned([("class", "precision", "recall", "rows", "taken for"), *classes[:CLASSES_SHOWN]]))
-        if kept:
-            parts.append(aligned([("confidence from", "rows set aside", "accuracy of the rest"), *kept]))
-        closing = "\n".join(filter(None, (self.truncation, self.swap_finding)))
+        for unit in ("rows", "fields"):
+            if kept := self.confidence_table(unit):
+                parts.append(aligned([("confidence from", f"{unit} set aside", "accuracy of the rest"), *kept]))
+        closing = "\n".join(filter(None, (self.truncation, self.constraint_note, self.swap_finding)))
         return "\n\n".join(["\n".join([self.verdict, *self.caveats]), *parts, closing])
 
     def _repr_html_(self) -> str:

@@ -19,6 +19,7 @@ from ..training.callbacks import Callback
 from ..training.rl.plan import RolloutPlan
 from .auto import AutoReport
 from .charts import History
+from .comparison import Comparison
 from .divergence import diverged_at, divergence_warning
 from .evaluation import Evaluation
 from .rendering import fragment
@@ -44,6 +45,7 @@ class TrainResult:
     val_reward_accuracy: float | None = None  # of a reward model
     val_score: float | None = None  # the task's score, if validation takes one
     auto: AutoReport | None = field(default=None, repr=False, compare=False)
+    comparison: Comparison | None = field(default=None, repr=False, compare=False)  # with the run that it updates
 
     @property
     def finished(self) -> bool:
@@ -64,6 +66,7 @@ class TrainResult:
         if self.evaluation:
             ending = "\n".join([ending, self.evaluation.verdict, *self.evaluation.caveats])
         ending += f"\n{self.auto.closing()}" if self.auto and self.finished else ""
+        ending += f"\n{self.comparison.verdict_on_update}" if self.comparison else ""
         return (
             f"{self.status.capitalize()} at update {self.step}{metrics}. The adapter is in {self.output_path}.{ending}"
         )

@@ -54,6 +54,13 @@ def verdict_on(scores: Scores, unscored: int, losses: Sequence[float], is_probed
     return Verdict(verdict.outcome, finding, f"{advice} {verdict.advice}".strip(), tone)
 
 
+def verdict_without_adapter(scores: Scores) -> Verdict:
+    name, rows = main_metric_of(scores.predictions), counted(len(scores.predictions), "row")
+    least, most = scores.tuned["intervals"][name]
+    score = f"{scores.tuned[name]:.0%} in {METRIC_LABELS[name]} (95% interval {least:.0%} to {most:.0%})"
+    return Verdict("unknown", f"With no adapter, the model has {score} on {rows}.", "")
+
+
 def _against_base(scores: Scores, unscored: int, losses: Sequence[float]) -> Verdict:
     """Judges the tuned model against its base, by the interval of their difference in the main metric.
 

@@ -7,13 +7,17 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 FIRST = ("where", "images", "question", "answer", "confidence", "checked")
 LAST = ("truncated", "error", "original")
-OURS = (*FIRST, "id", "system", "boxes", *LAST)
+OURS = (*FIRST, "id", "system", "boxes", "field_confidence", *LAST)
 SCORES = ("score", "rejected", "rejected_score")  # the columns that a reward model adds
+AUDITS = ("rank", "given", "suspicion", "field")  # and those that `audit` does
+LABELS = ("split",)  # and that which `review` does
+PER_FIELD = ("confidence.", "suspicion.")  # these begin the name of a column that has a number for one field
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)*([eE][+-]?\d+)?")
 _OPENING = re.compile(r"\s*(```\w*\s*)?(?=\{)")
 _BETWEEN = re.compile(r"[\s,:]*")
@@ -49,14 +53,25 @@ def paths_cell(paths: Sequence[str]) -> str:
     return paths[0] if len(paths) == 1 else as_text(list(paths) or None)
 
 
-def column_of(field: str, are_scores: bool) -> str:
-    """Returns the name of the column for a field of the answer."""
-    is_taken = field.strip().casefold() in ("", *OURS, *(SCORES if are_scores else ()))
-    return f"answer.{field}".strip() if is_taken else field.strip()
+def column_of(field: str, taken: Sequence[str] = ()) -> str:
+    """Returns the name of the column for a field of the answer, in a file that also has the columns `taken`."""
+    name = field.strip().casefold()
+    return f"answer.{field}".strip() if name in ("", *OURS, *taken) or name.startswith(PER_FIELD) else field.strip()
 
 
-def field_cells(answer: str, are_scores: bool) -> dict[str, str]:
-    return {column_of(name, are_scores): field.text for name, field in fields_in(answer).items()}
+def field_cells(answer: str, taken: Sequence[str] = ()) -> dict[str, str]:
+    return {column_of(name, taken): field.text for name, field in fields_in(answer).items()}
+
+
+def per_field_cells(
+    prefix: str, answer: str, values: Mapping[str, float], worst: Callable[[list[float]], float]
+) -> dict[str, float]:
+    """Returns a number for each field's column. A list is one column, which has the `worst` of its items'."""
+    found: dict[str, float] = {}
+    for name in fields_in(answer):
+        own = [value for path, value in values.items() if f"{path}.".startswith(f"{normalize('NFC', name)}.")]
+        found |= {prefix + name.strip(): worst(own)} if own else {}
+    return found
 
 
 class Field(NamedTuple):

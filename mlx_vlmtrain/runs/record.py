@@ -12,7 +12,7 @@ from ..sources import DataSource
 from ..system.files import read_json, require_version, write_json
 
 FORMAT_VERSION = 2
-_PATH_SETTINGS = ("data", "val_data", "image_root", "cache_dir")
+_PATH_SETTINGS = ("data", "val_data", "image_root", "cache_dir", "adapter_path")
 FINAL = ("finished", "stopped early")  # the statuses of a run that has nothing left to do
 CONTINUE = "The same command, without --overwrite, continues the run."
 
@@ -85,6 +85,8 @@ class RunRecord:
     versions: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0  # of training and validating, over all its commands but any that was killed
     progress: Progress | None = None  # written as the run ends
+    previous: dict[str, str] = field(default_factory=dict)  # the `id` and relative `path` of the run that it updates
+    scores: dict[str, Any] = field(default_factory=dict)  # the main score of its report, and any comparison
 
     def settings(self) -> dict[str, Any]:
         """Returns `config` and `data`, valid in any working directory. What has moved is sought as it was given."""

@@ -19,6 +19,7 @@ from ..system.files import RECORD_FILE
 from .adapters import open_adapter, run_of
 from .identity import DEFAULT_PARENT, data_identity, differences, start_identity
 from .record import RunRecord, read_record
+from .rounds import Round
 
 _UNKNOWN = TrainedOn(is_complete=False)
 
@@ -51,9 +52,11 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
 
 
 def split_for_run(
-    spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData]
+    spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData], previous: Round | None = None
 ) -> tuple[Splits, list[BegunRun]]:
     """Splits the rows for a run that starts from `spec`. A run that has begun keeps its split.
+
+    A run that updates a `previous` one holds out what that held out, and nothing that it trained on.
 
     It also returns the stored runs that have this start and this split, one of which may be the run itself.
     """
@@ -72,7 +75,10 @@ def split_for_run(
                 return splits, alike
     if doubt:
         raise doubt
-    return divide(data, config, trained_on(spec, data)), []
+    earlier = trained_on(spec, data)
+    if previous:
+        earlier = _of_adapter(replace(spec, adapter=open_adapter(previous.folder)), data).after(earlier)
+    return divide(data, config, earlier), []
 
 
 def _begun(spec: ModelSpec, config: TrainConfig) -> Iterator[BegunRun]:

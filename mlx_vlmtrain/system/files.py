@@ -41,6 +41,7 @@ def journal_of(output: Path) -> Path:
 
 
 SCRATCH_PATTERN = ".partial-" + "[0-9a-f]" * 8
+SAVING_SECONDS = 0.2  # a file must be unchanged this long before it is read, since a save takes several writes
 
 
 def default_cache_dir() -> Path:
@@ -80,6 +81,15 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def stat_of(path: Path) -> tuple[int, ...]:
+    """Returns what changes whenever a file is saved, or nothing if there is no such file."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def finite(value: Any) -> Any:

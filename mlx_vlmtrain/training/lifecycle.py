@@ -207,7 +207,7 @@ def continued(record: RunRecord, earlier: RunRecord | None, summary: dict[str, A
         return replace(record, id=uuid.uuid4().hex[:12], summary=summary)
     command = earlier.command if earlier.auto else record.command
     kept = {name: getattr(earlier, name) for name in ("id", "defaulted", "auto", "seconds")}
-    return replace(record, **kept, command=command, summary=summary)
+    return replace(record, **kept, command=command, summary=summary, previous=earlier.previous)
 
 
 def _finished(run: Run, record: RunRecord | None) -> Outcome | None:

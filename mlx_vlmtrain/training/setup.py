@@ -30,6 +30,7 @@ from ..models.tensors import sample_digest
 from ..objectives import algorithms_that_read, build_objective
 from ..objectives.base import Objective, PolicyGradientObjective
 from ..options import flag
+from ..preprocessing.answer_forms import answer_form
 from ..preprocessing.augment import VIEWS, augmented
 from ..preprocessing.findings import count_classes
 from ..preprocessing.loading import RunData, load_data
@@ -38,6 +39,7 @@ from ..runs.adapters import open_adapter
 from ..runs.folder import RunFolder
 from ..runs.identity import command_line, data_identity, default_folder, differences, digest_values, result_settings
 from ..runs.record import RunRecord, resolved_paths
+from ..runs.rounds import Round
 from ..runs.rows import kept_defaults, split_for_run
 from ..sources import as_sources, as_word, written_sources
 from ..system.console import warn
@@ -114,6 +116,7 @@ def build_run(
     given: TrainConfig,
     terms: Sequence[LossTerm],
     group: ProcessGroup,
+    previous: Round | None = None,
 ) -> Run:
     """Checks a run's model, settings and rows, and plans it. `model` is a name, or the spec of one that is loaded."""
     # The model, and what of it trains.
@@ -136,7 +139,7 @@ def build_run(
     # The rows, and their order.
     fields = [name for term in terms for name in term.fields]
     load = partial(load_data, rows, spec.pretrained.folder, spec.example_builder, config, start.saved.prompt, fields)
-    splits, begun = split_for_run(start, requested, load)
+    splits, begun = split_for_run(start, requested, load, previous)
     if spec.pretrained.has_weights:  # a check fetches none, so the Trainer asks when it loads them
         require_trained_tokens(spec, splits.train, config.ignore)
     spec = _with_metadata_of(splits, spec, config, objective)
@@ -197,7 +200,7 @@ def build_run(
         timing=timing(bool(config.fast)),
         other_timing=timing(not config.fast) if can_be_fast else None,
         group=group,
-        record=replace(record, defaulted=list(defaults)),
+        record=replace(record, defaulted=list(defaults), previous=previous.link_from(folder) if previous else {}),
         folder=RunFolder(folder),
     )
 
@@ -327,7 +330,7 @@ def _with_metadata_of(splits: Splits, spec: ModelSpec, config: TrainConfig, obje
     systems = {row.turns[0].text if row.turns[0].role == "system" else None for row in rows}
     used = splits.data.used_options
     samples_thinking = objective.needs_rollouts and (spec.saved.answers_think or config.thinking)
-    return replace(spec, trained_on=splits.trained_on).with_settings(
+    spec = replace(spec, trained_on=splits.trained_on).with_settings(
         prompt=config.prompt or (spec.saved.prompt if Used.TRAINED_PROMPT in used else None),
         question=questions.pop() if len(questions) == 1 else None,
         system_of_rows=systems.pop() if len(systems) == 1 else None,
@@ -336,6 +339,7 @@ def _with_metadata_of(splits: Splits, spec: ModelSpec, config: TrainConfig, obje
         answers_think=samples_thinking or any(row.turns[-1].thinks for row in rows),
         classes=() if any(row.annotation for row in rows) else tuple(count_classes(splits)[0]),
     )
+    return spec.with_settings(**answer_form(splits, spec.metadata, spec.saved))
 
 
 def _try_terms(terms: Sequence[LossTerm], splits: Splits, spec: ModelSpec) -> list[Any]:

@@ -65,6 +65,8 @@ def test_version_1_is_written(tiny):
         "answers_are_boxes": False,
         "answers_think": False,
         "classes": [],
+        "choices": [],
+        "schema": None,
     }
     assert json.loads(CONFIG.read_text()) == expected
     shapes = {name: (tensor.shape, tensor.dtype) for name, tensor in adapter("adapter").items()}

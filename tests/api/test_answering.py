@@ -2,7 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.tokenizer import make_tokenizer
 
-from mlx_vlmtrain.api.answering import pieces, stripped
+from mlx_vlmtrain.api.answering import stripped
+from mlx_vlmtrain.data.tokens import pieces
 
 TOKENIZERS = [make_tokenizer(family).backend_tokenizer for family in ("qwen2_vl", "llava")]
 

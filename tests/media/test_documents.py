@@ -191,7 +191,7 @@ def test_large_stand_ins_shrink_to_fit_a_row_of_many_pages(tiny):
     example_builder = Pretrained(tiny("qwen2_vl")).example_builder(300, 1280)
     rows = [asked(write_scan("a.tiff", PAGES)), asked(picture(448, 448))]
     long, other = prepare_all(read(rows), example_builder, None).examples
-    assert scoring._with_images(long, other.images * 3, example_builder).length <= 300
+    assert scoring.with_images(long, other.images * 3, example_builder).length <= 300
 
 
 @pytest.mark.parametrize("name", ["long.tiff", "long.pdf"])

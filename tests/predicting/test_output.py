@@ -35,7 +35,7 @@ def model(tiny):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(output, "_SAVING_SECONDS", 0)
+    monkeypatch.setattr(output, "SAVING_SECONDS", 0)
 
 
 def save(file, rows, delimiter=",", encoding="utf-8-sig"):

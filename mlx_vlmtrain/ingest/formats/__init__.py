@@ -48,8 +48,8 @@ FORMATS: tuple[FileFormat | SidecarFormat | RowFormat, ...] = (
     voc.FORMAT,
     labelme.FORMAT,
     # Rows that are rewritten, whatever kind of file or object they came from.
-    predictions.FORMAT,
     label_studio.FORMAT,
+    predictions.FORMAT,
     regions.FORMAT,
     erniekit.FORMAT,
     box_lines.FORMAT,

@@ -35,7 +35,7 @@ class _Task:
 
 def _fits(row: Mapping[str, Any], reading: Reading) -> bool:
     is_flat = row.keys() >= {"annotation_id", "annotator"} or any(map(_is_regions, row.values()))
-    return _is_full(row) or is_flat
+    return _is_full(row) or is_flat or _is_pre_annotated(row)
 
 
 def _rewrite(found: Iterable[Record], table: Table, reading: Reading) -> Iterator[Record]:
@@ -61,6 +61,10 @@ def _is_full(row: Mapping[str, Any]) -> bool:
     return isinstance(row.get("data"), Mapping) and isinstance(row.get("annotations", row.get("completions")), list)
 
 
+def _is_pre_annotated(row: Mapping[str, Any]) -> bool:
+    return isinstance(row.get("data"), Mapping) and isinstance(row.get("predictions"), list) and not _is_full(row)
+
+
 def _is_regions(cell: Any) -> bool:
     return isinstance(cell, list) and bool(cell) and isinstance(cell[0], Mapping) and "original_width" in cell[0]
 
@@ -68,6 +72,11 @@ def _is_regions(cell: Any) -> bool:
 def _tasks(row: Any, reading: Reading) -> list[Any]:
     if not isinstance(row, Mapping):
         return [row]
+    if _is_pre_annotated(row):
+        raise InputError(
+            "The data has Label Studio's pre-annotations that nobody has checked. Fix: import them there, correct and "
+            "submit each task, and give the project's export."
+        )
     unlabelled = RowError("no answer", "the task was skipped, or is not labelled yet", "label it, or remove it")
     try:
         if not _is_full(row):

@@ -1,4 +1,4 @@
-"""Reads back as data the files that `predict`, `audit` and `evaluate` write. A model's guess is marked as one."""
+"""Reads back as data the files that `predict`, `audit`, `evaluate` and `review` write. A guess is marked as one."""
 
 import os
 import re
@@ -11,10 +11,10 @@ from typing import Any
 from ...data.conversation import Place
 from ...errors import InputError, RowError
 from ...migrations import upgrade_result_rows
-from ...results.cells import OURS, SCORES, unguarded
-from ...results.originals import is_encoded, journal_key
+from ...results.cells import OURS, PER_FIELD, unguarded
+from ...results.corrections import Corrections, ResultRow
+from ...results.originals import decoded, is_encoded, journal_key
 from ...results.respelling import is_respelling
-from ...results.review import AUDITS, ResultRow, Review
 from ...system.console import counted
 from ...system.files import journal_of
 from ...system.journal import Journal, read_journal
@@ -46,7 +46,7 @@ def _is_result(row: Mapping[Any, Any]) -> bool:
     if "original" in names and any(map(is_encoded, row.values())):
         return True
     if "given" in names:
-        if names & {"rank", "suspicion"} and len(names & {*AUDITS, "answer", "images"}) > 2:
+        if names & {"rank", "suspicion"} and len(names & {"rank", "given", "suspicion", "answer", "images"}) > 2:
             return True
     elif names >= {"where", "images", "error"} or names >= {"where", "images", "question", "answer", "score"}:
         return True
@@ -78,13 +78,17 @@ def _rewrite(rows: Iterable[Record], table: Table, reading: Reading) -> Iterator
     journal = read_journal(file) if file else None
     found = [(where, _with_original(row, journal) if journal else row) for where, row in rows]
     is_own_table = table.uniform and any(isinstance(row, Mapping) and _is_result(row) for _, row in found[:1000])
+    first = (decoded(cell, table.name) for _, row in found[:50] if isinstance(row, Mapping) for cell in row.values())
+    are_labels = is_own_table and any("revision" in original for original in first if original)
     own = {
-        index: _result_row(row, table.name)
+        index: _result_row(row, table.name, are_labels)
         for index, (_, row) in enumerate(found)
         if isinstance(row, Mapping) and not _is_evaluated(row) and (is_own_table or _is_result(row))
     }
     upgrade_result_rows(list(own.values()), journal)
-    reader = _ResultReader(Review(list(own.values())), table, reading)
+    if are_labels:
+        _complete_labels(list(own.values()), table)
+    reader = _ResultReader(Corrections(list(own.values())), table, reading)
     for index, (where, row) in enumerate(found):
         try:
             if index in own:
@@ -98,9 +102,20 @@ def _rewrite(rows: Iterable[Record], table: Table, reading: Reading) -> Iterator
     reader.report(len(found))
 
 
-def _result_row(row: Mapping[Any, Any], file: str) -> ResultRow:
+def _result_row(row: Mapping[Any, Any], file: str, is_label: bool) -> ResultRow:
     cells = {_column_name(key): values.native(cell) for key, cell in row.items()}
-    return ResultRow(cells, file, lambda cell: values.as_text(cell, "a cell"))
+    return ResultRow(cells, file, lambda cell: values.as_text(cell, "a cell"), is_label)
+
+
+def _complete_labels(rows: list[ResultRow], table: Table) -> None:
+    """Puts back what a code page has lost, and fills in what a person leaves blank in a row that they add."""
+    table.is_classes = any((row.original or {}).get("is_class") for row in rows)
+    for row in rows:
+        row.cells |= {name: row.meant(name) for name in ("images", "question") if name in (row.original or {})}
+    questions = {row.text("question") for row in rows} - {""}
+    for row in rows:
+        row.cells |= {"question": min(questions)} if len(questions) == 1 and not row.text("question") else {}
+        row.cells |= {"split": "train"} if "split" in row.cells and not row.text("split").strip() else {}
 
 
 def _with_original(row: Any, journal: Journal) -> Any:
@@ -111,8 +126,8 @@ def _with_original(row: Any, journal: Journal) -> Any:
 class _ResultReader:
     """A result reader turns the rows of one file into training rows, and reports those that it leaves out."""
 
-    def __init__(self, review: Review, table: Table, reading: Reading) -> None:
-        self._review, self._table, self._reading, self._options = review, table, reading, reading.options
+    def __init__(self, corrections: Corrections, table: Table, reading: Reading) -> None:
+        self._corrections, self._table, self._reading, self._options = corrections, table, reading, reading.options
         self._left_out: dict[str, list[Place]] = {_NO_ANSWER: [], _TRUNCATED: []}
         self._damaged: list[Place] = []
         self._misplaced: list[Place] = []
@@ -123,8 +138,9 @@ class _ResultReader:
         if row.text("where") == "where" and row.text("images") == "images":
             fix = "give each file as a --data of its own"
             raise InputError(f"{where}: a file with other columns was joined on here. Fix: {fix}.")
-        ours = (*OURS, *self._review.paths, *(SCORES * row.is_scored), *(AUDITS * row.is_suspect))
-        cells = {name: cell for name, cell in row.cells.items() if name not in ours}
+        ours = (*OURS, *self._corrections.paths, *row.own_columns)
+        cells = {name: cell for name, cell in row.cells.items() if name not in ours and not name.startswith(PER_FIELD)}
+        cells |= {"split": row.text("split")} if row.is_label and "split" in row.cells else {}
         if self._options.unanswered:
             if row.text("error") and not row.text("question") and not values.has_items(row.cells.get("images")):
                 raise RowError("no question", row.text("error").partition(". Fix: ")[0], "correct the data of that run")
@@ -133,7 +149,7 @@ class _ResultReader:
             return cells | self._asked(row, "")
         self._damaged += [where] * (row.is_damaged or (row.original is None and row.is_guess and not row.is_ticked))
         self._misplaced += [where] * (row.is_suspect and row.is_edited("answer"))
-        answer, boxes = self._review.answer(row), _edited_boxes(row)
+        answer, boxes = self._corrections.answer(row), _edited_boxes(row)
         is_edited = answer != row.written(row.target)
         if is_edited and boxes is not None:
             raise RowError("conflicting edits", "`answer` and `boxes` were both edited", "put one of them back")
@@ -148,10 +164,14 @@ class _ResultReader:
             cells |= {"boxes": row.cells["boxes"]}
         if row.is_scored and row.meant("rejected"):
             cells["rejected"] = row.meant("rejected")
-        named = {row.target: answer, **{name: field.text for name, field in row.fields_of(answer).items()}}
+        named: dict[str, Any] = {row.target: answer}
+        for name, field in row.fields_of(answer).items():  # fields that are joined again keep their types
+            named[name] = values.JsonParser().parse(field.source) if len(self._answers) > 1 else field.text
         cells |= {
-            name: named.get(name, "") for name in (row.target, *self._review.paths) if plain(name) in self._answers
+            name: named.get(name, "") for name in (row.target, *self._corrections.paths) if plain(name) in self._answers
         }
+        if len(self._answers) > 1 and "answer" not in self._answers and self._answers <= set(map(plain, cells)):
+            cells.pop("answer", None)  # its fields stand for it
         is_checked = is_edited or row.is_ticked or not row.is_guess
         return cells if is_checked else UncheckedRow(cells)
 

@@ -6,7 +6,7 @@ from ..columns import Columns, plain
 from ..media_finder import MediaFinder
 from ..source import Reading
 from . import pairs
-from .layout import Layout, Row
+from .layout import Layout, Row, take_named_answer
 from .messages import read_answer, read_messages, with_input
 from .parts import Draft
 
@@ -16,7 +16,7 @@ class Chat(Layout):
         self._messages = columns.take("messages") or ""
         self._input = columns.take("input") if "input" in columns.chosen else None
         # A prompt in messages, with its answer in a column of its own.
-        self._answer = columns.take("answer") if "answer" in columns.chosen else pairs.take_chosen(columns)
+        self._answer = take_named_answer(columns) or pairs.take_chosen(columns)
         # Beside messages that end with a question, it is what sampled answers are held against.
         self._references = columns.candidates("answer")[:1] if reading.options.sampled else []
         self.name = {"conversations": "ShareGPT conversations", "texts": "user/assistant pairs"}.get(
@@ -38,7 +38,7 @@ class Chat(Layout):
             return drafts, []
         if self.options.sampled:
             drafts = [replace(draft, context_only=True) for draft in drafts]
-        replies, others = read_answer(row.get(column), column, media)
+        replies, others = read_answer(self.answer_in(row, column), column, media)
         if "chosen" in self.columns.taken and drafts and drafts[-1].parts == replies[-1].parts:
             drafts.pop()  # the messages already end with the chosen answer
         return pairs.after(drafts, replies), others

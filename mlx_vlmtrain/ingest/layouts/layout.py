@@ -25,6 +25,11 @@ Shown = TypeVar("Shown", bound=ImageSource)
 _UNSUPPORTED = ("audio", "audios", "tools")
 
 
+def take_named_answer(columns: Columns) -> str | None:
+    """Takes the column that --columns names as the answer, or several, as in answer=shop+total."""
+    return "+".join(columns.take_all("answer")) if "answer" in columns.chosen else None
+
+
 class Layout(ABC):
     """A layout reads the rows that have one set of columns.
 
@@ -58,6 +63,15 @@ class Layout(ABC):
     @abstractmethod
     def drafts(self, row: Row, media: MediaFinder) -> tuple[list[Draft], list[str]]:
         """Returns the row's turns, and the other right answers to the last one."""
+
+    def answer_in(self, row: Row, column: str) -> Any:
+        """Returns the answer's cell. Several make one JSON object, in which a blank is null, unless all are blank."""
+        names = self.columns.taken.get("answer", ())
+        if len(names) < 2:
+            return row.get(column)
+        cells = {name.strip(): row.get(name) for name in names}
+        fields = {name: (cell.strip() or None) if isinstance(cell, str) else cell for name, cell in cells.items()}
+        return values.as_text(fields, "the answer") if any(cell is not None for cell in fields.values()) else ""
 
     def describe(self) -> str:
         roles = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.columns.taken.items())

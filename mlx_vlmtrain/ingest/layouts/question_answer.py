@@ -6,14 +6,14 @@ from ..columns import Columns, listed, plain
 from ..media_finder import MediaFinder
 from ..source import Reading
 from . import pairs
-from .layout import Layout, Row
+from .layout import Layout, Row, take_named_answer
 from .messages import is_messages, read_answer, read_history, read_messages, unpacked, with_input
 from .parts import Draft, draft
 
 
 class QuestionAnswer(Layout):
     def __init__(self, columns: Columns, reading: Reading) -> None:
-        self._answer = pairs.take_chosen(columns) or columns.take("answer") or ""
+        self._answer = take_named_answer(columns) or pairs.take_chosen(columns) or columns.take("answer") or ""
         self._question = columns.take("question")
         self._input, self._history = columns.take("input"), columns.take("history")
         self.name = {
@@ -37,7 +37,7 @@ class QuestionAnswer(Layout):
 
     def drafts(self, row: Row, media: MediaFinder) -> tuple[list[Draft], list[str]]:
         drafts = read_history(row.get(self._history), media) if self._history else []
-        replies, others = read_answer(row.get(self._answer), self._answer, media)
+        replies, others = read_answer(self.answer_in(row, self._answer), self._answer, media)
         question = unpacked(row.get(self._question)) if self._question else None
         extra = row.get(self._input) if self._input else None
         if is_messages(question):

@@ -10,11 +10,23 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import RowError
-from .cells import Field, as_text, column_of, fields_in, object_start, opens_an_object, unguarded, with_field
+from .cells import (
+    AUDITS,
+    LABELS,
+    SCORES,
+    Field,
+    as_text,
+    column_of,
+    field_cells,
+    fields_in,
+    object_start,
+    opens_an_object,
+    unguarded,
+    with_field,
+)
 from .originals import Original, decoded, is_encoded
 from .respelling import SCIENTIFIC, as_meant, is_respelling, puts_day_first, truth_of
 
-AUDITS = ("rank", "given", "suspicion")
 _NO = re.compile(
     r"0([.,]0*)?|f|n|no|not\b.*|un(checked|sure)|none|null|nan|n/a|nein|non|nee|nie|não|нет|[-?☐✗✘❌👎]+|\[ ?\]"
     r"|to ?do|tbd|wrong|incorrect|bad|skip|pending|later|maybe|reject(ed)?"
@@ -32,16 +44,27 @@ def _says_yes(text: str) -> bool:
 class ResultRow:
     """A result row holds its cells as they are now, beside its original if that is known."""
 
-    def __init__(self, cells: dict[str, Any], file: str, text_of: Callable[[Any], str]) -> None:
-        """`text_of` spells a cell that is not a string, in the way that the file's reader does."""
-        self.cells, self._text_of = cells, text_of
+    def __init__(self, cells: dict[str, Any], file: str, text_of: Callable[[Any], str], is_label: bool = False) -> None:
+        """`text_of` spells a cell that is not a string, in the way that the file's reader does.
+
+        A row `is_label` in the file that `review` writes. There every answer is a person's, even in a row they added.
+        """
+        self.cells, self._text_of, self.is_label = cells, text_of, is_label
         self.original: Original | None = decoded(self.cells.get("original"), file)
         self.is_damaged = is_encoded(self.cells.get("original")) and not (self.original and self._is_own(self.original))
         self.original = None if self.is_damaged else self.original
+        if self.is_label and not self.original:
+            has_fields = any(map(self.text, field_cells(self.text("answer"), LABELS)))
+            self.original, self.is_damaged = {"answer": self.text("answer") * has_fields, "is_guess": False}, False
         names = self.original or self.cells.keys() - fields_in(self.text("answer")).keys()
         self.is_suspect = "given" in names
         self.is_scored = "score" in names and "confidence" not in names
         self.target = "given" if self.is_suspect else "answer"  # the column that is trained
+        self.own_columns = (
+            *SCORES * self.is_scored,
+            *AUDITS * self.is_suspect,
+            *LABELS * is_label,
+        )  # beside those of all such files
         self.is_day_first: bool | None = None
 
     def text(self, name: str) -> str:
@@ -70,10 +93,10 @@ class ResultRow:
     @cached_property
     def fields(self) -> dict[str, Field]:
         """Returns the fields of the answer that was written, by column."""
-        return {} if self.is_suspect else self.fields_of(self.written("answer"))
+        return {} if self.is_suspect and not self.original else self.fields_of(self.written(self.target))
 
     def fields_of(self, answer: str) -> dict[str, Field]:
-        return {column_of(name, self.is_scored): field for name, field in fields_in(answer).items()}
+        return {column_of(name, self.own_columns): field for name, field in fields_in(answer).items()}
 
     @property
     def is_guess(self) -> bool:
@@ -94,24 +117,26 @@ class ResultRow:
 
     def _is_own(self, original: Original) -> bool:
         """Returns whether the original is this row's. It is another's if only some of the columns were sorted."""
-        if self.text("where"):
+        if self.text("where") and not self.is_label:
             return is_respelling(os.path.basename(self.text("where")), os.path.basename(original.get("where", "")))
         names = [os.path.splitext(name)[0] for name in original.get("names", ())]
         return "images" not in self.cells or all(name in self.text("images") or not name.isascii() for name in names)
 
 
-class Review:
-    """A review learns from all rows of a file its columns of fields, their types, and how its dates are written."""
+class Corrections:
+    """Learns from all rows of a file its columns of fields, their types, and how its dates are written."""
 
     def __init__(self, rows: Sequence[ResultRow]) -> None:
         self.paths: dict[str, tuple[str, ...]] = {}  # by column
         self._later: dict[str, list[tuple[str, ...]]] = {}
         self._types: dict[str, Counter[type]] = {}
+        self._nullable: set[str] = set()
         for row in rows:
             for index, (column, field) in enumerate(row.fields.items()):
                 if column not in self.paths:
                     self.paths[column], self._types[column] = field.path, Counter()
                     self._later[column] = [later.path for later in list(row.fields.values())[index + 1 :]]
+                self._nullable.update([column] * (field.value is None))
                 self._types[column].update([] if field.value is None else [type(field.value)])
         pairs = (
             (row.text(name), written)
@@ -144,7 +169,7 @@ class Review:
             if is_edited and is_object and is_respelling(text, current, row.is_day_first):
                 continue
             if row.original is None or (is_edited and (current != before or not is_object)):
-                cause = f"{column!r} is {text[:40]!r}, but `answer` has {current[:40]!r} for it"
+                cause = f"{column!r} is {text[:40]!r}, but `{row.target}` has {current[:40]!r} for it"
                 fix = "make them agree" + ("" if row.original else ", and fill in a column named `checked`")
                 raise RowError("conflicting edits", cause, fix)
             answer = with_field(answer, Field(self.paths[column], self._source(row, column, text)), self._later[column])
@@ -152,7 +177,7 @@ class Review:
 
     def _edits(self, row: ResultRow) -> dict[str, str]:
         """Returns the cells of fields that were changed or filled in."""
-        if row.is_suspect or not (row.original or row.is_guess or row.is_scored):
+        if not (row.original or row.is_guess or row.is_scored):
             return {}
         written = {column: "" for column in self.paths} | _texts(row.fields)
         return {column: text for column, own in written.items() if (text := row.meant(column, own)) != own}
@@ -161,6 +186,8 @@ class Review:
         """Returns a cell as JSON, of the type that its field has in this row, or else in most others."""
         own = row.fields[column].value if column in row.fields else None
         kind = type(own) if own is not None else next((kind for kind, _ in self._types[column].most_common()), None)
+        if not text and column in self._nullable:
+            return "null"
         if kind is str or (kind is None and text and not _JSON_VALUE.fullmatch(text)):
             return json.dumps(text, ensure_ascii=False)
         if text in ("", "null"):
@@ -177,7 +204,7 @@ class Review:
         wanted = {bool: "true or false", list: "a JSON list", dict: "a JSON object"}.get(
             kind, "a number such as 1234.5"
         )
-        fix = "write it so, or put this cell back and correct `answer` instead"
+        fix = f"write it so, or put this cell back and correct `{row.target}` instead"
         raise RowError("wrong type", f"{column!r} is {text[:40]!r}, where the answers have {wanted}", fix)
 
 
