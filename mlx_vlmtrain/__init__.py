@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .data.collate import Batch
     from .exporting import export_adapter
     from .models.families.registry import register_family
+    from .reviewing.server import ReviewServer
     from .training.callbacks import Callback
     from .training.loss_terms import LossTerm
     from .training.self_test import self_test
@@ -27,6 +28,7 @@ __all__ = [
     "InputError",
     "LossTerm",
     "Model",
+    "ReviewServer",
     "TrainConfig",
     "Trainer",
     "TrainingError",
@@ -43,6 +45,7 @@ _HOMES = {
     "Collator": "api.collator",
     "LossTerm": "training.loss_terms",
     "Model": "api.model",
+    "ReviewServer": "reviewing.server",
     "Trainer": "api.trainer",
     "export_adapter": "exporting",
     "load": "api.model",

@@ -14,6 +14,7 @@ COMMANDS = {
     "predict": "answer for many pictures, PDFs or videos, into a CSV or JSONL file",
     "evaluate": "score the base model against the tuned one",
     "audit": "rank the training rows that are most likely to be mislabelled",
+    "review": "label pictures in a browser, and train on the labels from there",
     "export": "write the result for PEFT, transformers, mlx-vlm, llama.cpp or Ollama",
 }
 

@@ -16,8 +16,8 @@ if [ ! -x .venv/bin/python ]; then
 fi
 .venv/bin/python mlx_vlmtrain/system/platforms.py || exit 2
 
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 if [ "$(uname)" = Linux ] && ! .venv/bin/python -c 'import ctypes; ctypes.CDLL("libopenblas.so.0")' 2>/dev/null; then
-  as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
   echo "Installing OpenBLAS, which makes MLX about 60 times faster on a CPU." >&2
   if command -v apt-get >/dev/null; then
     { as_root apt-get update -qq && as_root apt-get install -y -qq libopenblas0-pthread; } >&2 || true
@@ -26,6 +26,11 @@ if [ "$(uname)" = Linux ] && ! .venv/bin/python -c 'import ctypes; ctypes.CDLL("
   fi
   .venv/bin/python -c 'import ctypes; ctypes.CDLL("libopenblas.so.0")' 2>/dev/null ||
     echo "OpenBLAS is not installed, so training will be slow. Install a package that has libopenblas.so.0." >&2
+fi
+
+if [ "${1:-}" = dev ] && command -v apt-get >/dev/null && ! command -v chromium >/dev/null; then
+  echo "Installing Chromium, in which the review page is tested. Without it, those tests are skipped." >&2
+  { as_root apt-get update -qq && as_root apt-get install -y -qq --no-install-recommends chromium >/dev/null; } >&2 || true
 fi
 
 .venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}" >&2

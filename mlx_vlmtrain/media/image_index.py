@@ -27,13 +27,16 @@ _QUEUED = 256  # images that are queued for the threads, and that are checked be
 
 
 def inspections(
-    sources: Iterable[ImageSource], cache_dir: Path | None, later_pages: bool = True
+    sources: Iterable[ImageSource], cache_dir: Path | None, later_pages: bool = True, index: "ImageIndex | None" = None
 ) -> Generator[tuple[ImageSource, ImageInfo | RowError], None, None]:
-    """Yields each distinct source, in order, with its info or its fault. Faults are not remembered between runs."""
+    """Yields each distinct source, in order, with its info or its fault. Faults are not remembered between runs.
+
+    A caller that checks a few images at a time keeps one `index`, so that its file is read only once.
+    """
     distinct = list(dict.fromkeys(sources))
     any_remote = any(isinstance(file, RemoteImage) for source in distinct for file in source.files)
     pool = ThreadPoolExecutor(_MAX_THREADS if any_remote else min(_MAX_THREADS, os.cpu_count() or 1))
-    index = _Index(cache_dir / _INDEX_FILE if cache_dir and distinct else None)
+    index = index or ImageIndex(cache_dir if distinct else None)
 
     def check(source: ImageSource) -> ImageInfo | RowError:
         remote = [file for file in source.files if isinstance(file, RemoteImage)]
@@ -62,12 +65,12 @@ def inspections(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class _Index:
+class ImageIndex:
     """Appends a line with a checksum for each image. So writers need no lock, and damage costs only its own lines."""
 
     # SQLite and diskcache miss a changed byte and fail on a damaged file, and diskcache unpickles what it finds.
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, cache_dir: Path | None) -> None:
+        self._path = path = cache_dir and cache_dir / _INDEX_FILE
         self._lines: dict[str, str] = {}
         self._unsaved: deque[str] = deque()
         if path:

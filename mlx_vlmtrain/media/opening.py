@@ -34,6 +34,18 @@ def open_image(source: ImageSource, needed: documents.Size | None = None) -> Ima
         return pixels.stretched(pixels.as_seen(image, in_place=True), aspect)
 
 
+def open_preview(source: ImageSource, side: int) -> Image.Image:
+    """Does what `open_image` does for a person's eyes, who needs only `side` pixels. A JPEG is then decoded in part."""
+    with source.open() as file, pixels.decoding(source.name):
+        if _is_pdf(file):
+            return open_image(source, (side * 2 // 3,) * 2)
+        image = _at_page(file, source)
+        (width, height), aspect = image.size, pixels.pixel_aspect(image)
+        image.draft(None, (max(side * width // max(width, height), 1), max(side * height // max(width, height), 1)))
+        with _room_to_decode(image.width * image.height):
+            return pixels.stretched(pixels.as_seen(image, in_place=True), aspect)
+
+
 def open_frames(video: Video, numbers: Sequence[int]) -> Iterator[Image.Image]:
     if isinstance(video, FrameList):
         return (open_image(video.frames[number]) for number in numbers)

@@ -17,7 +17,7 @@ from ..data.grounding import box_notes
 from ..errors import InputError, RowError
 from ..ingest import Source
 from ..media.documents import each_page
-from ..media.image_index import inspections
+from ..media.image_index import ImageIndex, inspections
 from ..media.image_sources import ImageSource
 from ..media.images import ImageInfo
 from ..system.console import counted, progress
@@ -44,12 +44,15 @@ Inspect = Callable[[Sequence[Conversation | BadRow]], Generator[Inspected | BadR
 
 
 def inspected(
-    rows: Sequence[Conversation | BadRow], cache_dir: Path | None, later_pages: bool = True
+    rows: Sequence[Conversation | BadRow],
+    cache_dir: Path | None,
+    later_pages: bool = True,
+    index: ImageIndex | None = None,
 ) -> Generator[Inspected | BadRow, None, None]:
     """Yields each row with its images checked. Those of later rows are decoded while the caller works on this one."""
     known: dict[ImageSource, ImageInfo | RowError] = {}
     sources = (image for row in rows if isinstance(row, Conversation) for image in row.images)
-    with closing(inspections(sources, cache_dir, later_pages)) as outcomes:
+    with closing(inspections(sources, cache_dir, later_pages, index)) as outcomes:
         for row in rows:
             if isinstance(row, BadRow):
                 yield row

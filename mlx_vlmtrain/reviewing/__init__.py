@@ -1,0 +1,1 @@
+"""Serves the page on which pictures are labelled. `server.py` says how its parts fit together."""
