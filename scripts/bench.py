@@ -15,6 +15,7 @@ from benchmarks import (
     comparison,
     efficiency,
     fast,
+    labelling,
     large_pictures,
     launches,
     memory,
@@ -41,6 +42,7 @@ class Section(Protocol):
 
 SECTIONS: tuple[Section, ...] = (
     quality,
+    labelling,
     comparison,
     large_pictures,
     fast,

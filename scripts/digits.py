@@ -4,7 +4,9 @@ The data is "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. K
 """
 
 import argparse
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from PIL import Image
@@ -13,17 +15,28 @@ from sklearn.datasets import load_digits
 EACH = {"train": 8, "val": 5}  # pictures of each digit
 
 
-def write_digits(root: Path) -> None:
+def write_digits(root: Path, each: dict[str, int] = EACH) -> None:
     digits = load_digits()
     for digit in range(10):
         indices = iter(np.random.default_rng(digit).permutation(np.flatnonzero(digits.target == digit)))
-        for split, count in EACH.items():
+        for split, count in each.items():
             (folder := root / split / str(digit)).mkdir(parents=True, exist_ok=True)
             for _, index in zip(range(count), indices):
                 Image.fromarray((255 - digits.images[index] * 255 / 16).astype(np.uint8)).save(folder / f"{index}.png")
 
 
+def write_unsorted(root: Path) -> None:
+    """Writes 300 digits into one folder, under names that do not say which they are."""
+    with TemporaryDirectory() as folder:
+        write_digits(Path(folder), {"all": 30})
+        root.mkdir(parents=True, exist_ok=True)
+        for file in Path(folder).glob("all/*/*.png"):
+            shutil.copyfile(file, root / file.name)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    write_digits(parser.parse_args().folder)
+    parser.add_argument("--unsorted", action="store_true", help="instead, one folder with no labels")
+    args = parser.parse_args()
+    (write_unsorted if args.unsorted else write_digits)(args.folder)
