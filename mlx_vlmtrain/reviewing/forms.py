@@ -67,7 +67,8 @@ class Form:
             raise InputError(f"The answer cannot be saved: {error}") from None
         fault = best_match(self._validator.iter_errors(value)) if self._validator else None
         if fault:
-            raise InputError(f"{'.'.join(map(str, fault.absolute_path)) or 'The answer'}: {fault.message}.")
+            cause = "it is blank, and the schema needs a value" if fault.instance is None else fault.message
+            raise InputError(f"{'.'.join(map(str, fault.absolute_path)) or 'The answer'}: {cause}.")
         return answer
 
     def _field(self, schema: Any, levels: int) -> Field:

@@ -47,7 +47,7 @@ def test_an_answer_that_the_form_cannot_hold_is_left_as_text(answer):
         ({"total": "1,50"}, "total is '1,50', which is not a number"),
         ({"total": "-1"}, "total: -1 is less than"),
         ({"total": "1", "lines": [{"name": "a", "count": "1.5"}]}, "lines.0.count"),
-        ({"note": "x"}, "total"),
+        ({"note": "x"}, "total: it is blank"),
         ({"total": " ", "lines": [{}]}, "Every field is blank"),
     ],
 )
