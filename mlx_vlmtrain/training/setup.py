@@ -2,11 +2,9 @@
 
 import copy
 import math
-import os
 from collections.abc import Sequence, Sized
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +18,11 @@ from ..data.example import Example
 from ..errors import InputError
 from ..evaluation.linear_probe import are_classes, obstacle_to_probe
 from ..evaluation.task_score import TaskScorer, can_score
-from ..inference.constraints import read_schema
 from ..ingest import Used
 from ..loader import ModelSpec, build_lazy, describe
 from ..memory.footprint import Footprint
 from ..memory.planning import MemoryPlan
 from ..models.pretrained.pretrained import Pretrained
-from ..models.tensors import sample_digest
 from ..objectives import algorithms_that_read, build_objective
 from ..objectives.base import Objective, PolicyGradientObjective
 from ..options import flag
@@ -37,13 +33,11 @@ from ..preprocessing.loading import RunData, load_data
 from ..preprocessing.splits import MOST_VALIDATED, Splits
 from ..runs.adapters import open_adapter
 from ..runs.folder import RunFolder
-from ..runs.identity import command_line, data_identity, default_folder, differences, digest_values, result_settings
-from ..runs.record import RunRecord, resolved_paths
+from ..runs.identity import default_folder, differences, result_settings
+from ..runs.record import RunRecord
 from ..runs.rounds import Round
 from ..runs.rows import kept_defaults, split_for_run
-from ..sources import as_sources, as_word, written_sources
 from ..system.console import warn
-from ..system.files import HEAD_FILE
 from ..system.garbage import uncollected
 from .batch_source import TrainingData
 from .checks import idle_settings, require_trained_tokens
@@ -52,8 +46,8 @@ from .distributed import ProcessGroup
 from .learner import VALIDATED_AT_ONCE, Loss
 from .loss_terms import LossTerm, LossTerms
 from .optimizer import Schedule
+from .recording import first_record, has_inputs, inputs_identity, path_text, scoring_identity
 from .reference import Reference, other_reference
-from .rewards.composite import CompositeReward
 from .rl.plan import RolloutPlan
 from .timing import Timing, estimate
 
@@ -64,7 +58,6 @@ _PRECISION, _BUDGETS = (
     ("max_image_tokens", "max_seq_length", "video_fps", "max_video_tokens"),
 )
 OPEN_SETTINGS = "settings left to --auto"  # a key of the identity
-_LIBRARIES = ("mlx-vlmtrain", "mlx", "transformers", "pillow")
 
 
 @dataclass(frozen=True)
@@ -145,8 +138,8 @@ def build_run(
     spec = _with_metadata_of(splits, spec, config, objective)
     if config.probe and (reason := obstacle_to_writing(spec, splits, objective)):
         raise InputError(f"--probe writes a linear classifier of the pictures into the model, but {reason}. Drop it.")
-    inputs = _inputs_identity(spec, splits, _try_terms(terms, splits, spec) if terms else None, requested)
-    begun = [run for run in begun if config.output_path or _has_inputs(run.record, inputs)]
+    inputs = inputs_identity(spec, splits, _try_terms(terms, splits, spec) if terms else None, requested)
+    begun = [run for run in begun if config.output_path or has_inputs(run.record, inputs)]
 
     # The settings that are left to the run. One that has begun keeps those that it began with.
     rows_per_epoch = sum(part.train.rows_per_epoch for part in splits.parts)
@@ -181,9 +174,9 @@ def build_run(
 
     # What tells it from other runs, and where it is kept.
     reward = rollouts.reward if rollouts else None
-    identity = inputs | _scoring_identity(reference, reward, requested) | result_settings(requested)
+    identity = inputs | scoring_identity(reference, reward, requested) | result_settings(requested)
     identity |= {OPEN_SETTINGS: open_settings} if given.auto else {}
-    record = _record(_name(model) or spec.pretrained.name, rows, typed, config, reward, identity, group.size)
+    record = first_record(path_text(model) or spec.pretrained.name, rows, typed, config, reward, identity, group.size)
     own = next((run.folder for run in begun if not differences(run.record.identity or {}, identity)), None)
     folder = Path(config.output_path or own or default_folder(spec.pretrained.name, record.data, identity)).expanduser()
     return Run(
@@ -357,77 +350,3 @@ def _reward_model(config: TrainConfig) -> AdapterFiles | None:
     if path and not Path(path).expanduser().exists():
         raise InputError(f"--reward-model {path} does not exist. Give the folder of a run of --algorithm reward.")
     return open_adapter(path, "--reward-model") if path else None
-
-
-def _inputs_identity(
-    spec: ModelSpec, splits: Splits, terms_description: list[Any] | None, requested: TrainConfig
-) -> dict[str, Any]:
-    """Returns the part of a run's identity that its model and its rows make.
-
-    The identity is all that decides what is learned. A rerun has to match it, and its digest names the default folder.
-    """
-    pretrained, weights = spec.pretrained, [[len(part.train.rows), part.train.weight] for part in splits.parts]
-    return {
-        "model": pretrained.weights_digest,
-        "loss terms": terms_description and digest_values(terms_description),
-        "model settings": digest_values(pretrained.raw_config, pretrained.image_settings.values),
-        "starting adapter": spec.adapter and sample_digest([spec.adapter.weights_file]),
-        **data_identity(splits, requested),
-        "source weights": weights if any(weight != 1 for _, weight in weights) else None,
-    }
-
-
-def _has_inputs(record: RunRecord, inputs: dict[str, Any]) -> bool:
-    return all((record.identity or {}).get(name) == value for name, value in inputs.items())
-
-
-def _scoring_identity(
-    reference: Reference | None, reward: CompositeReward | None, requested: TrainConfig
-) -> dict[str, Any]:
-    """Returns the part of a run's identity that a reference model and the rewards make."""
-    identity: dict[str, Any] = {
-        "reference model": reference.spec.pretrained.weights_digest if reference and reference.spec else None
-    }
-    if reward:  # users' functions count by name alone, so that a run can go on once one is corrected
-        identity["rewards"] = reward.description()
-        if reward.model and (adapter := reward.model.spec.adapter):
-            files = sample_digest([adapter.weights_file, adapter.folder / HEAD_FILE])
-            identity["reward model"] = digest_values(reward.model.spec.pretrained.weights_digest, files)
-        if requested.reward_schema:
-            identity["reward schema"] = digest_values(read_schema(requested.reward_schema))
-    return identity
-
-
-def _record(
-    model: str,
-    rows: RunData,
-    requested: TrainConfig,
-    config: TrainConfig,
-    reward: CompositeReward | None,
-    identity: dict[str, Any],
-    ranks: int,
-) -> RunRecord:
-    sources = written_sources(as_sources(rows.data))
-    data = " + ".join(source["data"] for source in sources) or None
-    is_one_path = len(sources) == 1 and len(sources[0]) == 1
-    # JSON cannot hold functions. The rewards start with those that were given, each under a distinct name.
-    names = list(reward.description())[: len(config.reward_functions)] if reward else []
-    written: dict[str, Any] = {"val_data": _name(rows.val_data) or config.val_data, "reward_functions": names}
-    settings = asdict(replace(config, **written))
-    return RunRecord(
-        status="running",
-        identity=identity,
-        command=command_line(model, [as_word(source) for source in sources], replace(requested, **written)),
-        ranks=ranks,
-        data=data,
-        sources=[] if is_one_path else sources,
-        config=settings,
-        paths=resolved_paths(
-            settings | {"data": data if is_one_path else None}, Path(), () if is_one_path else sources
-        ),
-        versions={name: version(name) for name in _LIBRARIES},
-    )
-
-
-def _name(value: Any) -> str | None:
-    return os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
