@@ -158,6 +158,12 @@ def as_text(value: Any, what: str) -> str:
         raise RowError("not text", f"{what} is not text but {type(value).__name__}", "write it as a string") from None
 
 
+def joined_answer(cells: Mapping[str, Any]) -> str:
+    """Returns several cells as one JSON object, in which a blank is null. If all are blank, there is no answer."""
+    fields = {name: (cell.strip() or None) if isinstance(cell, str) else cell for name, cell in cells.items()}
+    return as_text(fields, "the answer") if any(cell is not None for cell in fields.values()) else ""
+
+
 def _json_text(value: Any) -> str:
     """Writes JSON as `json.dumps` does, except that a SpelledNumber keeps its spelling."""
     if isinstance(value, SpelledNumber):

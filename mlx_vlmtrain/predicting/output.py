@@ -5,7 +5,6 @@ The file grows a row at a time, and whatever a person saves into it meanwhile is
 
 import codecs
 import json
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from ..ingest.source import Reading, ReadOptions
 from ..results.cells import FIRST, LAST, SCORES, csv_line, field_cells, paths_cell, per_field_cells
 from ..results.originals import decoded, journal_key
 from ..system.console import warn
-from ..system.files import SAVING_SECONDS, replacing, stat_of
+from ..system.files import replacing, stat_of, stat_once_saved
 from ..system.journal import Journal, digest_of, is_as_written
 from ..unused_inputs import UnusedInputs
 
@@ -86,9 +85,7 @@ class ResultsFile:
         Rows that are missing after the last saved one were written later, and are put back. Those that are missing
         before it were deleted.
         """
-        stat = None
-        while stat != (stat := stat_of(self.path)):
-            time.sleep(SAVING_SECONDS)
+        stat = stat_once_saved(self.path)
         saved = self._format.read(self.path) if self.path.exists() else []
         keys = [(decoded(row.get("original"), self.path.name) or {}).get("key") for row in saved]
         if saved and not any(keys) and self._results:

@@ -87,6 +87,10 @@ class ResultRow:
             return written
         return as_meant(self._text_of(cell), written, self.is_day_first)
 
+    def asked(self) -> dict[str, str]:
+        """Returns a label's pictures and question as they were meant, since a code page loses some letters."""
+        return {name: self.meant(name) for name in ("images", "question") if name in (self.original or {})}
+
     def is_edited(self, name: str) -> bool:
         return self.meant(name) != self.written(name)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..errors import InputError
 from ..ingest.columns import Columns, listed, plain
-from ..ingest.values import as_text
+from ..ingest.values import joined_answer
 from .items import NO_BOXES
 
 OURS = ("images", "question", "answer", "split", "original")
@@ -20,8 +20,7 @@ class LabelColumns(NamedTuple):
     def renamed(self, row: Mapping[str, str]) -> dict[str, str]:
         cells = {self.names.get(title, title): cell for title, cell in row.items()}
         if "answer" not in cells:
-            fields = {name: row[name].strip() or None for name in self.joined}
-            cells["answer"] = as_text(fields, "the answer") if any(fields.values()) else ""
+            cells["answer"] = joined_answer({name: row[name] for name in self.joined})
         return {"original": ""} | cells
 
 

@@ -85,7 +85,7 @@ class LabelTable:
         self._add_splits(rows, reading)
         results = [ResultRow(dict(row), self.path.name, as_text, is_label=True) for row in rows]
         for row, result in zip(rows, results):
-            row |= {name: result.meant(name) for name in ("images", "question") if name in (result.original or {})}
+            row |= result.asked()
         keys = self._keys_of([where for where, _ in records], rows, file)
         for key, result in zip(keys, results):
             if key in known and known[key].answer and "revision" not in (result.original or {}):

@@ -4,13 +4,12 @@ A spreadsheet saves the whole file as it was when it was opened, with its edits.
 the file shows, and a journal beside the file has every row. What the page did after that revision is put back.
 """
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ..errors import InputError
 from ..system.console import counted
-from ..system.files import SAVING_SECONDS, stat_of
+from ..system.files import stat_of, stat_once_saved
 from ..system.journal import Journal
 from .label_table import Label, LabelTable, Saved
 
@@ -91,9 +90,7 @@ class Labels:
             raise _SavedMeanwhile
 
     def _read_if_changed(self) -> bool:
-        stat = self._stat
-        while stat != (stat := stat_of(self.path)):
-            time.sleep(SAVING_SECONDS)
+        stat = stat_once_saved(self.path, self._stat)
         if stat == self._stat:
             return False
         if stat:

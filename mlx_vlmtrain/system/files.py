@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import os
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -90,6 +91,14 @@ def stat_of(path: Path) -> tuple[int, ...]:
     except FileNotFoundError:
         return ()
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def stat_once_saved(path: Path, known: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """Returns a file's `stat_of` once it has stopped changing. If that is the `known` one, it does not wait."""
+    while (stat := stat_of(path)) != known:
+        known = stat
+        time.sleep(SAVING_SECONDS)
+    return stat
 
 
 def finite(value: Any) -> Any:

@@ -16,7 +16,6 @@ from support.rows import picture, row
 
 from mlx_vlmtrain import Trainer, load
 from mlx_vlmtrain.ingest import read
-from mlx_vlmtrain.predicting import output
 from mlx_vlmtrain.predicting.output import ResultsFile
 
 # Each answer, and what a spreadsheet makes of its cell with nobody's help.
@@ -35,7 +34,7 @@ def model(tiny):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(output, "SAVING_SECONDS", 0)
+    monkeypatch.setattr("mlx_vlmtrain.system.files.SAVING_SECONDS", 0)
 
 
 def save(file, rows, delimiter=",", encoding="utf-8-sig"):

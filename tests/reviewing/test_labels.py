@@ -10,14 +10,14 @@ import pytest
 from support.reviewing import LABELS, as_lora_reads, photos, save_sheet, sheet
 
 from mlx_vlmtrain import InputError, ReviewServer
-from mlx_vlmtrain.reviewing import label_table, labels
+from mlx_vlmtrain.reviewing import label_table
 
 FIELDS = {"type": "object", "properties": {"shop": {"type": "string"}, "total": {"type": "number"}}}
 
 
 @pytest.fixture(autouse=True)
 def quick_saves(monkeypatch):
-    monkeypatch.setattr(labels, "SAVING_SECONDS", 0)
+    monkeypatch.setattr("mlx_vlmtrain.system.files.SAVING_SECONDS", 0)
 
 
 def edit(rows, name, **cells):

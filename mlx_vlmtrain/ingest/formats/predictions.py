@@ -111,7 +111,7 @@ def _complete_labels(rows: list[ResultRow], table: Table) -> None:
     """Puts back what a code page has lost, and fills in what a person leaves blank in a row that they add."""
     table.is_classes = any((row.original or {}).get("is_class") for row in rows)
     for row in rows:
-        row.cells |= {name: row.meant(name) for name in ("images", "question") if name in (row.original or {})}
+        row.cells |= row.asked()
     questions = {row.text("question") for row in rows} - {""}
     for row in rows:
         row.cells |= {"question": min(questions)} if len(questions) == 1 and not row.text("question") else {}

@@ -65,13 +65,11 @@ class Layout(ABC):
         """Returns the row's turns, and the other right answers to the last one."""
 
     def answer_in(self, row: Row, column: str) -> Any:
-        """Returns the answer's cell. Several make one JSON object, in which a blank is null, unless all are blank."""
+        """Returns the answer's cell, or the JSON object that several make."""
         names = self.columns.taken.get("answer", ())
         if len(names) < 2:
             return row.get(column)
-        cells = {name.strip(): row.get(name) for name in names}
-        fields = {name: (cell.strip() or None) if isinstance(cell, str) else cell for name, cell in cells.items()}
-        return values.as_text(fields, "the answer") if any(cell is not None for cell in fields.values()) else ""
+        return values.joined_answer({name.strip(): row.get(name) for name in names})
 
     def describe(self) -> str:
         roles = ", ".join(f"{role}={'+'.join(names)}" for role, names in self.columns.taken.items())
