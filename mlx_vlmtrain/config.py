@@ -40,6 +40,7 @@ StrPath = str | os.PathLike[str]
 data = partial(option, group="data")
 tuning = partial(option, group="what is trained")
 objective = partial(option, group="the objective")
+sampling = partial(option, group="sampled answers, for grpo, ppo and distill")
 rewards = partial(option, group="rewards, for grpo and ppo")
 schedule = partial(option, group="optimization")
 run = partial(option, group="the run", shapes_result=False)
@@ -108,6 +109,8 @@ class TrainConfig:
     train_projector: bool = tuning(False, "also train the projector, whole")
     train_vision: bool = tuning(False, "also put adapters on the tower; with --train-type full, train it whole")
     quantization_bits: int | None = tuning(None, "quantize the decoder as it loads: QLoRA", choices=(4, 8))
+    qat: bool = tuning(False, "train against the weights as export will quantize them for MLX")
+    qat_bits: int | None = tuning(None, "bits of that export", choices=(4, 8), usual=4)
     dtype: str | None = tuning(
         None, "what a GPU computes in (the model's own)", choices=DTYPES)
     adapter_path: StrPath | None = tuning(
@@ -127,6 +130,14 @@ class TrainConfig:
     reference_model: StrPath | None = objective(
         None, "DPO's reference (the model as it is before this run)", shapes_result=False)
 
+    max_completion_length: int = sampling(512, "most tokens in a sampled answer", least=1)
+    thinking: bool = sampling(False, "let a thinking model reason before each sampled answer (if the rows' answers do)")
+    temperature: float = sampling(1.0, "of the sampling", above=0)
+    top_p: float = sampling(1.0, "sample from the likeliest tokens that have this much probability", above=0, most=1)
+    top_k: int = sampling(0, "sample from this many of the likeliest tokens; 0 for all", least=0)
+    min_p: float = sampling(0.0, "leave out tokens under this share of the likeliest's probability", least=0, most=1)
+    repetition_penalty: float = sampling(1.0, "above 1, makes an answer's latest tokens less likely again", above=0)
+
     reward_functions: Sequence[str | Callable[..., Any]] = rewards(
         (), f"{', '.join(BUILT_IN_REWARDS)}, or the file's (what suits the answers)", shapes_result=False)
     reward_functions_file: StrPath | None = rewards(
@@ -136,9 +147,6 @@ class TrainConfig:
         (), "one for each function, and last the model's (1 each)", shapes_result=False)
     reward_schema: StrPath | None = rewards(None, "the file that json_schema checks against", shapes_result=False)
     group_size: int = rewards(8, "answers sampled for each prompt", least=1)
-    max_completion_length: int = rewards(512, "most tokens in a sampled answer", least=1)
-    thinking: bool = rewards(False, "let a thinking model reason before each sampled answer (if the rows' answers do)")
-    temperature: float = rewards(1.0, "of the sampling", above=0)
     epsilon: float = rewards(0.2, "how far a token's probability may move on one sample, as a share", above=0)
     epsilon_high: float | None = rewards(None, "the same, upward (--epsilon)", above=0)
     ppo_epochs: int | None = rewards(None, "optimizer steps on each update's samples (1; 2 for ppo)", least=1)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 SWITCHES = (
     *("include_trained", "skip_bad_rows", "fast", "train_projector", "train_vision", "thinking", "group_by_image"),
     *("overwrite", "cache", "for_metal", "wire_memory", "relax_gpu_watchdog", "per_page", "public"),
-    *("auto", "augment", "probe", "unconstrained"),
+    *("auto", "augment", "probe", "unconstrained", "qat"),
 )
 _ARGUMENT_NAMES = {"hf_dataset_config": "subset", "image": "images", "video": "videos", "predictions": "path"}
 _LIST_ARGUMENTS = ("ignore", "target_modules", "reward_functions", "choices")

@@ -29,7 +29,6 @@ _NOT_NEEDED = {
 _ONLY_ANSWERS = "Only answers are ever trained here. Leave it out."
 _USUAL_ADAM = "AdamW has its usual constants here, with bias correction. Leave it out."
 _COLUMNS = "Name the columns with `columns`, as in question=NAME answer=NAME."
-_WHOLE_DISTRIBUTION = "Answers are sampled from the whole distribution here, since that is what trains. Leave it out."
 _PROJECT = "Write report_to as wandb, and put the project's name in WANDB_PROJECT."
 # Each of these has the values that ask for what happens here anyway, and the advice for any other value.
 _DIFFERENT: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -45,8 +44,6 @@ _DIFFERENT: dict[str, tuple[tuple[Any, ...], str]] = {
     "bias_correction": ((True,), _USUAL_ADAM),
     "warmup_init": ((0,), "The warm-up starts from 0 here. Leave it out."),
     "quantization_group_size": ((64,), "Groups have 64 weights here. Leave it out."),
-    **dict.fromkeys(("top_k", "min_p"), ((0,), _WHOLE_DISTRIBUTION)),
-    "top_p": ((1,), _WHOLE_DISTRIBUTION),
     "grpo_loss_type": (("dapo",), "The loss is a mean over the update's tokens here, as TRL's is. Leave it out."),
     "loss_type": (
         ("dapo", "sigmoid"),
@@ -65,7 +62,6 @@ _DIFFERENT: dict[str, tuple[tuple[Any, ...], str]] = {
     **dict.fromkeys(("prompt_feature", "completion_feature"), ((), _COLUMNS)),
     **dict.fromkeys(("wandb", "project_name"), ((False,), _PROJECT)),
     **dict.fromkeys(("export_model_path", "export_quantize"), ((False,), "Run `export` after training.")),
-    "qat": ((False,), "Train on a quantized base with quantization_bits, or quantize with `export`."),
 }
 _ACCUMULATION = ("grad_accumulation_steps", "gradient_accumulation_steps")
 _NOT_NEEDED_NAMES = {name: reason for reason, names in _NOT_NEEDED.items() for name in names}

@@ -128,6 +128,7 @@ class PolicyGradientObjective(Objective):
     settings: ClassVar[tuple[str, ...]] = (
         *("reward_functions", "reward_functions_file", "reward_model", "reward_weights", "reward_schema"),
         *("beta", "group_size", "max_completion_length", "thinking", "temperature"),
+        *("top_p", "top_k", "min_p", "repetition_penalty"),
         *("epsilon", "epsilon_high", "ppo_epochs"),
     )
 
