@@ -33,6 +33,8 @@ GROUPS = (
     "the run",
     "the machine",
     "the objective",
+    "the teacher, for distill",
+    "sampled answers, for grpo, ppo and distill",
     "rewards, for grpo and ppo",
 )
 _METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "ROLE=COLUMN", Sequence: "NAME"}
