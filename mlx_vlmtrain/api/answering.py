@@ -1,6 +1,6 @@
 """Answers one prompt as a user gives it, token by token or as pieces of text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,11 @@ from ..arguments import checked_call, wrong_type
 from ..data.conversation import Conversation, Place, Turn
 from ..errors import InputError
 from ..inference.constraints import OutputConstraint
+from ..inference.decoding import Decoding
 from ..inference.generator import Generator
 from ..ingest import ReadOptions, read
 from ..kernels import wiring
-from ..loader import LoadedModel
+from ..loader import LoadedModel, ModelSpec
 from ..media.images import image_source, video_source
 from ..preprocessing.prepare import Inspected, inspected
 from ..unused_inputs import UnusedInputs
@@ -19,7 +20,8 @@ from ..unused_inputs import UnusedInputs
 
 @partial(checked_call, title="generate")
 def answer_tokens(
-    model: LoadedModel,
+    spec: ModelSpec,
+    load: Callable[[], LoadedModel],
     prompt: Any,
     /,
     images: Any,
@@ -29,19 +31,26 @@ def answer_tokens(
     max_tokens: int = 512,
     temperature: float = 0.0,
     seed: int = 0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
     thinking: bool = False,
     json_schema: Any = None,
     choices: Any = None,
 ) -> Iterator[int]:
-    model.spec.require_answers()
-    if max_tokens < 1 or temperature < 0 or seed < 0:
-        raise InputError("max_tokens must be at least 1, and temperature and seed at least 0.")
-    metadata, example_builder, engine = model.spec.metadata, model.spec.example_builder, model.engine.for_inference()
+    """Yields the tokens of the answer. It refuses all that it can before it asks `load` for the weights."""
+    spec.require_answers()
+    decoding = Decoding.of(
+        temperature, seed, top_p=top_p, top_k=top_k, min_p=min_p, repetition_penalty=repetition_penalty
+    )
+    metadata, example_builder = spec.metadata, spec.example_builder
     generator = Generator(
         example_builder,
         OutputConstraint.of(json_schema, choices, thinking),
         max_tokens,
-        shrinks=model.spec.has_trained_budgets,
+        shrinks=spec.has_trained_budgets,
+        decoding=decoding,
     )
     prompt = (metadata.prompt or metadata.question) if prompt is None else prompt
     turns = _turns(prompt, _listed(images), _listed(videos), metadata.usual_system if system is None else system)
@@ -50,8 +59,9 @@ def answer_tokens(
     assert isinstance(found, Inspected)
     row, infos = found.sound()
     question = generator.question(row.where, row.turns, example_builder.placed(row.turns, infos), thinking)
+    engine = load().engine.for_inference()
     with wiring.wired():
-        yield from generator.tokens(engine, question, temperature, seed)
+        yield from generator.tokens(engine, question)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from ..evaluation.held_out import HeldOut, audited_rows, held_out, untrained
 from ..evaluation.scoring import EvalOptions, score
 from ..evaluation.suspects import suspects
 from ..inference.constraints import OutputConstraint
+from ..inference.decoding import Decoding
 from ..loader import LoadedModel, ModelSpec, describe, load_model
 from ..metrics.answers import Metric
 from ..models.network import Network
@@ -84,17 +85,17 @@ class Model:
 
         An image is a path, a URL, bytes or a PIL image; a PDF or a TIFF gives all its pages. Options: `videos` (a list,
         each of which is a file or a list of frames), `system` (the one that was trained with), `max_tokens` (512),
-        `temperature` (0, which is greedy), `seed`, `thinking`, and one of `json_schema` (a dict or a file) and
-        `choices` (a list of answers).
+        `temperature` (0, which is greedy), `seed`, `top_p`, `top_k`, `min_p`, `repetition_penalty`, `thinking`, and one
+        of `json_schema` (a dict or a file) and `choices` (a list of answers).
         """
-        tokens = list(answer_tokens(self._loaded, prompt, images, **options))
-        return self._loaded.spec.example_builder.renderer.vocabulary.decode(tokens).strip()
+        tokens = list(answer_tokens(self._spec, lambda: self._loaded, prompt, images, **options))
+        return self._spec.example_builder.renderer.vocabulary.decode(tokens).strip()
 
     @checked_call
     def stream(self, prompt: Prompt = None, images: Any = (), **options: Any) -> Iterator[str]:
         """Yields the answer of `generate` piece by piece."""
-        tokens = answer_tokens(self._loaded, prompt, images, **options)
-        return stripped(self._loaded.spec.example_builder.renderer.vocabulary.pieces(tokens))
+        tokens = answer_tokens(self._spec, lambda: self._loaded, prompt, images, **options)
+        return stripped(self._spec.example_builder.renderer.vocabulary.pieces(tokens))
 
     @checked_call
     def predict(
@@ -112,6 +113,12 @@ class Model:
         unconstrained: bool = False,
         overwrite: bool = False,
         per_page: bool = False,
+        temperature: float = 0.0,
+        seed: int = 0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
     ) -> list[dict[str, Any]]:
         """Returns a dict for each row: `images`, `answer` and `confidence`, or else `error`.
 
@@ -119,10 +126,13 @@ class Model:
         `output_path` ends with .csv, .jsonl or, for Label Studio, .json, and the same call continues it. `config` says
         how to read the rows. The model thinks first if its training answers did, unless `thinking` says otherwise.
         Answers keep to the schema or the classes of its run, unless others are given or they are `unconstrained`.
-        With `per_page`, each page of a document is answered by itself.
+        With `per_page`, each page of a document is answered by itself. With a `temperature`, answers are drawn at
+        random, each by the `seed` and its own question alone.
         """
         asking: dict[str, Any] = {"prompt": prompt, "system": system, "max_tokens": max_tokens, "thinking": thinking}
         asking |= {"json_schema": json_schema, "choices": choices, "overwrite": overwrite, "per_page": per_page}
+        asking |= {"temperature": temperature, "seed": seed, "repetition_penalty": repetition_penalty}
+        asking |= {"top_p": top_p, "top_k": top_k, "min_p": min_p}
         return list(self.iter_predict(data, output_path, config, unconstrained=unconstrained, **asking))
 
     @checked_call
@@ -141,12 +151,21 @@ class Model:
         unconstrained: bool = False,
         overwrite: bool = False,
         per_page: bool = False,
+        temperature: float = 0.0,
+        seed: int = 0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
     ) -> Iterator[dict[str, Any]]:
         """Yields the results of `predict` one by one, as they come."""
         given: dict[str, Any] = {"prompt": prompt, "system": system, "overwrite": overwrite or None}
         config = replace(as_config(config), **{name: value for name, value in given.items() if value is not None})
         constraint = OutputConstraint.asked_for(json_schema, choices, unconstrained, bool(thinking))
         asking: dict[str, Any] = {"max_tokens": max_tokens, "thinking": thinking, "per_page": per_page}
+        asking["decoding"] = Decoding.of(
+            temperature, seed, top_p=top_p, top_k=top_k, min_p=min_p, repetition_penalty=repetition_penalty
+        )
         results = predict(self._spec, lambda: self._loaded, data, output_path, config, constraint=constraint, **asking)
         return as_long_work(results, config)
 

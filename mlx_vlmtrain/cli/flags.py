@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ GROUPS = (
     "rewards, for grpo and ppo",
 )
 _METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "ROLE=COLUMN", Sequence: "NAME"}
+# These are TrainConfig's settings that `generate` and `predict` take too.
+FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
 # These are the arguments of `load`.
 LOADING = ("model", "adapter_path", "max_image_tokens", "quantization_bits", "dtype", "video_fps", "max_video_tokens")
 # These are TrainConfig's settings for reading rows, and for the machine.
@@ -116,6 +119,18 @@ def add_answer_flags(parser: argparse.ArgumentParser) -> None:
         "--thinking", "--enable-thinking", action="store_true", help="let a thinking model reason first"
     )
     add_constraint_flags(parser)
+    add = partial(parser.add_argument_group("sampling").add_argument, type=float, metavar="X")
+    add("--temperature", default=0.0, help="0 is greedy (0)")
+    add("--seed", type=int, metavar="N", default=0, help="for sampling (0)")
+    for spec in fields(TrainConfig):
+        if spec.name in FILTERS:
+            kind, text = value_type(spec), f"{spec.metadata['option'].help} ({spec.default:g})"
+            add(flag(spec.name), type=kind, metavar=_METAVARS[kind], default=spec.default, help=text)
+
+
+def warn_of_unused_seed(given: Mapping[str, Any]) -> None:
+    if given["seed"] and not given["temperature"]:
+        warn("--seed has no effect without --temperature.")
 
 
 def add_constraint_flags(parser: argparse.ArgumentParser) -> None:

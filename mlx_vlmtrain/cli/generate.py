@@ -1,8 +1,15 @@
 """Answer one prompt, streamed."""
 
-from ..system.console import warn
 from . import Arguments
-from .flags import LOADING, add_answer_flags, add_ignore_flag, add_loading_flags, add_model_flags, parser_for
+from .flags import (
+    LOADING,
+    add_answer_flags,
+    add_ignore_flag,
+    add_loading_flags,
+    add_model_flags,
+    parser_for,
+    warn_of_unused_seed,
+)
 
 
 def command(argv: Arguments) -> None:
@@ -22,17 +29,14 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--prompt", help="the question (the one that the adapter was trained with)")
     parser.add_argument("--system", help="a system message (the one that the adapter was trained with)")
     add_answer_flags(parser)
-    parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy (0)")
-    parser.add_argument("--seed", type=int, default=0, help="for sampling (0)")
     add_ignore_flag(parser)
     add_loading_flags(parser)
     given = vars(parser.parse_args(argv))
 
     from .. import load
 
-    if given["seed"] and not given["temperature"]:
-        warn("--seed has no effect without --temperature.")
-    model = load(**{name: given.pop(name) for name in (*LOADING, "ignore")})
+    warn_of_unused_seed(given)
+    model = load(**{name: given.pop(name) for name in (*LOADING, "ignore")}, lazy=True)
     for piece in model.stream(given.pop("prompt"), given.pop("image"), **given):
         print(piece, end="", flush=True)
     print()

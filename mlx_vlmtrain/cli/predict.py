@@ -7,6 +7,7 @@ from ..errors import InputError
 from ..system.console import counted, say
 from . import Arguments
 from .flags import (
+    FILTERS,
     LOADING,
     add_answer_flags,
     add_config_flags,
@@ -14,6 +15,7 @@ from .flags import (
     add_model_flags,
     add_unconstrained_flag,
     parser_for,
+    warn_of_unused_seed,
 )
 
 _SETTINGS = (
@@ -43,10 +45,11 @@ def command(argv: Arguments) -> None:
 
     from .. import load
 
+    warn_of_unused_seed(given)
     config = TrainConfig(**{name: given[name] for name in (*_SETTINGS, "overwrite") if name in given})
     model, path = load(**{name: given[name] for name in LOADING}, ignore=config.ignore, lazy=True), given["output_path"]
     asking = ("max_tokens", "thinking", "json_schema", "choices", "unconstrained", "per_page")
-    options = {name: given[name] for name in asking}
+    options = {name: given[name] for name in (*asking, "temperature", "seed", *FILTERS)}
     answered, are_scores, first_error = 0, False, None
     for result in model.iter_predict(given["data"], path, config, **options):
         answered, are_scores = answered + ("answer" in result), are_scores or "score" in result

@@ -17,7 +17,7 @@ from ..kernels import device
 from ..memory.planning import MicroBatch
 from ..models.feature_store import FeatureStore
 from ..models.features import Features
-from ..models.head import Distribution, Output, SampledHead, ScoreHead
+from ..models.head import Distribution, Output, ScoreHead
 from ..models.network import Network
 from ..system.signals import stop_point
 from .sampler import SampledToken, Sampler, SamplingParams, StoppingCriteria
@@ -91,8 +91,7 @@ class Engine:
         """Runs the part of the network that can train. It can be differentiated."""
         features, head = self.network.image_features(batch), self.network.head
         hidden = self.network(batch, features=features)  # (output slots, width)
-        head = SampledHead(head, self.distribution) if self.distribution else head
-        return Output(batch, features, hidden, head, self.score_head)
+        return Output(batch, features, hidden, head, self.score_head, self.distribution)
 
     def infer(self, packings: Iterable[Packing]) -> Iterator[Output]:
         """Yields `forward` of each packing, with no gradient or dropout. Every loss and score is read through here."""

@@ -22,6 +22,7 @@ from ..metrics.answers import json_fields
 from ..metrics.fields import by_field
 from ..system.console import warn
 from .constraints import Grammar, OutputConstraint
+from .decoding import GREEDY, Decoding
 from .engine import Completion, Engine
 from .planning import ROWS_AT_ONCE, InferencePlan
 from .sampler import SamplingParams, require_finite
@@ -41,7 +42,7 @@ class Question(NamedTuple):
 
 class Answer(NamedTuple):
     text: str  # without any reasoning
-    confidence: float  # the probability of the whole answer, among those that were allowed
+    confidence: float  # the probability of the whole answer, among those that were allowed, however it was drawn
     truncated: bool = False
     field_confidence: dict[str, float] | None = None  # of a JSON answer, the probability of each value, by its path
 
@@ -55,11 +56,17 @@ class Generator:
     max_tokens: int
     max_memory_gb: float | None = None
     shrinks: bool = False  # whether the pages and videos of a long question are made to fit, as in training
+    decoding: Decoding = GREEDY
     _has_shrunk = False
 
     def __post_init__(self) -> None:
         if self.max_tokens < 1:
             raise InputError("--max-tokens must be at least 1.")
+        if self.constraint.choices and self.decoding.filters.penalizes:
+            raise InputError(
+                "--repetition-penalty acts token by token, but each of --choices, or of a run's classes, is scored "
+                "whole. Drop the penalty."
+            )
         self.grammar  # noqa: B018 (so that a schema is refused before the weights load)
 
     @cached_property
@@ -90,7 +97,11 @@ class Generator:
         if self.constraint.choices:
             plan.split([self.with_each_choice(question)])
         else:
-            plan.sampling_params([question], self.max_tokens)
+            self._planned(plan, [question])
+
+    def _planned(self, plan: InferencePlan, questions: Sequence[Question]) -> SamplingParams:
+        temperature, _, filters = self.decoding
+        return plan.sampling_params(questions, self.max_tokens, temperature=temperature, filters=filters)
 
     def answers(
         self, engine: Engine, questions: Sequence[Question], on_token: Callable[[bool], None] = lambda is_first: None
@@ -100,10 +111,11 @@ class Generator:
             return
         if self.constraint.choices:
             for start in range(0, len(questions), ROWS_AT_ONCE):
-                found = list(self.choice_probabilities(engine, questions[start : start + ROWS_AT_ONCE]))
+                asked = questions[start : start + ROWS_AT_ONCE]
+                found = list(self.choice_probabilities(engine, asked))
                 for _ in found:  # all of them first, or a pass's whole time would count for its first row
                     on_token(True)
-                yield from enumerate(map(self.likeliest_choice, found), start)
+                yield from enumerate(map(self._drawn_choice, asked, found), start)
             return
         for completion in self.completions(engine, questions, on_token):
             yield completion.prompt, self.answer_of(questions[completion.prompt], completion)
@@ -111,9 +123,10 @@ class Generator:
     def completions(
         self, engine: Engine, questions: Sequence[Question], on_token: Callable[[bool], None] = lambda is_first: None
     ) -> Iterator[Completion]:
-        """Yields the tokens of each question's greedy answer as it ends. They keep to any schema."""
+        """Yields the tokens of each question's answer as it ends. They keep to any schema."""
         plan = InferencePlan.now(engine, self.max_memory_gb)
-        params = plan.sampling_params(questions, self.max_tokens)._replace(grammar=self.grammar, thinks=self.thinks)
+        seeds = [self.decoding.seed_for(question.key) for question in questions] if self.decoding.temperature else []
+        params = self._planned(plan, questions)._replace(seeds=seeds, grammar=self.grammar, thinks=self.thinks)
         with plan.enforced():
             yield from engine.complete([question.prompt for question in questions], params, on_token)
 
@@ -128,22 +141,27 @@ class Generator:
     def likeliest_choice(self, probabilities: np.ndarray) -> Answer:
         return Answer(self.constraint.choices[probabilities.argmax()], float(probabilities.max()))
 
+    def _drawn_choice(self, question: Question, probabilities: np.ndarray) -> Answer:
+        index = self.decoding.choice(probabilities, self.decoding.seed_for(question.key))
+        return Answer(self.constraint.choices[index], float(probabilities[index]))
+
     def by_field(self, answer: str, tokens: list[int], log_probabilities: Sequence[float]) -> dict[str, np.ndarray]:
         """Divides the log-probabilities of tokens that end with a JSON answer among its fields."""
         if not json_fields(answer):
             return {}
         return by_field(answer, list(self.example_builder.renderer.vocabulary.pieces(tokens)), log_probabilities)
 
-    def tokens(self, engine: Engine, question: Question, temperature: float, seed: int) -> Iterator[int]:
+    def tokens(self, engine: Engine, question: Question) -> Iterator[int]:
         """Yields the tokens of one answer as they come."""
-        vocabulary = self.example_builder.renderer.vocabulary
+        vocabulary, (temperature, seed, filters) = self.example_builder.renderer.vocabulary, self.decoding
         if self.constraint.choices:
             (probabilities,) = self.choice_probabilities(engine, [question])
-            noise = np.random.default_rng(seed).gumbel(size=len(probabilities))  # which makes the largest a fair draw
-            choice = self.constraint.choices[np.argmax(np.log(probabilities + 1e-300) + temperature * noise)]
+            choice = self.constraint.choices[self.decoding.choice(probabilities, seed)]
             yield from vocabulary.encode(vocabulary.guard(choice)).ids
             return
-        params = SamplingParams(self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks)
+        params = SamplingParams(
+            self.max_tokens, temperature, seed, grammar=self.grammar, thinks=self.thinks, filters=filters
+        )
         # With a schema, the whole answer has to validate, so the reasoning is left out.
         end_of_reasoning = vocabulary.token_id(self.example_builder.image_processor.end_of_reasoning)
         is_hidden = bool(self.grammar) and end_of_reasoning is not None and self.thinks(question.prompt)

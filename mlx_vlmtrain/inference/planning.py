@@ -12,6 +12,7 @@ from ..data.conversation import Place
 from ..data.example import Example, TokenSequence
 from ..errors import InputError
 from ..kernels import device
+from ..kernels.filters import NO_FILTERS, Filters
 from ..memory.footprint import Footprint
 from ..memory.planning import enough_gb
 from ..models.network import Network
@@ -75,6 +76,8 @@ class InferencePlan:
         max_tokens: int,
         max_num_seqs: int = 0,
         other_fix: str = "a lower --max-tokens",
+        temperature: float = 0.0,
+        filters: Filters = NO_FILTERS,
     ) -> SamplingParams:
         """Returns the largest batch sizes that fit. A refusal suggests `other_fix`, beside more memory."""
         prompts = [question.prompt for question in questions]
@@ -82,10 +85,11 @@ class InferencePlan:
         longest = costliest.prompt.length
         tokens = min(longest + max_tokens, self._context)
         encoding = self._footprint.encoding_bytes(image for prompt in prompts for image in prompt.images)
+        copies = _logit_copies(temperature, filters)
 
         def needs(num_seqs: int, prefilled: int) -> tuple[int, int]:
             cache = self._footprint.cache_bytes(longest, num_seqs, tokens)
-            return cache, self._footprint.sampling_bytes(longest, encoding, prefilled, num_seqs, tokens)
+            return cache, self._footprint.sampling_bytes(longest, encoding, prefilled, num_seqs, tokens, copies)
 
         work = f"Answering {costliest.where} ({tokens:,} tokens with the longest answer)"
         self._require(sum(needs(1, 1)), work, f", or {other_fix}")
@@ -98,7 +102,9 @@ class InferencePlan:
             if sum(needs(num_seqs, prefilled)) <= self.room
         )
         self._cache_bytes, self._pass_bytes = needs(num_seqs, prefilled)
-        return SamplingParams(max_tokens, max_num_seqs=num_seqs, max_prefill_tokens=prefilled * longest)
+        return SamplingParams(
+            max_tokens, temperature, max_num_seqs=num_seqs, max_prefill_tokens=prefilled * longest, filters=filters
+        )
 
     def require_room_for(self, examples: Sequence[Example], questions: Sequence[Request], max_tokens: int) -> None:
         """Refuses now what would be refused later, and names a limit that is enough for both kinds of work."""
@@ -136,6 +142,12 @@ class InferencePlan:
         raise refusal
 
 
+def _logit_copies(temperature: float, filters: Filters) -> int:
+    """Counts the arrays the size of a step's logits that `sample_tokens` holds at once, as measured on a CPU."""
+    truncating = 4 * (filters.top_p < 1) + 3 * (filters.top_k > 0) + 2 * (filters.min_p > 0)
+    return (7 if temperature else 3) + truncating + 2 * filters.penalizes
+
+
 class _NoRoom(InputError):
     needed: int
 
@@ -161,11 +173,13 @@ class InferenceFootprint(Footprint):
         head = self.losses_bytes(sum(sequence.targets for sequences in questions for sequence in sequences))
         return self.forward_bytes(np.array(queries), np.array(keys), encoding, head)
 
-    def sampling_bytes(self, longest: int, encoding: float, prefilled: int, num_seqs: int, tokens: int) -> int:
+    def sampling_bytes(
+        self, longest: int, encoding: float, prefilled: int, num_seqs: int, tokens: int, copies: int
+    ) -> int:
         """Predicts a decode step, or a prefill of `prefilled` prompts of the `longest` length, without the KV cache."""
         # One layer of the cache exists twice as it grows, and a pass lays out what it writes before it does.
         layer = num_seqs * max(self.kv_cache_bytes(capacity_for(tokens)))
-        lengths, head = np.full(prefilled, longest), num_seqs * self.logit_bytes * 3
+        lengths, head = np.full(prefilled, longest), num_seqs * self.logit_bytes * copies
         return self.forward_bytes(lengths, lengths, encoding, head) + int(3 * layer * device.memory_margin())
 
     def cache_bytes(self, longest: int, num_seqs: int, tokens: int) -> int:

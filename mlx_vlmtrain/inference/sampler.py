@@ -15,6 +15,7 @@ from ..data.example import TokenSequence
 from ..data.image_processor import ImageProcessor
 from ..errors import TrainingError
 from ..kernels import device
+from ..kernels.filters import NO_FILTERS, PENALTY_WINDOW, Filters
 from ..models.features import Features
 from ..models.network import Network
 from .constraints import Grammar, GrammarState
@@ -39,6 +40,9 @@ class SamplingParams(NamedTuple):
     allowed: np.ndarray | None = None  # (vocabulary,) booleans, for answers with no grammar
     seeds: Sequence[int] = ()  # one for each prompt, in place of `seed`, so that its place among them is free
     plain_steps: int = 32  # before a GPU compiles the decode step. A trace costs about what so many replays save
+    filters: Filters = NO_FILTERS
+    # If the filters truncate, this is told each token's prompt and its support, as `np.packbits` of the vocabulary.
+    on_support: Callable[[int, np.ndarray], None] | None = None
 
 
 class StoppingCriteria(NamedTuple):
@@ -59,9 +63,10 @@ class SamplerOutput(NamedTuple):
     """Holds one drawn token for each answer in progress. Its arrays may not have been computed yet."""
 
     tokens: mx.array  # (seqs,)
-    log_probabilities: mx.array  # (seqs,) of those tokens, among the allowed ones and at temperature 1
+    log_probabilities: mx.array  # (seqs,) of those tokens, among the allowed ones, at temperature 1 and unfiltered
     largest: mx.array  # (seqs,) the size of the largest logit, which is finite only if all are
     keys: mx.array  # (seqs, 2) for the next draw
+    support: mx.array | None = None  # (seqs, vocabulary) whether each token could be drawn, if the filters truncate
 
 
 @dataclass
@@ -99,9 +104,10 @@ class Sampler:
         self._prefill = Prefill(network, image_processor, features, self._cache)
         self._decode_step = DecodeStep(network, self._cache, params.plain_steps)
         self._always_allowed = None if params.allowed is None else mx.array(params.allowed)
-        # Each of these is indexed by seq_id: the answer, its last token and its random key.
+        # Each of these is indexed by seq_id: the answer, its last token, its random key, and what a penalty covers.
         self._answers: list[_Answer] = []
         self._tokens, self._keys = mx.zeros(0, mx.uint32), mx.zeros((0, 2), mx.uint32)
+        self._recent = mx.zeros((0, PENALTY_WINDOW), mx.int32) if params.filters.penalizes else None
 
     def __iter__(self) -> Iterator[SampledToken]:
         unread: list[tuple[list[_Answer], SamplerOutput]] = []
@@ -137,6 +143,9 @@ class Sampler:
         self._tokens = _written(self._tokens, seq_ids, output.tokens)
         self._keys = _written(self._keys, seq_ids, output.keys)
         mx.async_eval(self._tokens, self._keys)  # greedy decoding reads no key, and the writes would pile up
+        if self._recent is not None:
+            self._recent = _written(self._recent, seq_ids, mx.full((len(seq_ids), PENALTY_WINDOW), -1, mx.int32))
+            mx.async_eval(self._recent)
         return answers, output
 
     def _drop_finished(self) -> None:
@@ -145,21 +154,30 @@ class Sampler:
             self._cache.keep(seq_ids)
             self._answers, kept = [self._answers[seq_id] for seq_id in seq_ids], mx.array(seq_ids, mx.int32)
             self._tokens, self._keys = self._tokens[kept], self._keys[kept]
+            self._recent = None if self._recent is None else self._recent[kept]
 
     def _step(self) -> tuple[list[_Answer], SamplerOutput]:
         """Runs one decode step. It feeds each answer its last token, which need not have been computed yet."""
         answers = list(self._answers)
         lengths = np.array([answer.prompt_length + answer.drawn - 1 for answer in answers])
         positions = np.stack([answer.prompt_end + answer.drawn for answer in answers], axis=1)  # (axes, seqs)
-        output = self._draw(answers, self._decode_step(self._tokens, lengths, positions), self._keys)
+        if self._recent is not None:  # kept on the device, since the host has not read the last token yet
+            self._recent = mx.concatenate([self._recent[:, 1:], self._tokens[:, None].astype(mx.int32)], axis=1)
+        output = self._draw(answers, self._decode_step(self._tokens, lengths, positions), self._keys, self._recent)
         self._tokens, self._keys = output.tokens, output.keys
         return answers, output
 
-    def _draw(self, answers: list[_Answer], hidden: mx.array, keys: mx.array) -> SamplerOutput:
+    def _draw(
+        self, answers: list[_Answer], hidden: mx.array, keys: mx.array, recent: mx.array | None = None
+    ) -> SamplerOutput:
+        params = self._params
         with device.gradient_free():
             logits = self._network.head(hidden)
-            output = sample_tokens(logits, keys, self._params.temperature, self._allowed(answers, logits))
-        mx.async_eval(*output)
+            output = sample_tokens(
+                logits, keys, params.temperature, self._allowed(answers, logits), params.filters, recent
+            )
+        output = output if params.on_support else output._replace(support=None)
+        mx.async_eval(*(values for values in output if values is not None))
         for answer in answers:
             answer.drawn += 1
         return output
@@ -177,10 +195,13 @@ class Sampler:
 
     def _read(self, answers: list[_Answer], output: SamplerOutput) -> Iterator[SampledToken]:
         tokens, log_probabilities, sizes = (np.array(values).tolist() for values in output[:3])
-        for answer, token, log_probability, largest in zip(answers, tokens, log_probabilities, sizes):
+        supports = None if output.support is None else np.asarray(output.support)
+        for row, (answer, token, log_probability, largest) in enumerate(zip(answers, tokens, log_probabilities, sizes)):
             if answer.stopped:  # this step was queued before its stop token was read
                 continue
             require_finite(largest, self._network)
+            if supports is not None and self._params.on_support:
+                self._params.on_support(answer.prompt, np.packbits(supports[row]))
             answer.read += 1
             answer.stopped = token in self._stopping.stop_ids
             yield SampledToken(answer.prompt, token, self._finish_reason(answer), log_probability)
@@ -213,21 +234,40 @@ def first_key(seed: int, index: int) -> mx.array:
 
 
 def sample_tokens(
-    logits: mx.array, keys: mx.array, temperature: float, allowed: mx.array | None = None
+    logits: mx.array,
+    keys: mx.array,
+    temperature: float,
+    allowed: mx.array | None = None,
+    filters: Filters = NO_FILTERS,
+    recent: mx.array | None = None,
 ) -> SamplerOutput:
-    """Draws a token from each row of `logits` (seqs, vocabulary). It does not wait for the device."""
+    """Draws a token from each row of `logits` (seqs, vocabulary). It does not wait for the device.
+
+    `recent` has the tokens that the penalty covers. The filters choose among the `allowed` tokens, so one is left.
+    """
     logits = logits.astype(mx.float32)
-    largest = logits.abs().max(axis=-1)
+    largest, support = logits.abs().max(axis=-1), None
+    penalized = None if recent is None else filters.penalized(logits, recent)
     if allowed is not None:
         logits = mx.where(allowed, logits, -mx.inf)
+        penalized = None if penalized is None else mx.where(allowed, penalized, -mx.inf)
+    scores = logits if penalized is None else penalized
     if temperature:
         keys, draws = mx.vmap(mx.random.split, out_axes=1)(keys)
         uniform = mx.vmap(lambda key: mx.random.uniform(shape=(1,), key=key))(draws)  # (seqs, 1)
-        tokens = _at_quantile(logits / temperature, uniform)
+        scores = filters.truncated(scores / temperature) if filters.truncates else scores / temperature
+        tokens = _at_quantile(scores, uniform)
+        if filters.truncates:
+            # A GPU's running sum can round upward at a token with no weight, which must never be the one drawn.
+            support = scores > -mx.inf
+            tokens = mx.where(_at(support, tokens), tokens, scores.argmax(axis=-1))
     else:
-        tokens = logits.argmax(axis=-1)
-    chosen = mx.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0]
-    return SamplerOutput(tokens, chosen - mx.logsumexp(logits, axis=-1), largest, keys)
+        tokens = scores.argmax(axis=-1)
+    return SamplerOutput(tokens, _at(logits, tokens) - mx.logsumexp(logits, axis=-1), largest, keys, support)
+
+
+def _at(values: mx.array, tokens: mx.array) -> mx.array:
+    return mx.take_along_axis(values, tokens[:, None], axis=-1)[:, 0]
 
 
 def _at_quantile(logits: mx.array, quantile: mx.array) -> mx.array:

@@ -1,7 +1,7 @@
 """Reads results from the hidden states that predict a batch's targets: logits, their losses, or a score."""
 
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -11,6 +11,7 @@ import numpy as np
 from ..data.collate import Batch
 from ..kernels import device
 from ..kernels.cross_entropy import TokenLoss, chunked_losses, cross_entropy
+from ..kernels.filters import NO_FILTERS, Filters, recent_tokens, unpacked
 
 
 class ScoreHead(nn.Module):
@@ -28,13 +29,21 @@ class Output:
     """Holds a forward pass over a batch, which is what an objective sees. Logits are made only when they are read."""
 
     def __init__(
-        self, batch: Batch, features: mx.array, hidden: mx.array, head: nn.Module, score_head: ScoreHead | None
+        self,
+        batch: Batch,
+        features: mx.array,
+        hidden: mx.array,
+        head: nn.Module,
+        score_head: ScoreHead | None,
+        distribution: "Distribution | None" = None,
     ) -> None:
+        """With a `distribution`, the targets were sampled from it, and the logits are its logits."""
         self.batch, self.packing = batch, batch.packing
         self.features = features  # (features, width) as they enter the decoder
         self.hidden = hidden  # (output slots, width) after the decoder's final norm
         self._predicting = hidden[mx.array(self.packing.target_outputs)]  # (targets, width)
-        self._head, self._score_head = head, score_head
+        self._head, self._score_head = SampledHead(head, distribution) if distribution else head, score_head
+        self._filters = distribution.filters if distribution else NO_FILTERS
         self._mode = device.gradient_free if device.is_gradient_free() else nullcontext  # as the pass itself was made
 
     def map_logits(self, loss: TokenLoss, *columns: mx.array) -> mx.array:
@@ -42,6 +51,10 @@ class Output:
 
         `loss` takes logits (chunk, vocabulary) and the same rows of each column, and gives (chunk,) in float32.
         """
+        if self._filters.truncates:
+            loss, columns = partial(_within_support, loss), (self._support, *columns)
+        if self._filters.penalizes:
+            loss, columns = partial(_penalized, self._filters, loss), (self._recent, *columns)
         with self._mode():
             return chunked_losses(self._head, self._predicting, loss, *columns)
 
@@ -60,16 +73,44 @@ class Output:
         """Splits values of the targets, such as `losses`, into those of each sequence."""
         return list(mx.split(values, list(self.packing.target_offsets[1:-1])))
 
+    @cached_property
+    def _support(self) -> mx.array:
+        return mx.array(np.concatenate(self.packing.supports))
+
+    @cached_property
+    def _recent(self) -> mx.array:
+        answers = np.split(self.packing.labels, self.packing.target_offsets[1:-1])
+        return mx.array(np.concatenate([recent_tokens(answer) for answer in answers]))
+
+
+def _penalized(filters: Filters, loss: TokenLoss, logits: mx.array, recent: mx.array, *columns: mx.array) -> mx.array:
+    """Takes the loss of penalized logits. The penalty only scales a logit, so it may follow the temperature."""
+    return loss(filters.penalized(logits, recent), *columns)
+
+
+def _within_support(loss: TokenLoss, logits: mx.array, support: mx.array, *columns: mx.array) -> mx.array:
+    """Takes the loss among the tokens that the filters left as each target was drawn.
+
+    To filter again would not do: rounding, a later step or the reference's weights could leave the target itself out.
+    """
+    return loss(_only(unpacked(support, logits.shape[-1]), logits), *columns)
+
+
+def _only(kept: mx.array, logits: mx.array) -> mx.array:
+    # Finite, since a kernel that sums in blocks would take infinity from infinity.
+    return mx.where(kept, logits, mx.finfo(logits.dtype).min)
+
 
 class Distribution(NamedTuple):
     """Describes what rollouts are sampled from. Their log-probabilities have to be taken under the same."""
 
     temperature: float
     allowed: np.ndarray  # (vocabulary,) booleans
+    filters: Filters = NO_FILTERS  # if they truncate, each sequence has to carry its `support`
 
 
 class SampledHead(nn.Module):
-    """Gives the logits of a `Distribution`: scaled by its temperature, and without the tokens that it forbids."""
+    """Applies what a `Distribution` does to every token alike: its temperature, and the tokens that it forbids."""
 
     def __init__(self, head: nn.Module, distribution: Distribution) -> None:
         super().__init__()
@@ -78,6 +119,4 @@ class SampledHead(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         logits = self.head(x)
-        logits = logits if self.temperature == 1 else logits / self.temperature
-        # Finite, since a kernel that sums in blocks would take infinity from infinity.
-        return mx.where(self._allowed, logits, mx.finfo(logits.dtype).min)
+        return _only(self._allowed, logits if self.temperature == 1 else logits / self.temperature)

@@ -12,6 +12,7 @@ from ..config import StrPath, TrainConfig, cache_folder
 from ..data.conversation import Conversation
 from ..errors import InputError
 from ..inference.constraints import OutputConstraint
+from ..inference.decoding import GREEDY, Decoding
 from ..inference.generator import Generator
 from ..ingest.questions import Row, read_questions
 from ..loader import LoadedModel, ModelSpec
@@ -40,6 +41,7 @@ def predict(
     max_tokens: int,
     thinking: bool | None,
     per_page: bool,
+    decoding: Decoding,
 ) -> Iterator[Result]:
     """Yields each row's result, and writes it to `output_path` if there is one.
 
@@ -78,9 +80,12 @@ def predict(
     predictor: Predictor | RewardPredictor
     if not spec.metadata.is_reward_model:
         generator = Generator(
-            spec.example_builder, constraint, max_tokens, config.max_memory_gb, spec.has_trained_budgets
+            spec.example_builder, constraint, max_tokens, config.max_memory_gb, spec.has_trained_budgets, decoding
         )
         predictor = Predictor(generator, thinking, spec.metadata.answers_are_boxes or as_tasks, as_tasks)
+    elif decoding != GREEDY:
+        given = [name for name, _ in sorted(decoding.by_flag().items() - GREEDY.by_flag().items())]
+        raise InputError(f"A reward model scores the rows' own answers, and draws none. Drop {' and '.join(given)}.")
     elif constraint == OutputConstraint():
         predictor = RewardPredictor(spec.example_builder, config.max_memory_gb)
     else:
@@ -95,6 +100,7 @@ def predict(
         "--choices": list(constraint.choices),
         "--thinking": thinking,
         "--per-page": per_page,
+        **decoding.by_flag(),
     }
     if any(isinstance(image, Video) for image in images):
         settings |= {
@@ -149,7 +155,7 @@ def _review_cells(key: str, row: Row, result: Result, is_scored: bool) -> Result
 
 
 def _continue_or_clear(journal: Journal, settings: dict[str, Any], path: Path, overwrite: bool) -> None:
-    earlier = journal.get("settings") or settings
+    earlier = GREEDY.by_flag() | (journal.get("settings") or settings)  # one that does not say how was greedy
     changed = [name for name in settings if earlier.get(name, settings[name]) != settings[name]]
     if changed and path.exists() and not overwrite:
         raise InputError(

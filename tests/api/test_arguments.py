@@ -51,7 +51,7 @@ MISUSES = {
     "model.generate('Colour?', max_tokens=None)": "max_tokens must be a whole number",
     "model.generate('Colour?', temperature='hot')": "temperature must be a number",
     "model.generate('Colour?', system=['a'])": "system must be text",
-    "model.stream('Colour?', top_p=0.9)": "top_p",
+    "model.stream('Colour?', typical_p=0.9)": "typical_p",
     "model.evaluate()": "Give data",
     "model.evaluate(rows, max_rows=0.5)": "max_rows must be a whole number",
     "model.evaluate(rows, metrics=[len])": "map names to functions",

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from ...adapters.adapter_file import AdapterFiles
 from ...config import TrainConfig
 from ...data.batch_sampler import BatchSampler
+from ...data.collate import Packing
 from ...data.conversation import THINK, Place
 from ...data.example import Example, TokenSequence
 from ...inference.engine import Engine
 from ...inference.planning import InferencePlan
 from ...inference.sampler import SamplingParams
+from ...kernels.filters import Filters, support_bytes
 from ...loader import ModelSpec
 from ...memory.footprint import Footprint
 from ...memory.planning import MemoryPlan, largest, largest_rows
@@ -29,6 +31,21 @@ class Prompt(NamedTuple):
     prompt: TokenSequence
     thinks: bool
     answer_prefix: str  # what the template has written of the answer, which is the mark that opens its reasoning
+
+
+class RolloutFootprint(Footprint):
+    """Adds what the filters need in a pass over sampled answers."""
+
+    def __init__(self, network: Network, filters: Filters) -> None:
+        super().__init__(network, is_sampled=True)
+        self._logit_copies += 1.5 * filters.truncates + filters.penalizes
+        self.support_bytes = support_bytes(network.decoder.embed_tokens.outputs) * filters.truncates  # for a token
+
+    def head_bytes(self, packing: Packing) -> int:
+        return super().head_bytes(packing) + 2 * len(packing.labels) * self.support_bytes  # joined, and as MLX's
+
+    def losses_bytes(self, targets: int) -> float:
+        return super().losses_bytes(targets) + 2 * targets * self.support_bytes
 
 
 class RolloutPlan:
@@ -49,9 +66,9 @@ class RolloutPlan:
         example_builder, self.config, self.examples = spec.example_builder, config, examples
         self.objective = objective
         self.vocabulary = example_builder.renderer.vocabulary
-        self.distribution = Distribution(
-            config.temperature, example_builder.renderer.sampled_tokens(example_builder.capacity.vocabulary)
-        )
+        filters = Filters(config.top_p, config.top_k, config.min_p, config.repetition_penalty)
+        allowed = example_builder.renderer.sampled_tokens(example_builder.capacity.vocabulary)
+        self.distribution = Distribution(config.temperature, allowed, filters)
         self.prompts = [_prompt(example, spec, config) for example in examples]
         _check_thinking(examples, self.prompts, spec, config)
         most = config.max_completion_length
@@ -73,7 +90,9 @@ class RolloutPlan:
 
         self._asked = [replace(example, sequences=(own.prompt,)) for example, own in zip(examples, self.prompts)]
         heaviest = largest_rows(self._asked)
-        footprint = Footprint(network, is_sampled=True)
+        footprint = RolloutFootprint(network, filters)
+        # One update's supports are still held while the next one's are drawn.
+        footprint.resident += 2 * sampler.batch_size * config.group_size * most * footprint.support_bytes
         crops = (self.prompts[row].prompt.crops for row in heaviest)
         footprint.resident += sampler.batch_size * max(sum(map(footprint.held_bytes, own)) for own in crops)
         footprint.resident += footprint.trained * self.has_reference + (model.own_bytes if model else 0)
@@ -96,12 +115,12 @@ class RolloutPlan:
 
     def sampling_params(self, rows: Sequence[int]) -> tuple[SamplingParams, InferencePlan]:
         """Plans to sample all the answers to these rows at once, if they fit. Sample inside the plan's `enforced`."""
-        config = self.config
+        config, (temperature, allowed, filters) = self.config, self.distribution
         asked = [self.prompts[row] for row in rows for _ in range(config.group_size)]
         params = self._inference.sampling_params(
-            asked, config.max_completion_length, len(asked), "a lower --max-completion-length"
+            asked, config.max_completion_length, len(asked), "a lower --max-completion-length", temperature, filters
         )
-        return params._replace(temperature=config.temperature, allowed=self.distribution.allowed), self._inference
+        return params._replace(allowed=allowed), self._inference
 
     def dummy_group(self, row: int, answers: int, tokens: int) -> Example:
         """Returns the row with made-up answers of this many tokens, to measure a group before it exists."""

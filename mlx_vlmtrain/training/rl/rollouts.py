@@ -103,9 +103,14 @@ class RolloutSource(BatchSource):
         sources = (np.random.SeedSequence([plan.config.seed, draw, position]) for position in positions)
         seeds = [seed for source in sources for seed in source.generate_state(size, np.uint64).tolist()]
         params, memory = plan.sampling_params(own)
+        supports: list[list[np.ndarray]] = [[] for _ in prompts]
+        params = params._replace(seeds=seeds, on_support=lambda index, support: supports[index].append(support))
         with memory.enforced():
-            completions = sorted(self._engine.complete(prompts, params._replace(seeds=seeds)))
+            completions = sorted(self._engine.complete(prompts, params))
         rollouts = [Rollout(prompts[done.prompt].continued(done.tokens), done.is_truncated) for done in completions]
+        if params.filters.truncates:
+            for rollout in rollouts:
+                rollout.sequence = replace(rollout.sequence, support=np.stack(supports.pop(0)))
         return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
 
     def _scored_groups(
