@@ -20,6 +20,7 @@ from .adapters.adapter_file import (
     save_part,
 )
 from .adapters.adapter_loading import apply_adapter, read_adapter
+from .adapters.qat import apply_qat, recipe_of, without_qat
 from .adapters.sibling_files import check_sibling_files
 from .adapters.tuning import Tuning, apply_tuning, base_tensors, materialize, trained_tensors, without_adapters
 from .config import DEFAULT_MAX_IMAGE_TOKENS, DEFAULT_MAX_SEQ_LENGTH, DEFAULT_MAX_VIDEO_TOKENS, StrPath, TrainConfig
@@ -32,7 +33,7 @@ from .models.feature_store import digest_arrays
 from .models.head import ScoreHead
 from .models.network import Network
 from .models.pretrained.pretrained import Pretrained
-from .models.pretrained.weights import attach_weights, build_lazy_network, load_network
+from .models.pretrained.weights import attach_weights, build_lazy_network, load_network, stored_dtype
 from .models.tensors import Tensors
 from .preprocessing.trained_on import TrainedOn, read_trained_on
 from .system.console import warn
@@ -141,6 +142,12 @@ def describe(
     )
     given = {name: value for name, value in settings.items() if value is not None}
     TrainConfig(**given)  # which checks their values
+    if adapter and adapter.qat and given.get("quantization_bits", saved.quantization_bits) != saved.quantization_bits:
+        raise InputError(
+            f"{adapter.folder} was trained with --qat, so it answers as its {adapter.qat.bits}-bit export does. "
+            "--quantization-bits would round the base a second time, before the merge. Drop it. To save memory, "
+            "export with --format mlx and load that."
+        )
     return ModelSpec(pretrained, replace(metadata, **given), adapter)
 
 
@@ -214,13 +221,18 @@ def load_sharing(spec: ModelSpec, shared: "LoadedModel") -> "LoadedModel":
 
 
 def _tune(network: Network, spec: ModelSpec) -> Tuning | None:
+    tuning, pretrained = spec.tuning, spec.pretrained
     if spec.adapter:
-        saved = read_adapter(spec.adapter, spec.pretrained, network)
-        apply_adapter(saved, spec.pretrained, network, spec.tuning, spec.seed)
-        return spec.tuning or saved.tuning
-    if spec.tuning:
-        apply_tuning(network, spec.tuning, spec.seed)
-    return spec.tuning
+        saved = read_adapter(spec.adapter, pretrained, network)
+        apply_adapter(saved, pretrained, network, tuning, spec.seed)
+        tuning = tuning or saved.tuning
+    elif tuning:
+        apply_tuning(network, tuning, spec.seed)
+    if tuning and tuning.qat:
+        dtype = tuning.qat.dtype or spec.metadata.dtype or str(stored_dtype(pretrained)).rpartition(".")[2]
+        apply_qat(network, pretrained.family, recipe := replace(tuning.qat, dtype=dtype))
+        return replace(tuning, qat=recipe)
+    return tuning
 
 
 @dataclass
@@ -253,6 +265,8 @@ class LoadedModel:
         weights = digest_arrays(array for _, array in sorted(tree_flatten(network.parameters())))
         if network.probe:
             weights += digest_arrays(network.probe)
+        if recipe := recipe_of(network):
+            weights += repr(recipe)
         if self.engine.score_head:
             weights += digest_arrays(self.engine.score_head.values())
         return f"{weights} {sum(scale for scale in scales if isinstance(scale, float)):g}"
@@ -286,7 +300,7 @@ class LoadedModel:
             yield load_model(self.spec.base).engine
             return
         projector, probe = network.projector, network.probe
-        with without_adapters(network):
+        with without_qat(network), without_adapters(network):
             try:
                 network.set_probe(None)
                 if whole:

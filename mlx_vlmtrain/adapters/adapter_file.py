@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from safetensors import safe_open
 
-from ..config import TrainConfig, usual_settings
+from ..config import DTYPES, TrainConfig, usual_settings
 from ..errors import InputError
 from ..models.family import Family
 from ..models.feature_store import digest_arrays
@@ -34,9 +34,12 @@ from ..system.files import (
     write_json,
 )
 from .probe_merging import merged_tensors
+from .qat import QatRecipe
 from .tuning import Tuning, trained_tensors
 
-FORMAT_VERSION, PART_VERSION, EXPORT_VERSION = 1, 1, 1
+FORMAT_VERSION, PART_VERSION, EXPORT_VERSION = 2, 1, 1
+# Version 2 adds `qat`, which a reader of version 1 would pass over and so load another model. Others stay version 1.
+VERSION_WITHOUT_QAT = 1
 RECORD_KEY = "mlx_vlmtrain"
 ASKING_SETTINGS = (  # the fields of AdapterMetadata that turn data into rows
     *("prompt", "system", "algorithm", "columns", "box_format", "box_frame"),
@@ -140,8 +143,10 @@ def save_adapter(folder: Path, network: Network, family: Family, tuning: Tuning,
             "dropout": tuning.dropout,
             "keys": list(dict.fromkeys(family.their_name(path, "mlx") for path in tuning.adapted)),
         },
-        RECORD_KEY: {"format_version": FORMAT_VERSION, **asdict(metadata), "trained_whole": list(tuning.whole)},
+        RECORD_KEY: {"format_version": VERSION_WITHOUT_QAT, **asdict(metadata), "trained_whole": list(tuning.whole)},
     }
+    if tuning.qat:
+        config[RECORD_KEY] |= {"format_version": FORMAT_VERSION, "qat": asdict(tuning.qat)}
     if metadata.quantization_bits and tuning.kind != "full":  # so that mlx-vlm quantizes the same layers
         config["base_quantization"] = {
             family.their_name(path.removesuffix(".linear"), "mlx"): linear.quantization._asdict()
@@ -230,6 +235,19 @@ class AdapterFiles:
     @property
     def is_peft(self) -> bool:
         return "peft_type" in self.config
+
+    @property
+    def qat(self) -> QatRecipe | None:
+        """Is the export that it was trained for, if it was trained with --qat."""
+        recorded = self.config.get(RECORD_KEY, {}).get("qat")
+        known = (QatRecipe(bits, dtype=dtype) for bits in (4, 8) for dtype in DTYPES)
+        recipe = next((own for own in known if asdict(own) == recorded), None)
+        if recorded is not None and recipe is None:
+            raise InputError(
+                f"{self.config_file} has the qat recipe {recorded}, which this release does not make. Restore the file "
+                "that training wrote."
+            )
+        return recipe
 
     def probe(self) -> WrittenProbe | None:
         """Returns the probe that its weights have merged in. Without its file, those weights compute the same."""

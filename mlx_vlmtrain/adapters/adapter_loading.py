@@ -63,7 +63,7 @@ def read_adapter(files: AdapterFiles, pretrained: Pretrained, network: Network) 
     if tuning.kind == "full" and recorded is not None:  # the file holds the frozen parts too
         head = ["lm_head"] if "decoder" in recorded else []
         whole = {path for path in (*recorded, *head) if path.split(".")[0] in whole}
-    tuning = replace(tuning, adapted=tuple(sorted(adapted)), whole=tuple(sorted(whole)))
+    tuning = replace(tuning, adapted=tuple(sorted(adapted)), whole=tuple(sorted(whole)), qat=files.qat)
     return SavedAdapter(files, tuning, tensors, probe)
 
 

@@ -13,6 +13,7 @@ from ..models.features import Features, feature_key
 from ..models.layers.decoder import SelfAttention
 from ..models.layers.stream import JOINED, Recurrence, Stream, joined
 from ..models.network import Network
+from .qat import recipe_of
 from .tuning import without_adapters
 
 
@@ -51,6 +52,7 @@ class FrozenPrefixes:
             with without_adapters(network):  # so that runs with other adapters find the same entries
                 self.identity = digest_arrays(array for _, array in sorted(tree_flatten(network.decoder.parameters())))
             self.identity += digest_arrays(network.probe) if network.probe else ""
+            self.identity += repr(recipe) if (recipe := recipe_of(network)) else ""
 
     def __contains__(self, prefix: TokenSequence) -> bool:
         return self._store is not None and self._key(prefix) in self._store

@@ -66,7 +66,15 @@ class LoRALinear(nn.Module):
         super().__setitem__(name, value)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.added(self["linear"](x), self.dropped(x))
+        linear = self["linear"]
+        if not linear.fake_quantizer:
+            return self.added(linear(x), self.dropped(x))
+        y, dropped = linear.fake_quantizer(self, x), self.dropped(x)
+        return y if dropped is x else self.added(y, dropped - x)  # the merged weight has seen all of `x`
+
+    def product(self, x: mx.array) -> mx.array:
+        """Returns x @ fused_weight().T, with no bias or dropout, and without forming that weight."""
+        return self.added(self["linear"].product(x), x)
 
     def dropped(self, x: mx.array) -> mx.array:
         return self.dropout(x, self.number) if self.dropout else x
@@ -81,14 +89,15 @@ class LoRALinear(nn.Module):
 
     def _cast(self, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
         """Casts both tensors. Without a gradient it keeps the casts, or decoding would make them for each token."""
-        casts = self._casts if device.is_gradient_free() else {}
-        if dtype not in casts:
-            casts[dtype] = self["lora_a"].astype(dtype), self["lora_b"].astype(dtype)
-        return casts[dtype]
+        a, b, casts = self["lora_a"], self["lora_b"], self._casts if device.is_gradient_free() else {}
+        # A user's compiled training step replaces the tensors without calling `__setitem__`.
+        if dtype not in casts or casts[dtype][0] is not a or casts[dtype][1] is not b:
+            casts[dtype] = a, b, (a.astype(dtype), b.astype(dtype))
+        return casts[dtype][2]
 
     def fused_weight(self) -> mx.array:
         """Returns the (outputs, inputs) weight with the adapter merged in, in float32."""
-        return self.linear.dense().astype(mx.float32) + self.scale * (self.lora_b.T @ self.lora_a.T)
+        return mx.addmm(self.linear.dense().astype(mx.float32), self.lora_b.T, self.lora_a.T, alpha=self.scale)
 
 
 class ExpertLoRA(LoRALinear):
@@ -101,13 +110,17 @@ class ExpertLoRA(LoRALinear):
         self.lora_b = mx.zeros((experts, linear.outputs, rank))
 
     def __call__(self, x: mx.array, experts: mx.array) -> mx.array:  # type: ignore[override]
+        quantizer = self["linear"].fake_quantizer
+        return quantizer(self, x, experts) if quantizer else self.product(x, experts)
+
+    def product(self, x: mx.array, experts: mx.array) -> mx.array:  # type: ignore[override]
         a, b = self._cast(x.dtype)
         narrow = expert_product(x, a, experts)
         narrow = narrow if self.scale == 1 else narrow * self.scale
-        return self.linear(x, experts) + expert_product(narrow, b, experts)  # type: ignore[call-arg]
+        return self["linear"].product(x, experts) + expert_product(narrow, b, experts)
 
     def fused_weight(self) -> mx.array:
-        return self.linear.dense().astype(mx.float32) + self.scale * (self.lora_b @ self.lora_a)
+        return mx.addmm(self.linear.dense().astype(mx.float32), self.lora_b, self.lora_a, alpha=self.scale)
 
 
 class DoRALinear(LoRALinear):
@@ -120,11 +133,17 @@ class DoRALinear(LoRALinear):
 
     def __call__(self, x: mx.array) -> mx.array:
         dropped = self.dropped(x)
-        y = self.added(self.linear.product(dropped), dropped)
-        y = y + (self._gain() - 1).astype(x.dtype) * y  # the gain is near 1, where 16 bits would round it to 1
+        if self.linear.fake_quantizer:
+            y = self.linear.fake_quantizer(self, x)
+            return y if dropped is x else y + self.product(dropped - x) - self.linear.product(dropped - x)
+        y = self.product(dropped)
         if dropped is not x:  # as in PEFT, dropout touches the change alone
             y = y + self.linear.product(x - dropped)
         return y + self.linear.bias.astype(x.dtype) if "bias" in self.linear else y
+
+    def product(self, x: mx.array) -> mx.array:
+        y = super().product(x)
+        return y + (self._gain() - 1).astype(x.dtype) * y  # the gain is near 1, where 16 bits would round it to 1
 
     def fused_weight(self) -> mx.array:
         weight = super().fused_weight()

@@ -17,8 +17,10 @@ from ..models.layers.experts import ExpertLinear
 from ..models.network import Network
 from ..models.pretrained.weights import linears
 from ..models.tensors import Tensors
+from ..objectives import objective_named
 from ..options import flag
 from .lora import DoRALinear, ExpertLoRA, LoRALinear, TokenDropout
+from .qat import QatRecipe, fake_quantized, quantizer_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Tuning:
     dropout: float
     adapted: tuple[str, ...]  # our paths of the linears that get adapters
     whole: tuple[str, ...]  # our paths of the modules that train whole; from another program's adapter, also tensors
+    qat: QatRecipe | None = None  # with one, the network computes what that quantized export does
 
 
 def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuning:
@@ -44,13 +47,23 @@ def choose_tuning(config: TrainConfig, family: Family, network: Network) -> Tuni
         adapted = []
     else:
         adapted = _adapted_paths(network, family, config.target_modules, config.train_vision, top)
-    return Tuning(kind, rank, settings["lora_alpha"] / rank, config.lora_dropout, tuple(adapted), tuple(whole))
+    scale = settings["lora_alpha"] / rank
+    return Tuning(kind, rank, scale, config.lora_dropout, tuple(adapted), tuple(whole), _recipe(config))
+
+
+def _recipe(config: TrainConfig) -> QatRecipe | None:
+    if config.qat_bits and not config.qat:
+        raise InputError(f"--qat-bits is {config.qat_bits}, and --qat is off. Add --qat, or drop --qat-bits.")
+    if config.qat and objective_named(config.algorithm).trains_reward_model:
+        raise InputError("--qat trains for a quantized export, and a reward model has no export. Drop --qat.")
+    return QatRecipe(usual_settings(config)["qat_bits"]) if config.qat else None
 
 
 def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family, network: Network) -> Tuning:
     """Returns a starting adapter's tuning, which `file` describes, plus whatever else `config` asks to train."""
     given = changed_settings(config)
     fixed = {"train_type": saved.kind, "lora_rank": saved.rank, "lora_alpha": saved.scale * saved.rank}
+    fixed |= {"qat_bits": saved.qat.bits} if saved.qat else {}
     for name, value in fixed.items():
         if given.get(name, value) != value:
             raise InputError(f"{flag(name)} is {given[name]}, but the adapter {file} has {value}. Leave it out.")
@@ -63,7 +76,9 @@ def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family
     asked = choose_tuning(replace(config, train_type=saved.kind), family, network)
     added = [path for path in asked.adapted if config.target_modules or path.startswith("tower.")]
     adapted, whole = sorted({*saved.adapted, *added}), sorted({*saved.whole, *asked.whole})
-    return replace(saved, dropout=config.lora_dropout, adapted=tuple(adapted), whole=tuple(whole))
+    # What --qat has trained is the quantized merge, so a run that goes on from it has to go on from that.
+    qat = replace(saved.qat, dtype=None) if saved.qat else asked.qat
+    return replace(saved, dropout=config.lora_dropout, adapted=tuple(adapted), whole=tuple(whole), qat=qat)
 
 
 def _top_layers(config: TrainConfig, network: Network) -> list[str]:
@@ -169,7 +184,7 @@ def adapters(network: Network) -> dict[str, LoRALinear]:
 
 @contextmanager
 def without_adapters(network: Network) -> Iterator[None]:
-    """Swaps each adapter for the linear that it wraps, so that the block runs the base model."""
+    """Swaps each adapter for the linear that it wraps, so that the block runs the base model, quantized under QAT."""
     wrapped = adapters(network)
     if wrapped:
         network.update_modules(tree_unflatten([(path, adapter.linear) for path, adapter in wrapped.items()]))
@@ -223,3 +238,5 @@ def materialize(network: Network) -> None:
     """
     for module in network.modules():
         mx.eval([value for value in module.values() if isinstance(value, mx.array)])
+    for layer in fake_quantized(network):
+        quantizer_of(layer).refresh(layer)

@@ -21,7 +21,10 @@ def command(argv: Arguments) -> None:
     parser.add_argument("--public", action="store_true", help="with --push-to-hub, let anyone see it")
     parser.add_argument("--model", help="alias, hub id or folder (the adapter's base)")
     parser.add_argument(
-        "--quantization-bits", type=int, choices=(4, 8), help="with --format mlx or gguf, quantize the fused decoder"
+        "--quantization-bits",
+        type=int,
+        choices=(4, 8),
+        help="with --format mlx or gguf, quantize the fused decoder (for mlx, as a run with --qat did)",
     )
     parser.add_argument("--dtype", choices=DTYPES, help="a fused model's float type (the run's, else the base's)")
     add_ignore_flag(parser)

@@ -32,9 +32,11 @@ def card(result: ExportResult, export: ExportFormat, tuning: Tuning, published_a
     home, run = run_of(adapter) or (adapter, RunRecord("finished"))
     settings, summary = run.config, run.summary
     low_rank = f", rank {tuning.rank}, alpha {tuning.scale * tuning.rank:g}" if tuning.adapted else ""
+    qat = tuning.qat
     facts = {
         "Base model": base + (f" at {pretrained.revision}" if pretrained.revision else ""),
         "Method": _KINDS[tuning.kind] + low_rank,
+        "Quantization-aware training": qat and f"MLX {qat.mode}, {qat.bits} bits, groups of {qat.group_size}",
         "Trained whole": ", ".join(tuning.whole) or None,
         "Most tokens for an image": files.metadata.max_image_tokens,
         "Frames from a second of video": files.metadata.video_fps,

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..adapters.adapter_file import AdapterFiles, write_export_metadata
+from ..adapters.qat import QatRecipe
 from ..adapters.tuning import Tuning
 from ..config import DEFAULT_MAX_VIDEO_TOKENS
 from ..data.example import Example
@@ -37,6 +38,15 @@ class ExportFormat(ABC):
     def __init__(self, spec: ModelSpec, files: AdapterFiles, bits: int | None, dtype: str | None) -> None:
         self.spec, self.pretrained, self.files, self.bits = spec, spec.pretrained, files, bits
         self.precision = Precision.of(spec.pretrained, dtype or spec.metadata.dtype)
+        if files.qat:
+            self.follow(files.qat)
+
+    def follow(self, recipe: QatRecipe) -> None:
+        """Makes this the export of the quantized model that --qat trained, or refuses if it cannot be."""
+        self.remark = (
+            f"It holds the {recipe.bits}-bit values that were trained, unpacked into {self.precision.name}. "
+            "Any other quantizer would round them again."
+        )
 
     @property
     def description(self) -> str:

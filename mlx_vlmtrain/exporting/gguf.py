@@ -16,8 +16,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from ..adapters.adapter_file import AdapterFiles
-from ..adapters.tuning import Tuning, adapters, without_adapters
+from ..adapters.fusing import layers, linear_of
+from ..adapters.lora import LoRALinear
+from ..adapters.qat import QatRecipe
+from ..adapters.tuning import Tuning, without_adapters
 from ..data.example import Example
+from ..errors import InputError
 from ..kernels.quantized import Quantization
 from ..loader import ModelSpec, load_model
 from ..models.families.registry import FAMILIES
@@ -35,7 +39,7 @@ from .gguf_vocabulary import VOCABULARY_KEYS
 from .ollama import write_modelfile
 from .probe import probe_logits
 from .prompts import jinja_template
-from .weights import fused_tensors
+from .weights import float_weight, fused_tensors
 
 KINDS = {"float32": Kind.F32, "float16": Kind.F16, "bfloat16": Kind.BF16, 8: Kind.Q8_0, 4: Kind.Q4_0}
 _HEADS = ("token_embd.weight", "output.weight")
@@ -56,6 +60,15 @@ class GgufFormat(ExportFormat):
         self._keys["tokenizer.chat_template"] = jinja_template(self.pretrained, spec.metadata, recipe.around_image)
         self._vision_keys = {"general.type": "mmproj"} | _under("clip", recipe.clip_keys())
         self._vision_keys |= _under("clip.vision", recipe.vision_keys(spec.max_image_tokens))
+
+    def follow(self, recipe: QatRecipe) -> None:
+        if self.bits:
+            raise InputError(
+                f"{self.files.folder} was trained with --qat for MLX's {recipe.bits}-bit quantization, and GGUF's own "
+                f"{KINDS[self.bits].name} rounds to other values. Use --format mlx, or drop --quantization-bits to "
+                "write the trained values as floats."
+            )
+        super().follow(recipe)
 
     @property
     def warnings(self) -> list[str]:
@@ -102,11 +115,10 @@ class GgufFormat(ExportFormat):
         """Returns our network's logits with its weights rounded as in the files, which we cannot run themselves."""
         model = load_model(spec)
         network = model.engine.network
-        for adapter in adapters(network).values():
-            fused = adapter.fused_weight()
-            if adapter.linear.quantization:
-                adapter.linear.dequantize()
-            adapter.linear.weight = fused
+        for layer in layers(network).values():
+            if isinstance(layer, LoRALinear) or layer.fake_quantizer:
+                linear_of(layer).store(float_weight(layer))
+                linear_of(layer).fake_quantizer = None
         with without_adapters(network):
             for path, linear in linears(network).items():
                 bits = None if path.startswith(VISION_SIDE) else self.bits

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..adapters.qat import QatRecipe
 from ..adapters.tuning import Tuning
 from ..data.example import Example
 from ..errors import InputError
@@ -27,6 +28,21 @@ from .weights import model_tensors, quantize_as_exported, write_shards
 class MlxFormat(ExportFormat):
     name, reader, library, language = "mlx", "mlx-vlm", "mlx", "sh"
     can_quantize = True
+
+    def follow(self, recipe: QatRecipe) -> None:
+        trained = f"{self.files.folder} was trained with --qat for"
+        if self.bits not in (None, recipe.bits):
+            raise InputError(
+                f"{trained} {recipe.bits} bits, and --quantization-bits is {self.bits}. Leave it out, or train with "
+                f"--qat --qat-bits {self.bits}."
+            )
+        if self.precision.name != recipe.dtype:
+            raise InputError(
+                f"{trained} weights that are rounded to {recipe.dtype} and then quantized, and in "
+                f"{self.precision.name} they would round to other values. Export with --dtype {recipe.dtype}, or "
+                f"train with --dtype {self.precision.name}."
+            )
+        self.bits, self.remark = recipe.bits, "It is quantized exactly as it was in training."
 
     @property
     def _quantization(self) -> Quantization | None:
@@ -50,7 +66,7 @@ class MlxFormat(ExportFormat):
         return partial(write_shards, folder, tensors, "mlx")
 
     def control_logits(self, tuning: Tuning, probe: Example) -> np.ndarray | None:
-        if self._quantization is None:
+        if self._quantization is None or tuning.qat:  # under QAT, the rounding is part of what was trained
             return None
         model = load_model(self.spec.base)
         quantize_as_exported(model.engine.network, tuning, self.precision, self._quantization)

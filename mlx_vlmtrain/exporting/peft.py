@@ -12,6 +12,7 @@ from ..adapters.adapter_file import CONFIG_FILE, AdapterFiles, find_adapter, sav
 from ..adapters.adapter_loading import ADAPTER_TENSORS
 from ..adapters.lora import ExpertLoRA
 from ..adapters.peft_format import to_peft
+from ..adapters.qat import QatRecipe
 from ..adapters.tuning import Tuning, adapters
 from ..data.example import Example
 from ..errors import InputError
@@ -42,6 +43,13 @@ class PeftFormat(ExportFormat):
         if files.config.get("fine_tune_type") == "full":
             raise no_adapter_error(files.weights_file)
         super().__init__(spec, files, bits, dtype)
+
+    def follow(self, recipe: QatRecipe) -> None:
+        raise InputError(
+            f"{self.files.folder} was trained with --qat, so its model is the merged weights in {recipe.bits} bits. "
+            "PEFT would add it to float weights, which is a model that was never trained or scored. Use --format mlx, "
+            "or --format hf for transformers."
+        )
 
     @property
     def description(self) -> str:

@@ -51,7 +51,7 @@ def export_adapter(
 
     `format` is "peft" (an adapter), "hf" (a fused model for transformers), "mlx" (one for mlx-vlm) or "gguf" (one for
     llama.cpp and Ollama). `quantization_bits` quantizes the last two, and `dtype` is a fused model's float type,
-    which by default is wide enough to keep the tuning.
+    which by default is wide enough to keep the tuning. An adapter that was trained with `qat` gives "mlx" both.
     `model` is the base, if it is not where the adapter says. `ignore` is as in `load`. `push_to_hub`, as "owner/name",
     also uploads it, privately unless `public`.
     """
@@ -69,7 +69,7 @@ def export_adapter(
             say("The upload will hold the system message of your rows, since the model needs it to answer.")
         export, probe = FORMATS[format](spec, files, quantization_bits, dtype), probe_example(spec.pretrained)
         export.write_settings(folder)
-        tuning, base, tuned = _write_weights(folder, export, probe, may_widen=not (dtype or quantization_bits))
+        tuning, base, tuned = _write_weights(folder, export, probe, may_widen=not (dtype or export.bits or files.qat))
 
         say("Reloading the export to check it.")
         mx.clear_cache()
@@ -178,7 +178,8 @@ def _probe_warnings(export: ExportFormat, found: ProbeMetrics) -> list[str]:
         effect = f"changes the probe's logits {found.noise:.1f} times as much as the tuning does, which may drown it"
     finer = "Use --dtype float16 or float32" if export.precision.name == "bfloat16" else "Use --dtype float32"
     fixes = {4: "Use --quantization-bits 8, or drop it", 8: "Drop --quantization-bits", None: finer}
-    return [f"{cause} {effect}. {fixes[export.bits]}, or use the adapter without fusing it."]
+    qat = ", or train with --qat" if export.bits and isinstance(export, MlxFormat) and not export.files.qat else ""
+    return [f"{cause} {effect}. {fixes[export.bits]}{qat}, or use the adapter without fusing it."]
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class ExportResult:
     noise: float | None
     warnings: tuple[str, ...]
     address: str | None = None  # on the Hub, if it was uploaded
-    remark: str = ""  # why its float type is not the base's, if it is not
+    remark: str = ""  # explains a choice that was made for the user, such as a wider float type
 
     @property
     def probe_text(self) -> str:

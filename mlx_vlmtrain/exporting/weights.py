@@ -12,14 +12,16 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ..adapters.adapter_file import save_tensors
+from ..adapters.fusing import Layer, exported_weight, layers, linear_of, quantized_layers
+from ..adapters.lora import LoRALinear
+from ..adapters.qat import rounded_norms
 from ..adapters.tuning import Tuning, adapters, trained_tensors
-from ..kernels.quantized import Quantization
+from ..kernels.quantized import Quantization, arrays_of, cast, unpacked
 from ..loader import ModelSpec
 from ..models.family import Family, Naming
-from ..models.layers.basic import Linear
 from ..models.network import Network, Tensors
 from ..models.pretrained.pretrained import INDEX_FILE, Pretrained
-from ..models.pretrained.weights import attach_weights, float_tensors, is_quantized_with_decoder, linears
+from ..models.pretrained.weights import attach_weights, float_tensors
 from ..models.tensors import from_ours
 from ..system.console import progress
 from ..system.files import write_json
@@ -109,10 +111,17 @@ def fused_tensors(network: Network) -> Tensors:
     for path, adapter in adapters(network).items():
         for name, _ in tree_flatten(adapter.parameters()):
             tensors.pop(f"{path}.{name}", None)
-        tensors[f"{path}.weight"] = adapter.fused_weight()
         if "bias" in adapter.linear:
             tensors[f"{path}.bias"] = adapter.linear.bias
-    return tensors
+    tensors |= {f"{path}.weight": norm.gain() - 1 for path, norm in rounded_norms(network).items()}
+    return tensors | {f"{path}.weight": float_weight(layer) for path, layer in layers(network).items()}
+
+
+def float_weight(layer: Layer) -> mx.array:
+    """Returns the weight that a layer computes with, in floats. After QAT, that is the quantized merge, unpacked."""
+    if quantizer := linear_of(layer).fake_quantizer:
+        return unpacked(cast(exported_weight(layer, quantizer.dtype, quantizer.quantization), mx.float32))
+    return layer.fused_weight() if isinstance(layer, LoRALinear) else layer.dense()
 
 
 def model_tensors(
@@ -126,7 +135,9 @@ def model_tensors(
     """Returns the fused model as its files will hold it. `copy_head` gives a tied model a head of its own."""
     tensors = fused_tensors(network)
     if quantization:
-        tensors |= _quantized_text_side(network, tensors, precision, quantization)
+        for path, layer in quantized_layers(network, quantization).items():
+            packed = arrays_of(exported_weight(layer, precision.main, quantization))
+            tensors |= {f"{path}.{leaf}": tensor for leaf, tensor in zip(("weight", "scales", "biases"), packed)}
     if copy_head:
         table = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{_EMBEDDING}.")}
         tensors |= {_HEAD + name.removeprefix(_EMBEDDING): tensor for name, tensor in table.items()}
@@ -136,37 +147,15 @@ def model_tensors(
     }
 
 
-def _quantized_text_side(network: Network, fused: Tensors, precision: Precision, quantization: Quantization) -> Tensors:
-    adapted = adapters(network)
-    tensors: Tensors = {}
-    for path, linear in _text_side(network, quantization).items():
-        if linear.quantization == quantization and path not in adapted:
-            packed = [linear.weight, linear.scales, linear.biases]  # rounding it a second time could only lose more
-        else:
-            packed = list(mx.quantize(fused[f"{path}.weight"].astype(precision.main), *quantization))
-        tensors |= {f"{path}.{leaf}": tensor for leaf, tensor in zip(("weight", "scales", "biases"), packed)}
-    return tensors
-
-
 def quantize_as_exported(base: Network, tuning: Tuning, precision: Precision, quantization: Quantization) -> None:
     """Makes `base` what the export would be if the tuning had changed nothing."""
     tuned = tuple(f"{path}." for path in (*tuning.adapted, *tuning.whole))
-    for path, linear in _text_side(base, quantization).items():
-        if linear.quantization != quantization or f"{path}.weight.".startswith(tuned):
+    for path, layer in quantized_layers(base, quantization).items():
+        linear = linear_of(layer)
+        if f"{path}.weight.".startswith(tuned):
             linear.dequantize()
-            linear.weight = linear.weight.astype(precision.main)
-            linear.quantize(quantization)
-            linear.set_dtype(base.dtype)
-            mx.eval(linear.parameters())
-
-
-def _text_side(network: Network, quantization: Quantization) -> dict[str, Linear]:
-    """Returns the layers that are quantized, by their paths in a model without adapters."""
-    return {
-        path.removesuffix(".linear"): linear
-        for path, linear in linears(network).items()
-        if is_quantized_with_decoder(path, linear, quantization)
-    }
+        linear.store(cast(exported_weight(linear, precision.main, quantization), base.dtype))
+        mx.eval(linear.parameters())
 
 
 def write_shards(folder: Path, tensors: Tensors, file_format: str) -> None:

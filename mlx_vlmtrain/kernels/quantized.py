@@ -29,6 +29,34 @@ class Packed(NamedTuple):
         return mx.dequantize(self.weight[outputs], self.scales[outputs], biases, *self.quantization)
 
 
+Weight = mx.array | Packed
+
+
+def quantized(weight: mx.array, quantization: Quantization) -> Packed:
+    packed, scales, *biases = mx.quantize(weight, *quantization)
+    return Packed(packed, scales, biases[0] if biases else None, quantization)
+
+
+def unpacked(weight: Weight, outputs: mx.array | None = None) -> mx.array:
+    """Returns a weight in floats, or these rows of it."""
+    if isinstance(weight, Packed):
+        return weight.unpack(slice(None) if outputs is None else outputs)
+    return weight if outputs is None else weight[outputs]
+
+
+def arrays_of(weight: Weight) -> list[mx.array]:
+    """Returns a float weight alone, or a packed one with its scales and any biases."""
+    return [part for part in weight if isinstance(part, mx.array)] if isinstance(weight, Packed) else [weight]
+
+
+def cast(weight: Weight, dtype: mx.Dtype) -> Weight:
+    """Casts a float weight, or the scales and biases of an affine one."""
+    if isinstance(weight, Packed):
+        assert weight.biases is not None
+        return weight._replace(scales=weight.scales.astype(dtype), biases=weight.biases.astype(dtype))
+    return weight.astype(dtype)
+
+
 def plain_quantized_product(x: mx.array, packed: Packed) -> mx.array:
     return x @ packed.unpack().T
 

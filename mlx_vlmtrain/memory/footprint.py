@@ -11,7 +11,9 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from ..adapters.fusing import Layer, is_left_packed, linear_of
 from ..adapters.lora import DoRALinear, LoRALinear
+from ..adapters.qat import fake_quantized, quantizer_of
 from ..data.collate import Packing
 from ..data.example import PlacedImage, TokenSequence
 from ..data.image_processor import Crop
@@ -52,6 +54,19 @@ def _sizes(tree: dict) -> list[int]:
     return [array.nbytes for _, array in tree_flatten(tree)]
 
 
+def _quantizing_bytes(layer: Layer) -> int:
+    """Predicts the float copies of a layer's weight that exist while QAT merges, rounds and quantizes it."""
+    linear, quantizer = linear_of(layer), quantizer_of(layer)
+    if is_left_packed(layer, quantizer.quantization):
+        return 0
+    dense = linear.dense()
+    copies = dense.nbytes * bool(linear.quantization)
+    if isinstance(layer, LoRALinear):
+        copies += 4 * dense.size * (1 + (dense.dtype.size < 4) + 2 * isinstance(layer, DoRALinear))
+    is_cast = isinstance(layer, LoRALinear) or dense.dtype != quantizer.dtype
+    return copies + dense.size * quantizer.dtype.size * is_cast
+
+
 def _stack(costs: Sequence[Cost], checkpointing: bool) -> float:
     """Returns the most values that a stack of layers holds at once, with or without gradient checkpointing."""
     if not costs:
@@ -71,10 +86,14 @@ class Footprint:
         self._logit_copies = LOGIT_COPIES + 2 * is_sampled + 2 * bool(network.logit_cap)  # each makes two more
         trained = _sizes(network.trainable_parameters())
         self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
+        rounded = fake_quantized(network)
+        self.weights += sum(quantizer_of(layer).kept_bytes(layer) for layer in rounded)
+        self._quantizing = max(map(_quantizing_bytes, rounded), default=0)  # one layer at a time
         self.resident = self.weights + 2 * self.trained  # AdamW's two moments
         self._updating = self.trained + 4 * min(self.trained, max([UPDATE_BYTES, *trained]))
         packed = [linear.inputs * linear.outputs for linear in linears(network).values() if linear.quantization]
         self.quantized = bool(packed)
+        packed += [linear.inputs * linear.outputs for linear in map(linear_of, rounded)]
         piece = min(max(packed, default=0), UNPACKED_VALUES)
         self._unpacking = 16 * piece if device.prefers_dense_product(CHUNK_TOKENS) else 0
 
@@ -110,7 +129,7 @@ class Footprint:
         if device.prefers_stacked_attention() and len(packing.prefixes) > 1:
             step += kv_caches  # laid end to end
         freezing = max((self._prefix_pass_bytes(prefix) for prefix in packing.prefixes), default=0)
-        before = self.trained + max(encoding, freezing) + features
+        before = self.trained + max(encoding, freezing, self._quantizing) + features
         peak = max(max(step + 2 * features, before) + kv_caches, self._updating)
         return int(peak * device.memory_margin()) + device.memory_reserve(self.weights)
 
@@ -133,7 +152,8 @@ class Footprint:
         features = 2 * slots * self._feature_width * self.value_bytes  # apart, and laid end to end
         layer = max(self._passing_values(kind, queries, keys) for kind in self._kinds) * self.value_bytes
         casts = self.trained / 2 if self.value_bytes < 4 else 0  # the 16-bit copies that the products read
-        return int((features + casts + self._unpacking + max(encoding, layer, head)) * device.memory_margin())
+        passing = max(encoding, layer, head, self._quantizing)
+        return int((features + casts + self._unpacking + passing) * device.memory_margin())
 
     def losses_bytes(self, targets: int) -> float:
         """Predicts what the head holds with no gradient."""

@@ -12,8 +12,10 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from ..adapters.lora import DoRALinear, LoRALinear
+from ..adapters.qat import fake_quantized, holding_weights
 from ..kernels.device import UPDATE_BYTES
 from ..kernels.split import split
+from ..models.network import trains
 from ..models.tensors import Tensors
 
 SMALL_BYTES = UPDATE_BYTES // 16  # a larger tensor is worth a launch of its own
@@ -34,6 +36,7 @@ class TrainedParameters:
         self._places = {name: _place(module, name) for name, _ in tree_flatten(module.trainable_parameters())}
         self._members: dict[str, list[str]] = {}  # by stack
         self._adapters = [owner for owner, key in self._places.values() if key == "lora_a" and _is_plain_adapter(owner)]
+        self._fake_quantized = list(filter(trains, fake_quantized(module)))
         filling: dict[Hashable, list[str]] = {}
         for name, tensor in self.tensors().items():
             owner, key = self._places[name]
@@ -72,8 +75,9 @@ class TrainedParameters:
     ) -> tuple[Any, Tensors]:
         """Calls a function of the module, and returns its result and the gradients with respect to `stacks`.
 
-        From then on the module holds views of the stacks, so that no tensor exists twice. With `cast`, adapters are
-        scaled and cast to that dtype a stack at a time, and their layers have neither left to do.
+        The stacks are those of the module's present tensors. From then on it holds views of them, so that no tensor
+        exists twice. With `cast`, adapters are scaled and cast to that dtype a stack at a time, and their layers have
+        neither left to do.
         """
         scales = [(vars(adapter), adapter.scale) for adapter in self._adapters if cast]
 
@@ -83,12 +87,13 @@ class TrainedParameters:
                 attributes["scale"] = 1
             return function()
 
-        try:
-            return mx.value_and_grad(with_stacks)(stacks)
-        finally:
-            self.assign(self.unstacked(stacks))
-            for attributes, scale in scales:
-                attributes["scale"] = scale
+        with holding_weights(self._fake_quantized):  # so QAT quantizes once for an update, and from float32
+            try:
+                return mx.value_and_grad(with_stacks)(stacks)
+            finally:
+                self.assign(self.unstacked(stacks))
+                for attributes, scale in scales:
+                    attributes["scale"] = scale
 
     def _prepared(self, name: str, stack: mx.array, cast: mx.Dtype | None) -> mx.array:
         owner, key = self._places[name]

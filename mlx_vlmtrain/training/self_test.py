@@ -7,6 +7,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..adapters.qat import QatRecipe, apply_qat
 from ..config import TrainConfig
 from ..data.example import Example, PlacedImage
 from ..inference.sampler import SamplingParams
@@ -30,10 +31,12 @@ class Case(NamedTuple):
     fast: bool = False  # the pictures' prefixes are frozen
     head_width: int | None = None  # of the decoder, if not 64
     long: bool = False
+    qat: bool = False
 
     def __str__(self) -> str:
         parts = [self.dtype, self.checkpointing and "recomputed", self.bits and f"{self.bits}-bit"]
         parts += [self.fast and "--fast", self.head_width and f"heads of {self.head_width}", self.long and "long"]
+        parts += [self.qat and "--qat"]
         return ", ".join(str(part) for part in parts if part)
 
 
@@ -45,6 +48,8 @@ PUBLISHED_SHAPES = (
     ("gemma3", Case("float32", head_width=256, long=True)),
     ("qwen3_5", Case("float32", head_width=256, fast=True)),
 )
+# Two devices may round a few weights to neighbouring steps. In 8 bits, that stays within the tolerance.
+QAT = ("qwen2_vl", Case("float32", qat=True))
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ def self_test() -> list[SelfTestResult]:
 
 def _trials() -> list[tuple[Family, Case]]:
     """Returns what to compare. A CPU computes in float32 alone."""
-    shapes = [*PUBLISHED_SHAPES, *((name, case._replace(dtype="bfloat16")) for name, case in PUBLISHED_SHAPES)]
+    shapes = [*PUBLISHED_SHAPES, *((name, case._replace(dtype="bfloat16")) for name, case in PUBLISHED_SHAPES), QAT]
     trials = [(family, case) for family in FAMILIES for case in CASES]
     trials += [(family, case) for name, case in shapes for family in FAMILIES if name in family.model_types]
     return [(family, case) for family, case in trials if device.on_gpu() or case.dtype == "float32"]
@@ -107,6 +112,8 @@ class _Trial:
         settings = replace(settings, fast=case.fast, train_projector=not case.fast, train_vision=not case.fast)
         widths = {"head_dim": case.head_width} if case.head_width else {}
         model = DebugModel(family, settings, getattr(mx, case.dtype), widths)
+        if case.qat:
+            apply_qat(model.engine.network, family, QatRecipe(8, dtype=case.dtype))
         self._case, self._model = case, model
         wide, tall = model.picture(140, 84), model.picture(40, 70)
         # The rows have no picture, one and two, a shared prefix, and short and long answers.

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import mlx.nn as nn
 import numpy as np
 
+from ..adapters.fusing import linear_of
+from ..adapters.lora import DoRALinear
+from ..adapters.qat import fake_quantized
 from ..data.collate import Packing, pack
 from ..data.example import Example, PlacedImage
 from ..data.image_processor import ImageProcessor
@@ -24,6 +27,9 @@ from .rl.plan import RolloutPlan
 SAMPLED_UPDATES = 20
 SHARE_OF_PEAK = 0.65  # that whole layers reach, with their norms and activations
 READING_TOKENS = 40  # a pass reads every weight, which takes about as long as computing this many tokens
+# In the same unit: QAT's merging and quantizing of a weight, and a CPU's unpacking of one for each pass. A GPU's figure
+# follows from the bytes that are moved, and is not measured.
+QUANTIZING_TOKENS_ON_CPU, QUANTIZING_TOKENS_ON_GPU, UNPACKING_TOKENS = 220, 460, 180
 
 
 class Calls(NamedTuple):
@@ -107,7 +113,7 @@ def estimate(
     images = {image.key: image for example in rows for image in example.images}
     prefixes = {prefix.key: prefix for packing in packings for prefix in packing.prefixes}
     look = sum(map(operations.tower, images.values())) if network.frozen_cut() != "pixels" else 0
-    look += sum(operations.forward(pack([prefix], image_processor)) for prefix in prefixes.values())
+    look += sum(operations.forward(pack([own], image_processor)) + operations.quantizing for own in prefixes.values())
 
     held_out = data.validation[:SAMPLED_UPDATES]
     passes = [packed(held_out, frozen) for frozen in {False, fast}] if held_out else []
@@ -149,7 +155,7 @@ def _rollout_costs(
     forward = operations.forward(packing)
     sampling = forward * (1 + bool(rollouts.reward.model)) + operations.reading * max(lengths)
     update = sampling + forward * (objective.needs_old_logprobs + bool(objective.beta))
-    update += objective.passes * operations.update(packing)
+    update += objective.passes * operations.update(packing) + 2 * operations.quantizing * bool(objective.beta)
     return update, sampling + 2 * forward * rollouts.has_reference, max(lengths)
 
 
@@ -168,22 +174,31 @@ class Operations:
         self._layers = sum(map(_weights, layers[:whole]))
         self._head = table.inputs * table.outputs + sum(map(_weights, layers[whole:]))
         self.token = 2 * (self._layers + self._head)
-        self.reading = READING_TOKENS * self.token  # what a step of decoding costs in any case
+        packed = [own for own in linears(network.decoder).values() if own.quantization or own.fake_quantizer]
+        is_unpacked = device.prefers_dense_product(ROWS_AT_ONCE)
+        self._unpacking = (
+            2 * UNPACKING_TOKENS * is_unpacked * sum(_weights(own) for own in packed if own.weight.ndim == 2)
+        )
+        self.reading = READING_TOKENS * self.token + self._unpacking  # what a step of decoding costs in any case
+        tuned = list(filter(trains, fake_quantized(network)))
+        tokens = QUANTIZING_TOKENS_ON_GPU if device.on_gpu() else QUANTIZING_TOKENS_ON_CPU
+        self.quantizing = 2 * tokens * sum(linear_of(layer).dense().size for layer in tuned)  # once for each update
         self._attention = table.inputs * len(layers)
         self._blocks = sum(map(_weights, self._tower.active_blocks()))
         self._tower_trains = network.frozen_cut() == "pixels"
         lowest = network.lowest_trained_layer()
         trains_whole = any(map(trains, linears(layers[-1]).values()))
-        self._backward = (1 - lowest / len(layers)) * (2 if trains_whole else 1)
+        has_dora_in_qat = any(isinstance(layer, DoRALinear) for layer in tuned)  # `m` needs the unrounded product
+        self._backward = (1 - lowest / len(layers)) * (2 if trains_whole or has_dora_in_qat else 1)
 
     def forward(self, packing: Packing) -> float:
         queries, keys = packing.attention_sizes()
         products = (len(packing.tokens) + READING_TOKENS) * self._layers + len(packing.labels) * self._head
-        return 2 * products + 4 * self._attention * float(queries @ keys)
+        return 2 * products + 4 * self._attention * float(queries @ keys) + self._unpacking
 
     def update(self, packing: Packing) -> float:
         vision = 2 * sum(map(self.tower, packing.images)) if self._tower_trains else 0
-        return self.forward(packing) * (1 + self._backward) + vision
+        return self.forward(packing) * (1 + self._backward) + vision + self.quantizing
 
     def tower(self, image: PlacedImage) -> float:
         tower = self._tower

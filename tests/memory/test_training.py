@@ -11,23 +11,27 @@ from support.ours import train
 from support.rows import picture
 
 from mlx_vlmtrain import InputError, TrainConfig, Trainer
-from mlx_vlmtrain.kernels import cross_entropy, device
+from mlx_vlmtrain.kernels import cross_entropy, device, quantized
 from mlx_vlmtrain.memory import footprint
 
 VOCABULARY, CHUNK = 8_000, 32  # a small chunk makes a long answer cheap
 SHORT, LONG = 3, 4 * CHUNK  # words
 
 
-@pytest.fixture(scope="module")
-def model(tiny, tmp_path_factory):
+def with_vocabulary(source, folder, size):
     def widened(tensors):
-        (name,) = (name for name in tensors if name.endswith("embed_tokens.weight"))
-        return tensors | {name: mx.pad(tensors[name], [(0, VOCABULARY - len(tensors[name])), (0, 0)])}
+        names = (name for name in tensors if name.endswith(("embed_tokens.weight", "lm_head.weight")))
+        return tensors | {name: mx.pad(tensors[name], [(0, size - len(tensors[name])), (0, 0)]) for name in names}
 
-    folder = copied(tiny("qwen2_vl"), tmp_path_factory.mktemp("wide") / "model")
-    edit_json(folder / "config.json", vocab_size=VOCABULARY)
+    folder = copied(source, folder)
+    edit_json(folder / "config.json", vocab_size=size)
     edit_tensors(folder / "model.safetensors", widened)
     return folder
+
+
+@pytest.fixture(scope="module")
+def model(tiny, tmp_path_factory):
+    return with_vocabulary(tiny("qwen2_vl"), tmp_path_factory.mktemp("wide") / "model", VOCABULARY)
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +83,29 @@ def test_a_long_recurrence_is_predicted(on_cpu, tiny):
     """Taken whole, the gated delta rule's backward pass on a CPU would grow with the square of the length."""
     data = [{"question": "a dog " * 60 + ending, "answer": "a dog"} for ending in "?!"]
     summary, peak = predicted_and_peak(tiny("qwen3_5_moe"), data, None, val_fraction=0)
+    assert 0.6 * summary.peak_memory_gb < peak <= summary.peak_memory_gb
+
+
+@pytest.mark.first_case
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["all-linear", "lm_head"]},
+        {},
+        {"train_type": "dora", "target_modules": ["lm_head"]},
+        {"quantization_bits": 8, "target_modules": ["lm_head"]},
+        {"train_type": "full"},
+        {"fast": True},
+    ],
+    ids=str,
+)
+def test_qats_copies_of_the_weights_are_predicted(on_cpu, tiny, monkeypatch, settings):
+    """The embedding and the head outweigh all else, and are unpacked in many pieces, as a real model's are."""
+    for module in (quantized, footprint):
+        monkeypatch.setattr(module, "UNPACKED_VALUES", 2**16)
+    model = with_vocabulary(tiny("qwen2_vl", tied=False), "model", 4 * VOCABULARY)
+    edit_tensors(model / "model.safetensors", lambda own: {name: x.astype(mx.bfloat16) for name, x in own.items()})
+    summary, peak = predicted_and_peak(model, rows(SHORT), rows(SHORT)[:1], qat=True, **settings)
     assert 0.6 * summary.peak_memory_gb < peak <= summary.peak_memory_gb
 
 

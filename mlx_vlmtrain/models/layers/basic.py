@@ -14,7 +14,7 @@ import mlx.nn as nn
 from ...errors import InputError
 from ...kernels import device
 from ...kernels.activations import Activation, gated, sigmoid
-from ...kernels.quantized import Packed, Quantization, quantized_product
+from ...kernels.quantized import Packed, Quantization, Weight, quantized, quantized_product, unpacked
 
 
 class Parts(nn.Module):
@@ -31,6 +31,7 @@ class Linear(nn.Module):
 
     active = 1  # how many matrices of this shape a token goes through
     is_sensitive = False  # a sensitive layer is never quantized and takes no adapter
+    fake_quantizer: Any = None  # runs the layer under quantization-aware training. See adapters/qat.py
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
@@ -41,6 +42,8 @@ class Linear(nn.Module):
             self.bias = mx.zeros(outputs)
 
     def __call__(self, x: mx.array) -> mx.array:
+        if self.fake_quantizer:
+            return self.fake_quantizer(self, x)
         if "bias" not in self:
             return self.product(x)
         bias = self["bias"].astype(x.dtype)  # as an attribute, a module's array takes six times as long to find
@@ -49,28 +52,38 @@ class Linear(nn.Module):
 
     def product(self, x: mx.array) -> mx.array:
         """Returns x @ weight.T, without the bias."""
+        return self.times(x, self.stored())
+
+    def times(self, x: mx.array, weight: Weight) -> mx.array:
+        """Returns `product` with another weight in place of its own."""
+        return quantized_product(x, weight) if isinstance(weight, Packed) else x @ weight.astype(x.dtype).T
+
+    def stored(self) -> Weight:
+        """Returns the weight as it is held, which is packed if it is quantized."""
         if self.quantization:
-            return quantized_product(x, self._packed())
-        return x @ self["weight"].astype(x.dtype).T
+            return Packed(self["weight"], self["scales"], self.get("biases"), self.quantization)
+        return self["weight"]
+
+    def store(self, weight: Weight) -> None:
+        """Replaces the weight with one that may be packed."""
+        self.pop("scales", None)
+        self.pop("biases", None)
+        self.__dict__["quantization"] = weight.quantization if isinstance(weight, Packed) else None
+        self.weight = weight.weight if isinstance(weight, Packed) else weight
+        if isinstance(weight, Packed):
+            self.scales = weight.scales
+            if weight.biases is not None:
+                self.biases = weight.biases
 
     def dense(self) -> mx.array:
         """Returns the weight in floats, unpacked if it is quantized."""
-        return self._packed().unpack() if self.quantization else self.weight
+        return unpacked(self.stored())
 
     def quantize(self, quantization: Quantization) -> None:
-        self.weight, self.scales, *biases = mx.quantize(self.weight, *quantization)
-        if biases:
-            self.biases = biases[0]
-        self.__dict__["quantization"] = quantization
+        self.store(quantized(self.weight, quantization))
 
     def dequantize(self) -> None:
-        self.weight = self.dense()
-        self.__dict__["quantization"] = None
-        self.pop("scales", None)
-        self.pop("biases", None)
-
-    def _packed(self) -> Packed:
-        return Packed(self["weight"], self["scales"], self.get("biases"), self.quantization)
+        self.store(self.dense())
 
 
 class Embedding(Linear):
@@ -80,7 +93,7 @@ class Embedding(Linear):
         super().__init__(width, count)
 
     def lookup(self, indices: mx.array) -> mx.array:
-        return self._packed().unpack(indices) if self.quantization else self.weight[indices]
+        return self.fake_quantizer.lookup(self, indices) if self.fake_quantizer else unpacked(self.stored(), indices)
 
 
 class RMSNorm(nn.Module):
@@ -97,9 +110,15 @@ class RMSNorm(nn.Module):
 class CenteredNorm(RMSNorm):
     """Computes an RMS norm whose weight is stored as its difference from one."""
 
+    rounded_to: mx.Dtype | None = None  # set under quantization-aware training, if the export stores the sum
+
     def __call__(self, x: mx.array, factor: float = 1) -> mx.array:
-        weight = 1 + self.weight.astype(mx.float32)
+        weight = self.gain()
         return mx.fast.rms_norm(x, weight if factor == 1 else weight * factor, self.eps).astype(x.dtype)
+
+    def gain(self) -> mx.array:
+        gain = 1 + self.weight.astype(mx.float32)
+        return gain if self.rounded_to is None else gain + mx.stop_gradient(gain.astype(self.rounded_to) - gain)
 
 
 class LayerNorm(nn.Module):

@@ -5,6 +5,7 @@ import mlx.nn as nn
 
 from ...kernels.activations import gated
 from ...kernels.experts import expert_product
+from ...kernels.quantized import Weight
 from .basic import Linear, activation
 
 
@@ -29,7 +30,13 @@ class ExpertLinear(Linear):
         self.weight, self.active = mx.zeros((experts, outputs, inputs)), active
 
     def __call__(self, x: mx.array, experts: mx.array) -> mx.array:  # type: ignore[override]
-        return expert_product(x, self._packed() if self.quantization else self.weight, experts)
+        return self.fake_quantizer(self, x, experts) if self.fake_quantizer else self.product(x, experts)
+
+    def product(self, x: mx.array, experts: mx.array) -> mx.array:  # type: ignore[override]
+        return self.times(x, self.stored(), experts)
+
+    def times(self, x: mx.array, weight: Weight, experts: mx.array) -> mx.array:  # type: ignore[override]
+        return expert_product(x, weight, experts)
 
 
 class Experts(nn.Module):

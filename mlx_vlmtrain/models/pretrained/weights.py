@@ -154,6 +154,11 @@ def attach_weights(pretrained: Pretrained) -> Network:
     return network
 
 
+def stored_dtype(pretrained: Pretrained) -> mx.Dtype:
+    """Returns the dtype of the files' floats, which many conversions' configs misstate, or else that of the config."""
+    return attach_weights(pretrained).dtype if pretrained.has_weights else pretrained.stored_dtype
+
+
 def _check_quantization(pretrained: Pretrained, origins: dict[str, str]) -> None:
     scales = next((origin for name, origin in origins.items() if name.endswith(".scales")), None)
     stated = pretrained.quantization()
