@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -9,11 +10,11 @@ import pytest
 import torch
 from support.filters import penalized, support
 from support.oracle import Oracle
-from support.ours import assert_close, metrics, tuned
+from support.ours import assert_close, metrics, train, tuned
 from support.peft_oracle import mirror
 from support.rewards import SAMPLING, Listener, asked, count_calls, prompts, spread, train_on_rewards, watch_gradients
 
-from mlx_vlmtrain import InputError, Trainer
+from mlx_vlmtrain import InputError, Trainer, load
 from mlx_vlmtrain.adapters.tuning import set_tensors
 from mlx_vlmtrain.kernels import cross_entropy
 from mlx_vlmtrain.training.learner import Learner
@@ -132,3 +133,14 @@ def test_a_tight_limit_is_kept_and_changes_nothing(tiny, monkeypatch, on_cpu):
     (one,), (other,) = metrics("roomy"), metrics("run")
     assert tight.micro_batches > 3 and other["peak_memory_gb"] - before <= limit and one["reward"] == other["reward"]
     assert_close(steps[1][1], steps[0][1])
+
+
+@pytest.mark.slow
+def test_validation_a_reward_model_and_the_report_work_with_filters(tiny):
+    pairs = [row | {"chosen": "red", "rejected": "a blue dog"} for row in asked(2)]
+    train(tiny("qwen2_vl"), pairs, algorithm="reward", iters=1, output_path="judge")
+    with pytest.raises(InputError, match=r"draws none\. Drop temperature and top_k"):
+        load(adapter_path="judge", lazy=True).predict(pairs, temperature=1, top_k=3)
+    rows, settings = asked(4, answer="red"), {"reward_model": "judge", "iters": 2, "report_rows": 2, **FILTERS}
+    train_on_rewards(tiny("qwen2_vl"), rows[:2], val_data=rows[2:], **settings)
+    assert 0 < metrics("run", "val_reward")[-1]["val_kl"] < 1 and "Swapped" in Path("run/report.html").read_text()
