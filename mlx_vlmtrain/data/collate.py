@@ -38,6 +38,7 @@ class Packing:
     sequence_slots: tuple[np.ndarray, ...]  # the slot of each token of each sequence
     prefixes: tuple[TokenSequence, ...]  # these have a KV cache, and so are not in the stream
     segment_prefixes: tuple[int | None, ...]  # for each segment, the index of the prefix that its sequences start with
+    supports: tuple[np.ndarray, ...] = ()  # the `support` of each sequence, if they have one
 
     def attention_sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns how many queries and how many keys each segment has, as two (segments,) arrays."""
@@ -134,6 +135,7 @@ def pack(
         sequence_slots=sequence_slots,
         prefixes=tuple(prefixes.values()),
         segment_prefixes=tuple(roots[segment.members[0]] for segment in segments),
+        supports=tuple(sequence.support for sequence in sequences if sequence.support is not None),
     )
 
 

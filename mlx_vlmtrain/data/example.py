@@ -79,6 +79,8 @@ class TokenSequence:
     images: tuple[PlacedImage, ...]
     length: int  # after `expand`
     targets: int  # how many there are
+    # If top-p, top-k or min-p drew the targets: (targets, vocabulary / 8), a bit for each token that they left.
+    support: np.ndarray | None = None
 
     @property
     def crops(self) -> list[Crop]:
@@ -119,7 +121,8 @@ class TokenSequence:
         """Returns this sequence followed by `tokens`, which become its only targets."""
         ids = np.concatenate([self.ids, np.array(tokens, np.int32)])
         is_target = np.arange(len(ids)) >= len(self.ids)
-        return replace(self, ids=ids, is_target=is_target, length=self.length + len(tokens), targets=len(tokens))
+        length = self.length + len(tokens)
+        return replace(self, ids=ids, is_target=is_target, length=length, targets=len(tokens), support=None)
 
     def dummy_completions(self, count: int, tokens: int) -> "tuple[TokenSequence, ...]":
         """Returns `count` distinct continuations of `tokens` tokens each, to measure rollouts before any exist."""

@@ -38,7 +38,7 @@ def _equal_groups(updates: Sequence[Mapping[str, Any]], algorithm: str) -> str |
     if not rewards:
         return "No reward applied to any answer, so nothing is learned. Make a function return numbers, and not None."
     if identical >= equal / 2:
-        cause = "The model gives one answer every time. If that is not the right one, raise --temperature."
+        cause = "The model gives one answer every time. If that is wrong, raise --temperature or widen the filters."
     elif functions := _custom(_never_varied(updates)):
         cause = f"The answers are not alike, but the rewards do not tell them apart. {_debugging_advice(functions)}"
     else:

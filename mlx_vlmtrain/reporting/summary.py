@@ -219,7 +219,10 @@ def _from_to(spread: dict[str, int]) -> str:
 
 def _sampling_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
     groups = f"{facts['algorithm']}, {counted(facts['group_size'], 'answer')} a prompt"
-    groups += " of up to {max_completion_length:,} tokens at temperature {temperature:g}; ".format(**facts)
+    groups += " of up to {max_completion_length:,} tokens at temperature {temperature:g}".format(**facts)
+    groups += (
+        "".join(f", {name.replace('_', ' ')} {value:g}" for name, value in facts.get("filters", {}).items()) + "; "
+    )
     groups += f"KL weight {facts['beta']:g}" if facts["beta"] else "no KL term"
     terms = (name if weight == 1 else f"{weight:g} x {name}" for name, weight in facts["rewards"].items())
     rewards, model = " + ".join(terms), facts.get("reward_model")
@@ -361,6 +364,9 @@ def _document_facts(images: Sequence[PlacedImage]) -> dict[str, int]:
 def _sampling_facts(rollouts: RolloutPlan) -> dict[str, Any]:
     names = ("algorithm", "group_size", "max_completion_length", "temperature", "beta")
     facts = {name: getattr(rollouts.config, name) for name in names} | {"rewards": rollouts.reward.description()}
+    filters = rollouts.distribution.filters
+    if given := {name: value for name, value in filters._asdict().items() if value != filters._field_defaults[name]}:
+        facts["filters"] = given
     model = rollouts.reward.model
     if model:
         sizes = {"own_gb": model.own_bytes / device.GB, "shared_gb": model.shared_bytes / device.GB}
