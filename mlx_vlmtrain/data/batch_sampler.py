@@ -128,8 +128,8 @@ class BatchSampler:
         return [updates[position] for position in random.permutation(len(updates))] + short
 
 
-def chunks(indices: Sequence[int], size: int) -> list[list[int]]:
-    return [list(indices[start : start + size]) for start in range(0, len(indices), size)]
+def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
 def split_to_fit(items: Sequence[Item], fits: Callable[[list[Item]], bool]) -> list[list[Item]]:

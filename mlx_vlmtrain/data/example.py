@@ -23,6 +23,8 @@ from .image_processor import Crop, Geometry, ImageProcessor
 from .video_processor import VideoGeometry
 from .views import View
 
+TOP_TOKENS = 20  # whose probabilities are kept of a teacher's, at each target
+
 
 class PlacedImage(NamedTuple):
     """Pairs an image, a page or a video with the geometry in which this example shows it to the model."""
@@ -87,6 +89,10 @@ class TokenSequence:
         return [crop for image in self.images for crop in image.geometry.crops]
 
     @property
+    def target_ids(self) -> list[int]:
+        return self.ids[self.is_target].tolist()
+
+    @property
     def runs(self) -> list[int]:
         return [run for image in self.images for run in image.geometry.runs]
 
@@ -117,6 +123,12 @@ class TokenSequence:
         """Counts the expanded tokens before the first target. It assumes that no image follows that target."""
         return self.length - (len(self.ids) - int(self.is_target.argmax()))
 
+    @property
+    def prompt(self) -> "TokenSequence":
+        """Returns what comes before the first target, on the same assumption."""
+        end = int(self.is_target.argmax())
+        return replace(self, ids=self.ids[:end], is_target=self.is_target[:end], length=self.prompt_length, targets=0)
+
     def continued(self, tokens: Sequence[int]) -> "TokenSequence":
         """Returns this sequence followed by `tokens`, which become its only targets."""
         ids = np.concatenate([self.ids, np.array(tokens, np.int32)])
@@ -144,6 +156,38 @@ class TokenSequence:
         )
 
 
+class TopLogprobs(NamedTuple):
+    """Holds a teacher's distribution at each target: its likeliest tokens, and all the others as one outcome."""
+
+    tokens: np.ndarray  # (targets, TOP_TOKENS) in no order; -1 is an empty place
+    logprobs: np.ndarray  # (targets, TOP_TOKENS + 1), of which the last is that of all the others
+
+    @classmethod
+    def sure_of(cls, targets: Sequence[int]) -> "TopLogprobs":
+        """Returns the distribution that leaves no doubt of these tokens, each in the first place."""
+        tokens = np.full((len(targets), TOP_TOKENS), -1, np.int32)
+        logprobs = np.full((len(targets), TOP_TOKENS + 1), -np.inf, np.float32)
+        tokens[:, 0], logprobs[:, 0] = targets, 0
+        return cls(tokens, logprobs)
+
+    @classmethod
+    def joined(cls, parts: Sequence["TopLogprobs"]) -> "TopLogprobs":
+        return cls(*map(np.concatenate, zip(*parts)))
+
+    def likeliest(self) -> list[int]:
+        return self.tokens[np.arange(len(self.tokens)), self.logprobs[:, :-1].argmax(axis=1)].tolist()
+
+    def within(self, vocabulary: int) -> "TopLogprobs":
+        """Moves the tokens that a smaller table lacks, which are the padding of a larger one, among the others."""
+        is_lacking = self.tokens >= vocabulary
+        if not is_lacking.any():
+            return self
+        is_other = np.pad(is_lacking, [(0, 0), (0, 1)], constant_values=True)
+        logprobs = np.where(is_other, -np.inf, self.logprobs)
+        logprobs[:, -1] = np.logaddexp.reduce(np.where(is_other, self.logprobs, -np.inf), axis=1)
+        return TopLogprobs(np.where(is_lacking, -1, self.tokens), logprobs)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
     """An example is a conversation with its token sequences, of which there is usually one.
@@ -154,6 +198,7 @@ class Example:
 
     conversation: Conversation
     sequences: tuple[TokenSequence, ...]
+    teacher_logprobs: TopLogprobs | None = None  # in distillation, for the targets of its one sequence
 
     @property
     def length(self) -> int:

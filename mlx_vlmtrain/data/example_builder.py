@@ -131,6 +131,14 @@ class ExampleBuilder:
             self._check_capacity(sequence, reserved)
         return built
 
+    def with_row(self, example: Example, row: Conversation) -> Example:
+        """Builds the example of a row that differs only in its text, with the same images, or raises RowError."""
+        transcripts = self.renderer.transcripts(row.turns)
+        example = Example(row, tuple(self.renderer.tokenize(item, example.images) for item in transcripts))
+        for sequence in example.sequences:
+            self._check_capacity(sequence)
+        return example
+
     def _build_through(
         self,
         conversation: Conversation,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,14 +121,20 @@ class Generator:
             yield completion.prompt, self.answer_of(questions[completion.prompt], completion)
 
     def completions(
-        self, engine: Engine, questions: Sequence[Question], on_token: Callable[[bool], None] = lambda is_first: None
+        self,
+        engine: Engine,
+        questions: Sequence[Question],
+        on_token: Callable[[bool], None] = lambda is_first: None,
+        **changes: Any,
     ) -> Iterator[Completion]:
-        """Yields the tokens of each question's answer as it ends. They keep to any schema."""
+        """Yields the tokens of each question's answer as it ends, within any schema. `changes` are SamplingParams."""
         plan = InferencePlan.now(engine, self.max_memory_gb)
         seeds = [self.decoding.seed_for(question.key) for question in questions] if self.decoding.temperature else []
         params = self._planned(plan, questions)._replace(seeds=seeds, grammar=self.grammar, thinks=self.thinks)
         with plan.enforced():
-            yield from engine.complete([question.prompt for question in questions], params, on_token)
+            yield from engine.complete(
+                [question.prompt for question in questions], params._replace(**changes), on_token
+            )
 
     def answer_of(self, question: Question, completion: Completion) -> Answer:
         _, _, log_probabilities, is_truncated = completion
@@ -137,6 +143,14 @@ class Generator:
         fields = self.by_field(text, completion.text_tokens, log_probabilities)
         field_confidence = {name: _probability(own.tolist()) for name, own in fields.items()}
         return Answer(text, _probability(log_probabilities), is_truncated, field_confidence or None)
+
+    def reply_and_reasoning(self, question: Question, tokens: list[int], is_truncated: bool) -> tuple[str, str]:
+        """Returns the text of an answer's tokens, and that of any reasoning before it, without its marks."""
+        processor = self.example_builder.image_processor
+        text = self.example_builder.renderer.vocabulary.decode(tokens if is_truncated else tokens[:-1])
+        reply = self._answer_in(text, question.prompt, is_truncated)
+        before = text.rpartition(reply)[0] if reply else text
+        return reply, before.replace(processor.start_of_reasoning, "").replace(processor.end_of_reasoning, "").strip()
 
     def likeliest_choice(self, probabilities: np.ndarray) -> Answer:
         return Answer(self.constraint.choices[probabilities.argmax()], float(probabilities.max()))

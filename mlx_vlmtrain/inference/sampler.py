@@ -11,11 +11,12 @@ from typing import Any, Literal, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..data.example import TokenSequence
+from ..data.example import TOP_TOKENS, TokenSequence, TopLogprobs
 from ..data.image_processor import ImageProcessor
 from ..errors import TrainingError
 from ..kernels import device
 from ..kernels.filters import NO_FILTERS, PENALTY_WINDOW, Filters
+from ..kernels.top_logprobs import top_logprobs
 from ..models.features import Features
 from ..models.network import Network
 from .constraints import Grammar, GrammarState
@@ -43,6 +44,8 @@ class SamplingParams(NamedTuple):
     filters: Filters = NO_FILTERS
     # If the filters truncate, this is told each token's prompt and its support, as `np.packbits` of the vocabulary.
     on_support: Callable[[int, np.ndarray], None] | None = None
+    # This is told each token's prompt, and the model's own distribution before it, within any grammar.
+    on_top: Callable[[int, TopLogprobs], None] | None = None
 
 
 class StoppingCriteria(NamedTuple):
@@ -67,6 +70,8 @@ class SamplerOutput(NamedTuple):
     largest: mx.array  # (seqs,) the size of the largest logit, which is finite only if all are
     keys: mx.array  # (seqs, 2) for the next draw
     support: mx.array | None = None  # (seqs, vocabulary) whether each token could be drawn, if the filters truncate
+    top_tokens: mx.array | None = None  # these two are the fields of a TopLogprobs, with a row for each answer
+    top_logprobs: mx.array | None = None
 
 
 @dataclass
@@ -173,9 +178,12 @@ class Sampler:
         params = self._params
         with device.gradient_free():
             logits = self._network.head(hidden)
-            output = sample_tokens(
-                logits, keys, params.temperature, self._allowed(answers, logits), params.filters, recent
-            )
+            allowed = self._allowed(answers, logits)
+            output = sample_tokens(logits, keys, params.temperature, allowed, params.filters, recent)
+        if params.on_top:
+            own = mx.where(allowed, logits, -mx.inf) if params.grammar and allowed is not None else logits
+            tokens, logprobs = top_logprobs(own, TOP_TOKENS)
+            output = output._replace(top_tokens=tokens, top_logprobs=logprobs)
         output = output if params.on_support else output._replace(support=None)
         mx.async_eval(*(values for values in output if values is not None))
         for answer in answers:
@@ -196,12 +204,15 @@ class Sampler:
     def _read(self, answers: list[_Answer], output: SamplerOutput) -> Iterator[SampledToken]:
         tokens, log_probabilities, sizes = (np.array(values).tolist() for values in output[:3])
         supports = None if output.support is None else np.asarray(output.support)
+        top = [np.array(output.top_tokens), np.array(output.top_logprobs)] if self._params.on_top else []
         for row, (answer, token, log_probability, largest) in enumerate(zip(answers, tokens, log_probabilities, sizes)):
             if answer.stopped:  # this step was queued before its stop token was read
                 continue
             require_finite(largest, self._network)
             if supports is not None and self._params.on_support:
                 self._params.on_support(answer.prompt, np.packbits(supports[row]))
+            if self._params.on_top:
+                self._params.on_top(answer.prompt, TopLogprobs(*(values[row : row + 1] for values in top)))
             answer.read += 1
             answer.stopped = token in self._stopping.stop_ids
             yield SampledToken(answer.prompt, token, self._finish_reason(answer), log_probability)

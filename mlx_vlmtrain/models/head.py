@@ -41,7 +41,7 @@ class Output:
         self.batch, self.packing = batch, batch.packing
         self.features = features  # (features, width) as they enter the decoder
         self.hidden = hidden  # (output slots, width) after the decoder's final norm
-        self._predicting = hidden[mx.array(self.packing.target_outputs)]  # (targets, width)
+        self.predicting = hidden[mx.array(self.packing.target_outputs)]  # (targets, width)
         self._head, self._score_head = SampledHead(head, distribution) if distribution else head, score_head
         self._filters = distribution.filters if distribution else NO_FILTERS
         self._mode = device.gradient_free if device.is_gradient_free() else nullcontext  # as the pass itself was made
@@ -56,7 +56,7 @@ class Output:
         if self._filters.penalizes:
             loss, columns = partial(_penalized, self._filters, loss), (self._recent, *columns)
         with self._mode():
-            return chunked_losses(self._head, self._predicting, loss, *columns)
+            return chunked_losses(self._head, self.predicting, loss, *columns)
 
     @cached_property
     def losses(self) -> mx.array:
@@ -67,7 +67,7 @@ class Output:
     def scores(self) -> mx.array:
         """Returns the score head's number for the state before each label, as (targets,)."""
         assert self._score_head
-        return self._score_head(self._predicting)
+        return self._score_head(self.predicting)
 
     def by_sequence(self, values: mx.array) -> list[mx.array]:
         """Splits values of the targets, such as `losses`, into those of each sequence."""
