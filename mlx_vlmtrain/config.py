@@ -40,6 +40,7 @@ StrPath = str | os.PathLike[str]
 data = partial(option, group="data")
 tuning = partial(option, group="what is trained")
 objective = partial(option, group="the objective")
+teaching = partial(option, group="the teacher, for distill")
 sampling = partial(option, group="sampled answers, for grpo, ppo and distill")
 rewards = partial(option, group="rewards, for grpo and ppo")
 schedule = partial(option, group="optimization")
@@ -119,16 +120,29 @@ class TrainConfig:
 
     algorithm: str = objective(
         "sft",
-        "sft learns from answers; dpo, orpo and reward (for a reward model) from pairs; grpo and ppo from rewards",
+        "sft learns from answers; distill from a teacher; dpo, orpo and reward (for a reward model) from pairs; grpo "
+        "and ppo from rewards",
         choices=ALGORITHMS)
     label_smoothing: float | None = objective(
         None, "share of each answer's probability that sft leaves to other tokens (0.05 for classes, else 0)",
         least=0, below=1, usual=0.0)
     beta: float | None = objective(
-        None, "DPO's temperature, or the weight of ORPO's odds or of the KL term; 0 for grpo",
+        None, "DPO's temperature, the weight of ORPO's odds or of the KL term, or distill's mix from forward KL (0) to "
+        "reverse KL (1); 0 for grpo and distill",
         least=0, usual=DEFAULT_BETA)
     reference_model: StrPath | None = objective(
         None, "DPO's reference (the model as it is before this run)", shapes_result=False)
+
+    teacher: StrPath | None = teaching(None, "the model or the run to learn from", shapes_result=False)
+    teacher_max_image_tokens: int | None = teaching(
+        None, f"most tokens for an image, for the teacher (its run's, else {DEFAULT_MAX_IMAGE_TOKENS})", least=1,
+        shapes_result=False)
+    choices: Sequence[str] = teaching(
+        (), "every answer of the teacher is one of these (its run's classes)", is_text=True, shapes_result=False)
+    json_schema: StrPath | None = teaching(
+        None, "every answer of the teacher is JSON that this file's schema accepts (its run's)", shapes_result=False)
+    lmbda: float = teaching(
+        0.0, "share of the updates that are on the student's own samples, with both models in memory", least=0, most=1)
 
     max_completion_length: int = sampling(512, "most tokens in a sampled answer", least=1)
     thinking: bool = sampling(False, "let a thinking model reason before each sampled answer (if the rows' answers do)")
@@ -171,7 +185,7 @@ class TrainConfig:
     grad_clip: float = schedule(1.0, "largest gradient norm; 0 for no limit", least=0)
     group_by_image: bool = schedule(True, "put rows about one image in one update, so its tokens are computed once")
     metric_for_best_model: str | None = schedule(
-        None, "what picks sft's best checkpoint and stops it early (score, except for long text)",
+        None, "what picks the best checkpoint of sft or distill, and stops it early (score, except for long text)",
         choices=("score", "loss"))
     seed: int = schedule(0, "for the order of rows, the held-out share, adapters and dropout", least=0, below=2**32)
 

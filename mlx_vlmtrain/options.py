@@ -24,6 +24,7 @@ class Option:
     most: float | None = None
     above: float | None = None
     below: float | None = None
+    is_text: bool = False  # its items are a user's words, and not names that commas may part
     aliases: tuple[str, ...] = ()  # other flags, such as mlx-vlm's
     usual: Any = None  # what None stands for, unless a starting adapter or the objective has its own
     shapes_result: bool = True  # if so, a run cannot be continued with another value
@@ -58,11 +59,15 @@ def checked(spec: Field[Any], value: Any) -> Any:
         return value
     kind, item = value_type(spec), item_type(spec)
     try:
-        result: Any = _convert(kind, value) if item in (None, str) else _items(item, value)
+        result: Any
+        if rules.is_text:
+            result = tuple(_convert(str, text) for text in ([value] if isinstance(value, str) else value))
+        else:
+            result = _convert(kind, value) if item in (None, str) else _items(item, value)
     except (TypeError, ValueError, OverflowError):
         wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
         wanted |= {Mapping: "role=column pairs", Sequence: f"a list of {'numbers' if item is float else 'names'}"}
-        expected = wanted[kind]
+        expected = "a list of texts, each in quotes" if rules.is_text else wanted[kind]
         raise InputError(f"{flag(spec.name)} must be {expected}, not {value!r}.") from None
     for broken, expected in (
         (rules.choices and result not in rules.choices, f"one of {', '.join(map(str, rules.choices))}"),

@@ -17,7 +17,7 @@ _ARGUMENT_NAMES = {"hf_dataset_config": "subset", "image": "images", "video": "v
 _LIST_ARGUMENTS = ("ignore", "target_modules", "reward_functions", "choices")
 # A bare word after a flag is its value only if it is one of these. Any other word continues the sentence.
 _CHOICES = (
-    *("sft", "dpo", "orpo", "reward", "grpo", "ppo"),
+    *("sft", "dpo", "orpo", "reward", "grpo", "ppo", "distill"),
     *("lora", "dora", "full"),
     *("peft", "hf", "mlx", "gguf", r"b?float\d\d"),
     *("skip", "train", "stored", "upright", "above", "none", "lines", "commas", "alternatives"),

@@ -73,7 +73,6 @@ class AdapterMetadata:
     # Answers to `question` are kept to these, where every training answer showed them.
     choices: Sequence[str] = ()
     schema: dict[str, Any] | None = None
-    teacher: str | None = None  # the model whose answers it learned from, if it was distilled
     # These say how its data was read.
     algorithm: str | None = None
     columns: dict[str, str] = field(default_factory=dict)

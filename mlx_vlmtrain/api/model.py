@@ -29,7 +29,7 @@ from ..reporting.audit import Audit, output_files
 from ..reporting.charts import History
 from ..reporting.comparison import Comparison
 from ..reporting.evaluation import Evaluation
-from ..reporting.verdict import verdict_on, verdict_without_adapter
+from ..reporting.verdict import verdict_on, verdict_on_agreement, verdict_without_adapter
 from ..runs.adapters import open_adapter, run_of, with_run_settings
 from ..spelling import respelled
 from ..system.files import check_output
@@ -305,19 +305,37 @@ def _overrides(config: TrainConfig | Mapping[str, Any] | None, include_trained: 
 
 
 def evaluation_of(model: LoadedModel, rows: HeldOut, scoring: EvalOptions) -> Evaluation:
+    """Scores the rows that a person answered, and takes the agreement on any that a distilled run's teacher did."""
+    if not rows.teacher_labelled:
+        return _scored(model, rows, scoring)
+    agreement = _scored(model, replace(rows, examples=rows.teacher_labelled), scoring, is_agreement=True)
+    answered = [example for example in rows.examples if example.conversation.is_answered]
+    return (
+        replace(_scored(model, replace(rows, examples=answered), scoring), agreement=agreement)
+        if answered
+        else agreement
+    )
+
+
+def _scored(model: LoadedModel, rows: HeldOut, scoring: EvalOptions, is_agreement: bool = False) -> Evaluation:
     asked = (example.conversation for example in rows.examples)
     remembered = None if scoring.constraint else OutputConstraint.remembered(model.spec.metadata, asked)
     scores = score(model, rows.examples, rows.config, replace(scoring, constraint=scoring.constraint or remembered))
     run = run_of(model.spec.adapter.folder) if model.spec.adapter else None
     objective = objective_named(run[1].config["algorithm"] if run else None)
-    has_token_losses = not (objective.needs_pairs or objective.needs_rollouts)
+    has_token_losses = not (objective.needs_pairs or objective.reads_prompts())
     losses = History(run[0]).values("loss") if run and has_token_losses else []
     unscored = sum(example.conversation.is_answered for example in rows.examples) - len(scores.predictions)
     verdict = verdict_on(scores, unscored, losses, is_probed=bool(run and run[1].config.get("probe")))
     return Evaluation(
         **vars(scores),
+        is_agreement=is_agreement,
         caveats=list(map(respelled, rows.caveats)),
-        _verdict=verdict if model.spec.tuning else verdict_without_adapter(scores),
+        _verdict=verdict_on_agreement(scores)
+        if is_agreement
+        else verdict
+        if model.spec.tuning
+        else verdict_without_adapter(scores),
         _has_adapter=bool(model.spec.tuning),
         _kept_to=str(remembered or ""),
         _image_processor=model.engine.image_processor,

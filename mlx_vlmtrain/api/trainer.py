@@ -1,5 +1,6 @@
 """Has `Trainer`, the public front of a run. training/setup.py builds the run, and training/loop.py runs it."""
 
+import math
 import os
 import sys
 import tempfile
@@ -26,6 +27,7 @@ from ..metrics.answers import Metric
 from ..models.feature_store import open_store
 from ..preprocessing.loading import RunData
 from ..preprocessing.splits import selection_caveat
+from ..preprocessing.teacher_labels import labelled_by_teacher
 from ..reporting.auto import AutoReport, choice_lines
 from ..reporting.charts import History
 from ..reporting.divergence import DivergenceMonitor
@@ -40,12 +42,14 @@ from ..runs.record import FINAL, RunRecord
 from ..runs.rounds import Round
 from ..spelling import respelled
 from ..system import macos
-from ..system.console import say
+from ..system.console import say, without_warnings
 from ..system.files import BASELINES_FILE, CONFIG_FILE
 from ..training import lifecycle
 from ..training.callbacks import Callback
 from ..training.checks import require_trained_tokens
 from ..training.command_time import command_time
+from ..training.distillation.answering import ask_teacher
+from ..training.distillation.plan import TeacherPlan
 from ..training.distributed import ProcessGroup
 from ..training.loop import LoopState
 from ..training.loss_terms import LossTerm
@@ -135,8 +139,9 @@ class Trainer:
             build = partial(build_run, start, self.data, terms=terms, group=group, previous=previous)
             with device.assuming_gpu(_is_for_another_machine(config)):
                 run = build(config)
+        self._given, self._build = config, partial(build, teacher=run.teacher.teacher if run.teacher else None)
         self._use(run)
-        self._candidates = Candidates(build, config, run) if config.auto else None  # until it has chosen
+        self._candidates = Candidates(self._build, config, run) if config.auto else None  # until it has chosen
         self._callbacks = [*callbacks, *reporters]
         self._model: Model | None = None
         self._state: LoopState | None = None  # of the model in hand, once it has begun to train
@@ -175,10 +180,11 @@ class Trainer:
             long_work(self.config),
             macos.gpu_failures_explained(training=True),
         ):
-            run = self._run
+            if self._run.teacher and not finished and not self._ask_teacher(self._run.teacher, began):
+                return TrainResult(folder, "paused", 0, None, None)
             if self._candidates:
                 earlier = self._choose(self._candidates, earlier)
-                run = _with_time_left(self._run, began)
+            run = _with_time_left(self._run, began) if self.config.auto or self._run.teacher else self._run
             status, progress = finished or self._train(run, earlier)
             keeps_best = progress.keeps_best(self.config.early_stopping, status)
             self._adopt_result(is_in_memory=not keeps_best and bool(self._state and self._state.progress == progress))
@@ -195,11 +201,12 @@ class Trainer:
         val_loss = progress.best_val_loss if keeps_best else progress.val_loss
         has_rewards = run.rollouts or run.loss.objective.trains_reward_model
         rewards: dict[str, Any] = last_rewards(folder) if self.is_leader and has_rewards else {}
-        record = run.folder.record or earlier
+        record, val_score = run.folder.record or earlier, progress.best_val_score if keeps_best else progress.val_score
         return TrainResult(
             *(folder, status, progress.step, progress.loss, val_loss, report, scores, progress.skipped),
             **rewards,
-            val_score=progress.best_val_score if keeps_best else progress.val_score,
+            val_score=None if run.teacher else val_score,
+            val_agreement=val_score if run.teacher else None,
             auto=AutoReport(record, History(folder)) if record and record.auto else None,
             comparison=comparison,
         )
@@ -227,12 +234,13 @@ class Trainer:
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
         constraint = OutputConstraint.asked_for(json_schema, choices, unconstrained)
         options = EvalOptions(max_rows, max_tokens, metrics or {}, constraint)
-        model, config, splits = loaded_of(self.model), self.config, self._run.splits
+        model, config, splits = loaded_of(self.model), self.config, (self._run.teacher or self._run).splits
         if data is None:
             config = replace(config, include_trained=include_trained or config.include_trained)
             caveats = selection_caveat(splits.data.examples, splits.validation)
             caveats += chosen_caveat(model.spec)
-            rows = HeldOut(splits.validation, splits.files, config, caveats)
+            labelled = labelled_by_teacher(self.output_path, splits.validation, model.spec.example_builder)
+            rows = HeldOut(splits.validation, splits.files, config, caveats, list(labelled.values()))
         else:
             config = replace(config, split=None, include_trained=include_trained)  # that split is the one to train on
             rows = held_out(model.spec, data, changed_settings(config))
@@ -243,6 +251,23 @@ class Trainer:
         self._run, self.config, self.output_path = run, run.config, run.folder.path
         self._report = ReportWriter(self.output_path, run.spec.pretrained.image_processor, run.rollouts)
         vars(self).pop("_summary", None)
+
+    def _ask_teacher(self, teacher: TeacherPlan, began: float) -> bool:
+        """Has the teacher answer, and builds the run again on its answers. Returns False if the time ran out first."""
+        run, minutes = self._run, self.config.max_minutes or math.inf
+        if teacher.missing():
+            self._model = None  # so that the two are not in memory together
+            if self.is_leader:
+                say(self._summary.text(color=sys.stderr.isatty()))
+        elif run.group.size == 1:
+            return True
+        if not ask_teacher(teacher, run.folder.path, run.group, deadline=began + 60 * minutes):
+            return False
+        with without_warnings():
+            self._use(replace(self._build(self._given), folder=run.folder))
+        self._model = None  # whose metadata came from the stand-ins
+        self._candidates = self._candidates and Candidates(self._build, self._given, self._run)
+        return True
 
     def _choose(self, candidates: Candidates, earlier: RunRecord | None) -> RunRecord | None:
         """Makes this the plain run that --auto chooses, or has chosen, and returns that run's record."""
@@ -297,8 +322,8 @@ class Trainer:
                 probe.save(self.output_path)
 
     def _complete_report(self, is_new: bool) -> Evaluation | None:
-        rows = (example.conversation for example in self._run.splits.validation)
-        has_answers = any(row.is_answered and not row.is_unchecked for row in rows)
+        rows = [example.conversation for example in self._run.splits.validation]
+        has_answers = any(self._run.teacher or (row.is_answered and not row.is_unchecked) for row in rows)
         can_score = self.config.report_rows and has_answers and not self._run.loss.objective.trains_reward_model
         return self._report.complete(
             partial(self.evaluate, max_rows=self.config.report_rows) if can_score else None, is_new
@@ -323,7 +348,9 @@ class Trainer:
                 "The run's adapter is in its folder, which only rank 0 has. "
                 "Use trainer.model under `if trainer.is_leader`."
             )
-        return self._load(replace(self._run.spec, adapter=find_adapter(self.output_path), tuning=None))
+        spec = replace(self._run.spec, adapter=find_adapter(self.output_path), tuning=None)
+        # A finished run does not ask its teacher again, so only its adapter may know the form of the answers.
+        return self._load(replace(spec, metadata=spec.saved) if self._run.teacher else spec)
 
     def _load(self, spec: ModelSpec) -> LoadedModel:
         model = load_sharing(spec, loaded_of(self._shared)) if self._shared else load_model(spec)
@@ -345,7 +372,7 @@ class Trainer:
 
 
 def _with_time_left(run: Run, began: float) -> Run:
-    """Takes the time that the trials took off --max-minutes."""
+    """Takes the time that a teacher or the trials took off --max-minutes."""
     if run.config.max_minutes is None:
         return run
     left = max(run.config.max_minutes - (time.monotonic() - began) / 60, 1e-9)

@@ -220,7 +220,7 @@ class Trials:
         source.begin()
         for step in progress(range(1, steps + 1), desc="Trial", unit="update", leave=False, delay=1):
             batch = source.batch(step)
-            gradients = learner.gradients(batch.datums)
+            gradients = learner.gradients(batch.datums, batch.count)
             learner.apply(gradients, schedule.rates(step))
             trial.is_dropped = not gradients.are_finite
             trial.training_losses += [] if trial.is_dropped else [gradients.means["loss"]]

@@ -15,12 +15,13 @@ from ..metrics.intervals import optimism_of_best
 from ..objectives import objective_named
 from ..preprocessing.loading import load_held_out, read_as_trained
 from ..preprocessing.splits import Splits, assembled, selection_caveat
+from ..preprocessing.teacher_labels import labelled_by_teacher
 from ..runs.adapters import run_of
 from ..runs.folder import MetricsFile
 from ..runs.record import RunRecord
 from ..runs.rows import data_of, trained_on
 from ..system.console import counted, warn
-from ..system.files import BEST_FOLDER, METRICS_FILE, RECORD_FILE, TERMS_FILE
+from ..system.files import BEST_FOLDER, METRICS_FILE, RECORD_FILE, TEACHER_FILE, TERMS_FILE
 
 _REWARD_SETTINGS = ("reward_functions", "reward_functions_file", "reward_model", "reward_schema")
 
@@ -33,19 +34,21 @@ class HeldOut:
     files: Sequence[Path]  # the data files that they come from
     config: TrainConfig  # the settings that they were read with
     caveats: Sequence[str] = ()  # on rows that were left out, and on why a score may not hold for new pictures
+    teacher_labelled: Sequence[Example] = ()  # of a distilled run's own rows, the same with its teacher's answers
 
     def inputs(self, spec: ModelSpec) -> list[Path]:
         """Returns every file that scoring these rows reads, so that no output replaces one."""
         run = run_of(spec.adapter.folder) if spec.adapter else None
-        of_the_run = [run[0] / name for name in (RECORD_FILE, METRICS_FILE, TERMS_FILE)] if run else []
+        of_the_run = [run[0] / name for name in (RECORD_FILE, METRICS_FILE, TERMS_FILE, TEACHER_FILE)] if run else []
         return [*self.files, *_image_files(self.examples), *spec.files(), *of_the_run]
 
 
 def with_sampling_settings(settings: Mapping[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    """Adds the settings that decided how the adapter's run read its rows, if that run was RL."""
+    """Adds the settings that decided how the adapter's run read its rows, if that run read them as prompts."""
     algorithm = spec.metadata.algorithm
     if not (
-        spec.metadata.objective.needs_rollouts and objective_named(settings.get("algorithm", algorithm)).needs_rollouts
+        spec.metadata.objective.reads_prompts()
+        and objective_named(settings.get("algorithm", algorithm)).reads_prompts()
     ):
         return dict(settings)
     run = run_of(spec.adapter.folder) if spec.adapter else None
@@ -77,7 +80,8 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
         )
     if len(rows) < had:
         caveats.append(f"The run held out {counted(had, 'row')}, of which {len(rows):,} can be scored now.")
-    return HeldOut(rows, [*splits.files, *_image_files(splits.train)], config, caveats)
+    labelled = labelled_by_teacher(folder, rows, spec.example_builder)
+    return HeldOut(rows, [*splits.files, *_image_files(splits.train)], config, caveats, list(labelled.values()))
 
 
 def chosen_caveat(spec: ModelSpec) -> list[str]:
@@ -127,8 +131,9 @@ def untrained(rows: HeldOut, *specs: ModelSpec) -> HeldOut:
         if seen and rows.config.include_trained:
             caveats.append(f"The scores flatter {name}: it trained on {len(seen):,} of {counted(len(kept), 'row')}.")
         elif seen and len(seen) == len(kept):
+            others = "its teacher" if spec.metadata.objective.needs_teacher else "an adapter before it"
             raise InputError(
-                f"{name}, or an adapter before it, trained on all of these rows, so they would flatter it. Give --data "
+                f"{name}, or {others}, trained on all of these rows, so they would flatter it. Give --data "
                 "with other pictures, or --include-trained to score these all the same."
             )
         elif seen:

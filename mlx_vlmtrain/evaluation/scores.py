@@ -86,6 +86,7 @@ class Scores:
     predictions: list[Prediction]
     # For classes, the exact match of a linear `probe` on the base's image features, and of the `commonest` class.
     baselines: dict[str, dict[str, Any]] = field(default_factory=dict, kw_only=True)
+    teacher: dict[str, Any] | None = field(default=None, kw_only=True)  # on a distilled run's own held-out rows
 
     @property
     def uses_images(self) -> bool | None:
@@ -111,7 +112,11 @@ class Scores:
         return sorted(self.predictions, key=badness, reverse=True)
 
     def to_dict(self) -> dict[str, Any]:
-        return finite({variant: getattr(self, variant) for variant in VARIANTS} | self.baselines)
+        return finite(
+            {variant: getattr(self, variant) for variant in VARIANTS}
+            | self.baselines
+            | ({"teacher": self.teacher} if self.teacher else {})
+        )
 
 
 class Difference(NamedTuple):

@@ -25,6 +25,7 @@ from ..inference.planning import ROWS_AT_ONCE, InferencePlan
 from ..loader import LoadedModel
 from ..metrics.answers import Metric, check_names, score_answer, total
 from ..models.feature_store import FeatureStore, open_store
+from ..preprocessing.teacher_labels import labelled_by_teacher
 from ..runs.adapters import run_of
 from ..system.console import counted, progress, say, warn
 from .answer_store import opened_stores
@@ -68,11 +69,14 @@ class EvalOptions:
 def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, options: EvalOptions) -> Scores:
     """Scores every variant. A model with no adapter is its own base, and is run only once."""
     variants = VARIANTS if model.spec.tuning else VARIANTS[1:]
-    predictions = predictions_of(model, examples, config, options, variants)
+    scored = answered(examples)
+    predictions = predictions_of(model, scored, config, options, variants)
     for row in () if model.spec.tuning else predictions:
         row.add("base", Answer(row.answers["tuned"], row.confidences["tuned"], "tuned" in row.truncated))
         row.scores["base"] = row.scores["tuned"]
-    _add_baselines(predictions, model, config)
+    if not any(example.conversation.is_unchecked for example in examples):
+        _add_baselines(predictions, model, config)
+        _add_teacher(predictions, [scored[row] for row in options.sample(len(scored))], model, options)
     names = class_names(predictions, (options.constraint or OutputConstraint()).choices or model.spec.metadata.classes)
     groups = groups_of(predictions)
     totals = {variant: total([row.scores[variant] for row in predictions], groups) for variant in predictions[0].scores}
@@ -83,7 +87,14 @@ def score(model: LoadedModel, examples: Sequence[Example], config: TrainConfig, 
             extras["by_field_confidence"] = by_field_confidence(predictions)
         own |= {name: value for name, value in extras.items() if name not in own}  # a user's metric keeps its name
     baselines = {name: totals[name] for name in BASELINES if name in totals}
-    return Scores(totals["base"], totals["tuned"], totals.get("swapped"), predictions, baselines=baselines)
+    return Scores(
+        totals["base"],
+        totals["tuned"],
+        totals.get("swapped"),
+        predictions,
+        baselines=baselines,
+        teacher=totals.get("teacher"),
+    )
 
 
 def _add_baselines(predictions: Sequence[Prediction], model: LoadedModel, config: TrainConfig) -> None:
@@ -101,6 +112,19 @@ def _add_baselines(predictions: Sequence[Prediction], model: LoadedModel, config
             for name, answer in zip(BASELINES, (*probe.answers(mean[None]), probe.classes[0])):
                 row.answers[name] = answer
                 row.scores[name] = {"exact_match": score_answer(answer, row.references, {})["exact_match"]}
+
+
+def _add_teacher(
+    predictions: Sequence[Prediction], examples: Sequence[Example], model: LoadedModel, options: EvalOptions
+) -> None:
+    """Scores the answers of a distilled run's teacher too, if the run has kept them for all of these rows."""
+    spec, builder = model.spec, model.spec.example_builder
+    run = run_of(spec.adapter.folder) if spec.adapter and spec.metadata.objective.needs_teacher else None
+    labelled = labelled_by_teacher(run[0], examples, builder) if run else {}
+    for row, example in zip(predictions, examples) if len(labelled) == len(examples) else ():
+        row.answers["teacher"] = references_of(labelled[example].conversation)[0]
+        row.scores["teacher"] = score_prediction(row, "teacher", example, builder.image_processor, options.metrics)
+        row.boxes.pop("teacher", None)  # which are not drawn
 
 
 def predictions_of(
@@ -202,12 +226,13 @@ def _computed(
 
 
 def answered(examples: Sequence[Example]) -> list[Example]:
-    """Keeps the examples that have a reference answer. Those of an RL run may have none."""
+    """Keeps the examples that have a reference answer. Those of RL or distillation may have none."""
     kept = [example for example in examples if example.conversation.is_answered]
     if examples and not kept:
         raise InputError(
-            "These rows have no answers to score against. The run's report has the reward of those that it held out. "
-            "Give --data that has answers, or name their column with --columns answer=NAME."
+            "These rows have no answers to score against. The run's report has the reward, or the agreement with a "
+            "teacher, of those that it held out. Give --data that has answers, or "
+            "name their column with --columns answer=NAME."
         )
     if len(kept) < len(examples):
         warn(f"Left out {counted(len(examples) - len(kept), 'row')} with no answer to score against.")

@@ -79,11 +79,14 @@ def _stack(costs: Sequence[Cost], checkpointing: bool) -> float:
 class Footprint:
     """Predicts the bytes that a network needs. `resident` is what stays between updates: weights and optimizer."""
 
-    def __init__(self, network: Network, dropout: bool = False, is_sampled: bool = False) -> None:
-        """`network` has its tuning applied, and need not be evaluated."""
+    def __init__(
+        self, network: Network, dropout: bool = False, is_sampled: bool = False, loss_copies: float = 0
+    ) -> None:
+        """`network` has its tuning applied, and need not be evaluated. `loss_copies` is from the objective."""
         self._network, self.value_bytes, self._cut = network, network.dtype.size, network.frozen_cut()
         self._dropout = dropout
-        self._logit_copies = LOGIT_COPIES + 2 * is_sampled + 2 * bool(network.logit_cap)  # each makes two more
+        copies = loss_copies * 4 / self.value_bytes or LOGIT_COPIES
+        self._logit_copies = copies + 2 * is_sampled + 2 * bool(network.logit_cap)  # each makes two more
         trained = _sizes(network.trainable_parameters())
         self.weights, self.trained = sum(_sizes(network.parameters())), sum(trained)
         rounded = fake_quantized(network)

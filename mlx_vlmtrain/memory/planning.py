@@ -160,13 +160,15 @@ class MemoryPlan:
                 kind, fewest = "video", seen.video_processor.fewest_tokens
             if seen and seen.tokens > fewest:
                 fixes.append(f"--max-{kind}-tokens {max(int(seen.tokens * share), fewest)}")
-            if objective_named(config.algorithm).needs_rollouts:
+            if objective_named(config.algorithm).reads_prompts():
                 fixes.append(f"--max-completion-length {max(int(config.max_completion_length * share), 1)}")
             else:
                 fixes.append(f"--max-seq-length {max(int(example.length * share), 2)}")
         else:
             fixes.append("a smaller model")
-        held = "both models' weights and the optimizer" if config.reward_model else "weights and optimizer"
+        held = (
+            "both models' weights and the optimizer" if config.reward_model or config.lmbda else "weights and optimizer"
+        )
         return InputError(
             f"{example.conversation.where} ({example.length:,} tokens) needs about {least:g} GB even alone, of which "
             f"{self.footprint.resident / device.GB:.3g} GB is {held}; the limit is "

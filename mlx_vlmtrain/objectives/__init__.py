@@ -15,7 +15,7 @@ OBJECTIVES: dict[str, type[Objective]] = {name: import_module(f"{__name__}.{name
 # To go on without one of these would train something other than what was meant. Other unread settings get a warning.
 _NEVER_IGNORED = (
     *("reference_model", "reward_functions", "reward_functions_file", "reward_model", "reward_weights"),
-    "reward_schema",
+    *("reward_schema", "teacher", "json_schema", "choices"),
 )
 
 

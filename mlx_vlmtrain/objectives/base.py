@@ -19,6 +19,15 @@ from ..errors import InputError
 from ..models.head import Output
 from ..options import flag
 
+SAMPLING_SETTINGS = (
+    "max_completion_length",
+    "thinking",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+)
 _empty = partial(np.zeros, 0)
 
 
@@ -40,6 +49,13 @@ Group = Sequence[Rollout]  # the answers to one prompt
 Gather = Callable[[list[float]], list[list[float]]]  # from this rank's numbers to those of every rank
 
 
+class TeacherOutput(NamedTuple):
+    """Holds a teacher's pass over a sequence in a small form, from which its logits are made when needed."""
+
+    columns: tuple[mx.array, ...]  # each has a row for each target. The first is the teacher's hidden states
+    logits: Callable[..., mx.array]  # from some rows of each column to (rows, the teacher's vocabulary)
+
+
 class Datum(NamedTuple):
     """Holds an example, with whatever else its objective needs in order to learn from it."""
 
@@ -47,15 +63,17 @@ class Datum(NamedTuple):
     seed: tuple[int, ...] = ()  # for its dropout masks
     ref_logprobs: np.ndarray | None = None  # the summed log-probability of each sequence under the reference model
     rollouts: tuple[Rollout, ...] = ()  # one for each sequence, if they were sampled
+    teacher_output: TeacherOutput | None = None  # if the student sampled its answer, with the teacher in memory
 
 
 class Objective(ABC):
     """Computes a loss. The rest of the package reads these declarations, and never tests an algorithm's name."""
 
-    is_supervised: ClassVar = False  # it learns to write the rows' own answers, so the defaults that sft has suit it
+    is_supervised: ClassVar = False  # it learns to write given answers, so the defaults that sft has suit it
     needs_pairs: ClassVar = False  # its rows have a chosen and a rejected answer
     needs_rollouts: ClassVar = False  # its rows are prompts to sample from. Only PolicyGradientObjective sets this
     needs_reference: ClassVar = False  # each `Datum` is to have `ref_logprobs`
+    needs_teacher: ClassVar = False  # its rows may lack answers. training/distillation/ fills in `teacher_logprobs`
     fields: ClassVar[tuple[str, ...]] = ()  # columns of the data that it reads from `datum.example.conversation.fields`
     trains_reward_model: ClassVar = False  # the result has a score head, and writes no text
     learning_rates: ClassVar = (ADAPTER_RATE, FULL_RATE)  # the default for adapters, and for full tuning
@@ -63,10 +81,16 @@ class Objective(ABC):
     settings: ClassVar[tuple[str, ...]] = ()  # the fields of TrainConfig that only some objectives read
 
     metric_names: tuple[str, ...] = ("loss",)  # of what `sums` returns. The first is minimized, and all are logged
+    logit_copies = 0.0  # float32 arrays the size of a chunk's logits that its loss holds, if not a cross-entropy's
     passes = 1  # optimizer steps on each batch
 
     def __init__(self, config: TrainConfig) -> None:
         self.beta = self.default_beta if config.beta is None else config.beta
+
+    @classmethod
+    def reads_prompts(cls) -> bool:
+        """Tells whether a model writes the answers, so that a row needs none, and needs room for one."""
+        return cls.needs_rollouts or cls.needs_teacher
 
     def count(self, example: Example) -> int:
         """Returns what a row of the data adds to the number that the sums are divided by."""
@@ -127,9 +151,7 @@ class PolicyGradientObjective(Objective):
     default_passes: ClassVar = 1
     settings: ClassVar[tuple[str, ...]] = (
         *("reward_functions", "reward_functions_file", "reward_model", "reward_weights", "reward_schema"),
-        *("beta", "group_size", "max_completion_length", "thinking", "temperature"),
-        *("top_p", "top_k", "min_p", "repetition_penalty"),
-        *("epsilon", "epsilon_high", "ppo_epochs"),
+        *("beta", "group_size", "epsilon", "epsilon_high", "ppo_epochs", *SAMPLING_SETTINGS),
     )
 
     def __init__(self, config: TrainConfig) -> None:

@@ -84,6 +84,4 @@ def _with_moved_boxes(example: Example, annotation: Annotation, view: View, buil
     boxes = tuple(Box(box.label, view.moved(box.corners)) for box in annotation.boxes)
     crowds = tuple(Box(box.label, part) for box in annotation.crowds if (part := clipped(view.moved(box.corners))))
     row = replace(example.conversation, annotation=replace(annotation, boxes=boxes, crowds=crowds))
-    row = with_boxes(row, example.images, builder.image_processor)
-    transcripts = builder.renderer.transcripts(row.turns)
-    return Example(row, tuple(builder.renderer.tokenize(transcript, example.images) for transcript in transcripts))
+    return builder.with_row(example, with_boxes(row, example.images, builder.image_processor))

@@ -41,7 +41,7 @@ def files_in(image: PlacedImage) -> list[str]:
 def data_digest(examples: Sequence[Example], config: TrainConfig) -> str:
     """Returns a digest of all that a run learns from. That includes cells that only the objective or rewards read."""
     seen, objective = examples_digest(examples), objective_named(config.algorithm)
-    if not (objective.needs_rollouts or objective.fields):
+    if not (objective.reads_prompts() or objective.fields):
         return seen
     digest, reads_columns = xxhash.xxh3_64(seen.encode()), has_own_rewards(config)
     for row in (example.conversation for example in examples):

@@ -199,7 +199,7 @@ def read_options(config: TrainConfig) -> ReadOptions:
 def _row_kind(objective: type[Objective]) -> RowKind:
     if objective.needs_pairs:
         return RowKind.REWARD if objective.trains_reward_model else RowKind.PREFERENCE
-    return RowKind.PROMPT_ONLY if objective.needs_rollouts else RowKind.SUPERVISED
+    return RowKind.PROMPT_ONLY if objective.reads_prompts() else RowKind.SUPERVISED
 
 
 def read_as_trained(metadata: AdapterMetadata, config: TrainConfig) -> ReadOptions:
@@ -263,7 +263,7 @@ def _name_places(source: Source, name: str) -> None:
 
 
 def _prepare(source: Source, example_builder: ExampleBuilder, config: TrainConfig) -> Prepared:
-    is_sampled = objective_named(config.algorithm).needs_rollouts
+    is_sampled = objective_named(config.algorithm).reads_prompts()
     reserved = config.max_completion_length if is_sampled else 0
     thinking = is_sampled and config.thinking
     return prepare(

@@ -93,7 +93,7 @@ def divide(data: LoadedData, config: TrainConfig, earlier: TrainedOn) -> Splits:
         splits = assembled(data, held, left_out | leaked, earlier)
     if splits.validation and not known.is_complete:
         notes.append(
-            "There is no whole record of what the starting adapter trained on. If that includes pictures of the "
+            f"There is no whole record of what {_earlier(config)} trained on. If that includes pictures of the "
             "validation rows, their scores will flatter it: give --val-data with pictures that it has not seen."
         )
     strides = [
@@ -182,7 +182,7 @@ def _held_out(
     held = hold_out(questions, config.val_fraction, config.seed, known, are_classes, cache_folder(config))
     is_expected = any(len(own) >= FEWEST_ROWS for own in rows) if config.val_fraction is None else config.val_fraction
     if rows and is_expected and not held:
-        reason = _why_none([row[-1] for own in rows for row in own], earlier)
+        reason = _why_none([row[-1] for own in rows for row in own], earlier, config)
         if config.val_fraction:
             raise InputError(
                 f"--val-fraction {config.val_fraction} can hold out no rows of {data.name}: {reason}. "
@@ -192,12 +192,16 @@ def _held_out(
     return {example for own in rows for row in own if row[-1] in held for example in row}
 
 
-def _why_none(rows: Sequence[Example], earlier: TrainedOn) -> str:
+def _earlier(config: TrainConfig) -> str:
+    return "the teacher, or a starting adapter," if config.teacher else "the starting adapter"
+
+
+def _why_none(rows: Sequence[Example], earlier: TrainedOn, config: TrainConfig) -> str:
     checked = [example for example in rows if not example.conversation.is_unchecked]
     if not checked:
         return "no person has checked any of them"
     if len(earlier.among(checked)) == len(checked):
-        return "the starting adapter trained on all of their pictures"
+        return f"{_earlier(config)} trained on all of their pictures"
     return "there are too few of each class, or they share their pictures, documents or clips"
 
 

@@ -25,6 +25,7 @@ _SYSTEM_CHARTS = {
 }
 _TITLES = {
     "score": "Validation score",
+    "agreement": "Agreement with the teacher",
     "kl": "KL from the start, a token",
     "completion_length": "Tokens in an answer",
     "truncated_share": "Share of answers cut at the limit",

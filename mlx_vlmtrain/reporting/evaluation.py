@@ -15,7 +15,7 @@ from ..spelling import respelled
 from ..system.console import counted
 from ..system.files import finite
 from .rendering import aligned, fragment, save_lines
-from .verdict import BASELINE_LABELS, Verdict
+from .verdict import BASELINE_LABELS, Verdict, agreement_finding, agreement_of
 
 FIELDS_SHOWN, CLASSES_SHOWN = 12, 30
 
@@ -30,6 +30,8 @@ class Evaluation(Scores):
     _inputs: Sequence[Path]
     _has_adapter: bool = True
     _kept_to: str = ""  # names the run's own constraint, if the answers were kept to it
+    is_agreement: bool = False  # the references are a teacher's answers, so no score here is an accuracy
+    agreement: "Evaluation | None" = None  # with its teacher, of a distilled run whose rows have answers too
 
     @property
     def variants(self) -> dict[str, str]:
@@ -38,14 +40,23 @@ class Evaluation(Scores):
 
     def headline(self) -> dict[str, Any]:
         """Returns the main score with its interval, as a run's record keeps it."""
+        if self.is_agreement:
+            share, *interval = agreement_of(self)
+            return finite({"agreement": {"score": share, "interval": interval, "rows": len(self.predictions)}})
         name, tuned = main_metric_of(self.predictions), self.tuned
         found = {"metric": name, "score": tuned[name], "interval": tuned["intervals"][name], "base": self.base[name]}
+        found |= self.agreement.headline() if self.agreement else {}
         return finite(found | {"rows": tuned["rows"], "fields": tuned.get("fields", {}), "caveats": self.caveats})
 
     @property
     def verdict(self) -> str:
         """Says whether the tuned model is better than its base, the likeliest cause, and what to try next."""
-        return str(self._verdict)
+        return f"{self._verdict} {agreement_finding(self.agreement)}" if self.agreement else str(self._verdict)
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.is_agreement:
+            return {"agreement": super().to_dict()}
+        return super().to_dict() | (self.agreement.to_dict() if self.agreement else {})
 
     @property
     def swap_finding(self) -> str:
@@ -63,7 +74,10 @@ class Evaluation(Scores):
             return "-" if value is None else f"{value:.3f}", "{:.3f} to {:.3f}".format(*interval) if interval else ""
 
         lines = [
-            (name, [cell(scores.get(name), scores.get("intervals", {}).get(name)) for scores in variants])
+            (
+                name.replace("accuracy", "agreement") if self.is_agreement else name,
+                [cell(scores.get(name), scores.get("intervals", {}).get(name)) for scores in variants],
+            )
             for name in self.tuned["intervals"]
         ]
         # Each variant is scored against the reference that suits it, so their fields can differ.
@@ -98,7 +112,7 @@ class Evaluation(Scores):
     def confidence_table(self, unit: str = "rows") -> list[tuple[str, ...]]:
         """Returns, for each confidence threshold, the rows or the fields below it and the accuracy of the others."""
         lines = self.tuned.get("by_confidence" if unit == "rows" else "by_field_confidence")
-        if not isinstance(lines, list) or len(lines) < 2:
+        if self.is_agreement or not isinstance(lines, list) or len(lines) < 2:
             return []
         count = lines[0][unit]
         return [
@@ -123,12 +137,12 @@ class Evaluation(Scores):
     @checked_call
     def save_predictions(self, path: StrPath) -> None:
         """Writes every row's answers and scores, as JSONL."""
-        save_lines(path, self._inputs, (prediction.to_dict() for prediction in self.predictions))
+        marks = {"model_labelled": True} if self.is_agreement else {}
+        save_lines(path, self._inputs, (prediction.to_dict() | marks for prediction in self.predictions))
 
     def __repr__(self) -> str:
-        scores: list[tuple[str, ...]] = [
-            (f"{counted(len(self.predictions), 'row')}, 95% intervals", *self.variants.values())
-        ]
+        title = "agreement on " * self.is_agreement + f"{counted(len(self.predictions), 'row')}, 95% intervals"
+        scores: list[tuple[str, ...]] = [(title, *self.variants.values())]
         for name, cells in self.table():
             scores.append((name, *(f"{value} ({interval})" if interval else value for value, interval in cells)))
         classes = self.class_table()

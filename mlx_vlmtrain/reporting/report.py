@@ -25,7 +25,7 @@ from .evaluation import Evaluation
 from .rendering import fragment
 from .rewards import reward_headline, reward_warning, samples_of
 from .summary import Summary
-from .verdict import BASELINE_LABELS, METRIC_LABELS
+from .verdict import BASELINE_LABELS, METRIC_LABELS, agreement_of
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class TrainResult:
     val_reward: float | None = None
     val_reward_accuracy: float | None = None  # of a reward model
     val_score: float | None = None  # the task's score, if validation takes one
+    val_agreement: float | None = None  # the same of a distilled run, which is taken on its teacher's answers
     auto: AutoReport | None = field(default=None, repr=False, compare=False)
     comparison: Comparison | None = field(default=None, repr=False, compare=False)  # with the run that it updates
 
@@ -53,12 +54,14 @@ class TrainResult:
 
     def _metrics(self) -> list[tuple[str, str]]:
         metrics = {"loss": self.loss, "validation loss": self.val_loss, "held-out accuracy": self.val_reward_accuracy}
-        metrics["validation score"] = self.val_score
+        metrics |= {"validation score": self.val_score, "agreement with the teacher": self.val_agreement}
         if self.reward is not None:
             metrics = {"reward": self.reward, "validation reward": self.val_reward}
         return [(name, f"{value:.4f}") for name, value in metrics.items() if value is not None]
 
     def __str__(self) -> str:
+        if not (self.step or self.finished):
+            return f"Paused before the first update, with the teacher's answers so far stored. {CONTINUE}"
         metrics = "".join(f", {name} {value}" for name, value in self._metrics())
         metrics += f", with {counted(self.skipped, 'update')} skipped as not finite" if self.skipped else ""
         ending = f" The report is {self.report}." if self.report else ""
@@ -159,7 +162,7 @@ def _headline(
 ) -> list[tuple[str, str, str]]:
     """Returns the metrics at the top of the report, each as a label, a value and a remark."""
     progress, metrics = record.progress, []
-    if evaluation:
+    if evaluation and not evaluation.is_agreement:
         name = main_metric_of(evaluation.predictions)
         before, after, label = evaluation.base[name], evaluation.tuned[name], METRIC_LABELS[name]
         remark, optimism = f"from {before:.0%}", optimism_of(folder, record)
@@ -169,6 +172,11 @@ def _headline(
         metrics.append((label[0].upper() + label[1:], f"{after:.0%}", remark))
         for baseline, own in evaluation.baselines.items():
             metrics.append((BASELINE_LABELS[baseline].capitalize(), f"{own['exact_match']:.0%}", "on the same rows"))
+        if evaluation.teacher:
+            metrics.append(("Teacher", f"{evaluation.teacher[name]:.0%}", "on the same rows"))
+    if agreement := evaluation if evaluation and evaluation.is_agreement else evaluation and evaluation.agreement:
+        before, after = (agreement_of(agreement, variant)[0] for variant in ("base", "tuned"))
+        metrics.append(("Agreement with the teacher", f"{after:.0%}", f"from {before:.0%}"))
     losses, seconds, peaks = (history.values(name) for name in ("loss", "seconds", "peak_memory_gb"))
     metrics += reward_headline(history, record.config["algorithm"])
     if losses and not history.is_sampled:

@@ -30,6 +30,7 @@ from ..training.rl.plan import RolloutPlan
 from ..training.setup import Run
 from .rendered_row import marked_text
 from .rendering import fragment, printable
+from .teacher import teacher_facts, teacher_lines, teacher_warnings
 from .thumbnails import describe_frames, terminal_picture, terminal_strip
 from .verdict import METRIC_LABELS
 from .views import describe_views, rows_with_views, save_sheet, views_sheet
@@ -90,6 +91,7 @@ class Summary:
     views: list[str] = field(default_factory=list)  # how --augment changes the first picture
     views_file: str | None = None  # where `check` has drawn some of them
     auto: list[str] = field(default_factory=list)  # what --auto will do, which the other facts are the start of
+    teacher: dict[str, Any] = field(default_factory=dict)  # of distillation: what it is asked, and what is learned
     needs_download: bool = False  # of the weights, whose time the estimate leaves out
     _views: Sequence[Sequence[Example]] = field(default=(), repr=False, compare=False)  # of a few rows
     _preview: tuple[Sequence[PlacedImage], ImageProcessor | None] = field(default=((), None), repr=False, compare=False)
@@ -112,7 +114,10 @@ class Summary:
         updates = f"{self.updates:,} of up to {counted(self.batch_size, 'prompt' if self.sampling else 'row')}"
         updates += f", in {counted(self.epochs, 'epoch')}" if self.epochs else ""
         updates += f", at a peak rate of {self.learning_rate:g}" if self.learning_rate is not None else ""
-        updates += f"; the best is picked by {METRIC_LABELS[self.score]}" if self.score else ""
+        if self.score:
+            updates += f"; the best is picked by {'agreement' if self.teacher else METRIC_LABELS[self.score]}"
+        are_prompts = self.sampling or self.teacher.get("unanswered")
+        is_bound = are_prompts or self.teacher.get("lmbda")
         drawn = f". See {self.views_file}" if self.views_file else ""
         views = f"{len(self.views) + 1} of each training picture. The first's others: {'; '.join(self.views)}{drawn}"
         return [
@@ -128,7 +133,7 @@ class Summary:
             *([("Pixels", _shrinking_line(self.shrinking))] if self.shrinking else []),
             (
                 "Length",
-                f"{lengths} tokens" + (" in a prompt" if self.sampling else f"; {self.target_share:.1%} are targets"),
+                f"{lengths} tokens" + (" in a prompt" if are_prompts else f"; {self.target_share:.1%} are targets"),
             ),
             *(
                 ("Changed", f"{counted(self.changes[key], 'row')} {how}")
@@ -137,10 +142,11 @@ class Summary:
             ),
             ("Training", f"{self.tuning}, {self.trainable_parameters:,} parameters{tokens}"),
             *(_sampling_lines(self.sampling) if self.sampling else []),
+            *(teacher_lines(self.teacher) if self.teacher else []),
             ("Updates", updates),
             (
                 "Memory",
-                f"{'up to' if self.sampling else 'about'} {self.peak_memory_gb:.3g} GB at the peak "
+                f"{'up to' if is_bound else 'about'} {self.peak_memory_gb:.3g} GB at the peak "
                 f"({self.weights_gb:.3g} GB of weights), within "
                 f"{self.memory_limit_gb:.3g} GB; {fitting}{', layers recomputed' if self.recompute_layers else ''}",
             ),
@@ -289,6 +295,11 @@ def summarize(run: Run) -> Summary:
     tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
     first = run.rollouts.prompts[0].prompt if run.rollouts else splits.train[0].sequences[0]
     sample = marked_text(first, example_builder.renderer.vocabulary) + ([("(sampled)", True)] if run.rollouts else [])
+    teacher = teacher_facts(run.teacher) if run.teacher else {}
+    if run.teacher:
+        warnings += teacher_warnings(run.teacher)
+        sample[-1:] = sample[-1:] if splits.train[0].conversation.is_answered else [("(the teacher's answer)", True)]
+    are_prompts = run.rollouts or teacher.get("unanswered")
     reward_model = run.rollouts.reward.model if run.rollouts else None
     views = rows_with_views(run.data)
     previews = [*videos[:2], *list(images.values())[:: len(images) // 6 + 1]]
@@ -304,7 +315,7 @@ def summarize(run: Run) -> Summary:
         images=len(sizes),
         images_over_budget=over_budget,
         image_tokens=_spread([image.geometry.tokens for image in images.values()]),
-        length=_spread([row.sequences[0].prompt_length if run.rollouts else row.length for row in splits.train]),
+        length=_spread([row.sequences[0].prompt_length if are_prompts else row.length for row in splits.train]),
         target_share=sum(example.targets for example in splits.train) / tokens,
         changes={key: splits.data.changes[key] for key in (*CHANGES, "dropped_exchanges")},
         tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
@@ -327,12 +338,15 @@ def summarize(run: Run) -> Summary:
         views=describe_views(views),
         _views=views,
         minutes=command_time(run).total / 60,
-        needs_download=not run.spec.pretrained.has_weights,
+        needs_download=not all(
+            spec.pretrained.has_weights for spec in (run.spec, run.teacher.teacher.spec if run.teacher else run.spec)
+        ),
         other_minutes=command_time(run, run.other_timing).total / 60 if run.other_timing else None,
         sources=[_source_facts(part) for part in splits.parts],
         classes=class_counts,
         shrinking=measure_shrinking(list(images.values()), example_builder.image_processor),
         sampling=_sampling_facts(run.rollouts) if run.rollouts else {},
+        teacher=teacher,
         videos=_video_facts(videos, example_builder) if videos else {},
         documents=_document_facts(list(images.values())),
         _preview=([view.images[0] for row in views[:2] for view in row] or previews, example_builder.image_processor),

@@ -53,7 +53,9 @@ class ProgressBar(Callback):
         by_source = [f"{name[len(prefix) :]} {mean:.4f}" for name, mean in metrics.items() if name.startswith(prefix)]
         sources = f" ({', '.join(by_source)})" if by_source else ""
         accuracy = f", accuracy {metrics['val_reward_accuracy']:.3f}" if "val_reward_accuracy" in metrics else ""
-        score = f", score {metrics['val_score']:.3f}" if "val_score" in metrics else ""
+        score = "".join(
+            f", {name} {metrics[f'val_{name}']:.3f}" for name in ("score", "agreement") if f"val_{name}" in metrics
+        )
         say(f"Update {metrics['step']}: validation {metric} {metrics[f'val_{metric}']:.4f}{sources}{accuracy}{score}")
         if warning := fast_gap_warning(metrics):
             warn(warning)

@@ -20,6 +20,7 @@ METRIC_LABELS = {
     "exact_match": "exact match",
     "cer": "character errors",
 }
+_AGREEMENT_UNITS = {"f1": "boxes", "field_accuracy": "fields", "exact_match": "whole answers", "cer": "characters"}
 
 
 class Verdict(NamedTuple):
@@ -40,6 +41,9 @@ def gain(name: str, interval: tuple[float, float]) -> tuple[float, float]:
 def verdict_on(scores: Scores, unscored: int, losses: Sequence[float], is_probed: bool = False) -> Verdict:
     """Judges the tuned model against its base, and then against any baseline that beats it."""
     verdict = _against_base(scores, unscored, losses)
+    if scores.teacher:
+        theirs = scores.teacher[main_metric_of(scores.predictions)]
+        verdict = verdict._replace(finding=f"{verdict.finding} Its teacher has {theirs:.0%}.")
     name = max(scores.baselines, key=lambda name: scores.baselines[name]["exact_match"], default=None)
     if name is None or scores.baselines[name]["exact_match"] <= scores.tuned["exact_match"]:
         return verdict
@@ -59,6 +63,30 @@ def verdict_without_adapter(scores: Scores) -> Verdict:
     least, most = scores.tuned["intervals"][name]
     score = f"{scores.tuned[name]:.0%} in {METRIC_LABELS[name]} (95% interval {least:.0%} to {most:.0%})"
     return Verdict("unknown", f"With no adapter, the model has {score} on {rows}.", "")
+
+
+def agreement_of(scores: Scores, variant: str = "tuned") -> tuple[float, float, float]:
+    """Returns the main score as a share, and its interval, for rows whose answers are a teacher's."""
+    name, own = main_metric_of(scores.predictions), getattr(scores, variant)
+    value, (least, most) = own[name], own["intervals"][name]
+    return (max(1 - value, 0), max(1 - most, 0), max(1 - least, 0)) if name == "cer" else (value, least, most)
+
+
+def agreement_finding(scores: Scores) -> str:
+    (after, least, most), unit = agreement_of(scores), _AGREEMENT_UNITS[main_metric_of(scores.predictions)]
+    return (
+        f"Agreement with the teacher, in {unit}, went from {agreement_of(scores, 'base')[0]:.0%} to {after:.0%} "
+        f"(95% interval {least:.0%} to {most:.0%}) on {counted(len(scores.predictions), 'row')}."
+    )
+
+
+def verdict_on_agreement(scores: Scores) -> Verdict:
+    """Judges nothing, since a student can agree with its teacher and be as wrong."""
+    advice = (
+        "The teacher's answers are model-labelled, so this does not say how often it is right. For that, label some "
+        "other pictures, and score them with `mlx-vlmtrain evaluate --data`."
+    )
+    return Verdict("unknown", agreement_finding(scores), advice)
 
 
 def _against_base(scores: Scores, unscored: int, losses: Sequence[float]) -> Verdict:

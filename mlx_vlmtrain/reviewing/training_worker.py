@@ -99,8 +99,9 @@ def _sources(run: Round) -> list[DataSource]:
 def _sources_beside_labels(run: Round, job: Job) -> list[DataSource] | None:
     """Returns the run's data, without any that the labels replace. It is None if the run cannot be trained again."""
     settings, sources = run.record.settings(), _sources(run)
-    is_supervised = (
-        objective_named(settings["algorithm"]).is_supervised and not (run.record.identity or {})["loss terms"]
+    objective = objective_named(settings["algorithm"])
+    is_supervised = objective.is_supervised and not (
+        objective.needs_teacher or (run.record.identity or {})["loss terms"]
     )
     if not (run.is_finished and is_supervised and all(own.data and Path(own.data).exists() for own in sources)):
         return None

@@ -12,7 +12,7 @@ from ..sources import DataSource
 from ..system.files import read_json, require_version, write_json
 
 FORMAT_VERSION = 2
-_PATH_SETTINGS = ("data", "val_data", "image_root", "cache_dir", "adapter_path")
+_PATH_SETTINGS = ("data", "val_data", "image_root", "cache_dir", "adapter_path", "teacher", "json_schema")
 FINAL = ("finished", "stopped early")  # the statuses of a run that has nothing left to do
 CONTINUE = "The same command, without --overwrite, continues the run."
 

@@ -52,11 +52,16 @@ def data_of(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]) -> 
 
 
 def split_for_run(
-    spec: ModelSpec, config: TrainConfig, load: Callable[..., LoadedData], previous: Round | None = None
+    spec: ModelSpec,
+    config: TrainConfig,
+    load: Callable[..., LoadedData],
+    previous: Round | None = None,
+    teacher: ModelSpec | None = None,
 ) -> tuple[Splits, list[BegunRun]]:
     """Splits the rows for a run that starts from `spec`. A run that has begun keeps its split.
 
-    A run that updates a `previous` one holds out what that held out, and nothing that it trained on.
+    A run that updates a `previous` one holds out what that held out, and nothing that it trained on. What a
+    `teacher` trained on counts as trained on too, since it passes on what it learned.
 
     It also returns the stored runs that have this start and this split, one of which may be the run itself.
     """
@@ -75,7 +80,7 @@ def split_for_run(
                 return splits, alike
     if doubt:
         raise doubt
-    earlier = trained_on(spec, data)
+    earlier = trained_on(spec, data).after(trained_on(teacher) if teacher else TrainedOn())
     if previous:
         earlier = _of_adapter(replace(spec, adapter=open_adapter(previous.folder)), data).after(earlier)
     return divide(data, config, earlier), []

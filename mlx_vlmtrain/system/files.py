@@ -24,8 +24,9 @@ ADAPTER_FILES = (WEIGHTS_FILE, CONFIG_FILE, TERMS_FILE, HEAD_FILE, PROBE_FILE, T
 RECORD_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
 REPORT_FILE, PREDICTIONS_FILE = "report.html", "predictions.jsonl"
 BASELINES_FILE = "baselines.safetensors"  # the linear probe that scores of classes are shown beside
+TEACHER_FILE = "teacher_answers.json"  # to the held-out rows, which the student's agreement is taken with
 BEST_FOLDER, CHECKPOINTS_FOLDER = "best", "checkpoints"
-RESULT_FILES = (*ADAPTER_FILES, METRICS_FILE, REPORT_FILE, PREDICTIONS_FILE, BASELINES_FILE)
+RESULT_FILES = (*ADAPTER_FILES, METRICS_FILE, REPORT_FILE, PREDICTIONS_FILE, BASELINES_FILE, TEACHER_FILE)
 
 EVALUATION_FILE = "evaluate-predictions.jsonl"  # beside the adapter; PREDICTIONS_FILE belongs to the run's report
 COMPARISON_FILE = "evaluate-against.jsonl"

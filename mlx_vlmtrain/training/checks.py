@@ -9,6 +9,7 @@ from ..adapters.tuning import Tuning
 from ..config import TrainConfig, changed_settings, usual_settings
 from ..data.example import Example
 from ..ingest import Used
+from ..kernels.filters import Filters
 from ..loader import ModelSpec
 from ..models.pretrained.weights import attach_weights
 from ..objectives import OBJECTIVES, algorithms_that_read
@@ -36,6 +37,11 @@ def idle_settings(
         (["min_learning_rate"], is_constant, "with --lr-schedule constant"),
         *(([name], True, f"without --algorithm {algorithms_that_read(name)}") for name in of_others),
         (["epsilon", "epsilon_high"], objective.passes == 1, "while --ppo-epochs is 1"),
+        (
+            ["temperature", *Filters._fields],
+            objective.needs_teacher and not config.lmbda,
+            "without --lmbda, since the teacher gives its likeliest answer",
+        ),
         (["epochs"], config.iters is not None, "beside --iters"),
         (["cache_dir", "cache_size_gb"], not config.cache, "with --no-cache"),
         (["steps_per_eval"], not splits.validation, "with no validation rows"),

@@ -28,11 +28,12 @@ from ..inference.generator import Generator
 from ..inference.planning import ROWS_AT_ONCE
 from ..kernels import device
 from ..media.threads import THREADS
+from ..models.pretrained.pretrained import Pretrained
 from ..models.pretrained.weights import linears
 from ..system import speeds
 from .cache_contents import CacheContents
 from .setup import Run
-from .timing import Timing
+from .timing import Operations, Timing
 
 SAMPLED_ROWS, SAMPLED_SCORED_ROWS = 100, ROWS_AT_ONCE
 # The host's work for each linear layer of the decoder, in calls of a bare linear layer. It is all Python and the
@@ -127,6 +128,7 @@ class _Estimator:
         room = self._room_in_cache()
         rows = [data.train[row] for row in _spread(data.sampler.rows_within(data.steps), SAMPLED_ROWS)]
         before = self._loading() + self._reference() + self._probe_fit() * bool(run.config.probe)
+        before, update = before + self._teacher(), update + self._on_policy()
         before += validation * bool(run.rollouts)  # which validate the untuned model too
         return CommandTime(
             timing,
@@ -142,8 +144,7 @@ class _Estimator:
 
     def _loading(self) -> float:
         """Estimates reading the weights, converting them, and hashing those that the cache's keys cover."""
-        files, weights = self._run.spec.pretrained.shards()[0], self._footprint.weights
-        reading = sum(file.stat().st_size for file in files) / speeds.reading_speed(files[0]) if files else 0
+        reading, weights = _reading(self._run.spec.pretrained), self._footprint.weights
         passes = 2 if self._timing.is_fast and self._run.config.cache else 1  # prefixes' keys cover the decoder too
         return reading + passes * weights / speeds.copying_speed() + self._hashing
 
@@ -159,6 +160,43 @@ class _Estimator:
         if run.reference.spec:
             return (seconds + self._encoding(_images_of(sample))) * rows / len(sample) + self._loading()
         return seconds * rows / len(sample)
+
+    def _teacher(self) -> float:
+        """Estimates a teacher's pass over the rows that it has not answered, and its loading for --lmbda."""
+        run, plan = self._run, self._run.teacher
+        if plan is None or run.targets is None:
+            return 0
+        missing, teacher = plan.missing(), plan.teacher.spec.pretrained
+        loads = bool(missing) + bool(run.on_policy and run.on_policy.keeps_teacher)
+        seconds = loads * _reading(teacher) + loads * _bytes(plan.teacher.network) / speeds.copying_speed()
+        if not missing:
+            return seconds
+        sample, operations = _spread(missing, ROWS_AT_ONCE), Operations(plan.teacher.network)
+        sequences, steps = list[TokenSequence](), 0
+        for request in sample:
+            if plan.constraint.choices:
+                sequences += plan.generator.with_each_choice(request.question).sequences
+            else:  # an answer to come is taken to be half as long as it may be, as a rollout is
+                tokens = len(request.given) or run.targets.most_tokens // 2 + 1
+                sequences += request.question.prompt.dummy_completions(1, tokens)
+                steps = steps if request.given else tokens
+        work = operations.forward(pack(sequences, teacher.image_processor, share_prefixes=True))
+        work += sum(operations.tower(image) for request in sample for image in request.question.images)
+        each = work / self._speed + steps * max(operations.reading / self._speed, self._host_pass)
+        return seconds + each * len(missing) / len(sample) / run.group.size
+
+    def _on_policy(self) -> float:
+        """Estimates what --lmbda adds to the mean update: the student's sampling, and the teacher's pass along it."""
+        run, plan = self._run, self._run.teacher
+        if plan is None or run.on_policy is None:
+            return 0
+        rows = [run.data.train[row] for row in run.data.sampler.update(1)]
+        packing = self._packed([row.sequences[0] for row in rows])
+        seconds = self._operations.forward(packing) / self._timing.speed
+        if run.on_policy.keeps_teacher:
+            seconds += Operations(plan.teacher.network).forward(packing) / self._timing.speed
+            seconds += max(row.targets for row in rows) * self._step
+        return run.config.lmbda * seconds
 
     def _room_in_cache(self) -> Room:
         config = self._run.config
@@ -236,9 +274,8 @@ class _Estimator:
     def _scoring(self) -> float:
         """Estimates the report's three variants, and the comparison of an update with the round before it."""
         run, config = self._run, self._run.config
-        held = [
-            row for row in run.splits.validation if row.conversation.is_answered and not row.conversation.is_unchecked
-        ]
+        held = [row for row in run.splits.validation if row.conversation.is_answered]
+        held = [row for row in held if run.teacher or not row.conversation.is_unchecked]
         if not held or run.loss.objective.trains_reward_model:
             return 0
         reported = (
@@ -298,6 +335,11 @@ def _call_seconds() -> float:
     """Measures the host's time to add a linear layer to a graph."""
     layer, x, calls = nn.Linear(8, 8), mx.ones((2, 8)), 500
     return speeds.quickest(lambda: [layer(x) for _ in range(calls)], repeats=5) / calls
+
+
+def _reading(pretrained: Pretrained) -> float:
+    files = pretrained.shards()[0]
+    return sum(file.stat().st_size for file in files) / speeds.reading_speed(files[0]) if files else 0
 
 
 def _decoding(images: Sequence[PlacedImage]) -> float:

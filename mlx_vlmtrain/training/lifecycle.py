@@ -17,6 +17,7 @@ from ..kernels.device import GB
 from ..loader import LoadedModel
 from ..models.feature_store import open_store
 from ..models.tensors import Tensors
+from ..preprocessing.teacher_labels import save_labels
 from ..runs.adapters import damage_of
 from ..runs.folder import RunFolder
 from ..runs.identity import differences
@@ -29,6 +30,7 @@ from .batch_source import BatchError, BatchSource, DatasetSource
 from .cache_contents import note_identities
 from .callbacks import Callback, CallbackList
 from .checkpointer import Checkpointer
+from .distillation.on_policy import OnPolicySource
 from .distributed import START_PATIENCE, ProcessGroup, RankLost
 from .learner import Learner
 from .loop import LoopState, train_loop
@@ -53,6 +55,11 @@ def earlier_record(run: Run) -> RunRecord | None:
     reward_model = run.rollouts.reward.model if run.rollouts else None
     if reward_model and reward_model.spec.adapter and folder.would_replace(reward_model.spec.adapter.folder):
         raise InputError(f"--reward-model is part of the run in {path}. Choose another --output-path.")
+    teacher = run.teacher.teacher.spec.adapter if run.teacher else None
+    if teacher and folder.would_replace(teacher.folder):
+        raise InputError(
+            f"--teacher is part of the run in {path}, and would be replaced. Choose another --output-path."
+        )
     if replaced := next(filter(folder.would_replace, run.splits.files), None):
         raise InputError(f"{replaced} is data, and a run in {path} would replace it. Choose another --output-path.")
     record = folder.read()
@@ -149,7 +156,8 @@ def source_and_learner(run: Run, model: LoadedModel) -> tuple[BatchSource, Learn
     answers = partial(lasting_store, model, config)
     data = replace(run.data, scorer=run.data.scorer and run.data.scorer.storing(answers))
     reference = run.reference and replace(run.reference, open_store=answers)
-    return DatasetSource(data, reference, probe_writer, learner, run.group, config), learner
+    source = partial(OnPolicySource, run.on_policy) if run.on_policy else DatasetSource
+    return source(data, reference, probe_writer, learner, run.group, config), learner
 
 
 def _loop_and_save(
@@ -202,6 +210,8 @@ def _resume(
                 say(f"Continuing the run in {folder.path} after update {state.progress.step}.")
             folder.write(continued(run.record, earlier, summary))
             run.splits.trained_on.save(folder.path)
+            if run.targets:
+                save_labels(folder.path, run.targets.whole_answers)
             folder.metrics.rewind(state.progress)
             (folder.path / REPORT_FILE).unlink(missing_ok=True)  # that of a pause is now out of date
     leaders_progress = Progress(**group.gather(asdict(state.progress), START_PATIENCE)[0])

@@ -105,6 +105,8 @@ def _update_metrics(
 def _log_validation(run: Run, progress: Progress, means: dict[str, Any], learner: Learner, callback: Callback) -> None:
     if run.group.is_leader and not math.isfinite(means["loss"]) and not run.rollouts:
         warn(f"The validation loss is not finite. {overflow_advice(learner.engine.network.dtype)}")
+    if run.teacher and "score" in means:  # the answers that it is taken on are model-labelled
+        means["agreement"] = means.pop("score")
     callback.on_validation({"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}})
 
 

@@ -42,6 +42,10 @@ from ..system.garbage import uncollected
 from .batch_source import TrainingData
 from .checks import idle_settings, require_trained_tokens
 from .defaults import SMALLEST_SIZE, default_settings, left_to_auto
+from .distillation.on_policy import OnPolicyPlan
+from .distillation.plan import TeacherPlan
+from .distillation.targets import Targets
+from .distillation.teacher import Teacher
 from .distributed import ProcessGroup
 from .learner import VALIDATED_AT_ONCE, Loss
 from .loss_terms import LossTerm, LossTerms
@@ -72,6 +76,8 @@ class Run:
     schedule: Schedule
     reference: Reference | None  # if the objective needs one
     rollouts: RolloutPlan | None  # if the objective samples its answers
+    targets: Targets | None  # if it learns from a teacher, whose answers `splits` and `data` then have
+    on_policy: OnPolicyPlan | None  # if that teacher also judges the student's own samples
     memory: MemoryPlan
     scoring_peak: int  # the bytes in use while validation generates answers
     timing: Timing
@@ -79,6 +85,10 @@ class Run:
     group: ProcessGroup
     record: RunRecord  # run.json, as it is at the start
     folder: RunFolder
+
+    @property
+    def teacher(self) -> TeacherPlan | None:
+        return self.targets.plan if self.targets else None
 
     def peak(self) -> tuple[int, int]:
         """Returns the bytes at the predicted peak, and the most micro-batches in an update."""
@@ -89,7 +99,8 @@ class Run:
         peak, micro_batches = memory.peak(data.train, data.sampler, surveyed)
         validated_together = chunks(range(len(data.validation)), VALIDATED_AT_ONCE)
         validation_peak = memory.as_served().inference_peak(data.validation, validated_together)
-        return max(peak, validation_peak, self.scoring_peak), micro_batches
+        sampled_peak = self.on_policy.peak(data.sampler, surveyed) if self.on_policy else 0
+        return max(peak, validation_peak, self.scoring_peak, sampled_peak), micro_batches
 
     def cache_needs(self) -> tuple[int, int]:
         """Returns the bytes of all image features, and of all frozen prefixes."""
@@ -110,8 +121,12 @@ def build_run(
     terms: Sequence[LossTerm],
     group: ProcessGroup,
     previous: Round | None = None,
+    teacher: Teacher | None = None,
 ) -> Run:
-    """Checks a run's model, settings and rows, and plans it. `model` is a name, or the spec of one that is loaded."""
+    """Checks a run's model, settings and rows, and plans it. `model` is a name, or the spec of one that is loaded.
+
+    A run with a teacher is built again once that has answered, and is then given the `teacher` that it had.
+    """
     # The model, and what of it trains.
     objective = build_objective(given)
     start, requested = _starting_point(model, given)
@@ -130,20 +145,29 @@ def build_run(
     network = build_lazy(spec)
 
     # The rows, and their order.
+    teacher = teacher or (Teacher(config) if objective.needs_teacher else None)
     fields = [name for term in terms for name in term.fields]
-    load = partial(load_data, rows, spec.pretrained.folder, spec.example_builder, config, start.saved.prompt, fields)
-    splits, begun = split_for_run(start, requested, load, previous)
+    trained_prompt = start.saved.prompt or (teacher.usual_question if teacher else None)
+    load = partial(load_data, rows, spec.pretrained.folder, spec.example_builder, config, trained_prompt, fields)
+    splits, begun = split_for_run(start, requested, load, previous, teacher.spec if teacher else None)
     if spec.pretrained.has_weights:  # a check fetches none, so the Trainer asks when it loads them
         require_trained_tokens(spec, splits.train, config.ignore)
-    spec = _with_metadata_of(splits, spec, config, objective)
+    inputs = inputs_identity(spec, splits, _try_terms(terms, splits, spec) if terms else None, requested)
+    rows_per_epoch = sum(part.train.rows_per_epoch for part in splits.parts)
+    is_scored = objective.is_supervised and can_score(splits.validation)
+
+    # A teacher's answers, as far as it has given them. They must not change the run's identity, or its defaults.
+    teaching = TeacherPlan(teacher, spec, splits, config) if teacher else None
+    targets = Targets(teaching) if teaching else None
+    if teaching and targets:
+        inputs["teacher model"], splits = teaching.identity(), targets.splits
+        is_scored = bool(teaching.splits.validation and str(teaching.constraint))
+    spec = _with_metadata_of(splits, spec, config, objective, trained_prompt, teaching)
     if config.probe and (reason := obstacle_to_writing(spec, splits, objective)):
         raise InputError(f"--probe writes a linear classifier of the pictures into the model, but {reason}. Drop it.")
-    inputs = inputs_identity(spec, splits, _try_terms(terms, splits, spec) if terms else None, requested)
     begun = [run for run in begun if config.output_path or has_inputs(run.record, inputs)]
 
     # The settings that are left to the run. One that has begun keeps those that it began with.
-    rows_per_epoch = sum(part.train.rows_per_epoch for part in splits.parts)
-    is_scored = objective.is_supervised and can_score(splits.validation)
     width, has_classes = spec.pretrained.width, are_classes(splits.train, spec.metadata.classes)
     defaults = default_settings(config, objective, tuning, rows_per_epoch, width, is_scored, has_classes)
     defaults |= kept_defaults(begun[0].record, config) if begun else {}
@@ -154,13 +178,16 @@ def build_run(
 
     # What the objective needs, and how all of it fits in memory.
     examples, image_processor = [*data.train, *data.validation], spec.pretrained.image_processor
-    rollouts = reference = None
+    rollouts = reference = on_policy = None
     if objective.needs_rollouts:
         assert isinstance(objective, PolicyGradientObjective), "Subclass PolicyGradientObjective to get rollouts."
         rollouts = RolloutPlan(config, objective, spec, network, examples, reward_model, data.sampler, data.steps)
         memory = rollouts.memory
+    elif targets and config.lmbda and not targets.plan.unlike:
+        on_policy = OnPolicyPlan(targets, objective, network, data.train, data.validation, data.sampler.batch_size)
+        memory = on_policy.memory
     else:
-        footprint = Footprint(network, dropout=bool(config.lora_dropout))
+        footprint = Footprint(network, dropout=bool(config.lora_dropout), loss_copies=objective.logit_copies)
         memory = MemoryPlan(footprint, image_processor, examples, config, all_slots=bool(terms))
     scoring_peak = data.scorer.peak(network, memory.footprint.resident) if data.scorer else 0
     if config.reference_model:
@@ -188,6 +215,8 @@ def build_run(
         schedule=schedule,
         reference=reference,
         rollouts=rollouts,
+        targets=targets,
+        on_policy=on_policy,
         memory=memory,
         scoring_peak=scoring_peak,
         timing=timing(bool(config.fast)),
@@ -255,7 +284,7 @@ def _require_fit(objective: Objective, start: ModelSpec, terms: Sized, algorithm
             "head. To learn from its scores, give it as --reward-model, with --algorithm "
             f"{algorithms_that_read('reward_model')}. To train it further, give --algorithm {start.saved.algorithm}."
         )
-    if terms and (objective.needs_rollouts or objective.trains_reward_model):
+    if terms and (objective.reads_prompts() or objective.trains_reward_model):
         raise InputError(f"Loss terms read a row's own answer, which {algorithm} does not train. Drop them.")
 
 
@@ -280,11 +309,13 @@ def obstacle_to_fast(tuning: Tuning, terms: Sized) -> str | None:
 def obstacle_to_writing(spec: ModelSpec, splits: Splits, objective: Objective) -> str | None:
     """Returns why this run cannot write a probe into the projector, if it cannot."""
     if not objective.is_supervised:
-        return "only --algorithm sft teaches the model to read it"
+        return "only --algorithm sft or distill teaches the model to read it"
     if spec.adapter:
         return "the adapter of --adapter-path has learned from the features as they are"
     if not spec.pretrained.family.projector_output:
         return "this model's family does not declare its `projector_output`"
+    if not all(example.conversation.is_answered for example in splits.train):  # a teacher has yet to answer
+        return None
     return obstacle_to_probe(splits.train, spec.metadata.classes)
 
 
@@ -316,7 +347,14 @@ def _for_scoring(pair: Example) -> Example:
     return replace(pair, sequences=tuple(sequence.for_scoring() for sequence in pair.sequences))
 
 
-def _with_metadata_of(splits: Splits, spec: ModelSpec, config: TrainConfig, objective: Objective) -> ModelSpec:
+def _with_metadata_of(
+    splits: Splits,
+    spec: ModelSpec,
+    config: TrainConfig,
+    objective: Objective,
+    trained_prompt: str | None,
+    teacher: TeacherPlan | None,
+) -> ModelSpec:
     """Records how the training rows ask and answer, so that the adapter can later be asked in the same way."""
     rows = [example.conversation for example in splits.train]
     questions = {turn.text.strip() for row in rows for turn in row.turns if turn.role == "user"}
@@ -324,7 +362,7 @@ def _with_metadata_of(splits: Splits, spec: ModelSpec, config: TrainConfig, obje
     used = splits.data.used_options
     samples_thinking = objective.needs_rollouts and (spec.saved.answers_think or config.thinking)
     spec = replace(spec, trained_on=splits.trained_on).with_settings(
-        prompt=config.prompt or (spec.saved.prompt if Used.TRAINED_PROMPT in used else None),
+        prompt=config.prompt or (trained_prompt if Used.TRAINED_PROMPT in used else None),
         question=questions.pop() if len(questions) == 1 else None,
         system_of_rows=systems.pop() if len(systems) == 1 else None,
         shows_options=Used.OPTIONS_SHOWN in used if Used.OPTIONS_FOUND in used else None,
@@ -332,6 +370,8 @@ def _with_metadata_of(splits: Splits, spec: ModelSpec, config: TrainConfig, obje
         answers_think=samples_thinking or any(row.turns[-1].thinks for row in rows),
         classes=() if any(row.annotation for row in rows) else tuple(count_classes(splits)[0]),
     )
+    if teacher and str(teacher.constraint):  # which also has the classes that it never chose
+        return spec.with_settings(choices=teacher.constraint.choices, schema=teacher.constraint.schema)
     return spec.with_settings(**answer_form(splits, spec.metadata, spec.saved))
 
 

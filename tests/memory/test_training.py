@@ -73,6 +73,14 @@ def test_the_peak_is_as_predicted_and_within_the_limit(on_cpu, model, words, set
     assert 0.7 * summary.peak_memory_gb < peak <= summary.peak_memory_gb <= (limit or math.inf)
 
 
+@pytest.mark.parametrize("settings", [{}, {"lmbda": 1, "beta": 0.5}], ids=["stored", "on-policy"])
+def test_the_peak_of_distillation_is_as_predicted(on_cpu, model, settings):
+    settings |= {"algorithm": "distill", "teacher": model, "max_completion_length": 2 * CHUNK}
+    summary, peak = predicted_and_peak(model, rows(LONG), rows(SHORT), **settings)
+    # A sampled update is planned as if no array of a chunk were freed before its end, as on Metal. A CPU frees half.
+    assert (0.5 if "lmbda" in settings else 0.7) * summary.peak_memory_gb < peak <= summary.peak_memory_gb
+
+
 def test_validation_keeps_to_the_limit_where_its_answers_are_the_longer(on_cpu, model):
     limit = least_limit(model, rows(SHORT), rows(LONG))
     _, peak = predicted_and_peak(model, rows(SHORT), rows(LONG), max_memory_gb=limit)

@@ -42,6 +42,19 @@ def assert_same_losses(folder, expected):
     assert ours == pytest.approx(theirs, rel=1e-3)
 
 
+@pytest.mark.slow
+def test_ranks_share_a_teachers_work_and_give_one_ranks_losses(runs, tiny):
+    asked = [{"prompt": own["messages"][:-1], "images": own["images"]} for own in ragged_rows()[:4]]
+    taught = {"data": Path(write_rows(asked)).resolve(), "algorithm": "distill", "teacher": tiny("qwen2_vl", seed=1)}
+    taught |= {"max_completion_length": 4, "lmbda": 0.5, "beta": 0.5, "iters": 6, "cache_dir": "cache"}
+    jobs = [{"flags": runs.flags(**taught)}]
+    assert exit_codes(jobs) == [[0]]
+    os.rename("rank0", "alone")
+    assert exit_codes(jobs, 2) == [[0]] * 2
+    assert_same_losses("rank0/run", "alone/run")
+    assert {line["on_policy"] for line in metrics("rank0/run")} == {0, 1} and not list(Path("rank1").rglob("*.journal"))
+
+
 def launch(jobs, size=2):
     launcher = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "--hosts", "127.0.0.1"]
     command = [
