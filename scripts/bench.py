@@ -13,6 +13,7 @@ from typing import Protocol
 
 from benchmarks import (
     comparison,
+    distillation,
     labelling,
     launches,
     memory,
@@ -40,6 +41,7 @@ class Section(Protocol):
 SECTIONS: tuple[Section, ...] = (
     quality,
     labelling,
+    distillation,
     comparison,
     time_to_score,
     peak_share,

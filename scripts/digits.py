@@ -25,10 +25,10 @@ def write_digits(root: Path, each: dict[str, int] = EACH) -> None:
                 Image.fromarray((255 - digits.images[index] * 255 / 16).astype(np.uint8)).save(folder / f"{index}.png")
 
 
-def write_unsorted(root: Path) -> None:
-    """Writes 300 digits into one folder, under names that do not say which they are."""
+def write_unsorted(root: Path, left_out: int = 0) -> None:
+    """Writes 30 of each digit but the first `left_out` into one folder, under names that do not say which they are."""
     with TemporaryDirectory() as folder:
-        write_digits(Path(folder), {"all": 30})
+        write_digits(Path(folder), {"left out": left_out, "all": 30 - left_out})
         root.mkdir(parents=True, exist_ok=True)
         for file in Path(folder).glob("all/*/*.png"):
             shutil.copyfile(file, root / file.name)
@@ -38,5 +38,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--unsorted", action="store_true", help="instead, one folder with no labels")
+    parser.add_argument("--others", action="store_true", help="the same, without the pictures of train/ and val/")
     args = parser.parse_args()
-    (write_unsorted if args.unsorted else write_digits)(args.folder)
+    if args.unsorted or args.others:
+        write_unsorted(args.folder, sum(EACH.values()) * args.others)
+    else:
+        write_digits(args.folder)
