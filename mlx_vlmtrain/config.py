@@ -137,6 +137,8 @@ class TrainConfig:
     teacher_max_image_tokens: int | None = teaching(
         None, f"most tokens for an image, for the teacher (its run's, else {DEFAULT_MAX_IMAGE_TOKENS})", least=1,
         shapes_result=False)
+    teacher_quantization_bits: int | None = teaching(
+        None, "quantize the teacher's decoder as it loads (as its run did)", choices=(4, 8), shapes_result=False)
     choices: Sequence[str] = teaching(
         (), "every answer of the teacher is one of these (its run's classes)", is_text=True, shapes_result=False)
     json_schema: StrPath | None = teaching(

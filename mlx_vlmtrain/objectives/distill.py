@@ -34,7 +34,7 @@ class DistillationLoss(Objective):
     is_supervised = needs_teacher = True
     default_beta = 0.0  # the others give little gradient to a token that the student has yet to consider
     settings = (
-        *("teacher", "teacher_max_image_tokens", "json_schema", "choices", "lmbda"),
+        *("teacher", "teacher_max_image_tokens", "teacher_quantization_bits", "json_schema", "choices", "lmbda"),
         *("beta", "metric_for_best_model", *SAMPLING_SETTINGS),
     )
 

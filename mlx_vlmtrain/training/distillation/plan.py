@@ -104,8 +104,8 @@ class TeacherPlan:
         if not requests:
             return 0
         network, generator, choices = self.teacher.network, self.generator, bool(self.constraint.choices)
-        weights, context = Footprint(network).weights, self.teacher.builder.capacity.context
-        plan = InferencePlan(network, context, weights, self.config.max_memory_gb, shares_prompts=choices)
+        footprint, context = Footprint(network), self.teacher.builder.capacity.context
+        plan = InferencePlan(network, context, footprint.weights, self.config.max_memory_gb, shares_prompts=choices)
         longest = max((request.question for request in requests), key=lambda question: question.prompt.length)
         scored = (
             [generator.with_each_choice(longest)] if choices else [scored_example(own) for own in requests if own.given]
@@ -119,10 +119,10 @@ class TeacherPlan:
                 plan.sampling_params(written, generator.max_tokens, other_fix="a lower --max-completion-length")
                 peaks.append(plan.peak)
         except InputError as error:
-            raise InputError(
-                f"The teacher {self.teacher.name} is too large. {error} A quantized conversion of it needs less, and "
-                "so does a lower --teacher-max-image-tokens."
-            ) from None
+            fixes = (
+                "--teacher-quantization-bits 4, or " * (not footprint.quantized) + "a lower --teacher-max-image-tokens"
+            )
+            raise InputError(f"The teacher {self.teacher.name} is too large. {error} Or give {fixes}.") from None
         return max(peaks)
 
 

@@ -1,5 +1,6 @@
 """Describes the model to distil from, and how it is shown a student's rows. It needs no weights."""
 
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,6 @@ from ...data.example_builder import ExampleBuilder
 from ...errors import InputError, RowError
 from ...inference.generator import Question
 from ...loader import ModelSpec, build_lazy, describe
-from ...models.network import Network
 from ...models.tensors import sample_digest
 from ...runs.adapters import open_adapter, with_run_settings
 from ...runs.identity import digest_values
@@ -31,8 +31,9 @@ class Teacher:
         try:
             self.spec = _described(self.name, config)
             self.builder = self.spec.example_builder
+            self.network = build_lazy(self.spec)  # with nothing evaluated, to count bytes and operations
         except InputError as error:
-            cause = str(error).replace("--max-image-tokens", "--teacher-max-image-tokens")
+            cause = re.sub("--(max-image-tokens|quantization-bits)", r"--teacher-\1", str(error))
             raise InputError(f"The teacher {self.name} cannot be used. {cause}") from None
         self.thinks = config.thinking or self.spec.metadata.answers_think
         self.answers: dict[str, TeacherAnswer] = {}  # by the key of a request
@@ -40,11 +41,6 @@ class Teacher:
     @property
     def usual_question(self) -> str | None:
         return self.spec.metadata.prompt or self.spec.metadata.question
-
-    @cached_property
-    def network(self) -> Network:
-        """Is its network with nothing evaluated, to count bytes and operations."""
-        return build_lazy(self.spec)
 
     @cached_property
     def digest(self) -> str:
@@ -102,6 +98,10 @@ def _described(name: str, config: TrainConfig) -> ModelSpec:
     path = Path(name).expanduser()
     is_tuned = path.is_file() or (path / CONFIG_FILE).exists() or (path / RECORD_FILE).exists()
     adapter = with_run_settings(open_adapter(path, "--teacher")) if is_tuned else None
-    spec = describe(None if adapter else name, adapter, config.ignore, max_image_tokens=config.teacher_max_image_tokens)
+    settings = {
+        "max_image_tokens": config.teacher_max_image_tokens,
+        "quantization_bits": config.teacher_quantization_bits,
+    }
+    spec = describe(None if adapter else name, adapter, config.ignore, **settings)
     spec.require_answers()
     return spec.with_settings(max_seq_length=max(spec.metadata.max_seq_length or 0, config.max_seq_length or 0))

@@ -141,12 +141,12 @@ def test_tokens_past_the_students_table_join_the_rest():
     assert top.tokens.tolist() == [[-1, 2]] and np.exp(top.logprobs) == pytest.approx(np.array([[0, 0.3, 0.7]]))
 
 
-def test_each_model_sees_a_picture_at_its_own_size(models):
-    rows = unlabelled(range(2), size=168)
-    trainer = distill(*models, rows, max_image_tokens=4, teacher_max_image_tokens=16, choices=CHOICES)
+def test_each_model_has_its_own_picture_size_and_bits(models):
+    rows, theirs = unlabelled(range(2), size=168), {"teacher_max_image_tokens": 16, "teacher_quantization_bits": 4}
+    trainer = distill(*models, rows, max_image_tokens=4, choices=CHOICES, **theirs)
     assert [example.images[0].geometry.tokens for example in rows_of(trainer)] == [4, 4]
     stored = [np.exp(own.choices) for own in trainer._run.teacher.teacher.answers.values()]
-    predicted = load(models[1], max_image_tokens=16).predict(rows, choices=CHOICES)
+    predicted = load(models[1], max_image_tokens=16, quantization_bits=4).predict(rows, choices=CHOICES)
     assert [own.max() / own.sum() for own in stored] == pytest.approx([own["confidence"] for own in predicted], 1e-4)
 
 
@@ -207,7 +207,7 @@ def test_a_run_teaches_with_its_own_question_classes_and_size(tiny):
         ({"beta": 2}, "it is a share. Give 0 to 1"),
         ({"choices": [1, 2]}, "a list of texts, each in quotes"),
         ({"choices": CHOICES, "thinking": True}, "no room to think"),
-        ({"max_memory_gb": 0.001}, r"The teacher .* is too large"),
+        ({"max_memory_gb": 0.001}, r"The teacher .* is too large.*teacher_quantization_bits=4"),
         (
             {"max_memory_gb": 0.003, "lmbda": 0.5},
             "both models' weights.*Without lmbda, the teacher runs first and alone",
