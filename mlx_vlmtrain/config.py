@@ -220,7 +220,7 @@ class TrainConfig:
         if self.train_type == "full" and (self.quantization_bits or self.target_modules or self.lora_dropout):
             raise InputError(
                 "--train-type full trains the whole decoder in float32. Drop --quantization-bits, --target-modules "
-                "and --lora-dropout, or use lora."
+                "and --lora-dropout, or use lora." + (" The bits of --qat are --qat-bits." if self.qat else "")
             )
         if self.num_layers == 0:
             raise InputError("--num-layers is 0, which would tune no layer. Give 1 or more, or leave it out for all.")

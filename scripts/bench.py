@@ -19,6 +19,7 @@ from benchmarks import (
     memory,
     peak_share,
     photos,
+    qat,
     quality,
     time_to_score,
 )
@@ -40,6 +41,7 @@ class Section(Protocol):
 
 SECTIONS: tuple[Section, ...] = (
     quality,
+    qat,
     labelling,
     distillation,
     comparison,
@@ -74,7 +76,7 @@ def parse_args() -> argparse.Namespace:
         metavar="WORKLOAD",
         help=", ".join(names) + "; quality is all of quality-* (default: the two qwen-*)",
     )
-    parser.add_argument("--tasks", type=folder, help="holds fruit/ and cells/, for quality, labelling and fruit-*")
+    parser.add_argument("--tasks", type=folder, help="holds fruit/ and cells/, for quality, qat, labelling and fruit-*")
     parser.add_argument(
         "--thorough", action="store_true", help="more seeds and settings for quality; on a CPU, every peer as on a Mac"
     )

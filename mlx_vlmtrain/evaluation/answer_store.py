@@ -17,6 +17,7 @@ import mlx.core as mx
 import xxhash
 from mlx.utils import tree_flatten
 
+from ..adapters.qat import recipe_of
 from ..adapters.tuning import adapters, trained_tensors
 from ..config import TrainConfig, cache_folder
 from ..kernels import device
@@ -168,13 +169,15 @@ def digest_of(*facts: object) -> str:
 
 
 def _tuning_digest(model: LoadedModel) -> str:
-    """Digests all that a tuned model has beside its base: the trained tensors, the adapters' scales and any probe."""
+    """Digests all that a tuned model has beside its base: trained tensors, adapters' scales, a probe and QAT."""
     network, tuning = model.engine.network, model.spec.tuning
     whole = tuple(f"{path}." for path in tuning.whole) if tuning else ()
     tensors = {name: x for name, x in tree_flatten(network.parameters()) if f"{name}.".startswith(whole)}
     tensors = dict(sorted((tensors | trained_tensors(network)).items()))
     scales = [float(adapter.scale) for adapter in adapters(network).values()]
-    return digest_of(list(tensors), scales, digest_arrays([*tensors.values(), *(network.probe or ())]))
+    return digest_of(
+        list(tensors), scales, recipe_of(network), digest_arrays([*tensors.values(), *(network.probe or ())])
+    )
 
 
 def _environment() -> tuple[object, ...]:

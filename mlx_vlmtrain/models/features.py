@@ -50,6 +50,8 @@ class Features:
             )
             scales = [getattr(part, "scale", None) for module in frozen for part in module.modules()]  # of adapters
             settings = (*settings, PIL.__version__)
+            quantizers = (getattr(part, "fake_quantizer", None) for module in frozen for part in module.modules())
+            settings += tuple({own.dtype for own in quantizers if own})  # QAT rounds a tuned vision side to it
             if network.probe and network.is_probed_inside and cut == "projector":
                 weights += digest_arrays(network.probe)
             self.identity = repr((weights, scales, settings, cut, network.dtype, device.on_gpu()))

@@ -292,6 +292,7 @@ def summarize(run: Run) -> Summary:
     parts = (
         [f"{tuning.kind} of rank {tuning.rank} on {counted(len(tuning.adapted), 'layer')}"] if tuning.adapted else []
     )
+    qat = [f"quantization-aware for {tuning.qat.bits} bits"] if tuning.qat else []
     tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
     first = run.rollouts.prompts[0].prompt if run.rollouts else splits.train[0].sequences[0]
     sample = marked_text(first, example_builder.renderer.vocabulary) + ([("(sampled)", True)] if run.rollouts else [])
@@ -318,7 +319,7 @@ def summarize(run: Run) -> Summary:
         length=_spread([row.sequences[0].prompt_length if are_prompts else row.length for row in splits.train]),
         target_share=sum(example.targets for example in splits.train) / tokens,
         changes={key: splits.data.changes[key] for key in (*CHANGES, "dropped_exchanges")},
-        tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole)]),
+        tuning=", ".join([*parts, *(f"the whole {part}" for part in tuning.whole), *qat]),
         trainable_parameters=footprint.trained // 4,
         updates=run.data.steps,
         batch_size=run.data.sampler.batch_size,

@@ -8,15 +8,26 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 import torch
+from support.colours import shade_rows
 from support.consumers import IMAGE_ROW, mlx_vlm_loss, our_loss, row_for_mlx_vlm, trained, transformers_loss
 from support.editing import assert_refused, copied, edit_json, edit_tensors
 from support.mlx_vlm_oracle import convert
-from support.ours import adapter, assert_close, frozen_batch, loss_and_gradients, losses, metrics, train, tuned
+from support.ours import (
+    adapter,
+    assert_close,
+    frozen_batch,
+    loss_and_gradients,
+    losses,
+    metrics,
+    train,
+    tuned,
+    write_rows,
+)
 from support.rows import held_out_rows, picture, ragged_rows
 from support.tiny import quick_for
 
 from mlx_vlmtrain import Callback, Collator, TrainConfig, Trainer, export_adapter, load
-from mlx_vlmtrain.adapters import qat
+from mlx_vlmtrain.adapters import fusing, qat
 from mlx_vlmtrain.adapters.adapter_file import find_adapter
 from mlx_vlmtrain.adapters.lora import DoRALinear, ExpertLoRA, LoRALinear
 from mlx_vlmtrain.adapters.qat import FakeQuantizer, QatRecipe
@@ -278,6 +289,28 @@ def test_a_resumed_run_equals_an_uninterrupted_one(on_cpu, tiny):
     assert_refused(lambda: train(tiny("qwen2_vl"), ROWS, **settings | {"qat": False}), "--qat (True against False)")
     train(tiny("qwen2_vl"), ROWS, **settings)
     np.testing.assert_equal(adapter("run"), adapter("whole"))
+
+
+def test_the_gpus_branches_in_bfloat16_train_what_is_exported(tiny, use_gpu_branch):
+    use_gpu_branch()
+    train(in_bfloat16(tiny("qwen2_vl")), ROWS, train_projector=True, **QAT)
+    assert export_adapter("run", "mlx", "mlx").logit_difference < 0.2
+    weight = "decoder.layers.0.mlp.up_proj"
+    ours, theirs = (fusing.layers(model.network)[weight] for model in (load(adapter_path="run"), load("mlx")))
+    for trained_with, written in zip(qat.quantizer_of(ours).exported(ours)[:3], theirs.stored()):
+        assert trained_with.dtype == written.dtype and mx.array_equal(trained_with, written)
+
+
+@pytest.mark.slow
+def test_auto_and_the_next_round_keep_the_recipe(tiny):
+    settings = {"auto": True, "qat": True, "qat_bits": 8, "iters": 40, "max_minutes": 600, "learning_rate": 1e-4}
+    train(tiny("qwen2_vl"), write_rows(shade_rows(range(24))), val_fraction=0.2, **settings)
+    write_rows(shade_rows(range(28)))
+    trainer = Trainer.update("run")
+    trainer.train()
+    later = trainer.output_path
+    assert json.loads(Path("run/run.json").read_text())["auto"]["trials"] and later != Path("run")
+    assert find_adapter("run").qat == find_adapter(later).qat == QatRecipe(8, dtype="float32")
 
 
 @pytest.mark.slow
