@@ -17,7 +17,7 @@ from ..auto.candidates import Candidates
 from ..auto.lifecycle import announcement, chosen_run
 from ..config import StrPath, TrainConfig, as_config, cache_folder, changed_settings
 from ..errors import InputError
-from ..evaluation.held_out import HeldOut, chosen_caveat, held_out, untrained
+from ..evaluation.held_out import HeldOut, chosen_caveat, held_out, untrained, with_teachers_answers
 from ..evaluation.linear_probe import obstacle_to_probe
 from ..evaluation.scoring import EvalOptions
 from ..inference.constraints import OutputConstraint
@@ -27,7 +27,6 @@ from ..metrics.answers import Metric
 from ..models.feature_store import open_store
 from ..preprocessing.loading import RunData
 from ..preprocessing.splits import selection_caveat
-from ..preprocessing.teacher_labels import labelled_by_teacher
 from ..reporting.auto import AutoReport, choice_lines
 from ..reporting.charts import History
 from ..reporting.divergence import DivergenceMonitor
@@ -169,6 +168,7 @@ class Trainer:
         rows = self._run.splits.train
         if not -len(rows) <= index < len(rows):
             raise InputError(f"There is no training row {index}. Give a number from 0 to {len(rows) - 1}.")
+        rows = rows if rows[index].conversation.is_answered else self._run.given_splits.train
         return RenderedRow(rows[index], self._run.spec.example_builder)
 
     def train(self) -> TrainResult:
@@ -180,8 +180,10 @@ class Trainer:
             long_work(self.config),
             macos.gpu_failures_explained(training=True),
         ):
-            if self._run.teacher and not finished and not self._ask_teacher(self._run.teacher, began):
-                return TrainResult(folder, "paused", 0, None, None)
+            if self._run.teacher and not finished:
+                if not self._ask_teacher(self._run.teacher, earlier, began):
+                    return TrainResult(folder, "paused", 0, None, None)
+                earlier = self._run.folder.record or earlier
             if self._candidates:
                 earlier = self._choose(self._candidates, earlier)
             run = _with_time_left(self._run, began) if self.config.auto or self._run.teacher else self._run
@@ -193,7 +195,7 @@ class Trainer:
                 self._store_baseline()
                 scores = self._complete_report(is_new=not finished)
                 self._note_scores(scores.headline() if scores else {})
-                if (own := Round.at(folder)) and own.previous:
+                if (own := Round.at(folder)) and own.previous and (run.has_references or not run.teacher):
                     self._adopt_result(is_in_memory=False)  # so that only one model is in memory at a time
                     comparison = compared_with_previous(own, own.previous, self.data, self.config)
                 self._note_scores({"against_previous": comparison.verdict_on_update} if comparison else {})
@@ -234,13 +236,14 @@ class Trainer:
             raise InputError("This Trainer has no tuned model yet. Call train() first; a finished run is only loaded.")
         constraint = OutputConstraint.asked_for(json_schema, choices, unconstrained)
         options = EvalOptions(max_rows, max_tokens, metrics or {}, constraint)
-        model, config, splits = loaded_of(self.model), self.config, (self._run.teacher or self._run).splits
+        model, config, splits = loaded_of(self.model), self.config, self._run.given_splits
         if data is None:
             config = replace(config, include_trained=include_trained or config.include_trained)
             caveats = selection_caveat(splits.data.examples, splits.validation)
             caveats += chosen_caveat(model.spec)
-            labelled = labelled_by_teacher(self.output_path, splits.validation, model.spec.example_builder)
-            rows = HeldOut(splits.validation, splits.files, config, caveats, list(labelled.values()))
+            rows = with_teachers_answers(
+                HeldOut(splits.validation, splits.files, config, caveats), model.spec, self.output_path
+            )
         else:
             config = replace(config, split=None, include_trained=include_trained)  # that split is the one to train on
             rows = held_out(model.spec, data, changed_settings(config))
@@ -252,20 +255,20 @@ class Trainer:
         self._report = ReportWriter(self.output_path, run.spec.pretrained.image_processor, run.rollouts)
         vars(self).pop("_summary", None)
 
-    def _ask_teacher(self, teacher: TeacherPlan, began: float) -> bool:
+    def _ask_teacher(self, teacher: TeacherPlan, earlier: RunRecord | None, began: float) -> bool:
         """Has the teacher answer, and builds the run again on its answers. Returns False if the time ran out first."""
-        run, minutes = self._run, self.config.max_minutes or math.inf
-        if teacher.missing():
-            self._model = None  # so that the two are not in memory together
-            if self.is_leader:
-                say(self._summary.text(color=sys.stderr.isatty()))
-        elif run.group.size == 1:
+        run, deadline = self._run, began + 60 * (self.config.max_minutes or math.inf)
+        if not teacher.missing() and run.group.size == 1:  # ranks may have different stores, and go by the leader's
             return True
-        if not ask_teacher(teacher, run.folder.path, run.group, deadline=began + 60 * minutes):
-            return False
-        with without_warnings():
-            self._use(replace(self._build(self._given), folder=run.folder))
-        self._model = None  # whose metadata came from the stand-ins
+        self._model = None  # so that the two are not in memory together
+        if self.is_leader and teacher.missing():
+            say(self._summary.text(color=sys.stderr.isatty()))
+        with lifecycle.begun(run, earlier, self._summary.to_dict()):
+            if not ask_teacher(teacher, run.folder.path, run.group, deadline):
+                run.folder.note(status="paused")
+                return False
+            with without_warnings():
+                self._use(replace(self._build(self._given), folder=run.folder))
         self._candidates = self._candidates and Candidates(self._build, self._given, self._run)
         return True
 
@@ -322,8 +325,7 @@ class Trainer:
                 probe.save(self.output_path)
 
     def _complete_report(self, is_new: bool) -> Evaluation | None:
-        rows = [example.conversation for example in self._run.splits.validation]
-        has_answers = any(self._run.teacher or (row.is_answered and not row.is_unchecked) for row in rows)
+        has_answers = self._run.has_references or (self._run.targets and self._run.targets.whole_answers)
         can_score = self.config.report_rows and has_answers and not self._run.loss.objective.trains_reward_model
         return self._report.complete(
             partial(self.evaluate, max_rows=self.config.report_rows) if can_score else None, is_new

@@ -80,8 +80,26 @@ def held_out(spec: ModelSpec, data: Any, settings: Mapping[str, Any], validation
         )
     if len(rows) < had:
         caveats.append(f"The run held out {counted(had, 'row')}, of which {len(rows):,} can be scored now.")
-    labelled = labelled_by_teacher(folder, rows, spec.example_builder)
-    return HeldOut(rows, [*splits.files, *_image_files(splits.train)], config, caveats, list(labelled.values()))
+    return with_teachers_answers(
+        HeldOut(rows, [*splits.files, *_image_files(splits.train)], config, caveats), spec, folder
+    )
+
+
+def with_teachers_answers(rows: HeldOut, spec: ModelSpec, folder: Path) -> HeldOut:
+    """Adds the answers that the teacher of the run in `folder` gave to its own held-out rows, if it had a teacher."""
+    if not (spec.metadata.objective.needs_teacher and rows.examples):
+        return rows
+    labelled = list(labelled_by_teacher(folder, rows.examples, spec.example_builder).values())
+    if not (lacking := len(rows.examples) - len(labelled)):
+        return replace(rows, teacher_labelled=labelled)
+    caveat = (
+        f"No agreement is taken on {lacking:,} of {counted(len(rows.examples), 'held-out row')}, for which "
+        f"{folder / TEACHER_FILE} has no whole answer of the teacher. Train with a higher --max-completion-length if it "
+        "cut them short."
+    )
+    if not (labelled or any(example.conversation.is_answered for example in rows.examples)):
+        raise InputError(f"{caveat} For accuracy, give `evaluate` --data that has answers.")
+    return replace(rows, teacher_labelled=labelled, caveats=[*rows.caveats, caveat])
 
 
 def chosen_caveat(spec: ModelSpec) -> list[str]:

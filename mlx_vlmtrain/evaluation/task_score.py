@@ -44,9 +44,17 @@ def can_score(examples: Sequence[Example]) -> bool:
 class TaskScorer:
     """Scores each row by the metric that suits its own answer, so that a mix of tasks has one score too."""
 
-    def __init__(self, examples: Sequence[Example], builder: ExampleBuilder, max_memory_gb: float | None) -> None:
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        builder: ExampleBuilder,
+        max_memory_gb: float | None,
+        constraint: OutputConstraint | None = None,
+    ) -> None:
         self.examples, self.groups = examples, linked([files_of(example) for example in examples])
-        self._generator = Generator(builder, OutputConstraint(), room_for_answers(examples), max_memory_gb)
+        self._generator = Generator(
+            builder, constraint or OutputConstraint(), room_for_answers(examples), max_memory_gb
+        )
         self.questions = [question_of(example, self._generator) for example in examples]
         self._open_store: OpenStore = in_memory
 

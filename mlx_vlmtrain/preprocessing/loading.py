@@ -15,7 +15,7 @@ import xxhash
 
 from ..adapters.adapter_file import AdapterMetadata
 from ..config import TrainConfig, cache_folder, has_own_rewards, rewards_need_answers
-from ..data.conversation import BadRow
+from ..data.conversation import NO_ANSWER, BadRow, Conversation
 from ..data.example import Example
 from ..data.example_builder import ExampleBuilder
 from ..errors import DoubtError, InputError
@@ -84,13 +84,15 @@ class RunData:
 
     def read(self, options: ReadOptions, config: TrainConfig) -> tuple[list[Source], Source | None]:
         """Returns each source, and the validation data that they have in common."""
-        key = options, config.val_data
+        key = options, config.val_data, bool(config.teacher)
         for earlier, reading in self._readings:
             if earlier == key:
                 return reading
         given, val_data = as_sources(self.data), config.val_data if self.val_data is None else self.val_data
         sources = [read_source(item, name, options, len(given) > 1) for item, name in zip(given, source_names(given))]
         common = None if val_data is None else read(val_data, replace(options, split=None), validation=True)
+        if config.teacher:
+            sources = [_for_teacher(source, bool(item.val_data)) for item, source in zip(given, sources)]
         self._readings.append((key, (sources, common)))
         return sources, common
 
@@ -254,6 +256,21 @@ def read_source(given: DataSource, name: str, options: ReadOptions, is_mixed: bo
         if is_mixed:
             _name_places(part, name)
     return source
+
+
+def _for_teacher(source: Source, keeps_validation: bool = False) -> Source:
+    """Takes away the answers that a teacher is to give instead: a model's guesses, or all with `--ignore answers`."""
+    ignores_all = source.unused_inputs.is_ignored("answers")
+
+    def asked(row: Conversation) -> Conversation:
+        if not (ignores_all or row.is_unchecked):
+            return row
+        annotation = None if row.answer_is_boxes else row.annotation
+        return replace(row, turns=(*row.turns[:-1], NO_ANSWER), other_answers=(), annotation=annotation)
+
+    validation = source.validation if keeps_validation or not source.validation else _for_teacher(source.validation)
+    rows, is_classes = list(map(asked, source.rows)), source.is_classes and not ignores_all
+    return replace(source, rows=rows, is_classes=is_classes, validation=validation)
 
 
 def _name_places(source: Source, name: str) -> None:

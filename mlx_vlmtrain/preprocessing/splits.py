@@ -78,7 +78,8 @@ def divide(data: LoadedData, config: TrainConfig, earlier: TrainedOn) -> Splits:
 
     `earlier` is what the starting adapter trained on, which counts as training too.
     """
-    left_out, notes = guesses_left_out(data, config.unchecked)
+    unchecked = config.unchecked or ("train" if config.teacher else None)  # a teacher answers in place of a guess
+    left_out, notes = guesses_left_out(data, unchecked)
     known = TrainedOn() if config.include_trained else earlier
     held = _held_out(data, left_out, config, known, notes)
     splits = assembled(data, held, left_out, earlier)

@@ -18,6 +18,7 @@ from .rendering import aligned, fragment, save_lines
 from .verdict import BASELINE_LABELS, Verdict, agreement_finding, agreement_of
 
 FIELDS_SHOWN, CLASSES_SHOWN = 12, 30
+_AS_AGREEMENT = {"field_accuracy": "field_agreement", "empty_accuracy": "empty_agreement", "accuracy": "agreement"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +56,7 @@ class Evaluation(Scores):
 
     def to_dict(self) -> dict[str, Any]:
         if self.is_agreement:
-            return {"agreement": super().to_dict()}
+            return {"agreement": _as_agreement(super().to_dict())}
         return super().to_dict() | (self.agreement.to_dict() if self.agreement else {})
 
     @property
@@ -75,7 +76,7 @@ class Evaluation(Scores):
 
         lines = [
             (
-                name.replace("accuracy", "agreement") if self.is_agreement else name,
+                _AS_AGREEMENT.get(name, name) if self.is_agreement else name,
                 [cell(scores.get(name), scores.get("intervals", {}).get(name)) for scores in variants],
             )
             for name in self.tuned["intervals"]
@@ -137,8 +138,10 @@ class Evaluation(Scores):
     @checked_call
     def save_predictions(self, path: StrPath) -> None:
         """Writes every row's answers and scores, as JSONL."""
-        marks = {"model_labelled": True} if self.is_agreement else {}
-        save_lines(path, self._inputs, (prediction.to_dict() | marks for prediction in self.predictions))
+        lines = (prediction.to_dict() for prediction in self.predictions)
+        if self.is_agreement:
+            lines = (line | {"scores": _as_agreement(line["scores"]), "model_labelled": True} for line in lines)
+        save_lines(path, self._inputs, lines)
 
     def __repr__(self) -> str:
         title = "agreement on " * self.is_agreement + f"{counted(len(self.predictions), 'row')}, 95% intervals"
@@ -159,6 +162,16 @@ class Evaluation(Scores):
 
     def _repr_html_(self) -> str:
         return fragment("scores.jinja", "evaluation_cell", self, self._image_processor)
+
+
+def _as_agreement(scores: Any) -> Any:
+    """Renames the scores that are called an accuracy. The names of a user's fields and classes stay."""
+    if isinstance(scores, list):
+        return list(map(_as_agreement, scores))
+    if not isinstance(scores, dict):
+        return scores
+    users = ("fields", "field_intervals", "per_class", "confusion")
+    return {_AS_AGREEMENT.get(name, name): own if name in users else _as_agreement(own) for name, own in scores.items()}
 
 
 def _rounded_down(confidence: float) -> str:

@@ -20,9 +20,9 @@ def teacher_facts(plan: TeacherPlan) -> dict[str, Any]:
         "unanswered": sum(plan.answer_to(request) is None for request in plan.requests.values()),
         "peak_memory_gb": plan.peak / GB,
         "own_answers": sum(example.conversation.is_answered for example in plan.splits.train),
-        "is_text": bool(plan.unlike),
+        "is_text": bool(plan.mismatch),
         "beta": plan.config.beta,
-        "lmbda": 0 if plan.unlike else plan.config.lmbda,
+        "lmbda": 0 if plan.mismatch else plan.config.lmbda,
     }
 
 
@@ -48,10 +48,10 @@ def teacher_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def teacher_warnings(plan: TeacherPlan) -> list[str]:
-    if not plan.unlike:
+    if not plan.mismatch:
         return []
     idle = " --beta and --lmbda then have no effect." * bool(plan.config.beta or plan.config.lmbda)
     return [
-        f"The student learns from the teacher's text alone, without its probabilities, since {plan.unlike}.{idle} A "
+        f"The student learns from the teacher's text alone, without its probabilities, since {plan.mismatch}.{idle} A "
         "teacher of the student's own family can give both."
     ]

@@ -18,6 +18,7 @@ from ..preprocessing.digests import data_digest
 from ..preprocessing.splits import Splits
 
 DEFAULT_PARENT = Path("runs")
+TEACHER = "teacher model"  # a key of a distilled run's identity
 # Every identity has these. Any other setting is there only if it is used, so that a new one changes no old identity.
 _ALWAYS_LISTED = (
     *("val_fraction", "columns", "prompt", "system", "box_format", "box_frame", "subset", "split", "max_seq_length"),
@@ -33,6 +34,15 @@ def data_identity(splits: Splits, config: TrainConfig) -> dict[str, str]:
         "training data": data_digest(splits.train, config),
         "validation data": data_digest(splits.validation, config),
     }
+
+
+def teacher_digest(spec: ModelSpec) -> str:
+    """Tells a teacher from any other, wherever its files lie."""
+    pretrained, metadata, adapter = spec.pretrained, spec.metadata, spec.adapter
+    scale = adapter and (adapter.config.get("lora_parameters"), adapter.config.get("lora_alpha"))
+    tuning = adapter and (sample_digest([adapter.weights_file]), scale, adapter.qat and adapter.qat.bits)
+    base = pretrained.weights_digest, pretrained.raw_config, pretrained.image_settings.values
+    return digest_values(base, tuning, metadata.quantization_bits, metadata.dtype)
 
 
 def start_identity(spec: ModelSpec, config: TrainConfig) -> dict[str, Any]:

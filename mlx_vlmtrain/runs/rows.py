@@ -17,7 +17,7 @@ from ..preprocessing.splits import Splits, assembled, divide
 from ..preprocessing.trained_on import TrainedOn, read_trained_on
 from ..system.files import RECORD_FILE
 from .adapters import open_adapter, run_of
-from .identity import DEFAULT_PARENT, data_identity, differences, start_identity
+from .identity import DEFAULT_PARENT, TEACHER, data_identity, differences, start_identity, teacher_digest
 from .record import RunRecord, read_record
 from .rounds import Round
 
@@ -65,7 +65,8 @@ def split_for_run(
 
     It also returns the stored runs that have this start and this split, one of which may be the run itself.
     """
-    begun = list(_begun(spec, config))
+    taught_by = teacher and teacher_digest(teacher)
+    begun = [run for run in _begun(spec, config) if (run.record.identity or {}).get(TEACHER) == taught_by]
     restore_template_day([record.summary for _, record in begun], spec.example_builder.renderer)
     try:
         data, doubt = load(), None

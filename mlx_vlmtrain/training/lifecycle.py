@@ -156,8 +156,9 @@ def source_and_learner(run: Run, model: LoadedModel) -> tuple[BatchSource, Learn
     answers = partial(lasting_store, model, config)
     data = replace(run.data, scorer=run.data.scorer and run.data.scorer.storing(answers))
     reference = run.reference and replace(run.reference, open_store=answers)
-    source = partial(OnPolicySource, run.on_policy) if run.on_policy else DatasetSource
-    return source(data, reference, probe_writer, learner, run.group, config), learner
+    if run.on_policy:
+        return OnPolicySource(run.on_policy, data, probe_writer, learner, run.group), learner
+    return DatasetSource(data, reference, probe_writer, learner, run.group, config), learner
 
 
 def _loop_and_save(
@@ -216,6 +217,26 @@ def _resume(
             (folder.path / REPORT_FILE).unlink(missing_ok=True)  # that of a pause is now out of date
     leaders_progress = Progress(**group.gather(asdict(state.progress), START_PATIENCE)[0])
     restore(leaders_progress, group.leaders_tensors(learner.state() | source.state()))
+
+
+@contextmanager
+def begun(run: Run, earlier: RunRecord | None, summary: dict[str, Any]) -> Iterator[None]:
+    """Records a run before work that precedes its loop, and a failure of that work, so that a rerun continues it."""
+    folder = run.folder
+    if run.group.is_leader:
+        with folder.writing():
+            folder.sweep()
+            if earlier is None:
+                folder.clear()
+            folder.write(
+                replace(earlier, status="running", error=None) if earlier else continued(run.record, None, summary)
+            )
+            run.splits.trained_on.save(folder.path)
+    try:
+        yield
+    except BaseException as error:
+        folder.note_failure(*outcome_of(error))
+        raise
 
 
 def continued(record: RunRecord, earlier: RunRecord | None, summary: dict[str, Any]) -> RunRecord:

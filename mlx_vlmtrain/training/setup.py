@@ -18,6 +18,7 @@ from ..data.example import Example
 from ..errors import InputError
 from ..evaluation.linear_probe import are_classes, obstacle_to_probe
 from ..evaluation.task_score import TaskScorer, can_score
+from ..inference.constraints import OutputConstraint
 from ..ingest import Used
 from ..loader import ModelSpec, build_lazy, describe
 from ..memory.footprint import Footprint
@@ -90,6 +91,17 @@ class Run:
     def teacher(self) -> TeacherPlan | None:
         return self.targets.plan if self.targets else None
 
+    @property
+    def given_splits(self) -> Splits:
+        """Is the rows as the data has them, without any teacher's answers."""
+        return self.teacher.splits if self.teacher else self.splits
+
+    @property
+    def has_references(self) -> bool:
+        """Tells whether some held-out row has an answer that a person gave or checked."""
+        rows = (example.conversation for example in self.given_splits.validation)
+        return any(row.is_answered and not row.is_unchecked for row in rows)
+
     def peak(self) -> tuple[int, int]:
         """Returns the bytes at the predicted peak, and the most micro-batches in an update."""
         data, memory = self.data, self.memory
@@ -160,7 +172,7 @@ def build_run(
     teaching = TeacherPlan(teacher, spec, splits, config) if teacher else None
     targets = Targets(teaching) if teaching else None
     if teaching and targets:
-        inputs["teacher model"], splits = teaching.identity(), targets.splits
+        inputs, splits = inputs | teaching.identity(), targets.splits
         is_scored = bool(teaching.splits.validation and str(teaching.constraint))
     spec = _with_metadata_of(splits, spec, config, objective, trained_prompt, teaching)
     if config.probe and (reason := obstacle_to_writing(spec, splits, objective)):
@@ -183,7 +195,7 @@ def build_run(
         assert isinstance(objective, PolicyGradientObjective), "Subclass PolicyGradientObjective to get rollouts."
         rollouts = RolloutPlan(config, objective, spec, network, examples, reward_model, data.sampler, data.steps)
         memory = rollouts.memory
-    elif targets and config.lmbda and not targets.plan.unlike:
+    elif targets and config.lmbda and not targets.plan.mismatch:
         on_policy = OnPolicyPlan(targets, objective, network, data.train, data.validation, data.sampler.batch_size)
         memory = on_policy.memory
     else:
@@ -339,7 +351,9 @@ def _training_data(
     scorer = None
     if validation and objective.is_supervised and config.metric_for_best_model == "score":
         scored = validation[:: math.ceil(len(validation) / MOST_VALIDATED)]
-        scorer = TaskScorer(scored, spec.example_builder, config.max_memory_gb)
+        # A teacher's answers kept to their form, so a fair agreement keeps the student's to it too.
+        form = OutputConstraint(spec.metadata.schema, tuple(spec.metadata.choices)) if objective.needs_teacher else None
+        scorer = TaskScorer(scored, spec.example_builder, config.max_memory_gb, form)
     return TrainingData(train, validation, sampler, steps, steps_per_eval, sources, scorer)
 
 

@@ -6,7 +6,6 @@ the loss compares the two models' own distributions along them.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,10 @@ from ...memory.planning import MemoryPlan, largest_rows
 from ...models.network import Network
 from ...objectives.base import Datum, Objective
 from ...system.signals import stoppable
-from ..batch_source import DatasetSource, GlobalBatch
+from ..batch_source import DatasetSource, GlobalBatch, TrainingData
+from ..distributed import ProcessGroup
+from ..learner import Learner
+from ..probe import ProbeWriter
 from .scoring import teacher_outputs
 from .targets import Targets
 
@@ -85,19 +87,26 @@ class OnPolicyPlan:
 class OnPolicySource(DatasetSource):
     """Makes --lmbda of the batches from samples. A rank samples, and trains on, its own share of the rows."""
 
-    def __init__(self, plan: OnPolicyPlan, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._plan, self._teaching, self._engine = plan, plan.targets.plan, self._learner.engine
+    def __init__(
+        self,
+        plan: OnPolicyPlan,
+        data: TrainingData,
+        probe_writer: ProbeWriter | None,
+        learner: Learner,
+        group: ProcessGroup,
+    ) -> None:
+        super().__init__(data, None, probe_writer, learner, group, plan.targets.plan.config)
+        self._plan, self._teaching, self._engine = plan, plan.targets.plan, learner.engine
         teacher = load_model(self._teaching.teacher.spec).engine if plan.keeps_teacher else None
         self._teacher = teacher and teacher.for_inference(self._engine.store)
 
     def batch(self, step: int) -> GlobalBatch:
         batch, random = super().batch(step), np.random.default_rng([self._config.seed, step])
         # Where a row is learned as text, as a box in other pixels is, the teacher could not judge a sample either.
-        if random.random() >= self._config.lmbda or not all(
-            row.teacher_logprobs for row in batch.examples if self._teacher
-        ):
+        can_judge = not self._teacher or all(row.teacher_logprobs for row in batch.examples)
+        if random.random() >= self._config.lmbda or not can_judge:
             return replace(batch, metrics=batch.metrics | {"on_policy": 0})
+
         # A sample's random numbers depend on its place in the update, and so not on the rank that draws it.
         seeds, share = random.integers(2**63, size=len(batch.datums)).tolist(), self._group.share_of(batch.examples)
         datums, sample = [batch.datums[place] for place in share], self._written if self._teacher else self._chosen
@@ -105,11 +114,11 @@ class OnPolicySource(DatasetSource):
             self._engine.hold([image for datum in datums for image in datum.example.images])
             datums = sample(datums, [seeds[place] for place in share]) if datums else []
         self._group.stop_if_requested()
+
         own = [sum(datum.example.targets for datum in datums), sum(datum.example.length for datum in datums)]
         tokens, input_tokens = map(int, self._group.sum_values(own))
-        return GlobalBatch(
-            batch.examples, datums, {"tokens": tokens, "input_tokens": input_tokens, "on_policy": 1}, tokens
-        )
+        metrics = {"tokens": tokens, "input_tokens": input_tokens, "on_policy": 1}
+        return GlobalBatch(batch.examples, datums, metrics, count=tokens)
 
     def close(self) -> None:
         self._teacher = None
@@ -118,26 +127,19 @@ class OnPolicySource(DatasetSource):
     def _written(self, datums: Sequence[Datum], seeds: Sequence[int]) -> list[Datum]:
         """Samples an answer to each row, and runs the teacher along it."""
         assert self._teacher
-        student, teacher, rows = self._plan.student, self._teaching.teacher, [datum.example for datum in datums]
-        questions, logits = list(map(question_of, rows)), student.example_builder.capacity.vocabulary
-        allowed = student.example_builder.renderer.sampled_tokens(logits)
+        student, teacher = self._plan.student, self._teaching.teacher
+        questions = [question_of(datum.example) for datum in datums]
+        allowed = student.example_builder.renderer.sampled_tokens(student.example_builder.capacity.vocabulary)
         allowed[teacher.builder.capacity.vocabulary :] = False
-        answers = [
-            done.tokens for done in sorted(student.completions(self._engine, questions, seeds=seeds, allowed=allowed))
-        ]
-        asked = [teacher.question(row, student.thinks(question.prompt)) for row, question in zip(rows, questions)]
-        ours, theirs = (
-            [
-                Example(row.conversation, (question.prompt.continued(tokens),))
-                for row, question, tokens in zip(rows, side, answers)
-            ]
-            for side in (questions, asked)
-        )
-        outputs = teacher_outputs(self._teacher, self._teaching.generator, theirs)
-        return [
-            datum._replace(example=row, teacher_output=output)
-            for datum, row, output in zip(datums, ours, outputs, strict=True)
-        ]
+        samples = sorted(student.completions(self._engine, questions, seeds=seeds, allowed=allowed))
+
+        ours, theirs = [], []  # the same answers, after each model's own prompt
+        for datum, question, sample in zip(datums, questions, samples, strict=True):
+            row, asked = datum.example.conversation, teacher.question(datum.example, student.thinks(question.prompt))
+            ours.append(Example(row, (question.prompt.continued(sample.tokens),)))
+            theirs.append(Example(row, (asked.prompt.continued(sample.tokens),)))
+        outputs = list(teacher_outputs(self._teacher, self._teaching.generator, theirs))
+        return [Datum(row, datum.seed, teacher_output=output) for datum, row, output in zip(datums, ours, outputs)]
 
     def _chosen(self, datums: Sequence[Datum], seeds: Sequence[int]) -> list[Datum]:
         """Samples a choice for each row. One whose own answer overruled the teacher's keeps that."""
@@ -145,14 +147,11 @@ class OnPolicySource(DatasetSource):
         each = list(student.choice_probabilities(self._engine, [question_of(datum.example) for datum in datums]))
         for datum, probabilities, seed in zip(datums, each, seeds):
             row = datum.example
-            answer = teaching.answer_to(teaching.request(row.with_views([None] * len(row.images))))
-            assert answer and answer.choices
-            choice = student.decoding.choice(probabilities, seed)
-            sampled.append(
-                datum._replace(example=self._plan.targets.with_choice(row, choice, answer.choices))
-                if row.teacher_logprobs
-                else datum
-            )
+            if row.teacher_logprobs:
+                answer = teaching.answer_to(teaching.request(row.with_views([None] * len(row.images))))
+                assert answer and answer.choices
+                row = self._plan.targets.with_choice(row, student.decoding.choice(probabilities, seed), answer.choices)
+            sampled.append(Datum(row, datum.seed))
         return sampled
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import mlx.core as mx
 from jsonschema import Draft202012Validator
 
 from ...config import TrainConfig, cache_folder
@@ -16,11 +17,12 @@ from ...errors import InputError
 from ...inference.constraints import OutputConstraint
 from ...inference.generator import Generator, Question
 from ...inference.planning import InferencePlan
+from ...ingest.columns import listed
 from ...loader import ModelSpec
 from ...memory.footprint import Footprint
 from ...memory.planning import largest_rows
 from ...preprocessing.splits import Splits
-from ...runs.identity import digest_values
+from ...runs.identity import TEACHER, digest_values
 from ...system.journal import Journal
 from .store import TeacherAnswer, read_store, store_file
 from .teacher import Teacher
@@ -44,11 +46,12 @@ class TeacherPlan:
     def __init__(self, teacher: Teacher, student: ModelSpec, splits: Splits, config: TrainConfig) -> None:
         self.teacher, self.student, self.splits, self.config = teacher, student, splits, config
         self.constraint = _constraint(teacher, splits, config)
+        _require_choices_for_folders(self.constraint, splits)
         self.generator = Generator(teacher.builder, self.constraint, config.max_completion_length, config.max_memory_gb)
         self.thinks = teacher.thinks and not self.constraint.choices
         self.store_name = digest_values(teacher.digest, json.dumps(self.constraint.schema), self.constraint.choices)
         any_answer = Turn("assistant", ("Yes.",), reasoning="So it is." if self.thinks else "")
-        self.unlike = teacher.unlike(student, splits.train[0], any_answer)  # if so, only its text is learned
+        self.mismatch = teacher.mismatch(student, splits.train[0], any_answer)  # if so, only its text is learned
 
         self.requests: dict[Example, Request] = {}
         for example in splits.train:
@@ -57,7 +60,7 @@ class TeacherPlan:
                 continue
             _require_within(self.constraint, example)
             _require_room(example, student.example_builder.max_seq_length)
-            if not self.unlike:
+            if not self.mismatch:
                 self.requests[example] = self.request(example, is_scored=not self.constraint.choices)
         self.requests |= {example: self.request(example) for example in splits.validation}
 
@@ -87,10 +90,11 @@ class TeacherPlan:
             if entry := journal.get(request.key):
                 self.teacher.answers[request.key] = TeacherAnswer.of_entry(entry)
 
-    def identity(self) -> str:
+    def identity(self) -> dict[str, str]:
         """Returns what tells this run from one with another teacher, or with one that is asked otherwise."""
-        spec = self.teacher.spec
-        return digest_values(self.store_name, spec.max_image_tokens, spec.metadata.usual_system, self.thinks)
+        spec, form = self.teacher.spec, (json.dumps(self.constraint.schema), self.constraint.choices, self.thinks)
+        task = digest_values(form, spec.max_image_tokens, spec.metadata.usual_system)
+        return {TEACHER: self.teacher.digest, "teacher's choices, schema, picture size or thinking": task}
 
     def request(self, example: Example, is_scored: bool = False) -> Request:
         """Asks for an answer to the row or, if it `is_scored`, for the probabilities along its own."""
@@ -105,7 +109,8 @@ class TeacherPlan:
             return 0
         network, generator, choices = self.teacher.network, self.generator, bool(self.constraint.choices)
         footprint, context = Footprint(network), self.teacher.builder.capacity.context
-        plan = InferencePlan(network, context, footprint.weights, self.config.max_memory_gb, shares_prompts=choices)
+        held = footprint.weights + mx.get_active_memory()  # such as a student that the user has loaded
+        plan = InferencePlan(network, context, held, self.config.max_memory_gb, shares_prompts=choices)
         longest = max((request.question for request in requests), key=lambda question: question.prompt.length)
         scored = (
             [generator.with_each_choice(longest)] if choices else [scored_example(own) for own in requests if own.given]
@@ -138,6 +143,17 @@ def _constraint(teacher: Teacher, splits: Splits, config: TrainConfig) -> Output
         return OutputConstraint.of(config.json_schema, config.choices or None, config.thinking)
     rows = (example.conversation for example in (*splits.train, *splits.validation))
     return OutputConstraint.remembered(teacher.spec.metadata, rows)
+
+
+def _require_choices_for_folders(constraint: OutputConstraint, splits: Splits) -> None:
+    """Refuses subfolders whose names may be classes, or may as well be years or places."""
+    for part in (part for part in splits.parts if part.is_classes):
+        names = {name for row in part.train.rows for name in splits.train[row].conversation.labels}
+        if strange := sorted(names.difference(constraint.choices)):
+            raise InputError(
+                f"{part.name} has the subfolders {listed(strange[:5])}, whose names would be taken for answers. If they "
+                "are, give every class as --choices. If the pictures have no labels, give --ignore answers."
+            )
 
 
 def _require_room(example: Example, max_seq_length: int) -> None:
@@ -176,7 +192,7 @@ def _require_within(constraint: OutputConstraint, example: Example) -> None:
     if constraint.choices and answer not in constraint.choices:
         raise InputError(
             f"{where} has the answer {answer[:60]!r}, which is not among the teacher's {constraint}. Correct it, or "
-            "give --choices that have it."
+            "give --choices that have it. To have the teacher answer every row, give --ignore answers."
         )
     if constraint.schema:
         try:

@@ -68,7 +68,7 @@ class Targets:
     def with_choice(self, example: Example, choice: int, logprobs: Sequence[float]) -> Example:
         """Returns the example with this choice as its answer. `logprobs` are the teacher's, of every choice."""
         row = with_label(example, Label(self.plan.constraint.choices[choice]), self._builder)
-        top = None if self.plan.unlike else along_choice(self._choice_tokens, np.array(logprobs), choice)
+        top = None if self.plan.mismatch else along_choice(self._choice_tokens, np.array(logprobs), choice)
         return replace(self._builder.with_row(example, row), teacher_logprobs=top)
 
     def _example(self, example: Example, is_held_out: bool) -> Example | None:
@@ -118,8 +118,8 @@ class Targets:
         if is_truncated:
             self._noted["truncated"].append(where)
         boxes, are_moved = self._boxes_in(text, example, request)
-        row = with_label(example, Label(text, reasoning if plan.thinks or not plan.unlike else "", boxes), builder)
-        if plan.unlike or are_moved or max(tokens) >= builder.capacity.vocabulary:
+        row = with_label(example, Label(text, reasoning if plan.thinks or not plan.mismatch else "", boxes), builder)
+        if plan.mismatch or are_moved or max(tokens) >= builder.capacity.vocabulary:
             (sequence,) = builder.with_row(example, row).sequences
             return Example(row, (sequence.prompt.continued(sequence.target_ids[:-1]) if is_truncated else sequence,))
         # The teacher's own tokens are the targets. Its text, tokenized again, might give others.

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from ...config import TrainConfig
@@ -12,9 +11,8 @@ from ...data.example_builder import ExampleBuilder
 from ...errors import InputError, RowError
 from ...inference.generator import Question
 from ...loader import ModelSpec, build_lazy, describe
-from ...models.tensors import sample_digest
 from ...runs.adapters import open_adapter, with_run_settings
-from ...runs.identity import digest_values
+from ...runs.identity import teacher_digest
 from ...system.files import CONFIG_FILE, RECORD_FILE
 from .store import TeacherAnswer
 
@@ -34,22 +32,15 @@ class Teacher:
             self.network = build_lazy(self.spec)  # with nothing evaluated, to count bytes and operations
         except InputError as error:
             cause = re.sub("--(max-image-tokens|quantization-bits)", r"--teacher-\1", str(error))
+            cause = re.sub("--(model|adapter-path)", "--teacher", cause)
             raise InputError(f"The teacher {self.name} cannot be used. {cause}") from None
+        self.digest = teacher_digest(self.spec)
         self.thinks = config.thinking or self.spec.metadata.answers_think
         self.answers: dict[str, TeacherAnswer] = {}  # by the key of a request
 
     @property
     def usual_question(self) -> str | None:
         return self.spec.metadata.prompt or self.spec.metadata.question
-
-    @cached_property
-    def digest(self) -> str:
-        """Tells it from other teachers, wherever its files lie."""
-        pretrained, metadata, adapter = self.spec.pretrained, self.spec.metadata, self.spec.adapter
-        scale = adapter and (adapter.config.get("lora_parameters"), adapter.config.get("lora_alpha"))
-        tuning = adapter and (sample_digest([adapter.weights_file]), scale, adapter.qat and adapter.qat.bits)
-        base = pretrained.weights_digest, pretrained.raw_config, pretrained.image_settings.values
-        return digest_values(base, tuning, metadata.quantization_bits, metadata.dtype)
 
     def shown(self, example: Example) -> Example:
         """Returns a student's row in the teacher's own template and picture size, with its usual system message."""
@@ -72,7 +63,7 @@ class Teacher:
         turns = shown.conversation.turns[:-1]
         return Question(row.where, turns, shown.images, self.builder.prompt(turns, shown.images, thinks))
 
-    def unlike(self, student: ModelSpec, example: Example, answer: Turn) -> str | None:
+    def mismatch(self, student: ModelSpec, example: Example, answer: Turn) -> str | None:
         """Returns why the teacher's probabilities say nothing about the student's tokens, if they do not.
 
         Two vocabularies of one size may number their tokens otherwise, and two of different sizes may only be padded.

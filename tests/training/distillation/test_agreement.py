@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 from support.colours import SHADES, shade_rows
-from support.ours import metrics, train
-from support.teaching import student
+from support.ours import metrics, train, write_rows
+from support.teaching import student, unlabelled
 
 from mlx_vlmtrain import InputError, Trainer, load
+from mlx_vlmtrain.training.distillation.targets import Targets
 
 TRAINING = {"iters": 30, "learning_rate": 1e-2, "report_rows": 12}
 
@@ -51,10 +52,43 @@ def test_with_no_labels_there_is_only_agreement(tiny, teacher, capsys):
     pictures(range(40, 44))
     update = Trainer.update("run", config={"iters": 1})
     assert update.check().teacher["unanswered"] == 4 and update.train().finished
+    assert "cannot be compared" not in capsys.readouterr().err
 
     Path("run/teacher_answers.json").write_text('{"format_version": 1, "answers": [3]}')
     with pytest.raises(InputError, match=r"teacher_answers\.json is damaged"):
         load(adapter_path="run").evaluate()
+
+
+def test_another_teacher_does_not_inherit_a_runs_split(tiny):
+    data = write_rows(shade_rows(range(20)))
+    train(tiny("qwen2_vl"), data, iters=1, output_path="teacher")
+    settings = {"val_fraction": None, "output_path": None, "choices": SHADES}
+    assert student(tiny("qwen2_vl"), tiny("qwen2_vl"), data, **settings).train().val_loss
+    assert not student(tiny("qwen2_vl"), "teacher", data, **settings).check().validation_rows
+
+
+def test_agreement_counts_the_answers_that_were_cut_short(tiny, monkeypatch, capsys):
+    models, held_out = (
+        (tiny("qwen2_vl"), tiny("qwen2_vl", seed=1)),
+        {"val_data": unlabelled(range(5, 8)), "report_rows": 3},
+    )
+    trainer = student(*models, unlabelled(range(2)), **held_out)
+    assert trainer.train().evaluation is None and "failed" not in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"No agreement is taken on 3 of 3 held-out rows.*max_completion_length"):
+        trainer.evaluate()
+    monkeypatch.setattr(Targets, "whole_answers", property(lambda own: own.splits.validation[:1]))
+    result = student(*models, unlabelled(range(2)), **held_out, output_path="some").train()
+    assert "No agreement is taken on 2 of 3" in str(result)
+
+
+def test_fields_are_called_agreement_in_files_too(tiny):
+    schema = {"type": "object", "properties": {"accuracy": {"enum": ["a", "b"]}}, "required": ["accuracy"]}
+    Path("schema.json").write_text(json.dumps(schema | {"additionalProperties": False}))
+    settings = {"val_data": unlabelled(range(5, 7)), "json_schema": "schema.json", "max_completion_length": 150}
+    result = student(tiny("qwen2_vl"), tiny("qwen2_vl"), unlabelled(range(2)), report_rows=2, **settings).train()
+    tuned = result.evaluation.to_dict()["agreement"]["tuned"]
+    assert tuned["field_agreement"] == result.val_agreement and list(tuned["fields"]) == ["accuracy"]
+    assert "_accuracy" not in json.dumps(tuned) + Path("run/predictions.jsonl").read_text() + str(result.evaluation)
 
 
 def test_accuracy_is_taken_on_a_persons_rows_alone(tiny, teacher):

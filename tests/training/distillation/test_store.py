@@ -10,7 +10,7 @@ import pytest
 from support.ours import adapter, assert_close, metrics
 from support.teaching import answers, distill, student, unlabelled, watch_requests
 
-from mlx_vlmtrain import Callback, InputError, loader
+from mlx_vlmtrain import Callback, InputError, Trainer, loader
 from mlx_vlmtrain.system.journal import Journal
 from mlx_vlmtrain.training.distillation.store import TeacherAnswer
 
@@ -96,10 +96,14 @@ def test_a_paused_run_samples_as_an_unbroken_one(models, on_cpu):
 
 
 def test_max_minutes_pauses_the_teacher(models, monkeypatch):
-    result = student(*models, unlabelled(range(3)), max_minutes=1e-9).train()
+    distill(*models, unlabelled(range(5, 6)))
+    result = student(*models, unlabelled(range(3)), max_minutes=1e-9, overwrite=True).train()
     assert not result.finished and "teacher's answers so far stored" in str(result)
+    assert json.loads(Path("run/run.json").read_text())["status"] == "paused"
     asked = watch_requests(monkeypatch)
     assert student(*models, unlabelled(range(3))).train().finished and list(map(len, asked)) == [2]
+    for _ in range(2):
+        assert Trainer.update("run", unlabelled(range(6, 9)), {"max_minutes": 1e-9}).train().output_path.name == "run-2"
 
 
 def test_the_limit_on_an_answer_changes_no_stored_token(models, monkeypatch):

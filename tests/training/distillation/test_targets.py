@@ -65,6 +65,27 @@ def test_a_persons_choice_overrules_the_teachers(models, capsys):
         student(*models, [rows[0] | {"answer": "pink"}], choices=CHOICES)
 
 
+def test_subfolders_are_answers_only_if_they_are_the_choices(models):
+    for number, own in enumerate(unlabelled(range(4))):
+        Path(f"trip/{2023 + number % 2}").mkdir(parents=True, exist_ok=True)
+        own["image"].save(f"trip/{2023 + number % 2}/{number}.png")
+    for settings in ({}, {"choices": CHOICES}):
+        with pytest.raises(InputError, match=r"subfolders '2023', '2024'.*ignore=\[.answers.\]"):
+            student(*models, "trip", prompt="Colour?", **settings)
+    assert student(*models, "trip", prompt="Year?", choices=["2023", "2024"]).check().teacher["own_answers"] == 4
+    trainer = student(*models, "trip", prompt="Colour?", choices=CHOICES, ignore=["answers"])
+    assert "(no answer)" in str(trainer.row(0)) and not trainer.check().warnings
+    assert trainer.train().finished and set(answers(trainer)) <= set(CHOICES)
+    assert trainer.model.evaluate([unlabelled([9])[0] | {"answer": "blue"}]).predictions[0].references == ("blue",)
+
+
+def test_the_teacher_answers_in_place_of_unchecked_guesses(models):
+    rows = write_rows([{"images": [own["image"]], "question": "Colour?"} for own in unlabelled(range(3))])
+    load(models[0]).predict(rows, "guesses.csv", choices=["one", "two"])
+    trainer = distill(*models, "guesses.csv", choices=CHOICES)
+    assert answers(trainer) == [own["answer"] for own in load(models[1]).predict(rows, choices=CHOICES)]
+
+
 @pytest.mark.parametrize("lmbda", [0, 1])
 def test_a_teachers_probabilities_keep_to_a_schema(models, lmbda):
     Path("schema.json").write_text(json.dumps(SCHEMA))
