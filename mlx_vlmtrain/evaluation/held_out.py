@@ -94,8 +94,8 @@ def with_teachers_answers(rows: HeldOut, spec: ModelSpec, folder: Path) -> HeldO
         return replace(rows, teacher_labelled=labelled)
     caveat = (
         f"No agreement is taken on {lacking:,} of {counted(len(rows.examples), 'held-out row')}, for which "
-        f"{folder / TEACHER_FILE} has no whole answer of the teacher. Train with a higher --max-completion-length if it "
-        "cut them short."
+        f"{folder / TEACHER_FILE} has no whole answer of the teacher. Train with a higher --max-completion-length if "
+        "it cut them short."
     )
     if not (labelled or any(example.conversation.is_answered for example in rows.examples)):
         raise InputError(f"{caveat} For accuracy, give `evaluate` --data that has answers.")

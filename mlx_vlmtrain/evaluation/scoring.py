@@ -231,8 +231,8 @@ def answered(examples: Sequence[Example]) -> list[Example]:
     if examples and not kept:
         raise InputError(
             "These rows have no answers to score against. A run's report has the reward, or the agreement with its "
-            "teacher, on those that it held out. To score, compare or audit, give --data that has answers, or name their "
-            "column with --columns answer=NAME."
+            "teacher, on those that it held out. To score, compare or audit, give --data that has answers, or name "
+            "their column with --columns answer=NAME."
         )
     if len(kept) < len(examples):
         warn(f"Left out {counted(len(examples) - len(kept), 'row')} with no answer to score against.")

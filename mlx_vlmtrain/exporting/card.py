@@ -15,12 +15,16 @@ from .format import ExportFormat
 from .probe import ExportResult
 
 _KINDS = {"lora": "LoRA", "dora": "DoRA", "full": "full tuning"}
+_DISTILLED = (
+    "Rows with no answer were model-labelled by the teacher, whose licence may apply too. A loss tells how far this "
+    "model is from the teacher, and not how often it is right."
+)
 
 
 def card(result: ExportResult, export: ExportFormat, tuning: Tuning, published_as: str | None = None) -> str:
     """Returns the model card. One that is published leaves out what comes from the user's rows or names their disk."""
     pretrained, files, is_private = export.pretrained, export.files, published_as is None
-    base = pretrained.name if is_private or pretrained.revision else pretrained.folder.name
+    base = pretrained.name if is_private else pretrained.public_name
     header: dict[str, Any] = {
         "library_name": export.library,
         "pipeline_tag": "image-text-to-text",
@@ -32,7 +36,7 @@ def card(result: ExportResult, export: ExportFormat, tuning: Tuning, published_a
     home, run = run_of(adapter) or (adapter, RunRecord("finished"))
     settings, summary = run.config, run.summary
     low_rank = f", rank {tuning.rank}, alpha {tuning.scale * tuning.rank:g}" if tuning.adapted else ""
-    qat = tuning.qat
+    qat, teacher = tuning.qat, summary.get("teacher", {}).get("name" if is_private else "public_name")
     facts = {
         "Base model": base + (f" at {pretrained.revision}" if pretrained.revision else ""),
         "Method": _KINDS[tuning.kind] + low_rank,
@@ -44,6 +48,7 @@ def card(result: ExportResult, export: ExportFormat, tuning: Tuning, published_a
         "Prompt": files.metadata.prompt or (files.metadata.question if is_private else None),
         "System message": (files.metadata.usual_system if is_private else files.metadata.system) or None,
         "Objective": settings.get("algorithm"),
+        "Teacher": teacher,
         "Data": summary.get("data") if is_private else None,
         "Training rows": summary.get("rows"),
         "Validation rows": summary.get("validation_rows"),
@@ -68,6 +73,7 @@ def card(result: ExportResult, export: ExportFormat, tuning: Tuning, published_a
         *(ollama if export.ollama_versions else ()),
         "## Training",
         "\n".join(["| | |", "|---|---|", *lines]),
+        *([_DISTILLED] if teacher else []),
         *([_code("sh", run.command)] if run.command and is_private else []),
         "## Export check",
         *filter(None, [result.remark]),

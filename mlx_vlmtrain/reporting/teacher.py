@@ -9,9 +9,11 @@ from ..training.distillation.plan import TeacherPlan
 
 
 def teacher_facts(plan: TeacherPlan) -> dict[str, Any]:
+    spec = plan.teacher.spec
     sizes = [image.geometry.tokens for own in plan.requests.values() for image in own.question.images]
     return {
         "name": plan.teacher.name,
+        "public_name": "a tuning of " * bool(spec.adapter) + spec.pretrained.public_name,
         "image_tokens": max(sizes, default=0),
         "constraint": str(plan.constraint),
         "has_choices": bool(plan.constraint.choices),

@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 from support.ours import train, write_rows
 from support.rows import picture, row
+from support.teaching import distill, unlabelled
 
 from mlx_vlmtrain import InputError, TrainingError, export_adapter
 
@@ -78,6 +79,16 @@ def test_it_is_private_and_holds_nothing_of_the_users(hub, tiny, tmp_path_factor
         assert name.endswith((".md", "config.json", "vlmtrain.json")) or content == (result.path / name).read_bytes()
     assert b"Be brief." in hub.files["Modelfile" if form == "gguf" else "chat_template.jinja"]
     assert "secret.jsonl" in (result.path / "README.md").read_text()
+
+
+def test_a_students_card_names_its_teacher_without_the_users_folders(hub, tiny):
+    Path("run").rename("secret-teacher")
+    distill(tiny("qwen2_vl"), "secret-teacher", unlabelled(range(2)))
+    result = export_adapter("run", "peft", "out", push_to_hub="me/tuned")
+    assert b"| Teacher | a tuning of qwen2_vl |" in hub.files["README.md"]
+    assert b"model-labelled" in hub.files["README.md"]
+    assert not any(b"secret" in content for content in hub.files.values())
+    assert "| Teacher | secret-teacher |" in (result.path / "README.md").read_text()
 
 
 def test_an_earlier_export_cannot_be_loaded_in_place_of_the_new_one(hub):

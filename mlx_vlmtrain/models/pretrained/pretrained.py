@@ -86,6 +86,11 @@ class Pretrained:
             )
 
     @property
+    def public_name(self) -> str:
+        """Is its id on the Hub, or its folder's name without the path."""
+        return self.name if self.revision else self.folder.name
+
+    @property
     def _indexed_weights(self) -> dict[str, str]:
         return self.optional_json(INDEX_FILE).get("weight_map", {})
 

@@ -151,8 +151,8 @@ def _require_choices_for_folders(constraint: OutputConstraint, splits: Splits) -
         names = {name for row in part.train.rows for name in splits.train[row].conversation.labels}
         if strange := sorted(names.difference(constraint.choices)):
             raise InputError(
-                f"{part.name} has the subfolders {listed(strange[:5])}, whose names would be taken for answers. If they "
-                "are, give every class as --choices. If the pictures have no labels, give --ignore answers."
+                f"{part.name} has the subfolders {listed(strange[:5])}, whose names would be taken for answers. If "
+                "they are, give every class as --choices. If the pictures have no labels, give --ignore answers."
             )
 
 
