@@ -53,6 +53,22 @@ class ModelSpec:
     seed: int = 0  # for adapters that are new
     trained_on: TrainedOn | None = None  # of a run in this process; a stored adapter's is in its folder
 
+    def __post_init__(self) -> None:
+        # Most of what QAT learns is which way each weight rounds, so a base that is rounded otherwise erases it.
+        if self.adapter and (recipe := self.adapter.qat) and recipe.base_bits != self.base_bits:
+            then, now = (f"in {bits} bits" if bits else "unquantized" for bits in (recipe.base_bits, self.base_bits))
+            raise InputError(
+                f"{self.adapter.folder} was trained with --qat on a base that was {then}, and here the base is {now}. "
+                "Its weights would round to other values, and the tuning would be lost. Leave out --model and "
+                "--quantization-bits. To save memory, export with --format mlx and load that."
+            )
+
+    @property
+    def base_bits(self) -> int | None:
+        """Is the bits of the base's weights, if its files are quantized or it is quantized as it loads."""
+        stored = self.pretrained.quantization()
+        return stored.bits if stored else self.metadata.quantization_bits
+
     @cached_property
     def example_builder(self) -> ExampleBuilder:
         metadata = self.metadata
@@ -142,12 +158,6 @@ def describe(
     )
     given = {name: value for name, value in settings.items() if value is not None}
     TrainConfig(**given)  # which checks their values
-    if adapter and adapter.qat and given.get("quantization_bits", saved.quantization_bits) != saved.quantization_bits:
-        raise InputError(
-            f"{adapter.folder} was trained with --qat, so it answers as its {adapter.qat.bits}-bit export does. "
-            "--quantization-bits would round the base a second time, before the merge. Drop it. To save memory, "
-            "export with --format mlx and load that."
-        )
     return ModelSpec(pretrained, replace(metadata, **given), adapter)
 
 
@@ -230,7 +240,8 @@ def _tune(network: Network, spec: ModelSpec) -> Tuning | None:
         apply_tuning(network, tuning, spec.seed)
     if tuning and tuning.qat:
         dtype = tuning.qat.dtype or spec.metadata.dtype or str(stored_dtype(pretrained)).rpartition(".")[2]
-        apply_qat(network, pretrained.family, recipe := replace(tuning.qat, dtype=dtype))
+        recipe = replace(tuning.qat, dtype=dtype, base_bits=spec.base_bits)
+        apply_qat(network, pretrained.family, recipe)
         return replace(tuning, qat=recipe)
     return tuning
 

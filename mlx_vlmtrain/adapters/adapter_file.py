@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -239,7 +240,10 @@ class AdapterFiles:
     def qat(self) -> QatRecipe | None:
         """Is the export that it was trained for, if it was trained with --qat."""
         recorded = self.config.get(RECORD_KEY, {}).get("qat")
-        known = (QatRecipe(bits, dtype=dtype) for bits in (4, 8) for dtype in DTYPES)
+        known = (
+            QatRecipe(bits, dtype=dtype, base_bits=base_bits)
+            for bits, dtype, base_bits in product((4, 8), DTYPES, (None, *range(1, 9)))
+        )
         recipe = next((own for own in known if asdict(own) == recorded), None)
         if recorded is not None and recipe is None:
             raise InputError(

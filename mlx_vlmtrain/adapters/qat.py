@@ -35,6 +35,7 @@ class QatRecipe:
     group_size: int = GROUP_SIZE
     mode: str = "affine"
     dtype: str | None = None  # of the export's floats and scales. It is None until the base's weights are read
+    base_bits: int | None = None  # of a quantized base, onto whose rounded weights the adapter is merged
 
     @property
     def quantization(self) -> Quantization:
@@ -90,8 +91,13 @@ class FakeQuantizer:
         # These are weak, or a full tuning's old weights would outlive each update.
         self._sources, self._scale = list(map(weakref.ref, _sources_of(layer))), getattr(layer, "scale", None)
 
+    def mark_stale(self) -> None:
+        self._sources = []
+
     def _is_current(self, layer: Layer) -> bool:
-        is_same = all(noted() is source for noted, source in zip(self._sources, _sources_of(layer)))
+        is_same = bool(self._sources) and all(
+            noted() is source for noted, source in zip(self._sources, _sources_of(layer))
+        )
         return self._weight is not None and is_same and self._scale == getattr(layer, "scale", None)
 
     def _weight_of(self, layer: Layer) -> Weight:

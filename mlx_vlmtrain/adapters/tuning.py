@@ -73,7 +73,9 @@ def extend_tuning(saved: Tuning, file: Path, config: TrainConfig, family: Family
     ]
     if top and lower:
         raise InputError(f"--num-layers is {len(top)}, but the adapter {file} also tunes {lower[0]}. Leave it out.")
-    asked = choose_tuning(replace(config, train_type=saved.kind), family, network)
+    if saved.qat and objective_named(config.algorithm).trains_reward_model:
+        raise InputError(f"The adapter {file} was trained with --qat, which a reward model cannot be. Leave it out.")
+    asked = choose_tuning(replace(config, train_type=saved.kind, qat=config.qat or bool(saved.qat)), family, network)
     added = [path for path in asked.adapted if config.target_modules or path.startswith("tower.")]
     adapted, whole = sorted({*saved.adapted, *added}), sorted({*saved.whole, *asked.whole})
     # What --qat has trained is the quantized merge, so a run that goes on from it has to go on from that.

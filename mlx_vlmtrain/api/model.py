@@ -9,6 +9,7 @@ from typing import Any, get_args
 import mlx.core as mx
 
 from ..adapters.adapter_file import ASKING_SETTINGS
+from ..adapters.qat import fake_quantized, quantizer_of
 from ..adapters.tuning import choose_tuning
 from ..arguments import checked_call, wrong_type
 from ..config import StrPath, TrainConfig, as_config, changed_settings
@@ -58,7 +59,11 @@ class Model:
 
     def _weights(self) -> LoadedModel:
         """Returns the loaded model. A lazy one is loaded for the caller, and is not kept."""
-        return self._model if isinstance(self._model, LoadedModel) else load_model(self._model)
+        model = self._model if isinstance(self._model, LoadedModel) else load_model(self._model)
+        if model.origin.stamp is None and model.spec.tuning and model.spec.tuning.qat:
+            for layer in fake_quantized(model.engine.network):  # an edit such as `x *= 0` leaves no other trace
+                quantizer_of(layer).mark_stale()
+        return model
 
     @property
     def adapter_path(self) -> Path | None:

@@ -42,6 +42,7 @@ def command(argv: Arguments) -> None:
     given = parser.parse_args(argv)
 
     from .. import load
+    from ..adapters.adapter_file import find_adapter
 
     settings = {name: getattr(given, name) for name in _SETTINGS if name in given}
     loading = {"dtype": given.dtype, "ignore": settings.get("ignore", ()), "lazy": True}
@@ -52,6 +53,7 @@ def command(argv: Arguments) -> None:
     options = {name: getattr(given, name) for name in asking}
     score: Callable[..., Any] = model.evaluate
     if given.against:
+        find_adapter(given.against, "--against")  # so that an error names this flag
         score = partial(model.compare, load(None, given.against, **loading))
     result = score(data_of(list(filter(None, given.data or ()))), settings, **options, predictions=predictions)
     kept = f"Every answer is in {Path(predictions).expanduser()}" if predictions else "--predictions keeps the answers."

@@ -44,7 +44,7 @@ class ExportFormat(ABC):
     def follow(self, recipe: QatRecipe) -> None:
         """Makes this the export of the quantized model that --qat trained, or refuses if it cannot be."""
         self.remark = (
-            f"It holds the {recipe.bits}-bit values that were trained, unpacked into {self.precision.name}. "
+            f"It holds the {recipe.bits}-bit values that were trained, unpacked and rounded to {self.precision.name}. "
             "Any other quantizer would round them again."
         )
 

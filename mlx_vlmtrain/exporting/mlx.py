@@ -66,7 +66,7 @@ class MlxFormat(ExportFormat):
         return partial(write_shards, folder, tensors, "mlx")
 
     def control_logits(self, tuning: Tuning, probe: Example) -> np.ndarray | None:
-        if self._quantization is None or tuning.qat:  # under QAT, the rounding is part of what was trained
+        if self._quantization is None:
             return None
         model = load_model(self.spec.base)
         quantize_as_exported(model.engine.network, tuning, self.precision, self._quantization)

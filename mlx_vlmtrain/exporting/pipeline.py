@@ -82,7 +82,8 @@ def export_adapter(
                 f"The weights tuned by {files.weights_file} overflow {export.precision.name}. "
                 "Use --dtype bfloat16 or float32, or --format peft."
             )
-        found = compare(base, tuned, exported, control)
+        # Under QAT the tuned model is rounded too, so its tuning is its difference from the rounded base.
+        found = compare(control if files.qat and control is not None else base, tuned, exported, control)
         warnings = [*export.warnings, *_system_warnings(spec), *_probe_warnings(export, found)]
         result = ExportResult(
             path=path,
@@ -178,7 +179,8 @@ def _probe_warnings(export: ExportFormat, found: ProbeMetrics) -> list[str]:
         effect = f"changes the probe's logits {found.noise:.1f} times as much as the tuning does, which may drown it"
     finer = "Use --dtype float16 or float32" if export.precision.name == "bfloat16" else "Use --dtype float32"
     fixes = {4: "Use --quantization-bits 8, or drop it", 8: "Drop --quantization-bits", None: finer}
-    qat = ", or train with --qat" if export.bits and isinstance(export, MlxFormat) and not export.files.qat else ""
+    has_qat_to_try = export.bits and isinstance(export, MlxFormat) and not export.files.qat
+    qat = f", or train with --qat{' on the original model' * bool(export.spec.base_bits)}" if has_qat_to_try else ""
     return [f"{cause} {effect}. {fixes[export.bits]}{qat}, or use the adapter without fusing it."]
 
 

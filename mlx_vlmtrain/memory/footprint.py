@@ -95,7 +95,7 @@ class Footprint:
         self.resident = self.weights + 2 * self.trained  # AdamW's two moments
         self._updating = self.trained + 4 * min(self.trained, max([UPDATE_BYTES, *trained]))
         packed = [linear.inputs * linear.outputs for linear in linears(network).values() if linear.quantization]
-        self.quantized = bool(packed)
+        self.quantized, self.is_quantization_aware = bool(packed), bool(fake_quantized(network))
         packed += [linear.inputs * linear.outputs for linear in map(linear_of, rounded)]
         piece = min(max(packed, default=0), UNPACKED_VALUES)
         self._unpacking = 16 * piece if device.prefers_dense_product(CHUNK_TOKENS) else 0

@@ -146,6 +146,8 @@ class MemoryPlan:
         fixes = [f"--max-memory-gb {least:g} (if the machine has it)"]
         if config.train_type == "full":
             fixes.append("--train-type lora")
+        elif self.footprint.is_quantization_aware:  # which learns little on 4 bits, and an adapter keeps to its base
+            fixes += [] if self.footprint.quantized or config.adapter_path else ["--quantization-bits 8"]
         elif not self.footprint.quantized:
             fixes.append("--quantization-bits 4")
         if device.on_gpu() and self.footprint.value_bytes == 4:

@@ -287,6 +287,11 @@ def summarize(run: Run) -> Summary:
         warnings.append("With no validation rows, nothing checks that --fast's adapter does as well when it is served.")
     if config.fast and any(example.conversation.annotation for example in splits.train):
         warnings.append("--fast is unproven at learning where things are. For boxes or points, drop it or try both.")
+    if tuning.qat and run.spec.base_bits and run.spec.base_bits <= tuning.qat.bits == 4:
+        warnings.append(
+            f"--qat learns little on a base in {run.spec.base_bits} bits, since a rounded weight has to move by half "
+            "a step to change. Train on the original model, with --quantization-bits 8 if memory is short."
+        )
     if not memory.share_prefixes and not config.fast:
         warnings.append("With dropout, rows that start alike are computed separately, since each has its own masks.")
     parts = (

@@ -182,7 +182,7 @@ def test_so_has_that_of_a_written_probe(tiny):
 
 def test_float_exports_hold_the_quantized_values_and_the_rest_are_refused(tiny):
     model = trained(tiny("qwen2_vl"), qat=True)
-    assert "unpacked into float32" in export_adapter("adapter", "hf", "hf").remark
+    assert "rounded to float32" in export_adapter("adapter", "hf", "hf").remark
     assert transformers_loss("hf") == our_loss(model)
     assert export_adapter("adapter", "gguf", "gguf").logit_difference < 1e-3
     for format, options, words in [
@@ -200,8 +200,7 @@ def test_the_adapter_records_the_recipe_in_a_version_that_older_releases_refuse(
     trained(in_bfloat16(tiny("qwen2_vl")), qat=True, qat_bits=8)
     record = find_adapter("adapter").config["mlx_vlmtrain"]
     assert record["format_version"] == 2
-    assert record["qat"] == {"bits": 8, "group_size": 64, "mode": "affine", "dtype": "bfloat16"}
-    assert_refused(lambda: load(adapter_path="adapter", quantization_bits=4), "--qat", "a second time")
+    assert record["qat"] == {"bits": 8, "group_size": 64, "mode": "affine", "dtype": "bfloat16", "base_bits": None}
     edit_json("adapter/adapter_config.json", "mlx_vlmtrain", qat=record["qat"] | {"group_size": 32})
     assert_refused(lambda: load(adapter_path="adapter"), "adapter_config.json", "qat recipe")
 
@@ -215,12 +214,56 @@ def test_settings_that_it_cannot_honour_are_refused(tiny):
     assert_refused(lambda: build(base, PAIRS, qat=True, algorithm="reward"), "--qat", "reward model")
     trained(base, qat=True, qat_bits=8)
     assert_refused(lambda: build(base, adapter_path="adapter", qat=True, qat_bits=4), "--qat-bits", "has 8")
-    for settings in ({}, {"qat": True}):
+    assert_refused(lambda: build(base, PAIRS, adapter_path="adapter", algorithm="reward"), "--qat", "reward model")
+    for settings in ({}, {"qat": True}, {"qat_bits": 8}):
         assert build(base, adapter_path="adapter", **settings)._run.spec.tuning.qat.bits == 8
     trained(base)
     assert build(base, adapter_path="adapter", qat=True)._run.spec.tuning.qat.bits == 4
     model, too_wide = loaded_of(load(base)), QatRecipe(4, group_size=4096, dtype="float32")
     assert_refused(lambda: qat.apply_qat(model.engine.network, model.spec.pretrained.family, too_wide), "nothing to")
+
+
+def test_an_adapter_is_refused_on_a_base_that_is_rounded_otherwise(tiny):
+    base = tiny("qwen2_vl")
+    trained(base, qat=True)
+    export_adapter("adapter", "mlx", "converted")
+    for attempt in (
+        lambda: load(adapter_path="adapter", quantization_bits=4),
+        lambda: load("converted", "adapter"),
+        lambda: Trainer(base, ROWS, {"adapter_path": "adapter", "quantization_bits": 4}),
+    ):
+        assert_refused(attempt, "--qat on a base that was unquantized", "here the base is in 4 bits")
+    trained("converted", qat=True)
+    assert_refused(lambda: load(base, "adapter"), "was in 4 bits", "here the base is unquantized")
+    assert load(base, "adapter", quantization_bits=4).adapter_path
+
+
+@pytest.mark.parametrize(("base_bits", "bits"), [(4, 4), (8, 4), (8, 8)])
+def test_a_4_bit_base_is_warned_of_before_training(tiny, base_bits, bits):
+    settings = {"qat": True, "qat_bits": bits, "quantization_bits": base_bits}
+    warnings = Trainer(tiny("qwen2_vl"), ROWS, settings, val_data=HELD_OUT).check().warnings
+    assert any("learns little" in warning for warning in warnings) == (base_bits == 4)
+
+
+def test_the_rounding_does_not_pass_for_a_tuning_in_the_exports_check(on_cpu, tiny):
+    model = load(tiny("qwen2_vl"))
+    model.add_adapters({"qat": True})
+    model.save_adapter("adapter")
+    assert "Check that it was trained" in export_adapter("adapter", "mlx", "mlx").warnings[0]
+
+
+def test_an_edit_in_place_reaches_the_answers(tiny):
+    model, untrained = tuned(tiny("qwen2_vl"), qat=True), load(tiny("qwen2_vl"))
+    untrained.add_adapters({"qat": True})
+    tensors = trained_tensors(model.network)
+
+    def confidence(own):
+        return own.predict(HELD_OUT[:1], max_tokens=3)[0]["confidence"]
+
+    assert confidence(model) != confidence(untrained)
+    for tensor in tensors.values():
+        tensor *= 0
+    assert confidence(model) == confidence(untrained)
 
 
 def test_the_base_stays_plain_and_the_digest_and_frozen_prefixes_follow_the_recipe(on_cpu, tiny):
@@ -246,7 +289,7 @@ def test_weights_are_quantized_once_for_each_update_and_never_for_a_token(tiny, 
         qat, "exported_weight", lambda layer, *rest: calls.append(layer) or exported_weight(layer, *rest)
     )
     trainer = Trainer(tiny("qwen2_vl"), ROWS, QAT | {"report_rows": 0, "steps_per_eval": 1}, val_data=HELD_OUT)
-    watched = trainer.model.network.decoder.layers[0].mlp.up_proj
+    watched = loaded_of(trainer.model).engine.network.decoder.layers[0].mlp.up_proj
     trainer.train()
     trainer.model.generate("How many are there?", max_tokens=6)
     assert sum(layer is watched for layer in calls) == 1 + 2
