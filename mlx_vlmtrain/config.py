@@ -18,7 +18,7 @@ DEFAULT_MAX_IMAGE_TOKENS = 1280
 DEFAULT_MAX_VIDEO_TOKENS = 2560  # with the text between its frames, a video then fits in a row
 DEFAULT_CACHE_SIZE_GB = 20.0
 DEFAULT_BETA = 0.1
-ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5  # training/defaults.py scales the first to the model, for sft
+ADAPTER_RATE, FULL_RATE = 5e-4, 2e-5  # training/defaults.py scales the first to the model, for sft and distill
 # Each public file of objectives/ is an algorithm. They are listed and not imported, so --help does not wait for MLX.
 ALGORITHMS = tuple(
     module.name
@@ -72,7 +72,8 @@ class TrainConfig:
         None, "which picture boxes refer to if EXIF turns it (what a declared width and height show)",
         choices=("stored", "upright"))
     ignore: Sequence[str] = data(
-        (), "columns, keys, files or later `pages` to do without; * stands for anything", shapes_result=False)
+        (), "columns, keys, files, later `pages` or all `answers` to do without; * stands for anything",
+        shapes_result=False)
     list_answers: str | None = data(
         None, "what an answer that is a list of texts means (what its column's name suggests)",
         choices=("alternatives", "lines", "commas"), shapes_result=False)
@@ -90,7 +91,7 @@ class TrainConfig:
     video_fps: float | None = data(None, "frames to take from each second of a video (the model's own)", above=0)
     max_video_tokens: int | None = data(None, "most tokens for a video", least=1, usual=DEFAULT_MAX_VIDEO_TOKENS)
     unchecked: str | None = data(
-        None, "what to do with answers of predict that no person has checked; they never validate (stop)",
+        None, "what to do with predict's unchecked answers, which never validate (stop; distill asks its teacher)",
         choices=("skip", "train"), shapes_result=False)
     augment: bool | None = data(None, "also train on a few fixed views of each training picture", usual=False)
     skip_bad_rows: bool = data(False, "go on with the rest instead of stopping", shapes_result=False)
@@ -146,8 +147,8 @@ class TrainConfig:
     lmbda: float = teaching(
         0.0, "share of the updates that are on the student's own samples, with both models in memory", least=0, most=1)
 
-    max_completion_length: int = sampling(512, "most tokens in a sampled answer", least=1)
-    thinking: bool = sampling(False, "let a thinking model reason before each sampled answer (if the rows' answers do)")
+    max_completion_length: int = sampling(512, "most tokens in a sampled answer, or in a teacher's", least=1)
+    thinking: bool = sampling(False, "let a thinking model or teacher reason before it answers (if its answers do)")
     temperature: float = sampling(1.0, "of the sampling", above=0)
     top_p: float = sampling(1.0, "sample from the likeliest tokens that have this much probability", above=0, most=1)
     top_k: int = sampling(0, "sample from this many of the likeliest tokens; 0 for all", least=0)
@@ -170,12 +171,14 @@ class TrainConfig:
     gae_lambda: float = rewards(1.0, "PPO's trust in later rewards over its value head", least=0, most=1)
 
     auto: bool = schedule(False, "choose the picture size, rate, length and --fast by short trials on the data")
-    epochs: int | None = schedule(None, "passes over the data (3; for sft, up to 10 with few rows)", least=1)
+    epochs: int | None = schedule(
+        None, "passes over the data (3; for sft and distill, up to 10 with few rows)", least=1)
     iters: int | None = schedule(None, "updates, instead of --epochs", least=1)
     batch_size: int | None = schedule(
-        None, "rows or prompts an update, over all ranks (4; for sft, up to 32 with many rows)", least=1)
+        None, "rows or prompts an update, over all ranks (4; for sft and distill, up to 32 with many rows)", least=1)
     learning_rate: float | None = schedule(
-        None, f"peak rate (for sft, by the model's width; {FULL_RATE:g} for full; each other algorithm's own)", least=0)
+        None, f"peak rate (for sft and distill, by the model's width; {FULL_RATE:g} for full; each other's own)",
+        least=0)
     projector_learning_rate: float | None = schedule(
         None, "peak rate of the projector (a tenth of --learning-rate; all of it for full)", least=0)
     vision_learning_rate: float | None = schedule(

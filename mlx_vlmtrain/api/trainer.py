@@ -195,7 +195,9 @@ class Trainer:
                 self._store_baseline()
                 scores = self._complete_report(is_new=not finished)
                 self._note_scores(scores.headline() if scores else {})
-                if (own := Round.at(folder)) and own.previous and (run.has_references or not run.teacher):
+                if (own := Round.at(folder)) and own.previous and run.teacher and not run.has_references:
+                    say("The rounds are not compared, since no held-out row has a checked answer. Give --val-data.")
+                elif own and own.previous:
                     self._adopt_result(is_in_memory=False)  # so that only one model is in memory at a time
                     comparison = compared_with_previous(own, own.previous, self.data, self.config)
                 self._note_scores({"against_previous": comparison.verdict_on_update} if comparison else {})

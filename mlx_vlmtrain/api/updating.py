@@ -130,7 +130,11 @@ def _epochs(share: float, rows: int) -> int:
 
 def _is_unchanged(run: Run, record: RunRecord, given: Mapping[str, Any]) -> bool:
     before, now = (run.config.auto and record.auto.get("identity")) or record.identity or {}, run.record.identity or {}
-    names = [*_DATA, *(given.keys() & result_settings(run.config).keys())]
+    names = [
+        *_DATA,
+        *(run.teacher.identity() if run.teacher else ()),
+        *(given.keys() & result_settings(run.config).keys()),
+    ]
     return not differences(*({name: own[name] for name in names if name in own} for own in (before, now)))
 
 

@@ -107,6 +107,7 @@ def _search(
             folder.sweep()
             if earlier is None:
                 folder.clear()
+            first.splits.trained_on.save(folder.path)  # which is how a rerun finds this split
             folder.write(replace(lifecycle.continued(first.record, earlier, summary), auto=state))
         if trials.results:
             say(f"Continuing the search in {folder.path} after its trial {len(trials.results)}.")

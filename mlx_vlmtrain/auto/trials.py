@@ -252,7 +252,8 @@ def trial_name(run: Run, steps: int) -> str:
 
 
 def _scorer(run: Run, examples: Sequence[Example]) -> TaskScorer:
-    return TaskScorer(examples, run.spec.example_builder, run.config.max_memory_gb)
+    form = run.teacher.constraint if run.teacher else None
+    return TaskScorer(examples, run.spec.example_builder, run.config.max_memory_gb, form)
 
 
 def _set_aside(run: Run) -> list[list[int]]:

@@ -124,7 +124,7 @@ def add_answer_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", default=0, help="for sampling (0)")
     for spec in fields(TrainConfig):
         if spec.name in FILTERS:
-            kind, text = value_type(spec), f"{spec.metadata['option'].help} ({spec.default:g})"
+            kind, text = value_type(spec), f"{spec.metadata['option'].help} ({spec.default})"
             add(flag(spec.name), type=kind, metavar=_METAVARS[kind], default=spec.default, help=text)
 
 

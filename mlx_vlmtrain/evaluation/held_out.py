@@ -14,7 +14,7 @@ from ..loader import ModelSpec
 from ..metrics.intervals import optimism_of_best
 from ..objectives import objective_named
 from ..preprocessing.loading import load_held_out, read_as_trained
-from ..preprocessing.splits import Splits, assembled, selection_caveat
+from ..preprocessing.splits import Splits, assembled, not_for_teacher, selection_caveat
 from ..preprocessing.teacher_labels import labelled_by_teacher
 from ..runs.adapters import run_of
 from ..runs.folder import MetricsFile
@@ -94,8 +94,8 @@ def with_teachers_answers(rows: HeldOut, spec: ModelSpec, folder: Path) -> HeldO
         return replace(rows, teacher_labelled=labelled)
     caveat = (
         f"No agreement is taken on {lacking:,} of {counted(len(rows.examples), 'held-out row')}, for which "
-        f"{folder / TEACHER_FILE} has no whole answer of the teacher. Train with a higher --max-completion-length if "
-        "it cut them short."
+        f"{folder / TEACHER_FILE} has no whole answer of the teacher. Either they are new or ask another question, or "
+        "the run's --max-completion-length cut the teacher short."
     )
     if not (labelled or any(example.conversation.is_answered for example in rows.examples)):
         raise InputError(f"{caveat} For accuracy, give `evaluate` --data that has answers.")
@@ -108,8 +108,9 @@ def chosen_caveat(spec: ModelSpec) -> list[str]:
     optimism = optimism_of(*run, is_best=spec.adapter.folder.name == BEST_FOLDER) if run and spec.adapter else 0
     if not optimism:
         return []
+    score = "agreement" if spec.metadata.objective.needs_teacher else "score"
     return [
-        f"This checkpoint was picked for its score on these rows, which flatters it by about {optimism:.0%}. "
+        f"This checkpoint was picked for its {score} on these rows, which flatters that by about {optimism:.0%}. "
         "Expect that much less on new pictures."
     ]
 
@@ -193,4 +194,4 @@ def _split_again(record: RunRecord, spec: ModelSpec, settings: Mapping[str, Any]
     held = {
         example for source in data.undivided for row in source.rows for example in row if known.has_held_out(row[-1])
     }
-    return assembled(data, held, (), known), config
+    return assembled(data, held, not_for_teacher(data, config) if config.teacher else (), known), config

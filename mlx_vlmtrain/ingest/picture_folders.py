@@ -199,7 +199,8 @@ def _class_table(
         raise NoAnswersError(
             f"{home} has images but no answers.{_other_files(folders, files, base)} Fix: add a metadata.csv with the "
             "columns file_name, question and answer; or put a .txt file beside each image; or sort the images into a "
-            "folder for each class; or label them with `mlx-vlmtrain review`."
+            "folder for each class; or label them with `mlx-vlmtrain review`; or have a larger model answer, with "
+            "--algorithm distill --teacher MODEL."
         )
     if level is None:
         _refuse_doubt(set(names.values()), home, _other_files(folders, files, base))

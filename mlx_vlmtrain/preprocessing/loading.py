@@ -84,7 +84,8 @@ class RunData:
 
     def read(self, options: ReadOptions, config: TrainConfig) -> tuple[list[Source], Source | None]:
         """Returns each source, and the validation data that they have in common."""
-        key = options, config.val_data, bool(config.teacher)
+        keeps_guesses = config.unchecked == "skip"  # which leaves their rows out
+        key = options, config.val_data, bool(config.teacher) and (keeps_guesses,)
         for earlier, reading in self._readings:
             if earlier == key:
                 return reading
@@ -92,7 +93,7 @@ class RunData:
         sources = [read_source(item, name, options, len(given) > 1) for item, name in zip(given, source_names(given))]
         common = None if val_data is None else read(val_data, replace(options, split=None), validation=True)
         if config.teacher:
-            sources = [_for_teacher(source, bool(item.val_data)) for item, source in zip(given, sources)]
+            sources = [_for_teacher(source, keeps_guesses, bool(item.val_data)) for item, source in zip(given, sources)]
         self._readings.append((key, (sources, common)))
         return sources, common
 
@@ -258,17 +259,19 @@ def read_source(given: DataSource, name: str, options: ReadOptions, is_mixed: bo
     return source
 
 
-def _for_teacher(source: Source, keeps_validation: bool = False) -> Source:
+def _for_teacher(source: Source, keeps_guesses: bool, keeps_validation: bool = False) -> Source:
     """Takes away the answers that a teacher is to give instead: a model's guesses, or all with `--ignore answers`."""
     ignores_all = source.unused_inputs.is_ignored("answers")
 
     def asked(row: Conversation) -> Conversation:
-        if not (ignores_all or row.is_unchecked):
+        if keeps_guesses if row.is_unchecked else not ignores_all:
             return row
-        annotation = None if row.answer_is_boxes else row.annotation
-        return replace(row, turns=(*row.turns[:-1], NO_ANSWER), other_answers=(), annotation=annotation)
+        turns, annotation = (*row.turns[:-1], NO_ANSWER), None if row.answer_is_boxes else row.annotation
+        return replace(row, turns=turns, other_answers=(), annotation=annotation, is_unchecked=False)
 
-    validation = source.validation if keeps_validation or not source.validation else _for_teacher(source.validation)
+    validation = source.validation
+    if validation and not keeps_validation:
+        validation = _for_teacher(validation, keeps_guesses)
     rows, is_classes = list(map(asked, source.rows)), source.is_classes and not ignores_all
     return replace(source, rows=rows, is_classes=is_classes, validation=validation)
 

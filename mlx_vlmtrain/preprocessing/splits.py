@@ -78,8 +78,14 @@ def divide(data: LoadedData, config: TrainConfig, earlier: TrainedOn) -> Splits:
 
     `earlier` is what the starting adapter trained on, which counts as training too.
     """
-    unchecked = config.unchecked or ("train" if config.teacher else None)  # a teacher answers in place of a guess
+    unchecked = config.unchecked or ("train" if config.teacher else None)  # it has guesses only in validation data
     left_out, notes = guesses_left_out(data, unchecked)
+    if config.teacher and (repeated := not_for_teacher(data, config)):
+        left_out |= repeated
+        notes.append(
+            f"Left out {counted(len(repeated), 'row')} without an answer, since another row has their answers, or "
+            "their pictures are validation data."
+        )
     known = TrainedOn() if config.include_trained else earlier
     held = _held_out(data, left_out, config, known, notes)
     splits = assembled(data, held, left_out, earlier)
@@ -153,14 +159,35 @@ def guesses_left_out(data: LoadedData, choice: str | None) -> tuple[set[Example]
     return left_out, notes + [f"Left out {counted(len(left_out), 'unchecked row')}{why}."] * bool(left_out)
 
 
+def not_for_teacher(data: LoadedData, config: TrainConfig) -> set[Example]:
+    """Returns the unanswered training rows that a person has answered elsewhere, or that are validation data.
+
+    People label some pictures of a folder, and then give both the folder and the labels.
+    """
+    rows = {row[-1]: row for source in data.sources for row in source.rows if not row[-1].conversation.is_answered}
+    checked = [own for own in data.examples if own.conversation.is_answered and not own.conversation.is_unchecked]
+    given = [*(data.validation or ()), *(example for source in data.sources for example in source.validation or ())]
+    seen = set() if config.include_trained else TrainedOn.of(given).among(list(rows), cache_folder(config))
+    answered = set(map(_question, checked))
+    found = {example for last, row in rows.items() if last in seen or _question(last) in answered for example in row}
+    for source in data.sources:
+        if all(row[-1] in found for row in source.rows):
+            raise InputError(
+                f"No row of {source.name} is left for the teacher, since each has its answer in another source, or "
+                "its picture in the validation data. Leave it out, or add pictures to it."
+            )
+    return found
+
+
 def selection_caveat(examples: Sequence[Example], scored: Sequence[Example]) -> list[str]:
     """Warns if a score rests on a partly checked file, since people check the answers that look wrong."""
-    files = {example.conversation.where.file for example in examples if example.conversation.is_unchecked}
-    picked = [example.conversation.where for example in scored if example.conversation.where.file in files]
+    rows, scored_rows = ([example.conversation for example in own] for own in (examples, scored))
+    files = {row.where.file for row in rows if row.is_unchecked or (row.where.file and not row.is_answered)}
+    picked = [row.where for row in scored_rows if row.is_answered and row.where.file in files]
     if not picked:
         return []
     return [
-        f"Only some answers in {picked[0].file or 'the data'} were checked, and the score rests on "
+        f"Only some rows of {picked[0].file or 'the data'} have a checked answer, and the score rests on "
         f"{len(picked):,} of those. If they were picked for being wrong or doubtful, it cannot tell how the model "
         "does on fresh pictures. Check every row, or a random sample."
     ]

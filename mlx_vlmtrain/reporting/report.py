@@ -162,21 +162,19 @@ def _headline(
 ) -> list[tuple[str, str, str]]:
     """Returns the metrics at the top of the report, each as a label, a value and a remark."""
     progress, metrics = record.progress, []
+    optimism = optimism_of(folder, record) if evaluation else 0
     if evaluation and not evaluation.is_agreement:
         name = main_metric_of(evaluation.predictions)
         before, after, label = evaluation.base[name], evaluation.tuned[name], METRIC_LABELS[name]
-        remark, optimism = f"from {before:.0%}", optimism_of(folder, record)
-        if optimism:
-            remark += f"; {after:.0%} on the rows that chose it"
-            after = after + optimism if name == "cer" else max(after - optimism, 0)
-        metrics.append((label[0].upper() + label[1:], f"{after:.0%}", remark))
+        luck = 0 if evaluation.agreement else optimism  # a student is chosen by its agreement
+        metrics.append((label[0].upper() + label[1:], *_without_luck(before, after, -luck if name == "cer" else luck)))
         for baseline, own in evaluation.baselines.items():
             metrics.append((BASELINE_LABELS[baseline].capitalize(), f"{own['exact_match']:.0%}", "on the same rows"))
         if evaluation.teacher:
             metrics.append(("Teacher", f"{evaluation.teacher[name]:.0%}", "on the same rows"))
     if agreement := evaluation if evaluation and evaluation.is_agreement else evaluation and evaluation.agreement:
         before, after = (agreement_of(agreement, variant)[0] for variant in ("base", "tuned"))
-        metrics.append(("Agreement with the teacher", f"{after:.0%}", f"from {before:.0%}"))
+        metrics.append(("Agreement with the teacher", *_without_luck(before, after, optimism)))
     losses, seconds, peaks = (history.values(name) for name in ("loss", "seconds", "peak_memory_gb"))
     metrics += reward_headline(history, record.config["algorithm"])
     if losses and not history.is_sampled:
@@ -194,6 +192,12 @@ def _headline(
         predicted = record.summary["peak_memory_gb"]
         metrics.append(("Peak memory", f"{max(peaks):.2f} GB", f"{predicted:.2f} GB predicted"))
     return metrics
+
+
+def _without_luck(before: float, after: float, optimism: float) -> tuple[str, str]:
+    """Returns a score and its remark, less what it gained because its own rows chose the checkpoint."""
+    remark = f"from {before:.0%}" + f"; {after:.0%} on the rows that chose it" * bool(optimism)
+    return f"{max(after - optimism, 0):.0%}", remark
 
 
 def _settings(config: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:

@@ -50,10 +50,17 @@ def teacher_lines(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def teacher_warnings(plan: TeacherPlan) -> list[str]:
-    if not plan.mismatch:
-        return []
-    idle = " --beta and --lmbda then have no effect." * bool(plan.config.beta or plan.config.lmbda)
-    return [
-        f"The student learns from the teacher's text alone, without its probabilities, since {plan.mismatch}.{idle} A "
-        "teacher of the student's own family can give both."
-    ]
+    warnings, metadata = [], plan.teacher.spec.metadata
+    if (metadata.choices or metadata.schema) and not str(plan.constraint):
+        form, flag = ("classes", "--choices") if metadata.choices else ("schema", "--json-schema")
+        warnings.append(
+            f"The teacher answers freely, and not by the {form} of its run, since not every row asks "
+            f"{metadata.question!r}. To keep all its answers to a form, give {flag}."
+        )
+    if plan.mismatch:
+        idle = " --beta and --lmbda then have no effect." * bool(plan.config.beta or plan.config.lmbda)
+        warnings.append(
+            f"The student learns from the teacher's text alone, without its probabilities, since {plan.mismatch}."
+            f"{idle} A teacher of the student's own family can give both."
+        )
+    return warnings

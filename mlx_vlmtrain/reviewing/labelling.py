@@ -1,7 +1,7 @@
 """Has all that a person does on the page: label, skip, undo, and change the classes or the task."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any
@@ -30,9 +30,9 @@ class Labelling:
     The page's requests and the background threads all hold `lock` while they use it.
     """
 
-    def __init__(self, data: Data, labels: Labels, task: Task, journal: Journal, trained: Collection[int]) -> None:
+    def __init__(self, data: Data, labels: Labels, task: Task, journal: Journal, queue: Queue) -> None:
         self.data, self.items, self.labels, self.task, self._journal = data, data.items, labels, task, journal
-        self.lock, self.queue = threading.RLock(), Queue(data.items, trained)
+        self.lock, self.queue = threading.RLock(), queue
         self.on_change: Callable[[], None] = lambda: None
         self._indices = {item.key: index for index, item in enumerate(self.items)}
         self.skipped = dict.fromkeys(self._known(name.removeprefix("skip ") for name in journal.keys("skip ")))

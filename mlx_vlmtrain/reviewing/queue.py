@@ -18,10 +18,14 @@ LOOK_ALIKES = 24
 class Queue:
     """Pictures are known by their indices. Until they have embeddings, they come in a random order."""
 
-    def __init__(self, items: Sequence[Item], trained: Collection[int]) -> None:
-        """`trained` are the pictures that the starting adapter has seen, which can give it no true score."""
+    def __init__(self, items: Sequence[Item], trained: Collection[int], is_distilled: bool = False) -> None:
+        """`trained` are the pictures that the starting adapter has seen, which can give it no true score.
+
+        One that `is_distilled` saw them with no labels. They are still to label, so the others make up its whole share.
+        """
         self.order = random_order([item.name for item in items])
-        self._scoring = [index for index in kept_for_scoring(self.order) if index not in trained]
+        drawn = sorted(self.order, key=trained.__contains__) if is_distilled else self.order
+        self._scoring = [index for index in kept_for_scoring(drawn) if index not in trained]
         self.for_scoring = frozenset(self._scoring)
         self.embeddings = Embeddings(len(items))
         self.ahead: list[int] = []

@@ -25,6 +25,7 @@ from .items import NO_BOXES, Data, read_data
 from .label_table import LabelTable, is_ours
 from .labelling import Labelling
 from .labels import Labels
+from .queue import Queue
 from .task import Task, choose_task
 from .training import Training
 from .training_worker import Job, trains_on
@@ -126,7 +127,10 @@ def _labelling(
             f"{data.path.name} has {counted(len(new), 'label')} in {origin}, such as "
             f"{next(iter(new.values())).answer[:40]!r}. If those are not labels, start again with --ignore answers."
         )
-    labelling = Labelling(data, labels, task, journal, trained_items(data, known))
+    trained = trained_items(data, known)
+    if trained and len(trained) == len(data.items):
+        notify("The adapter has trained on all these pictures, so none can give it a true score. Add some new ones.")
+    labelling = Labelling(data, labels, task, journal, Queue(data.items, trained, metadata.objective.needs_teacher))
     labelling.adopt(adopted_labels(data, new, known))
     return labelling
 

@@ -75,7 +75,7 @@ def split_for_run(
             raise
         data, doubt = load(is_trusted=True), error
     for folder, _ in begun:
-        for splits in _splits_of(folder, spec, config, data):
+        for splits in _splits_of(folder, spec, config, data, teacher):
             digests = data_identity(splits, config).items()
             if alike := [run for run in begun if digests <= (run.record.identity or {}).items()]:
                 return splits, alike
@@ -114,12 +114,15 @@ def kept_defaults(record: RunRecord, config: TrainConfig) -> dict[str, Any]:
     return {name: record.config[name] for name in record.defaulted if getattr(config, name) is None}
 
 
-def _splits_of(folder: Path, spec: ModelSpec, config: TrainConfig, data: LoadedData) -> Iterator[Splits]:
+def _splits_of(
+    folder: Path, spec: ModelSpec, config: TrainConfig, data: LoadedData, teacher: ModelSpec | None
+) -> Iterator[Splits]:
     stored = read_trained_on(folder)
     if stored:
         with suppress(InputError):
             yield divide(data, config, stored)
-    yield _divided_by_position(data, config, stored or trained_on(spec))
+    if not teacher:  # runs that were split by position had none
+        yield _divided_by_position(data, config, stored or trained_on(spec))
 
 
 def _of_adapter(spec: ModelSpec, at_hand: LoadedData | None = None) -> TrainedOn:

@@ -66,3 +66,9 @@ def test_a_tuned_models_least_confident_answers_come_first():
     queue = queue_of_clusters()
     queue.rank({}, [], {index: 0.1 if own == 2 else 0.9 + index / 1e4 for index, own in enumerate(CLUSTERS) if own})
     assert CLUSTERS[queue.plan[0]] == 2
+
+
+def test_a_student_is_scored_on_all_that_it_held_out_and_another_adapter_leaves_new_pictures_to_train_on():
+    items, trained = [Item(str(index), str(index)) for index in range(100)], set(range(90))
+    assert Queue(items, trained, is_distilled=True).for_scoring == set(range(90, 100))
+    assert Queue(items, trained).for_scoring == Queue(items, ()).for_scoring - trained

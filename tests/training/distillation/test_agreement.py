@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from support.ours import metrics, train, write_rows
 from support.teaching import student, unlabelled
 
 from mlx_vlmtrain import InputError, Trainer, load
+from mlx_vlmtrain.preprocessing.trained_on import read_trained_on
 from mlx_vlmtrain.training.distillation.targets import Targets
 
 TRAINING = {"iters": 30, "learning_rate": 1e-2, "report_rows": 12}
@@ -52,7 +54,7 @@ def test_with_no_labels_there_is_only_agreement(tiny, teacher, capsys):
     pictures(range(40, 44))
     update = Trainer.update("run", config={"iters": 1})
     assert update.check().teacher["unanswered"] == 4 and update.train().finished
-    assert "cannot be compared" not in capsys.readouterr().err
+    assert "not compared, since no held-out row has a checked answer" in capsys.readouterr().err
 
     Path("run/teacher_answers.json").write_text('{"format_version": 1, "answers": [3]}')
     with pytest.raises(InputError, match=r"teacher_answers\.json is damaged"):
@@ -65,6 +67,76 @@ def test_another_teacher_does_not_inherit_a_runs_split(tiny):
     settings = {"val_fraction": None, "output_path": None, "choices": SHADES}
     assert student(tiny("qwen2_vl"), tiny("qwen2_vl"), data, **settings).train().val_loss
     assert not student(tiny("qwen2_vl"), "teacher", data, **settings).check().validation_rows
+
+
+def test_a_search_that_is_stopped_keeps_the_teachers_pictures_out_of_validation(tiny, teacher, monkeypatch):
+    def trainer(**settings):
+        rows = shade_rows([*range(20), *range(100, 124)])
+        return student(tiny("qwen2_vl"), teacher, rows, val_fraction=0.3, **settings)
+
+    def stop(search):
+        raise KeyboardInterrupt
+
+    expected = trainer(output_path="first", iters=1)
+    expected.train()  # so that the teacher has nothing left to answer
+    monkeypatch.setattr("mlx_vlmtrain.auto.lifecycle.choose_settings", stop)
+    with pytest.raises(KeyboardInterrupt):
+        trainer(auto=True).train()
+    assert read_trained_on(Path("run")).pictures == trainer(auto=True)._run.splits.trained_on.pictures
+    assert trainer(auto=True)._run.splits.trained_on.pictures == expected._run.splits.trained_on.pictures
+
+
+def labels(numbers):
+    lines = [f"pictures/{number}.png,{SHADES[number % 3]}" for number in numbers]
+    Path("labels.csv").write_text("\n".join(["image,answer", *lines]))
+    return "labels.csv"
+
+
+def test_labels_for_some_of_a_folder_take_the_place_of_its_rows(tiny, teacher):
+    def names(examples, is_answered):
+        own = [example for example in examples if example.conversation.is_answered == is_answered]
+        return sorted(int(Path(example.images[0].source.name).stem) for example in own)
+
+    models, folder, some = (tiny("qwen2_vl"), teacher), pictures(range(24)), labels(range(12))
+    splits = student(*models, folder, val_data=some)._run.given_splits
+    assert (names(splits.train, False), names(splits.validation, True)) == (list(range(12, 24)), list(range(12)))
+
+    trainer = student(*models, [folder, some], val_fraction=0.3, iters=1)
+    splits = trainer._run.given_splits
+    rows = [*splits.train, *splits.validation]
+    assert (names(rows, True), names(rows, False)) == (list(range(12)), list(range(12, 24)))
+    trainer.train()
+    evaluation = load(adapter_path="run").evaluate()
+    assert evaluation.tuned["rows"] == len(names(splits.validation, True))
+    assert evaluation.agreement.tuned["rows"] == len(splits.validation)
+    with pytest.raises(InputError, match="No row of pictures is left for the teacher"):
+        student(*models, [folder, labels(range(24))], output_path="other")
+
+
+def test_the_luck_of_the_best_checkpoint_is_taken_off_the_agreement(tiny, teacher, monkeypatch):
+    for module in ("reporting.report", "evaluation.held_out"):
+        monkeypatch.setattr(f"mlx_vlmtrain.{module}.optimism_of", lambda *_, **__: 0.25)
+    held_out = shade_rows(range(50, 53))
+    result = student(tiny("qwen2_vl"), teacher, pictures(range(30)), val_data=held_out, **TRAINING).train()
+    page = Path("run/report.html").read_text()
+    assert page.count("on the rows that chose it") == 1 and "Agreement with the teacher</small><b>75%" in page
+    assert "picked for its agreement" in str(result.evaluation)
+
+
+def test_an_update_follows_a_teacher_that_has_changed(tiny, teacher):
+    shutil.copytree(teacher, "teacher")
+    student(tiny("qwen2_vl"), "teacher", pictures(range(4)), iters=1).train()
+    assert Trainer.update("run").output_path == Path("run")
+    assert Trainer.update("run", config={"choices": [*SHADES, "grey"]}).output_path != Path("run")
+    train(tiny("qwen2_vl", seed=1), shade_rows(range(100, 124)), iters=1, output_path="teacher", overwrite=True)
+    assert Trainer.update("run").output_path != Path("run")
+
+
+def test_a_teacher_that_is_asked_another_question_is_said_to_answer_freely(tiny, teacher):
+    def warnings(**settings):
+        return " ".join(student(tiny("qwen2_vl"), teacher, pictures(range(3)), **settings).check().warnings)
+
+    assert "answers freely" in warnings(prompt="What else?") and "answers freely" not in warnings()
 
 
 def test_agreement_counts_the_answers_that_were_cut_short(tiny, monkeypatch, capsys):

@@ -79,6 +79,17 @@ def test_subfolders_are_answers_only_if_they_are_the_choices(models):
     assert trainer.model.evaluate([unlabelled([9])[0] | {"answer": "blue"}]).predictions[0].references == ("blue",)
 
 
+def test_unchecked_guesses_are_held_out_like_rows_with_no_answer(models):
+    rows = [{"image": f"{n}.png", "question": "Colour?"} for n in range(12)]
+    for number, own in enumerate(unlabelled(range(12))):
+        own["image"].save(f"{number}.png")
+    load(models[0]).predict(rows, "guesses.csv", choices=["one", "two"])
+    summary = student(*models, "guesses.csv", choices=CHOICES, val_fraction=0.3).check()
+    assert summary.validation_rows and summary.rows + summary.validation_rows == 12 and not summary.warnings
+    with pytest.raises(InputError, match="nobody has checked any"):
+        student(*models, "guesses.csv", choices=CHOICES, unchecked="skip")
+
+
 def test_the_teacher_answers_in_place_of_unchecked_guesses(models):
     rows = write_rows([{"images": [own["image"]], "question": "Colour?"} for own in unlabelled(range(3))])
     load(models[0]).predict(rows, "guesses.csv", choices=["one", "two"])
