@@ -48,13 +48,11 @@ def count_classes(splits: Splits) -> tuple[dict[str, int], list[str]]:
         if unvalidated and validation:
             warnings.append(
                 f"No validation row for {_class_count(unvalidated)}, so nothing will show whether that was learned: "
-                f"{listed(unvalidated[:5])}. Give --val-data, or a larger --val-fraction."
+                f"{listed(unvalidated)}. Give --val-data, or a larger --val-fraction."
             )
         unlearned = [name for name in held if name not in trained]
         if unlearned:
-            warnings.append(
-                f"No training row for {_class_count(unlearned)} that validation has: {listed(unlearned[:5])}."
-            )
+            warnings.append(f"No training row for {_class_count(unlearned)} that validation has: {listed(unlearned)}.")
     return dict(counts.most_common()), warnings
 
 

@@ -277,7 +277,8 @@ def summarize(run: Run) -> Summary:
     )
     peak, micro_batches = run.peak()
     cache_gb = sum(run.cache_needs()) / device.GB if config.cache else 0
-    class_counts, class_warnings = count_classes(splits)
+    teacher = teacher_facts(run.teacher) if run.teacher else {}
+    class_counts, class_warnings = ({}, []) if teacher.get("unanswered") else count_classes(splits)
     warnings = [*splits.warnings, *repeat_warnings(splits.train, splits.validation), *class_warnings]
     warnings += small_text_warnings(list(images.values()), example_builder, cache_folder(config))
     warnings += box_warnings(splits.data.changes)
@@ -301,7 +302,6 @@ def summarize(run: Run) -> Summary:
     tokens = sum(sequence.length for example in splits.train for sequence in example.sequences)
     first = run.rollouts.prompts[0].prompt if run.rollouts else splits.train[0].sequences[0]
     sample = marked_text(first, example_builder.renderer.vocabulary) + ([("(sampled)", True)] if run.rollouts else [])
-    teacher = teacher_facts(run.teacher) if run.teacher else {}
     if run.teacher:
         warnings += teacher_warnings(run.teacher)
         sample[-1:] = sample[-1:] if splits.train[0].conversation.is_answered else [("(the teacher's answer)", True)]

@@ -61,6 +61,17 @@ def test_with_no_labels_there_is_only_agreement(tiny, teacher, capsys):
         load(adapter_path="run").evaluate()
 
 
+def test_classes_are_counted_only_once_the_teacher_has_answered(tiny, teacher):
+    def trainer():
+        return student(tiny("qwen2_vl"), teacher, pictures(range(12)), val_data=shade_rows(range(50, 59)), iters=1)
+
+    before = trainer().check()
+    assert not before.classes and not before.warnings
+    trainer().train()
+    after = trainer().check()
+    assert after.classes == dict.fromkeys(SHADES, 4) and not after.warnings
+
+
 def test_another_teacher_does_not_inherit_a_runs_split(tiny):
     data = write_rows(shade_rows(range(20)))
     train(tiny("qwen2_vl"), data, iters=1, output_path="teacher")
