@@ -131,7 +131,8 @@ def _likely_cause(scores: Scores, name: str, losses: Sequence[float]) -> str | N
         return "The training loss rose, so the rate is likely too high: train again with a lower --learning-rate."
     if tuned["loss"] > base["loss"] and _error_rate(scores, name) >= _error_rate(scores, name, "base"):
         if last < first / 2:
-            return "It learned its training rows, but not these: label more pictures like them, or use fewer --epochs."
+            more = f"{'add' if scores.teacher else 'label'} more pictures like them"
+            return f"It learned its training rows, but not these: {more}, or use fewer --epochs."
         return "The held-out loss rose, so the rate is likely too high: train again with a lower --learning-rate."
     if 4 * sum("tuned" in row.truncated for row in rows) > len(rows):
         return "Many answers run on to the limit, so it has likely not trained enough: give more --epochs."
@@ -153,6 +154,10 @@ def _next_step(scores: Scores, name: str, losses: Sequence[float]) -> str:
         return "Few errors are left: try it on new pictures with `mlx-vlmtrain predict`."
     if losses and _first_and_last(losses)[1] > max(scores.tuned["loss"] / 2, FITTED):
         return "It does not fit even its training rows yet: try more --epochs, or a higher --learning-rate."
+    if scores.teacher and _error_rate(scores, name) <= _error_rate(scores, name, "teacher"):
+        return "It is as good as its teacher, so the errors that are left likely need a better teacher."
+    if scores.teacher:
+        return "To come closer to its teacher, give it more pictures. They need no labels."
     return "The errors that are left likely need more labelled pictures; `mlx-vlmtrain audit` finds wrong labels."
 
 

@@ -12,7 +12,7 @@ def test_the_table_copes_with_variants_whose_fields_differ():
     assert (name, [value for value, _ in cells]) == ("field b", ["-", "1.000", "-"])
 
 
-def verdict(rows, base, tuned, losses=(), **others):
+def verdict(rows, base, tuned, losses=(), teacher=None, **others):
     """`base` and `tuned` count the rows that each has right."""
     predictions = []
     for number in range(rows):
@@ -22,7 +22,7 @@ def verdict(rows, base, tuned, losses=(), **others):
             scores["base"][name], scores["tuned"][name] = ((value, 1) for value in values)
         predictions.append(Prediction("", str(number), ("a",), (), {"tuned": str(number)}, scores))
     totals = (total([row.scores[name] for row in predictions]) for name in ("base", "tuned"))
-    return verdict_on(Scores(*totals, None, predictions), 0, losses)
+    return verdict_on(Scores(*totals, None, predictions, teacher=teacher), 0, losses)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,11 @@ def verdict(rows, base, tuned, losses=(), **others):
 def test_the_verdict_follows_the_interval_of_the_difference(rows, base, tuned, outcome):
     found = verdict(rows, base, tuned)
     assert found.outcome == outcome and found.advice and (found.tone == "good") == (outcome == "better")
+
+
+@pytest.mark.parametrize(("theirs", "advice"), [(0.9, "They need no labels"), (0.75, "need a better teacher")])
+def test_a_student_is_not_told_to_label_more_pictures(theirs, advice):
+    assert advice in verdict(40, 10, 30, teacher={"exact_match": theirs}).advice
 
 
 def test_a_run_that_breaks_json_is_worse_and_the_cause_is_given():
