@@ -19,6 +19,7 @@ RECIPES: dict[str, tuple[dict[str, Any] | None, int]] = {
     "distill": (DISTILL, 2),
     "sft on its answers": ({}, 2),
     "distill, half on-policy": (DISTILL | {"lmbda": 0.5, "beta": 0.5}, 1),
+    "distill, with a probe": (DISTILL | {"probe": True}, 2),
 }
 METHOD = """\
 SmolVLM-500M is tuned on 80 labelled digits with `--probe`. It then teaches SmolVLM-256M on 220 other pictures with no
