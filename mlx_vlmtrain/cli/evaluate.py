@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..errors import InputError
 from ..system.console import say
 from ..system.files import COMPARISON_FILE, EVALUATION_FILE
 from . import Arguments
@@ -42,7 +43,6 @@ def command(argv: Arguments) -> None:
     given = parser.parse_args(argv)
 
     from .. import load
-    from ..adapters.adapter_file import find_adapter
 
     settings = {name: getattr(given, name) for name in _SETTINGS if name in given}
     loading = {"dtype": given.dtype, "ignore": settings.get("ignore", ()), "lazy": True}
@@ -53,8 +53,10 @@ def command(argv: Arguments) -> None:
     options = {name: getattr(given, name) for name in asking}
     score: Callable[..., Any] = model.evaluate
     if given.against:
-        find_adapter(given.against, "--against")  # so that an error names this flag
-        score = partial(model.compare, load(None, given.against, **loading))
+        try:
+            score = partial(model.compare, load(None, given.against, **loading))
+        except InputError as error:
+            raise InputError(str(error).replace("--adapter-path", "--against")) from error
     result = score(data_of(list(filter(None, given.data or ()))), settings, **options, predictions=predictions)
     kept = f"Every answer is in {Path(predictions).expanduser()}" if predictions else "--predictions keeps the answers."
     say(f"{result.verdict} {kept}" if given.json else kept)

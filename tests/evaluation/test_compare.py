@@ -30,6 +30,11 @@ def runs(tiny, tmp_path_factory):
     return folder
 
 
+def test_a_missing_run_is_named_by_its_own_flag(runs, capsys):
+    assert run_command(evaluate.command, ["--adapter-path", str(runs / "good"), "--against", str(runs)])
+    assert "Give --against the folder" in capsys.readouterr().err
+
+
 def test_two_runs_on_the_rows_that_neither_trained_on(runs, capsys):
     words = ["--adapter-path", str(runs / "good"), "--against", str(runs / "idle"), "--json"]
     assert run_command(evaluate.command, words) == 0
