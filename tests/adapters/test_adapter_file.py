@@ -54,7 +54,7 @@ def test_version_1_is_written(tiny):
     model = tuned(tiny("qwen2_vl"), lora_rank=2, lora_alpha=6, target_modules=["layers.1.self_attn.k_proj"])
     model.save_adapter("adapter")
     expected = version_1(tiny("qwen2_vl"))
-    optional = dict.fromkeys(("prompt", "question", "subset", "box_format", "box_frame", "teacher"))
+    optional = dict.fromkeys(("prompt", "question", "subset", "box_format", "box_frame"))
     optional |= {"ignore": [], **dict.fromkeys(("list_answers", "blank_images", "first_option"))}
     optional |= dict.fromkeys(("system_of_rows", "shows_options", "video_fps", "max_video_tokens"))
     expected["mlx_vlmtrain"] |= {
